@@ -1,0 +1,110 @@
+"""Steps a second for collection plus update, beside sb3-contrib and RLlib, on one thread.
+
+For each workload, every library is set up and warmed in a process of its own. They then take
+turns, so that a slow spell of the machine falls on all of them. The median turn counts.
+"""
+
+import argparse
+import multiprocessing
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from importlib.metadata import version
+
+from benchmarks.contestants import CONTESTANTS, Contestant
+from benchmarks.workloads import WORKLOADS
+
+# Each contestant's process keeps its trainer here between turns.
+_open = ExitStack()
+_mine: list[Contestant] = []
+
+
+def set_up(library: str, workload: str) -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    _mine.append(_open.enter_context(CONTESTANTS[library](WORKLOADS[workload])))
+    _mine[0].iterate()
+
+
+def tear_down() -> None:
+    _open.close()
+
+
+def time_training(seconds: float) -> float:
+    iterate = _mine[0].iterate
+    first = last = iterate()
+    started = time.perf_counter()
+    while time.perf_counter() - started < seconds:
+        last = iterate()
+    return (last - first) / (time.perf_counter() - started)
+
+
+def time_acting(seconds: float) -> float:
+    act, calls, started = _mine[0].act, 0, time.perf_counter()
+    while act is not None and time.perf_counter() - started < seconds:
+        for _ in range(100):
+            act()
+        calls += 100
+    return calls / (time.perf_counter() - started)
+
+
+def race(
+    workload: str, libraries: list[str], timer: Callable[[float], float], turns: int, seconds: float
+) -> dict[str, list[float]]:
+    """Each library's rate in each turn."""
+    with ExitStack() as stack:
+        processes = {}
+        for library in libraries:
+            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            processes[library] = stack.enter_context(pool)
+            stack.callback(pool.submit, tear_down)
+            pool.submit(set_up, library, workload).result()
+        rates: dict[str, list[float]] = {library: [] for library in libraries}
+        for _ in range(turns):
+            for library, pool in processes.items():
+                rates[library].append(pool.submit(timer, seconds).result())
+    return rates
+
+
+def row(name: str, rates: dict[str, list[float]], libraries: list[str]) -> str:
+    cells = [f"{statistics.median(rates[x]):,.0f}" if x in rates else "" for x in libraries]
+    for peer in libraries[1:]:
+        ratios = [a / b for a, b in zip(rates["maskrl"], rates.get(peer, []), strict=False)]
+        spread = ratios and f"{statistics.median(ratios):.1f} ({min(ratios):.1f}-{max(ratios):.1f})"
+        cells.append(spread or "")
+    return "| " + " | ".join([name, *cells]) + " |"
+
+
+def main() -> None:
+    names, peers = [*WORKLOADS, "act"], list(CONTESTANTS)[1:]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1.5, help="the least for one turn")
+    arguments = parser.parse_args()
+    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ[variable] = "1"
+
+    libraries = ["maskrl", *arguments.peers]
+    packages = ["torch", "numpy", *(x.replace("RLlib", "ray") for x in libraries)]
+    print(f"Python {platform.python_version()},", ", ".join(f"{x} {version(x)}" for x in packages))
+    headings = ["a second", *libraries, *(f"times {peer}" for peer in arguments.peers)]
+    print("\n| " + " | ".join(headings) + " |\n" + "|---" * len(headings) + "|")
+    for name in arguments.workloads:
+        if name == "act":
+            # RLlib has no one-call inference to time.
+            racing = [library for library in libraries if library != "RLlib"]
+            rates = race("small", racing, time_acting, arguments.turns, arguments.seconds)
+        else:
+            rates = race(name, libraries, time_training, arguments.turns, arguments.seconds)
+        print(row(name, rates, libraries), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Reinforcement learning where not every action is allowed.
+
+The names in `__all__` and the command line are public. Everything else is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from maskrl._version import __version__ as __version__
+from maskrl.errors import (
+    CheckpointError,
+    EmptyMaskError,
+    EnvError,
+    MaskError,
+    MaskRLError,
+    NonFiniteError,
+    SettingsError,
+    SpaceError,
+)
+
+if TYPE_CHECKING:
+    from maskrl.collect.callbacks import Callback
+    from maskrl.collect.evaluation import Evaluation, evaluate
+    from maskrl.envs.events import EpisodeEnd, Step
+    from maskrl.interop.load import load
+    from maskrl.learn.ppo import PPO
+    from maskrl.policy.policy import Policy
+
+__all__ = [
+    "PPO",
+    "Callback",
+    "CheckpointError",
+    "EmptyMaskError",
+    "EnvError",
+    "EpisodeEnd",
+    "Evaluation",
+    "MaskError",
+    "MaskRLError",
+    "NonFiniteError",
+    "Policy",
+    "SettingsError",
+    "SpaceError",
+    "Step",
+    "evaluate",
+    "load",
+]
+
+# Imported on first use, so that `import maskrl` does not wait for PyTorch.
+_HOMES = {
+    "PPO": "maskrl.learn.ppo",
+    "Callback": "maskrl.collect.callbacks",
+    "EpisodeEnd": "maskrl.envs.events",
+    "Evaluation": "maskrl.collect.evaluation",
+    "Policy": "maskrl.policy.policy",
+    "Step": "maskrl.envs.events",
+    "evaluate": "maskrl.collect.evaluation",
+    "load": "maskrl.interop.load",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'maskrl' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,83 @@
+"""What the commands share: the flags that name code, and how results and mistakes come out."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import click
+
+from maskrl.errors import MaskRLError
+
+INTERRUPTED = 130
+
+_OPTIONS = [
+    click.option(
+        "--env", metavar="ENV", help="The environment: an id, module:Name or file.py:Name."
+    ),
+    click.option(
+        "--env-config",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="For the environment's constructor. Repeat it, or give a JSON object.",
+    ),
+    click.option(
+        "--mask",
+        metavar="WHERE",
+        help="obs.KEY, info.KEY or env.NAME, any of these after list:, tail, none, or a function "
+        "as module:name. Default: detected.",
+    ),
+    click.option("--encoder", metavar="MODULE:NAME", help="A torch.nn.Module or a factory of one."),
+    click.option(
+        "--callback", "callbacks", multiple=True, metavar="MODULE:NAME", help="Repeatable."
+    ),
+    click.option("--device", metavar="DEVICE", help="Where the networks run. Default: cpu."),
+    click.option("--json", "as_json", is_flag=True, help="Print only the result, as JSON."),
+]
+
+
+def shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def with_code(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values, with each "module:Name" of an encoder, callback or mask function imported."""
+    from maskrl.envs.naming import named
+
+    values = dict(values)
+    if "encoder" in values:
+        values["encoder"] = named(str(values["encoder"]))
+    if "callbacks" in values:
+        names = values["callbacks"]
+        values["callbacks"] = [
+            named(str(x)) for x in (names if isinstance(names, list | tuple) else [names])
+        ]
+    if ":" in (mask := str(values.get("mask"))) and not mask.startswith(("list:", "obs.", "info.")):
+        values["mask"] = named(mask)
+    return values
+
+
+@contextmanager
+def reporting(as_json: bool) -> Iterator[Callable[[Mapping[str, Any], str], None]]:
+    """Yields a function that prints the result. A user's mistake becomes one message."""
+    stdout = sys.stdout
+
+    def report(result: Mapping[str, Any], text: str) -> None:
+        click.echo(json.dumps(result, allow_nan=False) if as_json else text, file=stdout)
+
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))  # As `python -m` has it, for "module:Name".
+    with ExitStack() as stack:
+        if as_json:
+            stack.enter_context(redirect_stdout(sys.stderr))
+        try:
+            yield report
+        except (MaskRLError, KeyboardInterrupt) as error:
+            is_mistake = isinstance(error, MaskRLError)
+            headline = f"{type(error).__name__}: {error}" if is_mistake else "Interrupted."
+            click.echo("\n".join([headline, *getattr(error, "__notes__", [])]), err=True)
+            sys.exit(1 if is_mistake else INTERRUPTED)

@@ -1,0 +1,13 @@
+"""The `maskrl` command. Commands import the library when they run, so `--help` is instant."""
+
+import click
+
+from maskrl._version import __version__
+from maskrl.cli.evaluate import evaluate
+from maskrl.cli.train import train
+
+
+@click.group(commands=[train, evaluate], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="maskrl")
+def main() -> None:
+    """Reinforcement learning where not every action is allowed."""

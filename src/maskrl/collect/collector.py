@@ -1,0 +1,60 @@
+"""The training environments, kept running from one rollout to the next."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from maskrl.collect.callbacks import Callbacks
+from maskrl.collect.rollout import Rollout, collect
+from maskrl.envs.detection import FirstLook
+from maskrl.envs.opening import Opened
+from maskrl.envs.seeding import GlobalRandomness, episode_seeds
+from maskrl.envs.streams import fingerprint, stream_of
+from maskrl.policy.model import Model
+from maskrl.spec.spec import Spec
+
+
+class Collector:
+    def __init__(
+        self,
+        opened: Opened,
+        make_spec: Callable[[FirstLook], Spec],
+        callbacks: Callbacks,
+        seed: np.random.SeedSequence,
+    ) -> None:
+        self.opened = opened
+        for_episodes, for_actions = seed.spawn(2)
+        seeds, self._rng = episode_seeds(for_episodes), np.random.default_rng(for_actions)
+        self._randomness = GlobalRandomness(next(seeds))
+        self._stream = stream_of(opened, seeds, callbacks)
+        self._is_sound = True
+        with self._randomness.in_force():
+            self._stream.start(make_spec)
+        self._left_as = self._fingerprint()
+        self.spec = self._stream.spec
+
+    def collect(self, model: Model, size: int, tick: Callable[[int], None]) -> Rollout:
+        with self._randomness.in_force():
+            if not self._is_sound:
+                self._stream.restart()
+            self._is_sound = False  # An exception can leave some copies a step ahead.
+            rollout = collect(model, self._stream, size, self._rng, tick)
+            self._is_sound = True
+        return rollout
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Episodes go on from the last use, unless the user's instance may have moved since.
+
+        Its waiting mask would then be stale, and an action picked under it could be illegal.
+        """
+        if self._left_as is None or self._fingerprint() != self._left_as:
+            self._is_sound = False
+        try:
+            yield
+        finally:
+            self._left_as = self._fingerprint()
+
+    def _fingerprint(self) -> bytes | None:
+        return fingerprint(self.opened.envs[0]) if self.opened.borrowed else b""

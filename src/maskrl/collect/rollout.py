@@ -1,0 +1,123 @@
+"""Runs the current policy in a stream and keeps what an update needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from maskrl.envs.stream import Decisions, Ending, Stream
+from maskrl.errors import Locate, NetworkError
+from maskrl.policy.engine import Drawn
+from maskrl.policy.legal import LegalSets
+from maskrl.policy.model import Model
+
+_TICK_EVERY = 16
+
+
+@dataclass
+class Rollout:
+    """Decisions in the order they were made, a row each. One seat's rows form its trajectory."""
+
+    seats: np.ndarray
+    features: np.ndarray
+    legal: LegalSets
+    choices: np.ndarray
+    numbers: np.ndarray
+    log_probs: np.ndarray
+    rewards: np.ndarray
+    ended: np.ndarray
+    """Whether the episode ended with this decision, in either way."""
+    cut_rows: np.ndarray
+    """Decisions after which a trajectory stops without terminating: by truncation, or because the
+    rollout is full. Their returns bootstrap from `cut_features`."""
+    cut_features: np.ndarray
+    episodes: list[Ending]
+    empty_masks: int
+
+    def __len__(self) -> int:
+        return len(self.seats)
+
+
+def decide(
+    model: Model, stream: Stream, due: Decisions, legal: LegalSets, noise: np.ndarray | None
+) -> tuple[Drawn, int]:
+    """Check the decisions that are due, add their masks to `legal`, and pick their actions.
+
+    Also returns how many had an empty mask. Training and evaluation both act through this.
+    """
+    locate = locator(stream, due)
+    inputs = model.normalizer.apply(due.features, locate)
+    empty = legal.admit(due.flags, stream.spec.mend_live, locate)
+    try:
+        return model.engine.choose(inputs, legal, noise), empty
+    except NetworkError as error:
+        raise error.at(locate(error.row)) from None
+
+
+def collect(
+    model: Model,
+    stream: Stream,
+    size: int,
+    rng: np.random.Generator,
+    tick: Callable[[int], None] = lambda rows: None,
+) -> Rollout:
+    """At least `size` decisions; more only when the last batch of them does not fit exactly."""
+    actions, capacity = model.spec.actions, size + len(stream.seats) - 1
+    features = np.empty((capacity, model.spec.features.width), np.float32)
+    legal, noise = LegalSets(actions, capacity), model.noise(rng, capacity)
+    seats: list[np.ndarray] = []
+    draws: list[Drawn] = []
+    rewards: list[float] = []
+    episodes: list[Ending] = []
+    empty_masks = 0
+
+    while (first := legal.rows) < size:
+        due = stream.decisions()
+        rows = slice(first, first + len(due.seats))
+        drawn, empty = decide(model, stream, due, legal, noise[rows])
+        features[rows] = due.features
+        paid, endings = stream.step(actions.decode(drawn.choices, drawn.numbers))
+        seats.append(due.seats)
+        draws.append(drawn)
+        rewards += paid
+        empty_masks += empty
+        for ending in endings:
+            episodes.append(ending._replace(row=first + ending.row))
+            check_final(model, ending)
+        if len(draws) % _TICK_EVERY == 0:
+            tick(legal.rows)
+
+    all_seats, ended = np.concatenate(seats), np.zeros(legal.rows, bool)
+    ended[[episode.row for episode in episodes]] = True
+    cuts = {x.row: x.final_features for x in episodes if x.final_features is not None}
+    last_rows = np.full(len(stream.seats), -1)
+    np.maximum.at(last_rows, all_seats, np.arange(legal.rows))
+    due = stream.decisions()
+    model.normalizer.apply(due.features, locator(stream, due))
+    for row, next_features in zip(last_rows[due.seats].tolist(), due.features, strict=True):
+        if row >= 0 and not ended[row]:
+            cuts[row] = next_features
+    choices, numbers, log_probs = map(np.concatenate, zip(*draws, strict=True))
+    return Rollout(
+        all_seats,
+        features[: legal.rows],
+        legal,
+        choices,
+        numbers,
+        log_probs,
+        rewards=np.array(rewards),
+        ended=ended,
+        cut_rows=np.array(list(cuts), np.int64),
+        cut_features=np.array(list(cuts.values()), np.float32).reshape(-1, features.shape[1]),
+        episodes=episodes,
+        empty_masks=empty_masks,
+    )
+
+
+def check_final(model: Model, ending: Ending) -> None:
+    if ending.final_features is not None:
+        model.normalizer.apply(ending.final_features[None], lambda row: ending.place)
+
+
+def locator(stream: Stream, due: Decisions) -> Locate:
+    return lambda row: stream.seats[due.seats[row]].place

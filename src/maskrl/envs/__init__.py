@@ -1,0 +1,1 @@
+"""Each kind of environment as a stream of decisions."""

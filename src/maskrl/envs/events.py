@@ -1,0 +1,42 @@
+"""What callbacks are told about steps and episodes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One step that an environment has just taken."""
+
+    env: Any
+    """The environment; see `EpisodeEnd.env`."""
+    index: int
+    """Which copy of the environment."""
+    action: Any
+    reward: float
+    observation: Any
+    """What the step returned, mask included."""
+    info: Any
+    notes: dict[str, Any]
+    """Yours to fill. Each episode starts with an empty one."""
+
+
+@dataclass(frozen=True, slots=True)
+class EpisodeEnd:
+    """An episode that has just ended."""
+
+    env: Any
+    """The environment, not yet reset. A vector environment whose copies cannot be reached is
+    given whole, or as None if it has already reset the copy."""
+    index: int
+    """Which copy of the environment."""
+    seed: int | None
+    """What `reset` was given, or None where a vector environment reset itself."""
+    total_reward: float
+    length: int
+    terminated: bool
+    truncated: bool
+    observation: Any
+    info: Any
+    notes: dict[str, Any]
+    """What `on_step` left."""

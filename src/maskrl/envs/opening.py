@@ -1,0 +1,236 @@
+"""From what the user passes as `env` to live environments."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
+from gymnasium.vector import VectorEnv
+
+from maskrl.envs import naming
+from maskrl.errors import EnvError, MaskRLError, SettingsError
+from maskrl.spec.spaces import describe
+
+_CONFIG_WORDS = ("conf", "cfg", "context", "ctx")
+
+
+@dataclass(frozen=True)
+class Opened:
+    envs: list[Any]
+    """Single environments, or one vector environment."""
+    name: str
+    """What a run records. It is reopened from this only if it is a registered id."""
+    borrowed: bool
+    """The user holds the instance, so may touch it between calls, and closes it."""
+
+    @property
+    def is_vector(self) -> bool:
+        return isinstance(self.envs[0], VectorEnv)
+
+    @property
+    def size(self) -> int:
+        return int(self.envs[0].num_envs) if self.is_vector else len(self.envs)
+
+    @property
+    def spaces(self) -> tuple[gym.Space, gym.Space]:
+        """One copy's observation and action space."""
+        env, prefix = self.envs[0], "single_" * self.is_vector
+        return getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")
+
+    def shares_with(self, other: "Opened") -> bool:
+        return any(core(mine) is core(theirs) for mine in self.envs for theirs in other.envs)
+
+    def close(self) -> None:
+        with ExitStack() as closing:  # One that fails to close does not keep the others open.
+            for env in [] if self.borrowed else self.envs:
+                if hasattr(env, "close"):
+                    closing.callback(env.close)
+
+
+class EnvConfig(dict[str, Any]):
+    """A single config argument, with the attributes that environments written for RLlib read."""
+
+    worker_index = num_workers = vector_index = 0
+
+
+def open_envs(
+    env: Any, config: Mapping[str, Any] | None, count: int | None, default_count: int = 1
+) -> Opened:
+    """`count` copies, or if it is None `default_count`, or as many as an instance holds."""
+    if config is not None and not isinstance(config, Mapping):
+        raise SettingsError(f"env_config is {describe(config)}. Give a dict.")
+    name, source = name_of(env), _resolve(env)
+    if not callable(source) or is_instance(source):
+        if config:
+            raise SettingsError(
+                "env_config cannot reach an environment that is already built. "
+                "Pass its class, id or factory in place of the instance."
+            )
+        return _counted(Opened([_checked(source, name)], name, borrowed=True), count)
+
+    opened = Opened([], name, borrowed=False)
+    try:
+        for index in range(count or default_count):
+            made = _checked(_construct(source, name, config or {}, index), name)
+            if index and core(made) is core(opened.envs[0]):
+                opened = Opened(opened.envs[:1], name, borrowed=True)  # As from `lambda: env`.
+                break
+            opened.envs.append(made)
+            if opened.is_vector:
+                break
+        return _counted(opened, count)
+    except BaseException:
+        opened.close()
+        raise
+
+
+def takes_config(env: Any) -> bool:
+    """False for an instance, and for a factory that has no parameter but `index`."""
+    return isinstance(env, str) or (
+        not is_instance(env) and bool(_parameters(env).keys() - {"index"})
+    )
+
+
+def is_registered(name: str) -> bool:
+    return name in gym.registry
+
+
+def core(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
+
+
+def layers(env: Any) -> list[Any]:
+    """The environment's wrappers from the outside in, then the environment itself."""
+    found = [env]
+    while hasattr(inner := getattr(found[-1], "__dict__", {}).get("env"), "step"):
+        if any(inner is layer for layer in found) or core(found[-1]) is found[-1]:
+            break
+        found.append(inner)
+    return found
+
+
+def name_of(env: Any) -> str:
+    if isinstance(env, str):
+        return env
+    kind = env if hasattr(env, "__qualname__") else type(core(env))
+    name = f"{kind.__module__}:{kind.__qualname__}"
+    if is_instance(env):
+        # It may carry wrappers and arguments that its id would not bring back.
+        return f"an instance of {getattr(getattr(env, 'spec', None), 'id', name)}"
+    return name
+
+
+def is_instance(env: Any) -> bool:
+    return not isinstance(env, type) and hasattr(env, "step") and hasattr(env, "reset")
+
+
+def _resolve(env: Any) -> Any:
+    """An instance, or something to call for one."""
+    if not isinstance(env, str):
+        return env
+    env_id = env
+    if ":" in env and not is_registered(env):
+        module, env_id = naming.module_of(env)
+        if hasattr(module, env_id):
+            return getattr(module, env_id)
+        if not any(env_id in (spec.id, spec.name) for spec in gym.registry.values()):
+            raise EnvError(f"{naming.missing(module, env_id)} Nor does it register that id.")
+    return _Registered(env_id)
+
+
+@dataclass(frozen=True)
+class _Registered:
+    id: str
+
+    def __call__(self, **keywords: Any) -> Any:
+        # Gymnasium's checker would only repeat, as warnings, what is checked here on every step.
+        return gym.make(self.id, **{"disable_env_checker": True, **keywords})
+
+    def creator(self) -> Any:
+        entry = gym.registry[self.id].entry_point if is_registered(self.id) else None
+        return load_env_creator(entry) if isinstance(entry, str) else entry
+
+
+def _construct(source: Callable[..., Any], name: str, config: Mapping[str, Any], index: int) -> Any:
+    try:
+        registered = isinstance(source, _Registered)
+        parameters = _parameters(source.creator() if isinstance(source, _Registered) else source)
+        keywords = dict(config)
+        single = _config_parameter(parameters, config)
+        if single is not None and (
+            config or not (registered or single.default is not single.empty)
+        ):
+            packed = EnvConfig(config)
+            packed.vector_index = index
+            keywords = {single.name: packed}
+        if "index" in parameters and "index" not in config and not registered:
+            keywords["index"] = index
+        return source(**keywords)
+    except MaskRLError:
+        raise
+    except gym.error.Error as error:
+        raise EnvError(
+            f"Cannot open {name!r}: {error}\n"
+            'Give a registered Gymnasium id, "module:Name" or "file.py:Name".'
+        ) from error
+    except Exception as error:
+        raise EnvError(
+            f"Building {name} with env_config={dict(config)} raised {type(error).__name__}: "
+            f"{error}\nCheck env_config against its constructor."
+        ) from error
+
+
+def _parameters(function: Any) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return {}
+
+
+def _config_parameter(
+    parameters: dict[str, inspect.Parameter], config: Mapping[str, Any]
+) -> inspect.Parameter | None:
+    """The parameter that takes the whole config as one dict, if the constructor has one."""
+    named = [p for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    named = [p for p in named if p.name != "index"]
+    if not named or named[0].name in config or (config and set(config) <= set(parameters)):
+        return None
+    first = named[0]
+    last_word = first.name.lower().rpartition("_")[2]
+    is_only_need = len(named) == 1 and first.default is first.empty and bool(config)
+    return first if last_word.startswith(_CONFIG_WORDS) or not last_word or is_only_need else None
+
+
+def _checked(env: Any, name: str) -> Any:
+    if not is_instance(env):
+        raise EnvError(
+            f"env gave {describe(env)}, which has no reset and step. Give a Gymnasium id, "
+            '"module:Name", "file.py:Name", a class, a factory or an instance.'
+        )
+    if any(hasattr(type(core(env)), x) for x in ("observe", "num_agents", "get_agent_ids")) and (
+        hasattr(core(env), "possible_agents")
+    ):
+        raise EnvError(f"{name} has several agents. Only single-agent environments are supported.")
+    if hasattr(env, "step_wait") and not isinstance(env, VectorEnv):
+        raise EnvError(
+            f"{name} is a Stable-Baselines3 VecEnv. Pass the factory that it was made from, and "
+            "set num_envs."
+        )
+    prefix = "single_" if isinstance(env, VectorEnv) else ""
+    for attribute in (f"{prefix}observation_space", f"{prefix}action_space"):
+        if not isinstance(space := getattr(env, attribute, None), gym.Space):
+            raise EnvError(f"{name}.{attribute} is {describe(space)}. Set it to a Gymnasium space.")
+    return env
+
+
+def _counted(opened: Opened, count: int | None) -> Opened:
+    if count not in (None, opened.size):
+        what = f"a vector environment of {opened.size}" if opened.is_vector else "one instance"
+        raise SettingsError(
+            f"num_envs={count}, but env is {what}, and copying an environment loses its state. "
+            f"Leave num_envs out, or pass a factory: PPO(lambda: MyEnv(...), num_envs={count})."
+        )
+    return opened

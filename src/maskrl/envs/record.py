@@ -1,0 +1,46 @@
+"""What a run writes down about its environment, and when that is enough to reopen it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from maskrl.envs.opening import is_registered, name_of, takes_config
+from maskrl.errors import CheckpointError
+
+Config = Mapping[str, Any] | None
+
+
+def record_env(name: str, config: Config) -> dict[str, Any]:
+    """A config is kept only if JSON gives it back unchanged."""
+    try:
+        kept = json.loads(json.dumps(dict(config or {}), allow_nan=False))
+        is_whole = bool(kept == dict(config or {}))
+    except (TypeError, ValueError):
+        is_whole = False
+    return {"name": name, "config": kept if is_whole else None}
+
+
+def reopen(record: Mapping[str, Any], env: Any, config: Config, ask: str) -> tuple[Any, Config]:
+    """(env, env_config): those given, with the record filling in what it safely can.
+
+    `ask` is how the user passes the environment.
+    """
+    if env is None:
+        if not is_registered(record["name"]):
+            raise CheckpointError(
+                f"This run was made with {record['name']}, which is not a registered id. Opening "
+                f"it would run code, so that is not done unasked. Pass it as {ask}."
+            )
+        env = record["name"]
+    if config is not None or not takes_config(env) or not _is_same(name_of(env), record["name"]):
+        return env, config
+    if record["config"] is None:
+        raise CheckpointError(
+            "This run was made with an env_config that JSON cannot hold. Pass env_config again."
+        )
+    return env, record["config"]
+
+
+def _is_same(name: str, recorded: str) -> bool:
+    """A class is "__main__:Shop" in its own script and "shop.py:Shop" on the command line."""
+    return name.rpartition(":")[2] == recorded.rpartition(":")[2]

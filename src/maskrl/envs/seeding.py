@@ -1,0 +1,43 @@
+"""Where an environment's randomness comes from."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+
+def episode_seeds(sequence: np.random.SeedSequence) -> Iterator[int]:
+    """Endless seeds, small enough for any generator."""
+    rng = np.random.default_rng(sequence)
+    while True:
+        yield from rng.integers(2**31 - 2**16, size=256).tolist()
+
+
+class GlobalRandomness:
+    """A private state for `random` and `np.random`, in force only while environments run.
+
+    Many environments draw from those in place of `self.np_random`. This makes them repeatable,
+    and leaves the caller's generators as they were.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._states: tuple[Any, Any] = (
+            random.Random(seed).getstate(),
+            np.random.RandomState(seed).get_state(),
+        )
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        python_state, numpy_state = self._states
+        self._states = random.getstate(), np.random.get_state()
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

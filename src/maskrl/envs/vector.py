@@ -1,0 +1,238 @@
+"""A Gymnasium vector environment, under any autoreset mode, as one stream."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from maskrl.envs.detection import FirstLook
+from maskrl.envs.opening import layers
+from maskrl.envs.stream import (
+    Decisions,
+    Ending,
+    Seat,
+    Stream,
+    Watcher,
+    public_names,
+    read_attribute,
+)
+from maskrl.errors import EnvError, MaskError
+from maskrl.spec.spaces import info_row, unstack
+
+NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
+
+
+class VectorStream(Stream):
+    """No decision spans two episodes, and an episode's first uses the mask of its reset.
+
+    Under next-step autoreset, a copy whose episode has ended sits out the step that resets it.
+    """
+
+    def __init__(self, env: VectorEnv, seeds: Iterator[int], watcher: Watcher) -> None:
+        self._env = env
+        self._core: Any = env.unwrapped
+        # Gymnasium 1.0 has only next-step, and neither the attribute nor the key.
+        mode = getattr(self._core, "autoreset_mode", env.metadata.get("autoreset_mode", NEXT_STEP))
+        self._mode = getattr(mode, "value", mode)
+        if self._mode not in (NEXT_STEP, SAME_STEP, DISABLED):
+            raise EnvError(f"Unknown autoreset mode {mode!r}. Use gymnasium.vector.AutoresetMode.")
+        self._of_singles = isinstance(self._core, SyncVectorEnv | AsyncVectorEnv)
+        self._copies: list[Any] = self._core.envs if isinstance(self._core, SyncVectorEnv) else []
+        reachable = self._copies or [None if self._mode == SAME_STEP else env] * env.num_envs
+        super().__init__([Seat(index, one) for index, one in enumerate(reachable)], seeds, watcher)
+        self._deciding = self.seats
+        self._actions: list[Any] = [None] * env.num_envs
+        self._before_reset: dict[int, tuple[dict[str, float], Any]] = {}
+        self._warned = False
+
+    def restart(self, on_first_look: Callable[[FirstLook], None] | None = None) -> None:
+        for env in self._copies:
+            env.action_space.seed(next(self._seeds))
+            env.observation_space.seed(next(self._seeds))
+        batch, infos = self._env.reset(seed=(seed := next(self._seeds)))
+        observations = unstack(batch)
+        if on_first_look is not None:
+            on_first_look(self._first_look(observations[0], info_row(infos, 0)))
+        for seat in self.seats:
+            seat.begin(seed + seat.index if self._of_singles else None)
+        self._deciding = self.seats
+        self._observe_all(self.seats, observations, infos)
+
+    def decisions(self) -> Decisions:
+        if len(self._deciding) == len(self.seats):
+            return self._all
+        seats = np.array([seat.index for seat in self._deciding])
+        return Decisions(seats, self._all.features[seats], self._all.flags[seats])
+
+    def step(self, actions: list[Any]) -> tuple[list[float], list[Ending]]:
+        acting = self._deciding
+        for seat, action in zip(acting, actions, strict=True):
+            self._actions[seat.index] = action
+        batch, paid, terminated, truncated, infos = self._step()
+        observations, from_env = unstack(batch), self._from_env()
+        rewards, endings = [], []
+        for row, seat in enumerate(acting):
+            index, ended = seat.index, terminated[seat.index] or truncated[seat.index]
+            rewards.append(self._pay(seat, paid[index]))
+            if not (ended or self._wants_steps):
+                continue
+            obs, info, metrics = observations[index], info_row(infos, index), None
+            mask = from_env[index]
+            if ended and self._mode == SAME_STEP:
+                obs, info = self._final(seat, obs, info, terminated[index])
+                metrics, mask = self._before_reset.pop(index, (None, mask))
+            if self._wants_steps and metrics is None:
+                self._tell_step(seat, actions[row], rewards[row], obs, info)
+            if ended:
+                flags = terminated[index], truncated[index]
+                endings.append(self._end(row, seat, obs, info, *flags, _constant(mask), metrics))
+
+        ended_seats = [self.seats[ending.seat] for ending in endings]
+        if self._mode == SAME_STEP:
+            for seat in ended_seats:
+                seat.begin(None)
+            ended_seats = []
+        waiting = {seat.index for seat in ended_seats}
+        self._deciding = [seat for seat in self.seats if seat.index not in waiting]
+        self._observe_all(self._deciding, observations, infos, from_env)
+        if ended_seats:
+            self._reset_some(ended_seats)
+        return rewards, endings
+
+    def _step(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        space = self._env.single_action_space
+        room: Any = create_empty_array(space, len(self.seats))
+        actions = concatenate(space, self._actions, room)
+        watched = self._mode == SAME_STEP and self._copies
+        if watched:
+            self._copies[:] = [_BeforeReset(seat, self._on_final_step) for seat in self.seats]
+        try:
+            return self._env.step(actions)
+        except Exception as error:
+            error.add_note(f"maskrl: raised by the vector step after {self.seats[0].place}.")
+            raise
+        finally:
+            if watched:
+                self._copies[:] = [seat.env for seat in self.seats]
+
+    def _reset_some(self, ended: list[Seat]) -> None:
+        seeds: list[int | None] = [None] * len(self.seats)
+        for seat in ended:
+            if self._mode == DISABLED and self._of_singles:
+                seeds[seat.index] = next(self._seeds)
+            seat.begin(seeds[seat.index])
+        if self._mode == DISABLED:
+            chosen = np.isin(self._all.seats, [seat.index for seat in ended])
+            seed: Any = seeds if self._of_singles else None
+            batch, infos = self._env.reset(seed=seed, options={"reset_mask": chosen})
+        elif not self._deciding:
+            batch, *_, infos = self._step()  # Nobody else has a decision to share this step with.
+        else:
+            return
+        self._observe_all(ended, unstack(batch), infos)
+        self._deciding = self.seats
+
+    def _observe_all(
+        self, seats: list[Seat], observations: list[Any], infos: Any, from_env: Any = None
+    ) -> None:
+        from_env = from_env or self._from_env()
+        for seat in seats:
+            index = seat.index
+            self._observe(seat, observations[index], info_row(infos, index), from_env[index])
+
+    def _final(self, seat: Seat, reset_obs: Any, info: Any, terminated: bool) -> tuple[Any, Any]:
+        """The last observation and info of an episode that a same-step environment has reset."""
+        if "final_obs" not in info:
+            raise EnvError(
+                "the vector environment says that it resets in the same step, but info has no "
+                '"final_obs". Return it, or correct metadata["autoreset_mode"].'
+            ).at(seat.place)
+        obs = info["final_obs"]
+        if not (terminated or self._copies or self._warned) and self._looks_reused(
+            seat, obs, reset_obs
+        ):
+            self._warned = True
+            warnings.warn(
+                f"{seat.place}: the final observation equals the next episode's first. If the "
+                "environment reuses its arrays, same-step autoreset has overwritten it, and cut "
+                "episodes bootstrap from the wrong state. Return copies, or use next-step mode.",
+                stacklevel=1,
+            )
+        return obs, info.get("final_info", {})
+
+    def _looks_reused(self, seat: Seat, final: Any, first: Any) -> bool:
+        rows, _ = self.spec.rows(3)
+        rows[:] = 0
+        for obs, row in zip((final, first, seat.obs), rows, strict=True):
+            self.spec.features.write(obs, row)
+        return np.array_equal(rows[0], rows[1]) and not np.array_equal(rows[0], rows[2])
+
+    def _on_final_step(self, seat: Seat, action: Any, result: tuple[Any, ...]) -> None:
+        """Run the callbacks and read the last mask, while the copy is not yet reset."""
+        obs, reward, terminated, truncated, info = result
+        ahead = copy.copy(seat)
+        reward = self._pay(ahead, reward)
+        if self._wants_steps:
+            self._tell_step(ahead, action, reward, obs, info)
+        metrics = self._tell_end(ahead, obs, info, terminated, truncated)
+        needs_mask = self._attribute is not None and self.spec.mask_as_input and not terminated
+        mask = copy.deepcopy(self._from_env()[seat.index]) if needs_mask else None
+        self._before_reset[seat.index] = metrics, mask
+
+    def _from_env(self) -> list[Any]:
+        return [None] * len(self.seats) if self._attribute is None else self._read(self._attribute)
+
+    def _read(self, name: str) -> list[Any]:
+        """An attribute or a method's result, for each copy."""
+        holder = next((layer for layer in layers(self._env) if hasattr(layer, name)), None)
+        if holder is not None:
+            values = unstack(read_attribute(holder, name))
+        else:
+            values = list(self._core.call(name))
+        if len(values) != len(self.seats) or any(value is None for value in values):
+            raise MaskError(f"env.{name} must give a mask for each of {len(self.seats)} copies.")
+        return values
+
+    def _first_look(self, obs: Any, info: Any) -> FirstLook:
+        def has(name: str) -> bool:
+            # Reading a name that an async copy lacks would end its process.
+            in_copies = self._of_singles and all(self._core.call("has_wrapper_attr", name))
+            return in_copies or any(hasattr(layer, name) for layer in layers(self._env))
+
+        names = public_names(layers(self._env) + (layers(self._copies[0]) if self._copies else []))
+        spaces = self._env.single_observation_space, self._env.single_action_space
+        return FirstLook(*spaces, obs, info, names, has, lambda name: self._read(name)[0])
+
+
+class _BeforeReset(gym.Wrapper):
+    """Stands in for a copy during one same-step `SyncVectorEnv.step`.
+
+    That method keeps the final observation without copying it and resets at once, so this is the
+    only moment to see the end of the episode.
+    """
+
+    def __init__(self, seat: Seat, on_final_step: Callable[[Seat, Any, Any], None]) -> None:
+        super().__init__(seat.env)
+        self._seat, self._on_final_step = seat, on_final_step
+
+    def step(self, action: Any) -> Any:
+        result = obs, reward, terminated, truncated, info = self.env.step(action)
+        if not (terminated or truncated):
+            return result
+        self._on_final_step(self._seat, action, result)
+        return copy.deepcopy(obs), reward, terminated, truncated, _arrays_copied(info)
+
+
+def _arrays_copied(info: Any) -> Any:
+    if isinstance(info, dict):
+        return {key: _arrays_copied(value) for key, value in info.items()}
+    return copy.copy(info) if isinstance(info, np.ndarray | list) else info
+
+
+def _constant(value: Any) -> Callable[[], Any]:
+    return lambda: value

@@ -1,0 +1,56 @@
+"""The exceptions. Each message says where the fault is and what to do about it."""
+
+from collections.abc import Callable
+from typing import Self
+
+Locate = Callable[[int], str]
+"""Names the place that a row of a batch came from, for `MaskRLError.at`."""
+
+
+def nowhere(row: int) -> str:
+    return ""
+
+
+class MaskRLError(Exception):
+    """The base of every error about a user's environment, data, checkpoint or settings."""
+
+    def at(self, place: str) -> Self:
+        """Put the place in front of the message. Low layers know the fault but not its place."""
+        if place:
+            self.args = (f"{place}: {self.args[0]}", *self.args[1:])
+        return self
+
+
+class SettingsError(MaskRLError):
+    """An argument or setting is unknown, out of range, or at odds with another."""
+
+
+class EnvError(MaskRLError):
+    """An environment cannot be opened, or does not follow Gymnasium's interface."""
+
+
+class SpaceError(MaskRLError):
+    """A space is not supported, or an observation or action does not fit its space."""
+
+
+class MaskError(MaskRLError):
+    """A mask is missing, malformed or ambiguous."""
+
+
+class EmptyMaskError(MaskError):
+    """A mask allows nothing although a decision is due."""
+
+
+class NonFiniteError(MaskRLError):
+    """An observation, reward, network output or gradient is NaN or infinite."""
+
+
+class NetworkError(NonFiniteError):
+    """The non-finite value arose in the network, so its weights are not worth saving."""
+
+    row = 0
+    """The first row of the batch that was affected."""
+
+
+class CheckpointError(MaskRLError):
+    """A policy or run cannot be read from, or written to, a folder."""

@@ -1,0 +1,1 @@
+"""Opening what was saved, whichever format it has."""

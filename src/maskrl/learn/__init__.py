@@ -1,0 +1,1 @@
+"""PPO, its settings, its loss and its run folder."""

@@ -1,0 +1,84 @@
+"""From a rollout's rewards to advantages. Rows of several seats may interleave in any order."""
+
+import math
+
+import numpy as np
+from numpy import ndarray
+
+from maskrl.collect.rollout import Rollout
+from maskrl.policy.jit import kernel
+
+
+def generalized_advantages(
+    rollout: Rollout,
+    rewards: ndarray,
+    values: ndarray,
+    cut_values: ndarray,
+    gamma: float,
+    lam: float,
+) -> ndarray:
+    """GAE (Schulman et al. 2016, arXiv:1506.02438): A_t = d_t + gamma lam A_t+1.
+
+    d_t = r_t + gamma V_t+1 - V_t, where V_t+1 is 0 after termination, and the value of the final
+    observation where the trajectory was only cut.
+    """
+    stops, final_values = rollout.ended.copy(), np.zeros(len(rollout))
+    stops[rollout.cut_rows], final_values[rollout.cut_rows] = True, cut_values
+    advantages = np.empty(len(rollout))
+    _backwards(rollout.seats, rewards, values, stops, final_values, gamma, lam, advantages)
+    return advantages
+
+
+class ReturnScale:
+    """The root mean square of discounted sums of rewards, over the whole run.
+
+    Unlike their standard deviation, it is not near 0 when every reward is the same.
+    """
+
+    def __init__(self, count: float = 0.0, mean_square: float = 0.0) -> None:
+        self.count, self.mean_square = count, mean_square
+        self._sums = np.zeros(0)
+
+    @property
+    def value(self) -> float:
+        return math.sqrt(self.mean_square) or 1.0
+
+    def update(self, rollout: Rollout, gamma: float) -> None:
+        missing = max(int(rollout.seats.max()) + 1 - len(self._sums), 0)
+        self._sums = np.concatenate([self._sums, np.zeros(missing)])
+        squares = _forwards(rollout.seats, rollout.rewards, rollout.ended, gamma, self._sums)
+        self.count += len(rollout)
+        self.mean_square += (squares - len(rollout) * self.mean_square) / self.count
+
+
+@kernel
+def _backwards(
+    seats: ndarray,
+    rewards: ndarray,
+    values: ndarray,
+    stops: ndarray,
+    final_values: ndarray,
+    gamma: float,
+    lam: float,
+    advantages: ndarray,
+) -> None:
+    next_value, next_advantage = np.zeros(seats.max() + 1), np.zeros(seats.max() + 1)
+    for row in range(len(seats) - 1, -1, -1):
+        seat = seats[row]
+        if stops[row]:
+            next_value[seat], next_advantage[seat] = final_values[row], 0.0
+        delta = rewards[row] + gamma * next_value[seat] - values[row]
+        advantages[row] = next_advantage[seat] = delta + gamma * lam * next_advantage[seat]
+        next_value[seat] = values[row]
+
+
+@kernel
+def _forwards(
+    seats: ndarray, rewards: ndarray, ended: ndarray, gamma: float, sums: ndarray
+) -> float:
+    squares = 0.0
+    for row in range(len(seats)):
+        total = gamma * sums[seats[row]] + rewards[row]
+        squares += total * total
+        sums[seats[row]] = 0.0 if ended[row] else total
+    return squares

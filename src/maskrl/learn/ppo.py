@@ -1,0 +1,221 @@
+"""`PPO`: collect, update, log, save."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from maskrl.collect.callbacks import CallbacksArgument
+from maskrl.collect.rollout import Rollout
+from maskrl.errors import CheckpointError, NetworkError, SettingsError
+from maskrl.learn.run import Arguments, Run
+from maskrl.policy.encoders import EncoderArgument
+from maskrl.policy.policy import Policy
+from maskrl.policy.threads import thread_limit
+from maskrl.report.metrics import Row, mean_by_name
+from maskrl.report.progress import Display, display_for
+from maskrl.spec.mask_source import MaskArgument
+from maskrl.spec.numbers import whole_number
+
+
+class PPO:
+    """Proximal policy optimisation under action masks.
+
+    Args:
+        env: A Gymnasium id, `"module:Name"`, `"file.py:Name"`, a class, a factory, or an
+            instance of a single or vector environment.
+        env_config: Keywords for the constructor, or its single config dict.
+        eval_env: An environment to evaluate on as training goes, which yields `best_policy`.
+        mask: Where the mask is: `"obs.KEY"`, `"info.KEY"`, `"env.NAME"`, any of these after
+            `"list:"`, `"tail"`, `"none"` or a function `(obs, info) -> mask`. Left out, it is
+            detected.
+        encoder: A `torch.nn.Module` or a factory of one, from batched observations without their
+            mask to `(batch, d)`.
+        device: Where the networks run.
+        seed: The same seed gives the same run. Left out, one is drawn and kept in `seed`.
+        out: A folder for checkpoints and `metrics.jsonl`.
+        callbacks: `maskrl.Callback`s, or functions from an episode's end to metrics.
+        progress: Whether to show progress.
+        **settings: See docs/settings.md, or `maskrl train --help`.
+    """
+
+    _closed: bool
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        env_config: Mapping[str, Any] | None = None,
+        eval_env: Any = None,
+        mask: MaskArgument = None,
+        encoder: EncoderArgument = None,
+        device: str | torch.device = "cpu",
+        seed: int | None = None,
+        out: str | os.PathLike[str] | None = None,
+        callbacks: CallbacksArgument = None,
+        progress: bool = True,
+        **settings: Any,
+    ) -> None:
+        arguments = Arguments(env, env_config, eval_env, mask, encoder, device, callbacks)
+        folder = None if out is None else Path(out)
+        self._begin(Run.start(arguments, settings, seed, folder), progress)
+
+    @classmethod
+    def resume(
+        cls,
+        path: str | os.PathLike[str],
+        env: Any = None,
+        *,
+        env_config: Mapping[str, Any] | None = None,
+        eval_env: Any = None,
+        mask: MaskArgument = None,
+        encoder: EncoderArgument = None,
+        device: str | torch.device = "cpu",
+        out: str | os.PathLike[str] | None = None,
+        callbacks: CallbacksArgument = None,
+        progress: bool = True,
+        **settings: Any,
+    ) -> Self:
+        """Continue the run in `path` with its weights, optimiser, statistics and step count.
+
+        A registered id is reopened by itself. Code is not stored, so any other environment, an
+        encoder, a mask function and callbacks are passed again. `settings` replace the run's,
+        except those that shape the networks. With `out`, the run goes on in that folder and
+        `path` stays as it is.
+        """
+        arguments = Arguments(env, env_config, eval_env, mask, encoder, device, callbacks)
+        folder = None if out is None else Path(out)
+        trainer = cls.__new__(cls)
+        trainer._begin(Run.resume(Path(path), arguments, settings, folder), progress)
+        return trainer
+
+    @property
+    def policy(self) -> Policy:
+        """The policy being trained. `copy.deepcopy` freezes it."""
+        return self._run.policy
+
+    @property
+    def best_policy(self) -> Policy | None:
+        """A copy of the policy that did best on `eval_env`; None before any evaluation."""
+        return self._run.best.policy
+
+    @property
+    def steps(self) -> int:
+        """Decisions learnt from, over all calls and resumes."""
+        return self._run.counts.steps
+
+    @property
+    def seed(self) -> int:
+        return self._run.seed
+
+    @property
+    def metrics(self) -> Row:
+        """The row logged after the latest update."""
+        return dict(self._metrics)
+
+    def learn(self, steps: int) -> Self:
+        """Train for this many more decisions, rounded up to whole rollouts.
+
+        Saves under `out` as it goes, at the end, on Ctrl-C, and before an error is raised. The
+        rollout or update that is interrupted is dropped whole.
+        """
+        last = self.steps + whole_number("steps", steps, 0)
+        with self._session(last) as display:
+            while self.steps < last:
+                row = self._iterate(display)
+                self._log(row | self._evaluation(self.steps >= last), display)
+                if self._run.callbacks.update(self, self._metrics):
+                    break
+        return self
+
+    def close(self) -> None:
+        """Close the environments that this trainer opened. The policy stays usable."""
+        if not self._closed:
+            self._closed = True
+            self._run.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _begin(self, run: Run, progress: bool) -> None:
+        self._run, self._progress = run, progress
+        self._metrics: Row = {}
+        self._closed = False
+
+    def _iterate(self, display: Display) -> Row:
+        run, before, started = self._run, self._run.counts, time.perf_counter()
+        rollout = run.collector.collect(
+            run.model, run.rollout_size, lambda rows: display.advance(before.steps + rows)
+        )
+        try:
+            losses = run.learner.update(rollout, before.steps, run.rng)
+        except NetworkError as error:
+            place = f"update {before.updates + 1}, after {before.steps + len(rollout)} steps"
+            raise error.at(place) from None
+        seconds = time.perf_counter() - started
+        run.counts = counts = replace(
+            before,
+            steps=before.steps + len(rollout),
+            updates=before.updates + 1,
+            episodes=before.episodes + len(rollout.episodes),
+            seconds=before.seconds + seconds,
+        )
+        speed = {"steps_per_second": len(rollout) / seconds}
+        return vars(counts) | speed | _describe(rollout) | losses
+
+    def _evaluation(self, is_last: bool) -> Row:
+        run = self._run
+        every = run.settings.eval_every
+        is_due = is_last or self.steps // every > run.best.evaluated_at // every
+        return run.evaluate() if is_due else {}
+
+    def _log(self, row: Row, display: Display) -> None:
+        self._metrics = row
+        display.update(row)
+        self._run.log(row)
+
+    @contextmanager
+    def _session(self, last: int) -> Iterator[Display]:
+        run = self._run
+        if self._closed:
+            raise SettingsError("This trainer is closed. Continue its run with PPO.resume.")
+        with ExitStack() as stack:
+            if run.folder is not None:
+                stack.enter_context(run.folder.held(self.steps))
+            stack.enter_context(run.collector.in_use())
+            stack.enter_context(thread_limit(run.model, run.settings.threads))
+            rounded = self.steps - (self.steps - last) // run.rollout_size * run.rollout_size
+            display = stack.enter_context(closing(display_for(self._progress, self.steps, rounded)))
+            try:
+                yield display
+            except (NetworkError, CheckpointError):
+                raise  # The last checkpoint is a better one than these weights would make.
+            except BaseException as error:
+                if run.folder is not None and self.steps:
+                    run.save()
+                    error.add_note(f"maskrl: saved {self.steps:,} steps in {run.folder.path}.")
+                raise
+            run.save()
+
+
+def _describe(rollout: Rollout) -> Row:
+    """What happened in a rollout. A mean over no episodes is left out."""
+    row = mean_by_name(
+        {"return": x.total_reward, "length": x.length}
+        | {f"custom/{name}": value for name, value in x.metrics.items()}
+        for x in rollout.episodes
+    )
+    actions, counts = rollout.legal.actions, rollout.legal.counts[: len(rollout)]
+    if actions.width:
+        row["legal_share"] = float(counts.mean()) / actions.width
+        row["forced_share"] = float((counts == actions.choice_count).mean())
+        row["empty_masks"] = rollout.empty_masks
+    return row

@@ -1,0 +1,247 @@
+"""The parts of a PPO run: built from the user's arguments or from a saved run, and saved."""
+
+import math
+import secrets
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from maskrl.collect.callbacks import Callbacks, CallbacksArgument
+from maskrl.collect.collector import Collector
+from maskrl.collect.players import policy_spec
+from maskrl.envs.detection import FirstLook, announce, find_mask
+from maskrl.envs.opening import Opened, open_envs, takes_config
+from maskrl.envs.record import Config, record_env, reopen
+from maskrl.errors import SettingsError
+from maskrl.learn.best import BestKeeper
+from maskrl.learn.learner import Learner
+from maskrl.learn.run_folder import RunFolder
+from maskrl.learn.settings import PPOSettings
+from maskrl.policy import store
+from maskrl.policy.encoders import EncoderArgument
+from maskrl.policy.model import Model, under
+from maskrl.policy.network import Architecture
+from maskrl.policy.policy import Policy
+from maskrl.report.metrics import Row
+from maskrl.spec.mask_source import MaskArgument
+from maskrl.spec.numbers import whole_number
+from maskrl.spec.spaces import plain
+from maskrl.spec.spec import Spec
+
+DEFAULT_ENVS = 16
+DEFAULT_ROLLOUT = 2048
+DEFAULT_HIDDEN = (64, 64)
+
+_FIXED_AT_START = (
+    *("hidden", "activation", "share_encoder", "mask_as_input", "normalize_obs", "log_std"),
+    *("binary_mask", "normalize_reward"),
+)
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What a user passes that a saved run cannot be relied on to hold."""
+
+    env: Any
+    env_config: Config
+    eval_env: Any
+    mask: MaskArgument
+    encoder: EncoderArgument
+    device: str | torch.device
+    callbacks: CallbacksArgument
+
+
+@dataclass(frozen=True)
+class Counts:
+    steps: int = 0
+    updates: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+
+
+class Run:
+    def __init__(
+        self,
+        arguments: Arguments,
+        settings: PPOSettings,
+        seed: int,
+        counts: Counts,
+        folder: RunFolder | None,
+        make_spec: Callable[[FirstLook], Spec],
+        make_model: Callable[[Spec], Model],
+    ) -> None:
+        self.settings, self.seed, self.counts, self.folder = settings, seed, counts, folder
+        self.callbacks = Callbacks(arguments.callbacks)
+        self._saved_at = -math.inf
+        # With the step count mixed in, a resumed run does not replay its first episodes.
+        for_collector, for_updates = np.random.SeedSequence([seed, counts.steps]).spawn(2)
+        self.rng = np.random.default_rng(for_updates)
+        with ExitStack() as stack:
+            opened = open_envs(arguments.env, arguments.env_config, settings.num_envs, DEFAULT_ENVS)
+            stack.callback(opened.close)
+            self.collector = Collector(opened, make_spec, self.callbacks, for_collector)
+            self.model = make_model(self.collector.spec)
+            self.policy = Policy(self.model, self.collector.spec, seed)
+            self.learner = Learner(self.model, settings)
+            self._records: dict[str, Any] = {
+                "env": record_env(opened.name, arguments.env_config),
+                "eval_env": None,
+            }
+            self.best = BestKeeper(
+                self._open_eval(arguments, stack), settings, self.callbacks, seed
+            )
+            self.close = stack.pop_all().close
+        per_copy = settings.rollout_steps or -(-DEFAULT_ROLLOUT // opened.size)
+        self.rollout_size = per_copy * opened.size
+
+    @classmethod
+    def start(
+        cls, arguments: Arguments, values: Mapping[str, Any], seed: int | None, out: Path | None
+    ) -> "Run":
+        settings = PPOSettings.of(values)
+        own_seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, 0)
+
+        def make_spec(look: FirstLook) -> Spec:
+            spec = Spec(
+                look.observation_space,
+                look.action_space,
+                find_mask(arguments.mask, look, settings.binary_mask),
+                binary_mask=settings.binary_mask,
+                mask_as_input=settings.mask_as_input,
+                on_empty_mask=settings.on_empty_mask,
+            )
+            if arguments.mask is None:
+                print(announce(spec.source, spec.actions), file=sys.stderr)
+            return spec
+
+        def make_model(spec: Spec) -> Model:
+            hidden = settings.hidden
+            if hidden is None:
+                is_whole_network = arguments.encoder is not None and not spec.mask_as_input
+                hidden = () if is_whole_network else DEFAULT_HIDDEN
+            return Model(
+                spec,
+                Architecture(
+                    hidden, settings.activation, settings.share_encoder, settings.normalize_obs
+                ),
+                arguments.encoder,
+                device=arguments.device,
+                fast=settings.fast,
+                seed=own_seed % 2**63,
+                log_std=settings.log_std,
+            )
+
+        folder = None if out is None else RunFolder(out, settings.overwrite)
+        return cls(arguments, settings, own_seed, Counts(), folder, make_spec, make_model)
+
+    @classmethod
+    def resume(
+        cls, path: Path, arguments: Arguments, values: Mapping[str, Any], out: Path | None
+    ) -> "Run":
+        path = path.expanduser()
+        saved, arrays = store.read(path, "run")
+        with store.understanding(path, "run"):
+            settings = _resumed_settings(saved, values)
+            env, config = reopen(saved["env"], arguments.env, arguments.env_config, "env= or --env")
+            eval_env = arguments.eval_env
+            if eval_env is None and saved["eval_env"] is not None:
+                eval_env, _ = reopen(saved["eval_env"], None, {}, "eval_env= or --eval-env")
+            model = Model.rebuild(
+                saved["policy"],
+                under("policy", arrays),
+                arguments.encoder,
+                device=arguments.device,
+                fast=settings.fast,
+            )
+            seed, counts, run_id = saved["seed"], Counts(**saved["counts"]), saved["id"]
+
+        def make_spec(look: FirstLook) -> Spec:
+            spec = policy_spec(Policy(model), arguments.mask, look)
+            model.spec = spec.tolerating(settings.on_empty_mask)
+            return model.spec
+
+        moved = out is not None and out.expanduser().resolve() != path.resolve()
+        folder = RunFolder(
+            out if out and moved else path, settings.overwrite, None if moved else run_id
+        )
+        arguments = replace(arguments, env=env, env_config=config, eval_env=eval_env)
+        run = cls(arguments, settings, seed, counts, folder, make_spec, lambda spec: model)
+        with ExitStack() as on_failure, store.understanding(path, "run"):
+            on_failure.callback(run.close)
+            run.learner.load(under("learner", arrays))
+            run.best.evaluated_at = counts.steps
+            if saved["best"] is not None and not moved and (folder.best / "policy.json").exists():
+                run.best.restore(saved["best"], run.policy, store.read(folder.best, "policy")[1])
+            on_failure.pop_all()
+        return run
+
+    def evaluate(self) -> Row:
+        row, is_best = self.best.evaluate(self.policy, self.counts.steps)
+        if is_best and self.folder is not None:
+            self.folder.save_best(self.policy)
+            self._saved_at = -math.inf  # The run should soon know the score to beat.
+        return row
+
+    def log(self, row: Row) -> None:
+        """Write the row, and a checkpoint if one is due."""
+        if self.folder is not None:
+            self.folder.log(row)
+            if time.monotonic() - self._saved_at >= self.settings.save_seconds:
+                self.save()
+
+    def save(self) -> None:
+        if self.folder is None:
+            return
+        settings = {k: v for k, v in vars(self.settings).items() if k != "overwrite"}
+        document = {
+            "algorithm": "PPO",
+            "counts": asdict(self.counts),
+            "seed": self.seed,
+            **self._records,
+            "best": self.best.describe(),
+            "settings": plain(settings),
+            "policy": self.model.describe(),
+        }
+        arrays = {f"policy.{name}": array for name, array in self.model.arrays().items()}
+        arrays |= {f"learner.{name}": array for name, array in self.learner.arrays().items()}
+        self.folder.save(self.policy, document, arrays)
+        self._saved_at = time.monotonic()
+
+    def _open_eval(self, arguments: Arguments, stack: ExitStack) -> Opened | None:
+        if arguments.eval_env is None:
+            return None
+        config = arguments.env_config if takes_config(arguments.eval_env) else None
+        opened = open_envs(arguments.eval_env, config, None)
+        stack.callback(opened.close)
+        if opened.shares_with(self.collector.opened):
+            raise SettingsError(
+                "eval_env is the instance that training runs in, and evaluating would reset it "
+                "in mid-episode. Pass another instance, or a factory."
+            )
+        self.model.spec.check_fits(*opened.spaces)
+        self._records["eval_env"] = record_env(opened.name, config)
+        return opened
+
+
+def _resumed_settings(saved: Mapping[str, Any], values: Mapping[str, Any]) -> PPOSettings:
+    values = dict(values)
+    if values.pop("seed", saved["seed"]) != saved["seed"]:
+        raise SettingsError(f"A resumed run keeps its seed, {saved['seed']}. Leave seed out.")
+    before, after = (
+        PPOSettings.of(saved["settings"]),
+        PPOSettings.of({**saved["settings"], **values}),
+    )
+    for name in _FIXED_AT_START:
+        if getattr(before, name) != getattr(after, name):
+            raise SettingsError(
+                f"{name} cannot change in a resumed run, whose weights depend on it. It was "
+                f"{getattr(before, name)!r}. Leave it out, or start a new run."
+            )
+    return after

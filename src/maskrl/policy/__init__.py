@@ -1,0 +1,1 @@
+"""Networks, the distribution, its CPU kernels, `Policy` and the checkpoint."""

@@ -1,0 +1,184 @@
+"""Legality as data: which options each decision had, stored compactly."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from maskrl.errors import Locate, MaskRLError
+from maskrl.policy.jit import kernel
+from maskrl.spec.actions import ActionSpec
+
+SLACK = 32
+"""Unpacking writes up to a word's worth of entries past the last legal one."""
+
+
+class LegalSets:
+    """An append-only store with one set of legal options for each row and choice.
+
+    A set is a run of 32-bit words: a list of its options if that is shorter than one bit for each
+    option, and those bits otherwise. The run's length tells which. So memory follows the legal
+    actions when they are few, and never exceeds a bit an action when they are many.
+    """
+
+    __slots__ = ("actions", "counts", "rows", "starts", "words")
+
+    def __init__(self, actions: ActionSpec, capacity: int) -> None:
+        self.actions = actions
+        self.rows = 0
+        self.starts = np.zeros(capacity * actions.choice_count + 1, np.int64)
+        self.counts = np.empty(capacity, np.int64)
+        """The legal options of each row, over all its choices."""
+        self.words = np.empty(actions.width // 16 + 2 * actions.choice_count, np.uint32)
+
+    def admit(self, flags: np.ndarray, mend: Callable[[np.ndarray], None], locate: Locate) -> int:
+        """Add rows of flags. One that is malformed or has an empty part goes to `mend`, which
+        repairs it in place or raises. Returns how many were repaired."""
+        row, mended = self._append(flags), 0
+        while row < len(flags):
+            try:
+                mend(flags[row])
+            except MaskRLError as error:
+                raise error.at(locate(row)) from None
+            row += self._append(flags[row:])
+            mended += 1
+        return mended
+
+    def _append(self, flags: np.ndarray) -> int:
+        """Add rows up to the first that is malformed or has an empty part. Returns how many."""
+        if self.rows + len(flags) > len(self.counts):
+            raise IndexError("more rows than the store was made for")
+        while (
+            added := _pack(
+                flags, self.actions.offsets, self.rows, self.starts, self.counts, self.words
+            )
+        ) < 0:
+            self.words = np.concatenate([self.words, self.words])
+        self.rows += added
+        return added
+
+    def columns(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The outputs of the last layer that these rows use: legal options, then numbers' means.
+
+        Returns (bounds, columns). Part p of row i has `columns[bounds[i, p] : bounds[i, p + 1]]`,
+        and the means follow as one more part.
+        """
+        actions = self.actions
+        size = int(self.counts[rows].sum()) + len(rows) * actions.number_count
+        bounds = np.empty((len(rows), actions.choice_count + 2), np.int64)
+        columns = np.empty(size + SLACK, np.uint32)
+        list_columns(
+            self.starts, self.words, actions.offsets, actions.number_count, rows, bounds, columns
+        )
+        return bounds, columns[:size]
+
+    def dense(self, rows: np.ndarray) -> np.ndarray:
+        """These rows as booleans of shape (rows, options)."""
+        bounds, columns = self.columns(rows)
+        flags = np.zeros((len(rows), self.actions.width + self.actions.number_count), bool)
+        flags[np.repeat(np.arange(len(rows)), bounds[:, -1] - bounds[:, 0]), columns] = True
+        return flags[:, : self.actions.width]
+
+
+@kernel
+def _pack(
+    flags: np.ndarray,
+    offsets: np.ndarray,
+    first_row: int,
+    starts: np.ndarray,
+    counts: np.ndarray,
+    words: np.ndarray,
+) -> int:
+    """Returns the number of rows stored, or -1 if `words` is too short."""
+    parts = len(offsets) - 1
+    end = starts[first_row * parts]
+    for row in range(len(flags)):
+        total = 0
+        for part in range(parts):
+            values = flags[row, offsets[part] : offsets[part + 1]]
+            length = (len(values) + 31) // 32
+            if end + 2 * length > len(words):
+                return -1
+            ones, zeros = _count(values)
+            if ones == 0 or ones + zeros != len(values):
+                return row
+            if ones < length:
+                _write_list(values, words[end:])
+                end += ones
+            else:
+                _write_bits(values, words[end : end + length])
+                end += length
+            starts[(first_row + row) * parts + part + 1] = end
+            total += ones
+        counts[first_row + row] = total
+    return len(flags)
+
+
+@kernel
+def _count(values: np.ndarray) -> tuple[int, int]:
+    # Counting in float32 keeps the loop at full SIMD width, and is exact up to 2**24.
+    ones, zeros = np.float32(0), np.float32(0)
+    for i in range(len(values)):
+        ones += np.float32(values[i] == np.float32(1))
+        zeros += np.float32(values[i] == np.float32(0))
+    return int(ones), int(zeros)
+
+
+@kernel
+def _write_list(values: np.ndarray, out: np.ndarray) -> None:
+    bits, found = values.view(np.uint32), 0
+    whole = len(values) // 16 * 16
+    for block in range(0, whole, 16):
+        any_set = np.uint32(0)
+        for i in range(16):
+            any_set |= bits[np.uint64(block + i)]
+        if any_set:
+            for i in range(block, block + 16):
+                out[found] = i
+                found += values[np.uint64(i)] != 0
+    for i in range(whole, len(values)):
+        out[found] = i
+        found += values[i] != 0
+
+
+@kernel
+def _write_bits(values: np.ndarray, out: np.ndarray) -> None:
+    for index in range(len(out)):
+        word, block = 0, values[32 * index : 32 * index + 32]
+        for i in range(len(block)):
+            word |= int(block[i] != 0) << i
+        out[index] = word
+
+
+@kernel
+def list_columns(
+    starts: np.ndarray,
+    words: np.ndarray,
+    offsets: np.ndarray,
+    number_count: int,
+    rows: np.ndarray,
+    bounds: np.ndarray,
+    columns: np.ndarray,
+) -> None:
+    """Fill `bounds` and `columns` as `LegalSets.columns` describes them."""
+    parts, end = len(offsets) - 1, 0
+    for i in range(len(rows)):
+        for part in range(parts):
+            bounds[i, part] = end
+            first, size = offsets[part], offsets[part + 1] - offsets[part]
+            start, stop = starts[rows[i] * parts + part], starts[rows[i] * parts + part + 1]
+            if stop - start < (size + 31) // 32:
+                for index in range(start, stop):
+                    columns[end] = first + words[index]
+                    end += 1
+                continue
+            for index in range(stop - start):
+                word = int(words[start + index])
+                for bit in range(min(32, size - 32 * index)):
+                    # Always writing and moving on only past a set bit avoids a random branch.
+                    columns[np.uint64(end)] = first + 32 * index + bit
+                    end += (word >> bit) & 1
+        bounds[i, parts] = end
+        for number in range(number_count):
+            columns[end] = offsets[parts] + number
+            end += 1
+        bounds[i, parts + 1] = end

@@ -1,0 +1,177 @@
+"""The actor and the critic as PyTorch modules. These own the weights on every path."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from maskrl.errors import SettingsError
+from maskrl.policy.encoders import EncoderArgument, ImageEncoder, UserEncoder
+from maskrl.spec.features import FeatureSpec
+from maskrl.spec.spec import Spec
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "elu": functional.elu,
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The choices that, with a `Spec` and an encoder, fix the shapes of all weights."""
+
+    hidden: tuple[int, ...]
+    activation: str = "tanh"
+    share_encoder: bool = False
+    normalize_obs: bool = True
+
+
+class Layer(nn.Module):
+    """A linear layer. Unlike `nn.Linear` it may have no inputs, and starts at zero."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(outputs, inputs))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.weight, self.bias)
+
+
+class Trunk(nn.Module):
+    """From normalised features to the vector that a head reads.
+
+    Categories enter the first layer as rows of `table`, which is a product with their one-hot
+    codes at the cost of a look-up.
+    """
+
+    table_starts: Tensor
+
+    def __init__(
+        self, features: FeatureSpec, architecture: Architecture, encoder: EncoderArgument
+    ) -> None:
+        super().__init__()
+        self.activation = architecture.activation
+        self.encoder: nn.Module | None = None
+        self.numbers, self.categories = features.number_columns, features.category_columns
+        if encoder is not None:
+            self.encoder = UserEncoder(encoder, features)
+            self.numbers, self.categories = features.mask_columns, slice(0, 0)
+        elif images := [leaf for leaf in features.leaves if leaf.kind == "image"]:
+            self.encoder = ImageEncoder(images)
+
+        with torch.no_grad():
+            widths = [self._joined(torch.zeros(2, features.width)).shape[1], *architecture.hidden]
+        self.layers = nn.ModuleList(Layer(*pair) for pair in pairwise(widths))
+        self.width = widths[-1]
+        sizes = torch.from_numpy(features.most[self.categories] - features.least[self.categories])
+        sizes = sizes.long() + 1
+        self.register_buffer("table_starts", sizes.cumsum(0) - sizes, persistent=False)
+        self.table: nn.Parameter | None = None
+        if len(sizes):
+            if not architecture.hidden:
+                raise SettingsError(
+                    "hidden=() cannot read Discrete observations. Give at least one hidden layer."
+                )
+            self.table = nn.Parameter(torch.zeros(int(sizes.sum()), widths[1]))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        hidden = self._joined(inputs)
+        for depth, layer in enumerate(self.layers):
+            hidden = layer(hidden)
+            if depth == 0 and self.table is not None:
+                rows = inputs[:, self.categories].long() + self.table_starts
+                hidden = hidden + functional.embedding(rows, self.table).sum(1)
+            hidden = ACTIVATIONS[self.activation](hidden)
+        return hidden
+
+    def _joined(self, inputs: Tensor) -> Tensor:
+        numbers = inputs[:, self.numbers]
+        return numbers if self.encoder is None else torch.cat([self.encoder(inputs), numbers], 1)
+
+
+class Network(nn.Module):
+    """`head` gives a logit for every option, then a mean for every number."""
+
+    def __init__(self, spec: Spec, architecture: Architecture, encoder: EncoderArgument) -> None:
+        super().__init__()
+        actions = spec.actions
+        self.actor = Trunk(spec.features, architecture, encoder)
+        self.head = Layer(self.actor.width, actions.width + actions.number_count)
+        self.log_std = nn.Parameter(torch.zeros(actions.number_count))
+        self.critic: Trunk | None = None
+        if not architecture.share_encoder:
+            self.critic = Trunk(spec.features, architecture, encoder)
+        self.value = Layer(self.actor.width, 1)
+        self.weights = self.gradients = torch.empty(0)
+
+        # Dropout and batch statistics would make an update score an action differently from how
+        # it was drawn. Recurrent layers stay in training mode, the only one cuDNN differentiates.
+        self.eval()
+        for module in self.modules():
+            if isinstance(module, nn.RNNBase):
+                module.dropout = 0.0
+                module.train()
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """(the head's outputs, values)."""
+        hidden = self.actor(inputs)
+        values = self.value(hidden if self.critic is None else self.critic(inputs))
+        return self.head(hidden), values.squeeze(1)
+
+    def values(self, inputs: Tensor) -> Tensor:
+        return self.value((self.critic or self.actor)(inputs)).squeeze(1)
+
+    @torch.no_grad()
+    def initialise(self, log_std: float) -> None:
+        """Orthogonal weights, with a head so small that the first policy is nearly uniform."""
+        for trunk in filter(None, (self.actor, self.critic)):
+            own = trunk.encoder.modules() if isinstance(trunk.encoder, ImageEncoder) else []
+            for module in [*own, *trunk.layers]:
+                if isinstance(module, nn.Conv2d | Layer) and module.bias is not None:
+                    nn.init.orthogonal_(module.weight, math.sqrt(2))
+                    module.bias.zero_()
+            if trunk.table is not None:
+                trunk.table.normal_(std=TABLE_STD / math.sqrt(len(trunk.table_starts)))
+        nn.init.orthogonal_(self.head.weight, 0.01)
+        nn.init.orthogonal_(self.value.weight)
+        self.log_std.fill_(log_std)
+
+    def flatten(self) -> None:
+        """Make every trainable parameter a view of `weights`, and its gradient of `gradients`."""
+        trainable = self._trainable()
+        if any(p.dtype != torch.float32 for p in trainable.values()):
+            raise SettingsError("The encoder's weights must be float32. Call .float() on it.")
+        self.weights = self.log_std.new_zeros(sum(map(_room, trainable.values())))
+        self.gradients = torch.zeros_like(self.weights)
+        weights, gradients = self.by_name(self.weights), self.by_name(self.gradients)
+        for name, parameter in trainable.items():
+            parameter.data = weights[name].copy_(parameter.data)
+            parameter.grad = gradients[name]
+
+    def by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views of a buffer laid out like `weights`, each shaped like its parameter."""
+        trainable = self._trainable()
+        slots = flat.split([_room(p) for p in trainable.values()])
+        return {
+            name: slot[: p.numel()].view(p.shape)
+            for (name, p), slot in zip(trainable.items(), slots, strict=True)
+        }
+
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.named_parameters() if p.requires_grad}
+
+
+def _room(parameter: Tensor) -> int:
+    """Its size rounded up to a cache line of 16 floats."""
+    return -(-parameter.numel() // 16) * 16
+
+
+TABLE_STD = 0.5

@@ -1,0 +1,100 @@
+"""From rows of raw features to what the networks read, with the guard on their values."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from maskrl.errors import Locate, nowhere
+from maskrl.policy.jit import kernel
+from maskrl.spec.features import FeatureSpec
+
+CLIP = 10.0
+VARIANCE_FLOOR = 1e-8
+
+
+class Normalizer:
+    """Standardises some columns by running statistics, which only `update` changes.
+
+    Images are scaled to [0, 1], categories are counted from 0, and flags and
+    the copy of the mask pass as they are.
+    """
+
+    def __init__(self, features: FeatureSpec, kinds: tuple[str, ...]) -> None:
+        self._features = features
+        # Rows: least, most, shift, scale, clip. One array, since each argument slows a call.
+        self._table = np.zeros((5, features.width), np.float32)
+        least, most, shift, scale, clip = self._table
+        least[:], most[:], scale[:], clip[:] = features.least, features.most, 1, np.inf
+        self._tracked = np.zeros(features.width, bool)
+        for leaf in features.leaves:
+            self._tracked[leaf.columns] = leaf.kind in kinds
+            if leaf.kind == "image":
+                scale[leaf.columns] = 1 / 255
+        shift[features.category_columns] = least[features.category_columns]
+        clip[self._tracked] = CLIP
+        self.count = 0
+        self.mean, self.variance = np.zeros(features.width), np.ones(features.width)
+
+    @property
+    def needs_data(self) -> bool:
+        return self.count == 0 and bool(self._tracked.any())
+
+    def apply(self, features: np.ndarray, locate: Locate = nowhere) -> np.ndarray:
+        """The networks' input. Raises if a value is not finite or not a valid category."""
+        inputs = np.empty(features.shape, np.float32)
+        bad_row = _apply(features, self._table, self._features.category_columns.start, inputs)
+        if bad_row >= 0:
+            raise self._features.fault(features[bad_row]).at(locate(bad_row))
+        return inputs
+
+    def update(self, features: np.ndarray) -> None:
+        """Merge a batch into the statistics (Chan, Golub and LeVeque's pairwise update)."""
+        if not self._tracked.any():
+            return
+        mean, variance = np.zeros_like(self.mean), np.zeros_like(self.mean)
+        _moments(features, mean, variance)
+        share = len(features) / (self.count + len(features))
+        delta = mean - self.mean
+        variance = (1 - share) * (self.variance + share * delta**2) + share * variance
+        count = np.array(self.count + len(features))
+        self.load({"count": count, "mean": self.mean + share * delta, "variance": variance})
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {"count": np.array(self.count), "mean": self.mean, "variance": self.variance}
+
+    def load(self, state: Mapping[str, np.ndarray]) -> None:
+        self.count = int(state["count"].item())
+        self.mean, self.variance = state["mean"].copy(), state["variance"].copy()
+        self._table[2, self._tracked] = self.mean[self._tracked]
+        self._table[3, self._tracked] = (self.variance[self._tracked] + VARIANCE_FLOOR) ** -0.5
+
+
+@kernel
+def _apply(features: np.ndarray, table: np.ndarray, first_category: int, out: np.ndarray) -> int:
+    """Returns the first row that is not sound, or -1."""
+    least, most, shift, scale, clip = table[0], table[1], table[2], table[3], table[4]
+    for row in range(len(features)):
+        values, inputs, sound = features[row], out[row], True
+        for i in range(len(values)):
+            value = values[i]
+            sound &= (value >= least[i]) & (value <= most[i])
+            inputs[i] = min(max((value - shift[i]) * scale[i], -clip[i]), clip[i])
+        for i in range(first_category, len(values)):
+            sound &= values[i] == np.floor(values[i])
+        if not sound:
+            return row
+    return -1
+
+
+@kernel
+def _moments(features: np.ndarray, mean: np.ndarray, variance: np.ndarray) -> None:
+    for row in range(len(features)):
+        for i in range(len(mean)):
+            mean[i] += features[row, i]
+    for i in range(len(mean)):
+        mean[i] /= len(features)
+    for row in range(len(features)):
+        for i in range(len(mean)):
+            variance[i] += (features[row, i] - mean[i]) ** 2
+    for i in range(len(mean)):
+        variance[i] /= len(features)

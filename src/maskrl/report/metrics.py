@@ -1,0 +1,47 @@
+"""Rows of metrics, and the `metrics.jsonl` that holds one for each update."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from maskrl.policy import store
+
+Row = dict[str, float]
+
+
+def mean_by_name(rows: Iterable[Mapping[str, float]]) -> Row:
+    """Each name's mean over the rows that have it. A name that none has is left out."""
+    values = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            values[name].append(value)
+    return {name: sum(found) / len(found) for name, found in values.items()}
+
+
+class MetricsFile:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "metrics.jsonl"
+
+    def append(self, row: Row) -> None:
+        with store.writing(self.path.parent), self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row, allow_nan=False) + "\n")
+
+    def rewind(self, steps: int) -> None:
+        """Drop what a killed process logged after its last checkpoint, a cut line included."""
+        if not self.path.exists():
+            return
+        lines = self.path.read_bytes().splitlines(keepends=True)
+        count = len(lines)
+        while lines and not _is_saved(lines[-1], steps):
+            lines.pop()
+        if len(lines) < count:
+            with store.writing(self.path.parent):
+                store.replace_file(self.path, b"".join(lines))
+
+
+def _is_saved(line: bytes, steps: int) -> bool:
+    try:
+        return line.endswith(b"\n") and bool(json.loads(line)["steps"] <= steps)
+    except (ValueError, KeyError, TypeError):
+        return False

@@ -1,0 +1,109 @@
+"""A live bar on a terminal, and plain lines anywhere else."""
+
+import math
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from maskrl.report.metrics import Row
+
+LINE_EVERY = 5.0
+"""Seconds between plain lines."""
+
+
+class Display:
+    """Shows one call of `learn`, from `first` steps to `last`. This base shows nothing."""
+
+    def __init__(self, first: int, last: int) -> None:
+        self._first, self._last, self._steps = first, last, first
+        self._started = time.monotonic()
+        self._latest: Row = {}
+
+    def advance(self, steps: int) -> None:
+        """Within a rollout."""
+        self._steps = steps
+
+    def update(self, row: Row) -> None:
+        self._steps = int(row["steps"])
+        self._latest |= row
+
+    def close(self) -> None:
+        pass
+
+    def _summary(self) -> str:
+        speed = (self._steps - self._first) / max(time.monotonic() - self._started, 1e-9)
+        latest, parts = self._latest, []
+        for label, name in [("return", "return"), ("eval", "eval/return")]:
+            if name in latest:
+                parts.append(f"{label} {latest[name]:.4g}")
+        if speed:
+            left = timedelta(seconds=math.ceil(max(self._last - self._steps, 0) / speed))
+            parts += [f"{speed:,.0f} steps/s", f"{left} left"]
+        if "legal_share" in latest:
+            parts.append(f"{100 * latest['legal_share']:.3g}% legal")
+        return "  ".join(parts)
+
+
+class _Lines(Display):
+    def __init__(self, first: int, last: int) -> None:
+        super().__init__(first, last)
+        self._printed_at, self._unprinted = -math.inf, False
+
+    def update(self, row: Row) -> None:
+        super().update(row)
+        self._unprinted = True
+        if time.monotonic() - self._printed_at >= LINE_EVERY:
+            self.close()
+
+    def close(self) -> None:
+        if self._unprinted:
+            steps = int(self._latest["steps"])
+            print(f"steps {steps:,}/{self._last:,}  {self._summary()}", flush=True)
+        self._printed_at, self._unprinted = time.monotonic(), False
+
+
+class _Bar(Display):
+    def __init__(self, first: int, last: int, console: Console) -> None:
+        super().__init__(first, last)
+        columns = BarColumn(bar_width=None), TaskProgressColumn(), TextColumn("{task.description}")
+        # No thread of its own and no redirection, so a breakpoint in an environment still works.
+        self._bar = Progress(
+            *columns,
+            console=console,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            expand=True,
+        )
+        self._task = self._bar.add_task("starting", total=last - first)
+        self._drawn_at = 0.0
+        self._bar.start()
+        console.show_cursor(True)
+
+    def advance(self, steps: int) -> None:
+        super().advance(steps)
+        if time.monotonic() - self._drawn_at >= 0.2:
+            self._draw()
+
+    def update(self, row: Row) -> None:
+        super().update(row)
+        self.advance(self._steps)
+
+    def close(self) -> None:
+        self._draw()
+        self._bar.stop()
+
+    def _draw(self) -> None:
+        done = self._steps - self._first
+        self._bar.update(self._task, completed=done, description=self._summary(), refresh=True)
+        self._drawn_at = time.monotonic()
+
+
+def display_for(progress: bool, first: int, last: int) -> Display:
+    if not progress:
+        return Display(first, last)
+    console = Console()
+    live = console.is_interactive and console.file.isatty()
+    return _Bar(first, last, console) if live else _Lines(first, last)

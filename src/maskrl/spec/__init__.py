@@ -1,0 +1,1 @@
+"""Spaces as parts, where the mask is and how to take it out. NumPy only."""

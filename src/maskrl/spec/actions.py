@@ -1,0 +1,128 @@
+"""An action space compiled into parts: choices among n, then real numbers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from maskrl.errors import SpaceError
+from maskrl.spec.spaces import Keys, assemble, label, leaves, pick, shaped, whole_range
+
+MOST_OPTIONS = 2**22
+"""Each option is a row of the last layer, so more than this is a mistake in the space."""
+
+WIDEST_RANGE = 1e9
+"""Bounds further apart stand for "unbounded" and say nothing about the action's scale."""
+
+
+@dataclass(frozen=True)
+class ActionLeaf:
+    keys: Keys
+    space: Any
+    discrete: bool
+    parts: slice
+    """Its columns among the choices if it is discrete, else among the numbers."""
+
+
+class ActionSpec:
+    """Converts between an environment's actions and the two arrays that the learner sees.
+
+    `choices` is (rows, choice parts): each part's option, counted from 0. A bit is a choice
+    among two. `numbers` is (rows, number parts), in units where finite bounds are -1 and 1.
+    The options of all choices lie end to end in `width` columns, part p from `offsets[p]`.
+    """
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.leaves: list[ActionLeaf] = []
+        starts: list[int] = []
+        sizes: list[int] = []
+        lows: list[float] = []
+        highs: list[float] = []
+        for keys, leaf in leaves(space, "action"):
+            count = int(np.prod(leaf.shape))
+            discrete = leaf.dtype.kind != "f"
+            first = len(sizes if discrete else lows)
+            self.leaves.append(ActionLeaf(keys, leaf, discrete, slice(first, first + count)))
+            if discrete:
+                low, high = (bound.tolist() for bound in whole_range(leaf))
+                starts += low
+                sizes += [last - start + 1 for start, last in zip(low, high, strict=True)]
+                if sum(sizes) > MOST_OPTIONS or min(sizes, default=1) < 1:
+                    raise SpaceError(
+                        f"{label('action', keys)} is {leaf}, which brings the action to over "
+                        f"{MOST_OPTIONS:,} options. Tighten its bounds, or use a float Box."
+                    )
+            else:
+                lows += leaf.low.ravel().tolist()
+                highs += leaf.high.ravel().tolist()
+        if not sizes and not lows:
+            raise SpaceError(f"The action space {space} is empty. Give it something to decide.")
+
+        self.starts = np.array(starts, np.int64)
+        self.sizes = np.array(sizes, np.int64)
+        self.offsets = np.concatenate([[0], np.cumsum(self.sizes)]).astype(np.int64)
+        self.width = int(self.offsets[-1])
+        self.choice_count, self.number_count = len(sizes), len(lows)
+        self.low, self.high = np.array(lows), np.array(highs)
+        self.centre, self.scale = np.clip(0.0, self.low, self.high), np.ones(len(lows))
+        half = self.high / 2 - self.low / 2
+        self.ranged = ranged = (half > 0) & (half <= WIDEST_RANGE / 2)
+        self.centre[ranged], self.scale[ranged] = self.low[ranged] + half[ranged], half[ranged]
+        self._is_index = isinstance(space, spaces.Discrete) and space.start == 0
+
+    def decode(self, choices: np.ndarray, numbers: np.ndarray) -> list[Any]:
+        """One element of the action space for each row. Numbers are clipped to their bounds."""
+        if self._is_index:
+            return choices.ravel().tolist()
+        values = {leaf.keys: self._leaf_rows(leaf, choices, numbers) for leaf in self.leaves}
+        if () in values:
+            return values[()]
+        rows = {keys: iter(column) for keys, column in values.items()}
+        return [assemble(self.space, lambda keys: next(rows[keys])) for _ in range(len(choices))]
+
+    def encode(self, action: Any) -> tuple[np.ndarray, np.ndarray]:
+        """One action as (choices, numbers). A choice that is not in the space becomes -1."""
+        choices = np.empty(self.choice_count, np.int64)
+        numbers = np.empty(self.number_count, np.float32)
+        for leaf in self.leaves:
+            name, parts = label("action", leaf.keys), leaf.parts
+            values = shaped(pick(action, leaf.keys, "action"), leaf.space.shape, name).ravel()
+            if not np.isfinite(values).all():
+                raise SpaceError(f"{name} is {values}. Give finite numbers.")
+            if leaf.discrete:
+                options = values - self.starts[parts]
+                inside = (options >= 0) & (options < self.sizes[parts]) & (options % 1 == 0)
+                choices[parts] = np.where(inside, options, -1)
+            else:
+                numbers[parts] = (values - self.centre[parts]) / self.scale[parts]
+        return choices, numbers
+
+    def part_name(self, part: int) -> str:
+        """A choice as the user would write it, such as `action["target"][1]`."""
+        leaf = next(x for x in self.leaves if x.discrete and part < x.parts.stop)
+        index = np.unravel_index(part - leaf.parts.start, leaf.space.shape)
+        return label("action", leaf.keys, tuple(map(int, index)))
+
+    def matches(self, other: "ActionSpec") -> bool:
+        """Whether an action means the same in both."""
+        same_tree = [(x.keys, x.space.shape) for x in self.leaves] == [
+            (x.keys, x.space.shape) for x in other.leaves
+        ]
+        return same_tree and all(
+            np.array_equal(getattr(self, name), getattr(other, name))
+            for name in ("starts", "sizes", "low", "high")
+        )
+
+    def _leaf_rows(self, leaf: ActionLeaf, choices: np.ndarray, numbers: np.ndarray) -> list[Any]:
+        parts = leaf.parts
+        if leaf.discrete:
+            values = choices[:, parts] + self.starts[parts]
+        else:
+            values = self.centre[parts] + self.scale[parts] * numbers[:, parts]
+            values = np.minimum(np.maximum(values, self.low[parts]), self.high[parts])
+        if isinstance(leaf.space, spaces.Discrete):
+            return values.ravel().tolist()
+        values = values.astype(leaf.space.dtype).reshape(len(values), *leaf.space.shape)
+        return [values[row, ...] for row in range(len(values))]

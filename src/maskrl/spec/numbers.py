@@ -1,0 +1,18 @@
+"""Checks on the numbers that users pass as arguments."""
+
+import math
+from numbers import Real
+from typing import Any
+
+from maskrl.errors import SettingsError
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """`value` as an int. 5e5 is one."""
+    if not is_number(value) or value % 1 or value < least:
+        raise SettingsError(f"{name} is {value!r}. Give a whole number of at least {least}.")
+    return int(value)

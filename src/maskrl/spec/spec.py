@@ -1,0 +1,197 @@
+"""Everything that a policy knows about its environment: spaces, and how to read a decision."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from maskrl.errors import EmptyMaskError, MaskError, SettingsError, SpaceError
+from maskrl.spec import spaces
+from maskrl.spec.actions import ActionSpec
+from maskrl.spec.features import FeatureSpec
+from maskrl.spec.mask_forms import BinaryMask, MaskForms
+from maskrl.spec.mask_source import MaskSource
+
+_WHEN_TRAINING = (
+    ", but the episode has not ended.\nEnd the episode there, add an action that is always legal, "
+    'or set on_empty_mask="allow_all" or on_empty_mask=<a fallback action>.'
+)
+_WHEN_ACTING = (
+    ".\nDo not ask for an action once the episode has ended, or pass "
+    'on_empty_mask="allow_all" or on_empty_mask=<a fallback action> to this call.'
+)
+
+
+class Spec:
+    """Splits an observation into a row of features and a row of mask flags, both float32.
+
+    Flags are floats so that the copy loses nothing: a 0.5, a 2 or a NaN is still there to be
+    refused when the batch is checked.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        source: MaskSource,
+        *,
+        binary_mask: BinaryMask = "pairs",
+        mask_as_input: bool | None = None,
+        on_empty_mask: Any = "error",
+    ) -> None:
+        self.observation_space = observation_space
+        self.actions = ActionSpec(action_space)
+        self.forms = MaskForms(self.actions, binary_mask)
+        self.binary_mask, self.on_empty_mask = binary_mask, on_empty_mask
+        self.trained_source = source
+        """Decides what is cut out of the observation, wherever the mask is read from later."""
+        self.source = source
+        self._source_name = source.name
+
+        self.features = self._lay_out(observation_space, 0)
+        featureless = self.features.width == 0
+        self.mask_as_input = featureless if mask_as_input is None else mask_as_input
+        if featureless and not (self.mask_as_input and source.masked):
+            raise SpaceError(
+                f"The observation space {observation_space} holds no features. Add some, or "
+                "let the networks see the mask with mask_as_input=True."
+            )
+        if self.mask_as_input:
+            if not source.masked:
+                raise SettingsError("mask_as_input=True needs a mask. Name one with mask=.")
+            self.features = self._lay_out(observation_space, self.actions.width)
+        self.stand_in(on_empty_mask)
+
+    def reading(self, source: MaskSource) -> "Spec":
+        """The same layout, with the mask read from another place."""
+        other = copy.copy(self)
+        other.source = source.stacked_like(self.trained_source)
+        other._source_name = source.name
+        return other
+
+    def tolerating(self, on_empty_mask: Any) -> "Spec":
+        """The same layout, with another answer to an empty mask."""
+        self.stand_in(on_empty_mask)
+        other = copy.copy(self)
+        other.on_empty_mask = on_empty_mask
+        return other
+
+    def rows(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Room for the features and flags of `count` decisions. Everything starts out legal."""
+        flags = np.empty((count, self.actions.width), np.float32)
+        flags.fill(1)
+        return np.empty((count, self.features.width), np.float32), flags
+
+    def read(
+        self, obs: Any, info: Any, features: np.ndarray, flags: np.ndarray, from_env: Any = None
+    ) -> None:
+        """Copy one decision into its rows. `from_env` is the value of an `"env.NAME"` source."""
+        self.features.write(obs, features)
+        source = self.source
+        if from_env is not None:
+            self.forms.write(from_env, flags, self._source_name, source.listed)
+        elif source.masked:
+            mask = source.fetch(obs, info, self.forms.flat_size)
+            self.forms.write(mask, flags, self._source_name, source.listed)
+        if self.mask_as_input:
+            features[self.features.mask_columns] = flags
+
+    def read_with_mask(self, obs: Any, mask: Any, features: np.ndarray, flags: np.ndarray) -> None:
+        """Copy one decision whose mask the caller gave, as flags or in the form trained with."""
+        self.features.write(obs, features)
+        listed = self.source.listed and not self.forms.is_flags(mask)
+        self.forms.write(mask, flags, "mask=", listed or isinstance(mask, set | frozenset))
+        if self.mask_as_input:
+            features[self.features.mask_columns] = flags
+
+    def mend_live(self, flags: np.ndarray) -> None:
+        """`mend` for a turn of a running episode, by the setting that was trained with."""
+        self.mend(flags, self.on_empty_mask, remedy=_WHEN_TRAINING)
+
+    def mend(
+        self, flags: np.ndarray, on_empty_mask: Any, given: bool = False, remedy: str = _WHEN_ACTING
+    ) -> None:
+        """Fill the empty parts of a refused row of flags, or raise what is wrong with it."""
+        actions, name = self.actions, "mask=" if given else self._source_name
+        wrong = np.flatnonzero((flags != 0) & (flags != 1))
+        if len(wrong):
+            value = flags[wrong[0]]
+            hint = (
+                "If a wrapper rescales observations, take it off: normalize_obs does that and "
+                "leaves the mask alone."
+                if np.isfinite(value) and value % 1
+                else 'If it is a list of legal actions, start mask= with "list:".'
+            )
+            raise MaskError(
+                f"{name} holds {value:g} at index {wrong[0]}, where 1 means legal and 0 illegal. "
+                + hint
+            )
+        stand_in = self.stand_in(on_empty_mask)
+        for part in np.flatnonzero(np.add.reduceat(flags, actions.offsets[:-1]) == 0).tolist():
+            if stand_in is None:
+                what = (
+                    "action" if len(actions.sizes) == 1 else f"value of {actions.part_name(part)}"
+                )
+                raise EmptyMaskError(f"{name} allows no {what}{remedy}")
+            options = slice(actions.offsets[part], actions.offsets[part + 1])
+            flags[options] = stand_in[options]
+
+    def stand_in(self, on_empty_mask: Any) -> np.ndarray | None:
+        """The flags that replace an empty mask, or None if that is an error."""
+        if isinstance(on_empty_mask, str) and on_empty_mask in ("error", "allow_all"):
+            return None if on_empty_mask == "error" else np.ones(self.actions.width)
+        try:
+            choices, _ = self.actions.encode(on_empty_mask)
+        except SpaceError:
+            choices = np.array([-1])
+        if isinstance(on_empty_mask, bool) or (choices < 0).any():
+            raise SettingsError(
+                f'on_empty_mask is {on_empty_mask!r}. Give "error", "allow_all", or a fallback '
+                f"action from {self.actions.space}."
+            )
+        flags = np.zeros(self.actions.width)
+        flags[self.actions.offsets[:-1] + choices] = 1
+        return flags
+
+    def check_fits(self, observation_space: Space, action_space: Space) -> None:
+        """Refuse an environment whose spaces a network made for this spec cannot serve."""
+        if not self.actions.matches(ActionSpec(action_space)):
+            mine, theirs, what = self.actions.space, action_space, "action"
+        elif not self.features.matches(self._lay_out(observation_space, 0)):
+            mine, theirs, what = self.observation_space, observation_space, "observation"
+        else:
+            return
+        raise SpaceError(
+            f"The policy was made for the {what} space {mine}, but the environment has {theirs}. "
+            "Use the environment, wrappers and env_config that it was trained with."
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "observation_space": spaces.to_json(self.observation_space),
+            "action_space": spaces.to_json(self.actions.space),
+            "trained_mask": self.trained_source.to_json(),
+            "mask": self.source.to_json(),
+            "binary_mask": self.binary_mask,
+            "mask_as_input": self.mask_as_input,
+            "on_empty_mask": spaces.plain(self.on_empty_mask),
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Spec":
+        return cls(
+            spaces.from_json(data["observation_space"]),
+            spaces.from_json(data["action_space"]),
+            MaskSource.from_json(data["trained_mask"]),
+            binary_mask=data["binary_mask"],
+            mask_as_input=data["mask_as_input"],
+            on_empty_mask=data["on_empty_mask"],
+        ).reading(MaskSource.from_json(data["mask"]))
+
+    def _lay_out(self, observation_space: Space, mask_copy: int) -> FeatureSpec:
+        source = self.trained_source
+        skip = source.keys if source.place == "obs" else None
+        tail = self.forms.flat_size if source.place == "tail" else 0
+        return FeatureSpec(observation_space, skip, tail, mask_copy)
