@@ -38,11 +38,17 @@ class FirstLook:
     action_space: Space
     obs: Any
     info: Any
-    attributes: list[str]
-    """The public names of the environment and its wrappers, as far as they can be listed."""
+    layers: list[Any]
+    """The environment and its wrappers, as far as they are in this process."""
     has: Callable[[str], bool]
+    """Whether any layer has this attribute."""
     attribute: Callable[[str], Any]
-    """Reads one of them, calling it if it is a method."""
+    """Reads an attribute, calling it if it is a method."""
+
+    @property
+    def attributes(self) -> list[str]:
+        names = {name for layer in self.layers for name in dir(layer)}
+        return sorted(name for name in names if not name.startswith("_"))
 
     @property
     def stacked(self) -> bool:
@@ -89,6 +95,14 @@ class _Detector:
         standard = [source for source in sources if source.keys[-1] in STANDARD_NAMES]
         if standard:
             return self._agreed(standard)
+        for layer in self._look.layers:
+            inner = _nodes(getattr(layer, "observation_space", None), children)
+            if any(keys[-1] in STANDARD_NAMES for keys in inner):
+                raise MaskError(
+                    f"{type(layer).__name__} has an action mask in its observation, but a wrapper "
+                    "flattens or drops it. Take that wrapper off, as Dict observations need none; "
+                    'or say where the mask went with mask=; or pass mask="none".'
+                )
         if arguments := [text for source in sources if (text := self._suggestion(source))]:
             raise MaskError(
                 'The environment has no "action_mask", but has something that looks like a mask. '

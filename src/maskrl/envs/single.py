@@ -12,7 +12,6 @@ from maskrl.envs.stream import (
     Seat,
     Stream,
     Watcher,
-    public_names,
     read_attribute,
 )
 from maskrl.errors import EnvError, MaskRLError
@@ -122,8 +121,7 @@ def _first_look(env: Any, obs: Any, info: Any) -> FirstLook:
     def has(name: str) -> bool:
         return hasattr(_holder(env, name), name)
 
-    names = public_names(layers(env))
-    return FirstLook(env.observation_space, env.action_space, obs, info, names, has, read)
+    return FirstLook(env.observation_space, env.action_space, obs, info, layers(env), has, read)
 
 
 def _holder(env: Any, name: str) -> Any:

@@ -168,10 +168,6 @@ class Stream(ABC):
         )
 
 
-def public_names(layers: list[Any]) -> list[str]:
-    return sorted({name for layer in layers for name in dir(layer) if not name.startswith("_")})
-
-
 def read_attribute(holder: Any, name: str) -> Any:
     """The attribute, or the method's result. Never None, which would mean that none was read."""
     value = getattr(holder, name)

@@ -18,7 +18,6 @@ from maskrl.envs.stream import (
     Seat,
     Stream,
     Watcher,
-    public_names,
     read_attribute,
 )
 from maskrl.errors import EnvError, MaskError
@@ -204,9 +203,9 @@ class VectorStream(Stream):
             in_copies = self._of_singles and all(self._core.call("has_wrapper_attr", name))
             return in_copies or any(hasattr(layer, name) for layer in layers(self._env))
 
-        names = public_names(layers(self._env) + (layers(self._copies[0]) if self._copies else []))
+        here = layers(self._env) + (layers(self._copies[0]) if self._copies else [])
         spaces = self._env.single_observation_space, self._env.single_action_space
-        return FirstLook(*spaces, obs, info, names, has, lambda name: self._read(name)[0])
+        return FirstLook(*spaces, obs, info, here, has, lambda name: self._read(name)[0])
 
 
 class _BeforeReset(gym.Wrapper):

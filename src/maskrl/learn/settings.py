@@ -55,7 +55,7 @@ class PPOSettings:
     )
 
     # The update
-    lr: float = _setting(1e-3, "Adam's learning rate.", at_least=0)
+    lr: float = _setting(7e-4, "Adam's learning rate.", at_least=0)
     epochs: int = _setting(4, "Passes over each rollout.", at_least=1)
     minibatch_size: int = _setting(256, "The most decisions in one optimiser step.", at_least=1)
     gamma: float = _setting(0.99, "The discount for each step.", at_least=0, at_most=1)
@@ -65,8 +65,8 @@ class PPOSettings:
         None, "How far a value may move in one update and gain, in normalised rewards.", above=0
     )
     value_coef: float = _setting(0.5, "Weight of the critic's squared error.", at_least=0)
-    entropy_coef: float = _setting(0.01, "Weight of the entropy bonus.", at_least=0)
-    kl_coef: float = _setting(0.0, "Weight of the KL from the policy that collected.", at_least=0)
+    entropy_coef: float = _setting(0.02, "Weight of the entropy bonus.", at_least=0)
+    kl_coef: float = _setting(1.0, "Weight of the KL from the policy that collected.", at_least=0)
     target_kl: float | None = _setting(
         None, "End an update once a minibatch's KL is over 1.5 times this.", above=0
     )
@@ -101,7 +101,7 @@ class PPOSettings:
     overwrite: bool = _setting(False, "Replace a run that out already holds.")
     fast: bool = _setting(True, "Use the CPU kernels. If off, the plain PyTorch path runs.")
     threads: int | None = _setting(
-        None, "Threads for matrix products. Default: 1 for an MLP, else PyTorch's.", at_least=1
+        None, "For matrix products. Default: 1, or PyTorch's for a heavy network.", at_least=1
     )
 
     def __post_init__(self) -> None:

@@ -139,7 +139,7 @@ class Network(nn.Module):
                     nn.init.orthogonal_(module.weight, math.sqrt(2))
                     module.bias.zero_()
             if trunk.table is not None:
-                trunk.table.normal_(std=TABLE_STD / math.sqrt(len(trunk.table_starts)))
+                trunk.table.normal_(std=0.2 / math.sqrt(len(trunk.table_starts)))
         nn.init.orthogonal_(self.head.weight, 0.01)
         nn.init.orthogonal_(self.value.weight)
         self.log_std.fill_(log_std)
@@ -172,6 +172,3 @@ class Network(nn.Module):
 def _room(parameter: Tensor) -> int:
     """Its size rounded up to a cache line of 16 floats."""
     return -(-parameter.numel() // 16) * 16
-
-
-TABLE_STD = 0.5
