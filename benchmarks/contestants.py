@@ -39,6 +39,7 @@ def maskrl(size: Workload) -> Iterator[Contestant]:
         clip=CLIP,
         entropy_coef=ENTROPY,
         max_grad_norm=GRADIENT_NORM,
+        kl_coef=0.0,
         threads=1,
         seed=0,
         progress=False,

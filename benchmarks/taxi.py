@@ -1,0 +1,30 @@
+"""Taxi's exact score: the greedy return from each of its 300 starts, with no sampling."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+import maskrl
+
+
+def taxi_id() -> str:
+    """v3 in Gymnasium 1.0, v4 later."""
+    return max(name for name in gym.registry if name.startswith("Taxi-v"))
+
+
+def exact_return(policy: maskrl.Policy) -> float:
+    env = gym.make(taxi_id())
+    taxi: Any = env.unwrapped
+    states = range(taxi.observation_space.n)
+    actions = policy.act_batch(list(states), mask=[taxi.action_mask(state) for state in states])
+    returns = []
+    for state in np.flatnonzero(taxi.initial_state_distrib):
+        total = 0.0
+        for _ in range(env.spec.max_episode_steps):
+            ((_, state, reward, done),) = taxi.P[state][actions[state]]
+            total += reward
+            if done:
+                break
+        returns.append(total)
+    return float(np.mean(returns))

@@ -1,0 +1,148 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.wrappers import FlattenObservation, FrameStackObservation, NormalizeObservation
+
+import maskrl
+from tests.toys import Fixed, Pick, box, trainer
+
+ONLY_TWO = np.array([0, 0, 1], np.int8)
+
+
+def constant(mask):
+    return spaces.Box(mask, mask, dtype=np.int8)
+
+
+def actions_of(env, **settings):
+    trainer(env, **settings).learn(64)
+    return set(env.unwrapped.actions)
+
+
+@pytest.mark.parametrize(
+    ("where", "name"),
+    [
+        ("obs", 'obs["action_mask"]'),
+        ("info", 'info["action_mask"]'),
+        ("method", "env.action_masks"),
+    ],
+)
+def test_the_mask_is_found_behind_wrappers_and_announced_once(where, name, capsys):
+    def make():
+        return gym.wrappers.RecordEpisodeStatistics(gym.wrappers.TimeLimit(Pick(where), 3))
+
+    trainer(make).learn(256).learn(256)
+    assert capsys.readouterr().err.count(name) == 1
+
+
+@pytest.mark.parametrize(
+    ("where", "mask"),
+    [
+        ("tail", "tail"),
+        ("info.ok", "info.ok"),
+        ("list", "list:info.moves"),
+        ("hidden", "env.mask"),
+        ("info.ok", lambda obs, info: info["ok"]),
+    ],
+)
+def test_a_named_mask_is_obeyed_and_the_task_is_learnt(where, mask):
+    policy = trainer(lambda: Pick(where), mask=mask, lr=0.01).learn(3000).policy
+    assert policy._spec.features.width == 6
+    assert maskrl.evaluate(policy, Pick(where), episodes=20).mean_return == 5
+
+
+def test_no_mask_trains_as_plain_ppo_and_says_so(capsys):
+    info = {"is_valid": True, "available_cash": 3.0, "pixel_mask": np.ones((4, 4))}
+    assert actions_of(Fixed(box(2), spaces.Discrete(3), info)) == {0, 1, 2}
+    assert "no action mask found" in capsys.readouterr().err
+
+
+def test_action_mask_wins_over_look_alikes():
+    space = spaces.Dict(
+        x=box(1), avail_actions=constant(np.ones(3, np.int8)), action_mask=constant(ONLY_TWO)
+    )
+    assert actions_of(Fixed(space, spaces.Discrete(3), {"mask": 1 - ONLY_TWO})) == {2}
+
+
+def test_nested_keys_are_found_and_can_be_named():
+    space = spaces.Tuple([box(1), spaces.Dict(action_mask=constant(ONLY_TWO))])
+    for mask in (None, "obs.1.action_mask"):
+        assert actions_of(Fixed(space, spaces.Discrete(3)), mask=mask) == {2}
+    env = Fixed(box(1), spaces.Discrete(3), {"rules": {"ok": ONLY_TWO}})
+    assert actions_of(env, mask="info.rules.ok") == {2}
+
+
+class WithMoves(Fixed):
+    def legal_moves(self):
+        return [2]
+
+
+@pytest.mark.parametrize(
+    ("env", "argument"),
+    [
+        (Fixed(spaces.Dict(x=box(1), mask=constant(ONLY_TWO)), spaces.Discrete(3)), "obs.mask"),
+        (Fixed(box(1), spaces.Discrete(3), {"valid": ONLY_TWO}), "info.valid"),
+        (Fixed(box(1), spaces.Discrete(3), {"legal_actions": [2]}), "list:info.legal_actions"),
+        (WithMoves(box(1), spaces.Discrete(3)), "list:env.legal_moves"),
+    ],
+)
+def test_a_look_alike_is_not_guessed_and_the_remedy_works(env, argument):
+    with pytest.raises(maskrl.MaskError, match=f'mask="{argument}".*mask="none"'):
+        trainer(env)
+    assert actions_of(env, mask=argument) == {2}
+    assert actions_of(env, mask="none") == {0, 1, 2}
+
+
+def test_two_masks_that_differ_are_not_chosen_between():
+    space = spaces.Dict(x=box(1), action_mask=constant(ONLY_TWO))
+    assert actions_of(Fixed(space, spaces.Discrete(3), {"action_mask": ONLY_TWO})) == {2}
+    with pytest.raises(maskrl.MaskError, match=r'"obs\.action_mask" or mask="info\.action_mask"'):
+        trainer(Fixed(space, spaces.Discrete(3), {"action_mask": 1 - ONLY_TWO}))
+
+
+def test_a_mask_that_only_steps_give_is_not_ignored():
+    class Late(Fixed):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=seed)[0], {}
+
+    with pytest.raises(maskrl.MaskError, match="Return it from reset too"):
+        actions_of(Late(box(1), spaces.Discrete(3), {"action_mask": ONLY_TWO}))
+
+
+def test_a_mask_flattened_into_the_features_is_not_ignored():
+    with pytest.raises(maskrl.MaskError, match="wrapper"):
+        trainer(lambda: FlattenObservation(Pick()))
+
+
+@pytest.mark.parametrize("mask", ["obs.nope", "info.nope", "env.nope", "nope", "tail", 3])
+def test_a_mask_argument_that_names_nothing_is_refused(mask):
+    with pytest.raises(maskrl.MaskRLError, match="mask="):
+        trainer(Pick, mask=mask)
+
+
+@pytest.mark.parametrize(("where", "mask"), [("obs", None), ("info", None), ("tail", "tail")])
+def test_frame_stacking_leaves_the_mask_alone(where, mask, tmp_path):
+    def make():
+        return FrameStackObservation(Pick(where), 3)
+
+    trainer(make, mask=mask, lr=0.01, out=tmp_path).learn(5000)
+    assert maskrl.evaluate(maskrl.load(tmp_path), make, episodes=20).mean_return > 4.8
+
+
+def test_a_mask_that_a_wrapper_has_normalised_is_refused():
+    with pytest.raises(maskrl.MaskError, match="wrapper rescales"):
+        trainer(lambda: NormalizeObservation(Pick("tail")), mask="tail").learn(1)
+
+
+def test_an_observation_that_is_only_a_mask_feeds_it_to_the_networks():
+    env = Fixed(spaces.Dict(action_mask=constant(ONLY_TWO)), spaces.Discrete(3))
+    assert actions_of(env) == {2}
+    with pytest.raises(maskrl.SpaceError, match="no features"):
+        trainer(env, mask_as_input=False)
+
+
+@pytest.mark.parametrize("as_input", [None, True])
+def test_the_networks_see_the_mask_only_when_asked(as_input):
+    policy = trainer(lambda: Pick(truncate=True), mask_as_input=as_input).learn(256).policy
+    values = policy.value([{"x": np.zeros(6), "action_mask": mask} for mask in np.eye(6)[:2]])
+    assert (values[0] != values[1]) == bool(as_input)

@@ -1,0 +1,82 @@
+"""The examples and the manual's code run at a small size, and the manual is complete."""
+
+import re
+import runpy
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import maskrl
+from benchmarks import contestants
+from benchmarks.taxi import taxi_id
+from benchmarks.workloads import Workload
+from maskrl.learn.settings import PPOSettings
+from tests.toys import Pick, trainer
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def text_of(path):
+    return (ROOT / path).read_text(encoding="utf-8")
+
+
+def run_example(name, *arguments, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in text_of(p)], ids=lambda p: p.name
+)
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text_of(page), re.S))
+    names = {}
+    exec(re.sub(r"steps=[\d_]+", "steps=1", code).replace("Taxi-v4", taxi_id()), names)
+    assert isinstance(names["policy"], maskrl.Policy)
+
+
+@pytest.mark.parametrize(("name", "steps"), [("taxi.py", 1), ("nan_free_ppo.py", 30_000)])
+def test_an_example_scores_its_reloaded_policy(name, steps, tmp_path, monkeypatch, capsys):
+    run_example(name, "--steps", steps, "--out", tmp_path, monkeypatch=monkeypatch)
+    policy, random = map(float, re.findall(r"mean return (\S+) \(", capsys.readouterr().out))
+    assert policy > random or steps == 1
+
+
+def test_the_nan_example_says_where(tmp_path, monkeypatch):
+    with pytest.raises(SystemExit, match=r"environment 0, step 417 .*obs\[45\] is NaN"):
+        run_example("nan_free_ppo.py", "--break-it", "--out", tmp_path, monkeypatch=monkeypatch)
+
+
+@pytest.mark.parametrize("library", ["maskrl", "sb3-contrib"])
+def test_the_speed_benchmark_counts_whole_rollouts(library):
+    with contestants.CONTESTANTS[library](Workload(4, 6, 0.5, 8, 2, 16, 8, 1)) as contestant:
+        assert [contestant.iterate(), contestant.iterate()] == [32, 64]
+
+
+def test_every_setting_is_in_the_manual_as_it_is_in_the_code():
+    for setting in fields(PPOSettings):
+        default = "" if setting.default is None else f"`{setting.default!r}` ".replace("'", '"')
+        row = f"| `{setting.name}` | {default}| {setting.metadata['help']} |"
+        assert row in text_of("docs/settings.md")
+
+
+def test_every_metric_and_public_name_is_in_the_manual():
+    manual = "".join(map(text_of, PAGES))
+    for name in trainer(Pick, eval_env=Pick).learn(1).metrics:
+        assert f"`{name}`" in manual
+    for name in maskrl.__all__:
+        assert getattr(maskrl, name) and name in manual
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text_of(page)):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", text_of(path), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
