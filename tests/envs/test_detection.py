@@ -146,3 +146,59 @@ def test_the_networks_see_the_mask_only_when_asked(as_input):
     policy = trainer(lambda: Pick(truncate=True), mask_as_input=as_input).learn(256).policy
     values = policy.value([{"x": np.zeros(6), "action_mask": mask} for mask in np.eye(6)[:2]])
     assert (values[0] != values[1]) == bool(as_input)
+
+
+def test_the_method_wins_over_the_attribute_that_it_refreshes():
+    class Cached(Pick):
+        def action_masks(self):
+            self.action_mask = self.mask
+            return self.mask
+
+    env = Cached("hidden")
+    env.reset(seed=0)
+    env.action_masks()
+    assert trainer(env).learn(200).metrics["legal_share"] < 1
+
+
+def test_masks_that_part_ways_after_the_reset_are_noticed():
+    class Narrowing(gym.Wrapper):
+        def action_masks(self):
+            return ONLY_TWO if self.env.t else np.ones(3)
+
+    env = Narrowing(Fixed(box(1), spaces.Discrete(3), {"action_mask": np.ones(3)}))
+    with pytest.raises(maskrl.MaskError, match=r"step 1 .*they differ"):
+        trainer(env).learn(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_alarming"),
+    [
+        ("available_actions", lambda: [2], True),
+        ("get_possible_moves", lambda: [2], True),
+        ("invalid_actions", [0], True),
+        ("_get_action_mask", lambda: ONLY_TWO, True),
+        ("mask", ONLY_TWO, True),
+        ("is_valid_action", lambda action: True, False),
+        ("invalid_action_penalty", -1.0, False),
+        ("invalid_action_count", 0, False),
+        ("possible_actions", [0, 1, 2], False),
+        ("wall_mask", np.ones((9, 9)), False),
+        ("mask", False, False),
+    ],
+)
+def test_which_attributes_look_like_a_mask(name, value, is_alarming):
+    setattr(env := Fixed(box(1), spaces.Discrete(3)), name, value)
+    if is_alarming:
+        with pytest.raises(maskrl.MaskError, match=f"env.{name}"):
+            trainer(env)
+    else:
+        assert actions_of(env) == {0, 1, 2}
+
+
+def test_a_mask_added_outside_the_frame_stack_is_not_unstacked():
+    stacked = FrameStackObservation(Fixed(box(1), spaces.Discrete(3)), 3)
+    space = spaces.Dict(x=stacked.observation_space, action_mask=constant(ONLY_TWO))
+    env = gym.wrappers.TransformObservation(
+        stacked, lambda x: {"x": x, "action_mask": ONLY_TWO}, space
+    )
+    assert actions_of(env) == {2}

@@ -102,3 +102,29 @@ def test_a_natively_vectorised_environment():
 def test_num_envs_must_match():
     with pytest.raises(maskrl.SettingsError, match="vector environment of 2"):
         trainer(SyncVectorEnv([Pick] * 2), num_envs=3)
+
+
+@every_mode
+def test_a_mask_method_is_not_read_once_the_episode_is_over(mode):
+    class Over(Pick):
+        def action_masks(self):
+            return None if self.t == self.length else self.mask
+
+    assert (
+        trainer(SyncVectorEnv([partial(Over, "hidden")] * 2, **mode)).learn(1).metrics["length"]
+        == 5
+    )
+
+
+def test_a_vector_wrapper_may_return_a_tuple_of_masks():
+    class Masks(gym.vector.VectorWrapper):
+        def action_masks(self):
+            return self.unwrapped.get_attr("mask")
+
+    assert trainer(Masks(SyncVectorEnv([partial(Pick, "hidden")] * 6))).learn(1).steps >= 96
+
+
+def test_a_look_alike_in_another_process_is_noticed():
+    env = AsyncVectorEnv([lambda: gym.wrappers.FlattenObservation(Pick())], context="spawn")
+    with closing(env), pytest.raises(maskrl.MaskError, match="flattens"):
+        trainer(env)

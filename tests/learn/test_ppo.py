@@ -179,8 +179,12 @@ def test_the_best_policy_is_kept_by_return_or_by_a_metric(metric, mode, tmp_path
         ({"on_empty_mask": 6}, r"from Discrete\(6\)"),
         ({"device": "abacus"}, "cannot be used here"),
         ({"seed": -1}, "seed is -1"),
+        ({"callbacks": lambda a, b: {}}, r"must take \(episode\)"),
+        ({"best_metric": "late"}, "eval_env"),
         ({"callbacks": [3]}, "maskrl.Callback"),
         ({"eval_env": Pick, "best_metric": "late"}, "needs a callback"),
+        ({"eval_env": lambda: Pick("info")}, "eval_env: .*observation space"),
+        ({"mask": lambda env: env.mask}, r"takes \(obs, info\)"),
         ({"eval_env": lambda: Pick(n=4)}, "action space"),
     ],
 )

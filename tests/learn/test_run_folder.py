@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -31,6 +32,11 @@ def test_resuming_restores_everything_that_learning_depends_on(fast, tmp_path):
     assert second.learn(512).steps == 1024
     assert logged(tmp_path, "steps") == [256, 512, 768, 1024]
     assert logged(tmp_path, "lr") == pytest.approx([0.01, 0.00775, 0.0055, 0.00325])
+
+
+def test_a_rate_given_after_the_schedule_has_ended_applies(tmp_path):
+    trainer(Pick, out=tmp_path, total_steps=100).learn(100)
+    assert resume(tmp_path, lr=1e-4).learn(1).metrics["lr"] == 1e-4
 
 
 def test_a_resumed_run_plays_new_episodes(tmp_path):
@@ -125,3 +131,50 @@ def test_ctrl_c_in_mid_update_saves_the_last_whole_update(tmp_path, monkeypatch)
     resumed = resume(tmp_path)
     assert resumed.steps == 512 and same_weights(resumed.policy, expected.policy)
     assert same_weights(resumed._run.learner.arrays(), expected._run.learner.arrays())
+
+
+def test_ctrl_c_at_any_line_leaves_weights_counts_and_log_in_step(tmp_path):
+    def interrupt_at(target):
+        lines = 0
+
+        def trace(frame, event, arg):
+            nonlocal lines
+            if not frame.f_code.co_filename.endswith(("ppo.py", "run.py", "run_folder.py")):
+                return None
+            lines += event == "line"
+            if lines == target:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    previous, interrupted = sys.gettrace(), 0
+    for target in range(20, 140):
+        folder = tmp_path / str(target)
+        ppo = trainer(Pick(), out=folder, epochs=1, save_seconds=0).learn(16)
+        sys.settrace(interrupt_at(target))
+        try:
+            ppo.learn(32)
+        except KeyboardInterrupt:
+            interrupted += 1
+        finally:
+            sys.settrace(previous)
+        saved = resume(folder, Pick())
+        assert saved._run.learner.arrays()["adam.steps"] * 16 == saved.steps == ppo.steps
+        assert logged(folder, "steps") == list(range(16, ppo.steps + 1, 16))
+    assert interrupted == 120
+
+
+def test_the_config_is_kept_when_the_environment_comes_from_another_factory(tmp_path):
+    trainer(Pick, env_config={"length": 8}, out=tmp_path, hidden=None).learn(1)
+    resume(tmp_path, Pick(length=8)).learn(1)
+    resumed = resume(tmp_path, lambda **config: Pick(**config), hidden=(64, 64))
+    assert resumed.learn(1).metrics["length"] == 8
+
+
+def test_the_best_policy_moves_with_the_run_and_is_scored_anew(tmp_path):
+    first = trainer(Pick, eval_env=lambda: Pick(length=50), out=tmp_path / "a", lr=1e-5).learn(1)
+    moved = resume(tmp_path / "a", eval_env=Pick, out=tmp_path / "b", lr=0.01).learn(0)
+    assert same_weights(maskrl.load(tmp_path / "b" / "best"), first.best_policy)
+    moved.learn(3000)
+    assert same_weights(maskrl.load(tmp_path / "b" / "best"), moved.policy)

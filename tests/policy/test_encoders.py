@@ -8,6 +8,11 @@ import maskrl
 from tests.toys import Fixed, Pick, box, observations, same_weights, trainer
 
 
+class Gram(nn.Module):
+    def forward(self, x):
+        return x @ x.T
+
+
 class Net(nn.Module):
     def __init__(self, width=16):
         super().__init__()
@@ -96,6 +101,7 @@ def test_frozen_layers_stay_as_they_are():
     [
         (nn.Linear(7, 3), r"float32 of shape \(3, 6\)"),
         (nn.Flatten(0), r"shape \(batch, d\)"),
+        (nn.Sequential(nn.Linear(6, 4), Gram()), "the same d for every batch"),
         (lambda: 3, "torch.nn.Module"),
         (lambda a, b: Net(), "takes nothing"),
     ],

@@ -42,6 +42,7 @@ def test_an_explicit_mask_wins_also_for_a_policy_trained_without(policy):
     assert policy.act({"x": np.zeros(6)}, mask=only_two) == 2
     plain = trainer(Fixed(box(2), spaces.Discrete(6))).policy
     assert plain.act(np.zeros(2), mask=only_two) == 2
+    assert plain.act(np.zeros(2), {"action_mask": only_two}) == 2
 
 
 def test_a_policy_trained_on_lists_takes_lists_or_flags():
@@ -71,11 +72,22 @@ def test_batches_may_be_lists_or_stacked_and_agree_with_act(policy):
     assert policy.act_batch([]).shape == (0,)
 
 
+def test_a_tuple_of_masks_is_never_transposed():
+    masks = tuple(np.eye(4)[[1, 2, 3, 0]])
+    policy = trainer(Fixed(box(1), spaces.Discrete(4))).policy
+    assert policy.act_batch(np.zeros((4, 1)), mask=masks).tolist() == [1, 2, 3, 0]
+    pairs = trainer(Fixed(box(1), spaces.MultiDiscrete([4, 4]))).policy
+    columns = np.eye(4)[[1, 2, 3]], np.eye(4)[[0, 0, 2]]
+    assert pairs.act_batch(np.zeros((3, 1)), mask=columns).tolist() == [[1, 0], [2, 0], [3, 2]]
+    with pytest.raises(maskrl.MaskError, match="Give a list"):
+        pairs.act_batch(np.zeros((2, 1)), mask=(columns[0][:2], columns[1][:2]))
+
+
 def test_infos_may_be_those_of_a_vector_environment():
     policy = trainer(lambda: Pick("info")).policy
     infos = {"action_mask": np.eye(6)[[4, 1]], "_action_mask": np.array([True, True])}
     assert policy.act_batch(np.zeros((2, 6)), infos).tolist() == [4, 1]
-    with pytest.raises(maskrl.SpaceError, match="1 rows for 2 observations"):
+    with pytest.raises(maskrl.MaskError, match="1 rows for 2 observations"):
         policy.act_batch(np.zeros((2, 6)), mask=np.ones((1, 6)))
 
 
@@ -118,7 +130,7 @@ def test_draws_repeat_after_seeding(policy):
     batch, _ = observations(Pick(), 40)
     draws = []
     for seed in (1, 1, 2):
-        policy.seed(seed)
+        policy.set_seed(seed)
         draws.append(policy.act_batch(batch, deterministic=False).tolist())
     assert draws[0] == draws[1] != draws[2]
 

@@ -79,5 +79,7 @@ def reporting(as_json: bool) -> Iterator[Callable[[Mapping[str, Any], str], None
         except (MaskRLError, KeyboardInterrupt) as error:
             is_mistake = isinstance(error, MaskRLError)
             headline = f"{type(error).__name__}: {error}" if is_mistake else "Interrupted."
-            click.echo("\n".join([headline, *getattr(error, "__notes__", [])]), err=True)
+            # Closing environments after Ctrl-C can raise it again, hiding the first one's notes.
+            notes = [x for one in (error.__context__, error) for x in getattr(one, "__notes__", [])]
+            click.echo("\n".join([headline, *notes]), err=True)
             sys.exit(1 if is_mistake else INTERRUPTED)

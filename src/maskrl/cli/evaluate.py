@@ -45,7 +45,9 @@ def evaluate(
         values = with_code({name: value for name, value in flags.items() if value})
         callbacks = Callbacks(values.pop("callbacks", None))
         policy = load(folder, **values)
-        name, config = _environment(folder.expanduser(), env, env_config_of(env_config) or None)
+        name, config = _environment(
+            folder.expanduser(), env, env_config_of(env_config) if env_config else None
+        )
         with closing(open_envs(name, config, None)) as opened:
             spec = partial(policy_spec, policy, None)
             mine, random = (

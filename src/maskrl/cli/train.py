@@ -13,7 +13,7 @@ from maskrl.cli.common import reporting, shared_options, with_code
 from maskrl.cli.values import env_config_of, read_config, sizes_of, value_of
 from maskrl.errors import SettingsError
 from maskrl.learn.settings import PPOSettings, kind_of, unknown_setting
-from maskrl.spec.numbers import whole_number
+from maskrl.spec.arguments import whole_number
 
 if TYPE_CHECKING:
     from maskrl.learn.ppo import PPO
@@ -97,15 +97,13 @@ def _merged(flags: dict[str, Any], config: Path | None) -> dict[str, Any]:
 def _env_and_folder(names: list[str], values: dict[str, Any], resume: bool) -> tuple[Any, str]:
     env, out = values.pop("env", None), values.pop("out", None)
     if resume and names and (out is None or len(names) > 1):
-        out = names.pop()
+        out = names.pop(0 if Path(names[0]).is_dir() else -1)
     if len(names) > 1:
         raise SettingsError(f"Expected one environment, but got {' '.join(names)}.")
     env = names[0] if names else env
     if out is None or (env is None and not resume):
         usage = "--resume DIR" if resume else "ENV --steps N --out DIR"
-        raise SettingsError(
-            f"{'The folder' if out is None else 'ENV'} is missing: maskrl train {usage}"
-        )
+        raise SettingsError(f"{'DIR' if out is None else 'ENV'} is missing: maskrl train {usage}")
     return env, str(out)
 
 

@@ -1,8 +1,10 @@
 """From the text of flags and config files to the values that the library takes."""
 
+import ast
 import json
 import re
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +29,11 @@ _Loader.add_implicit_resolver(
 
 
 def value_of(text: str) -> Any:
-    """A flag's text as the number, list, dict or word that it spells."""
-    if text.lower() == "none":
-        return None
-    try:
-        return yaml.load(text, _Loader) if text else text
-    except (yaml.YAMLError, ValueError):
-        return text
+    """A flag's text as the JSON or Python literal that it spells, or else as it is."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError):
+            return parse(text)
+    return None if text == "none" else text
 
 
 def sizes_of(text: str) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.errors import SettingsError
+from maskrl.spec.arguments import accepts
 from maskrl.spec.spaces import describe, numeric
 
 Metrics = Mapping[str, Any]
@@ -29,7 +30,7 @@ class Callback:
 
 CallbackLike = Callback | Callable[[EpisodeEnd], Metrics | None]
 CallbacksArgument = CallbackLike | Iterable[CallbackLike] | None
-_HOOKS = ("on_step", "on_episode_end", "on_update")
+_HOOKS = {"on_step": ["step"], "on_episode_end": ["episode"], "on_update": ["trainer", "metrics"]}
 
 
 class Callbacks:
@@ -49,6 +50,10 @@ class Callbacks:
     @property
     def wants_ends(self) -> bool:
         return bool(self._hooks["on_episode_end"])
+
+    @property
+    def wants_updates(self) -> bool:
+        return bool(self._hooks["on_update"])
 
     def step(self, step: Step) -> None:
         for hook in self._hooks["on_step"]:
@@ -80,7 +85,7 @@ class Callbacks:
                     f"callbacks holds {describe(callback)}. Give instances of maskrl.Callback, "
                     "or functions that take an episode's end and return metrics."
                 )
-            self._hooks["on_episode_end"].append(callback)
+            self._hook("on_episode_end", callback)
             return
         others = [name for name in dir(callback) if name.startswith("on_") and name not in _HOOKS]
         if unknown := [name for name in others if callable(getattr(callback, name))]:
@@ -91,7 +96,14 @@ class Callbacks:
         for name in _HOOKS:
             hook = getattr(callback, name)
             if getattr(hook, "__func__", None) is not getattr(Callback, name):
-                self._hooks[name].append(hook)
+                self._hook(name, hook)
+
+    def _hook(self, name: str, hook: Callable[..., Any]) -> None:
+        if not accepts(hook, len(_HOOKS[name])):
+            raise SettingsError(
+                f"A callback's {name} must take ({', '.join(_HOOKS[name])}), by position."
+            )
+        self._hooks[name].append(hook)
 
     def _number(self, name: str, value: Any) -> float | None:
         if value is None:

@@ -10,7 +10,7 @@ from maskrl.collect.rollout import Rollout, collect
 from maskrl.envs.detection import FirstLook
 from maskrl.envs.opening import Opened
 from maskrl.envs.seeding import GlobalRandomness, episode_seeds
-from maskrl.envs.streams import fingerprint, stream_of
+from maskrl.envs.streams import fingerprint, stream_of, take_over
 from maskrl.policy.model import Model
 from maskrl.spec.spec import Spec
 
@@ -28,7 +28,7 @@ class Collector:
         seeds, self._rng = episode_seeds(for_episodes), np.random.default_rng(for_actions)
         self._randomness = GlobalRandomness(next(seeds))
         self._stream = stream_of(opened, seeds, callbacks)
-        self._is_sound = True
+        self._stream.training = self._is_sound = True
         with self._randomness.in_force():
             self._stream.start(make_spec)
         self._left_as = self._fingerprint()
@@ -36,7 +36,7 @@ class Collector:
 
     def collect(self, model: Model, size: int, tick: Callable[[int], None]) -> Rollout:
         with self._randomness.in_force():
-            if not self._is_sound:
+            if take_over(self._stream, self.opened) or not self._is_sound:
                 self._stream.restart()
             self._is_sound = False  # An exception can leave some copies a step ahead.
             rollout = collect(model, self._stream, size, self._rng, tick)
@@ -55,6 +55,13 @@ class Collector:
             yield
         finally:
             self._left_as = self._fingerprint()
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Around the user's code between two rollouts, which may move their instance."""
+        before = self._fingerprint()
+        yield
+        self._is_sound &= self._fingerprint() == before
 
     def _fingerprint(self) -> bytes | None:
         return fingerprint(self.opened.envs[0]) if self.opened.borrowed else b""

@@ -18,9 +18,9 @@ from maskrl.envs.streams import stream_of
 from maskrl.errors import EnvError
 from maskrl.policy.policy import Policy
 from maskrl.report.metrics import mean_by_name
+from maskrl.spec.arguments import whole_number
 from maskrl.spec.mask_forms import BinaryMask
 from maskrl.spec.mask_source import MaskArgument
-from maskrl.spec.numbers import whole_number
 from maskrl.spec.spec import Spec
 
 ENDLESS = 100_000

@@ -13,7 +13,7 @@ from maskrl.errors import MaskError, MaskRLError, SettingsError, SpaceError
 from maskrl.policy.legal import LegalSets
 from maskrl.policy.policy import Policy
 from maskrl.spec.mask_forms import BinaryMask
-from maskrl.spec.mask_source import MaskArgument, MaskSource
+from maskrl.spec.mask_source import MaskArgument
 from maskrl.spec.spaces import describe
 from maskrl.spec.spec import Spec
 
@@ -50,7 +50,7 @@ def policy_spec(policy: Policy, mask: MaskArgument, look: FirstLook) -> Spec:
 
 def own_spec(mask: MaskArgument, binary: BinaryMask, look: FirstLook) -> Spec:
     """How to read this environment for a player that has no network."""
-    source: MaskSource = find_mask(mask, look, binary)
+    source = find_mask(mask, look, binary)
     return Spec(look.observation_space, look.action_space, source, binary_mask=binary)
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,24 +11,16 @@ from gymnasium import Space
 
 from maskrl.errors import MaskError, MaskRLError
 from maskrl.spec.actions import ActionSpec
+from maskrl.spec.arguments import accepts
 from maskrl.spec.mask_forms import BinaryMask, MaskForms
-from maskrl.spec.mask_source import MaskArgument, MaskSource
-from maskrl.spec.spaces import Keys, children, numeric
+from maskrl.spec.mask_source import STANDARD_NAMES, MaskArgument, MaskSource
+from maskrl.spec.spaces import Keys, children, numeric, pick
 
-STANDARD_NAMES = ("action_mask", "action_masks")
-_USUAL_NAMES = (
-    *STANDARD_NAMES,
-    *(
-        "valid_action_mask",
-        "get_action_mask",
-        "legal_actions",
-        "get_legal_actions",
-        "valid_actions",
-    ),
-)
 _HINT = re.compile("mask|legal|valid|avail|allow|feasible|possible|permit|admissible", re.I)
+_STRONG_HINT = re.compile("mask|legal|valid", re.I)
 _ABOUT_ACTIONS = re.compile("(?<![a-z])(act|action|move)s?(?![a-z])|Action|Move")
-_SURELY_A_MASK = re.compile("mask|legal|valid", re.I)
+_NEGATED = re.compile("illegal|invalid|unavail|disallow|infeasible|impossible", re.I)
+_NOT_A_GETTER = re.compile("is_|has_|check|validate|set_|update|apply|use_|n_|num_|count|sample")
 
 
 @dataclass(frozen=True)
@@ -38,22 +31,32 @@ class FirstLook:
     action_space: Space
     obs: Any
     info: Any
-    layers: list[Any]
-    """The environment and its wrappers, as far as they are in this process."""
+    find_layers: Callable[[], list[Any]]
     has: Callable[[str], bool]
     """Whether any layer has this attribute."""
     attribute: Callable[[str], Any]
     """Reads an attribute, calling it if it is a method."""
 
+    @cached_property
+    def layers(self) -> list[Any]:
+        """The environment and its wrappers, or a spare copy's if it is in another process."""
+        return self.find_layers()
+
     @property
     def attributes(self) -> list[str]:
         names = {name for layer in self.layers for name in dir(layer)}
-        return sorted(name for name in names if not name.startswith("_"))
+        private = re.compile("_(?!.*action.*mask)")  # Other private names are nobody's business.
+        return sorted(name for name in names if not private.match(name))
 
-    @property
-    def stacked(self) -> bool:
-        """Gymnasium's `FrameStackObservation` is among the wrappers."""
-        return self.has("stack_size") and self.has("obs_queue")
+    def with_stacking(self, source: MaskSource) -> MaskSource:
+        """The source, marked if Gymnasium's `FrameStackObservation` has stacked its mask."""
+        if source.place not in ("obs", "tail") or not self.has("obs_queue"):
+            return source
+        space: Any = pick(self.observation_space, source.keys, "obs")
+        while below := children(space):
+            space = next(iter(below.values()))
+        frames = next((x.stack_size for x in self.layers if hasattr(x, "obs_queue")), None)
+        return replace(source, stacked=len(space.shape or ()) > 1 and space.shape[0] == frames)
 
 
 def find_mask(mask: MaskArgument, look: FirstLook, binary: BinaryMask) -> MaskSource:
@@ -62,7 +65,7 @@ def find_mask(mask: MaskArgument, look: FirstLook, binary: BinaryMask) -> MaskSo
         return _Detector(look, binary).detect()
     source = MaskSource.parse(mask, look.observation_space)
     check_reachable(source, look)
-    return replace(source, stacked=look.stacked and source.place in ("obs", "tail"))
+    return look.with_stacking(source)
 
 
 def check_reachable(source: MaskSource, look: FirstLook) -> None:
@@ -82,6 +85,11 @@ def announce(source: MaskSource, actions: ActionSpec) -> str:
     return f"maskrl: no action mask found; training plain PPO, unmasked.{advice}"
 
 
+def masks_differ(sources: list[MaskSource]) -> MaskError:
+    choices = " or ".join(f'mask="{source.argument}"' for source in sources)
+    return MaskError(f"The environment has several masks, and they differ. Pass {choices}.")
+
+
 class _Detector:
     def __init__(self, look: FirstLook, binary: BinaryMask) -> None:
         self._look = look
@@ -91,8 +99,9 @@ class _Detector:
     def detect(self) -> MaskSource:
         if not self._actions.width:
             return MaskSource("absent")
-        sources = list(self._all_sources())
-        standard = [source for source in sources if source.keys[-1] in STANDARD_NAMES]
+        sources = list(self._keyed_sources())
+        standard = [self._look.with_stacking(x) for x in sources if x.keys[-1] in STANDARD_NAMES]
+        standard += [MaskSource("env", (name,)) for name in filter(self._look.has, STANDARD_NAMES)]
         if standard:
             return self._agreed(standard)
         for layer in self._look.layers:
@@ -103,6 +112,7 @@ class _Detector:
                     "flattens or drops it. Take that wrapper off, as Dict observations need none; "
                     'or say where the mask went with mask=; or pass mask="none".'
                 )
+        sources += [MaskSource("env", (name,)) for name in self._look.attributes]
         if arguments := [text for source in sources if (text := self._suggestion(source))]:
             raise MaskError(
                 'The environment has no "action_mask", but has something that looks like a mask. '
@@ -111,68 +121,83 @@ class _Detector:
             )
         return MaskSource("absent")
 
-    def _all_sources(self) -> Iterator[MaskSource]:
+    def _keyed_sources(self) -> Iterator[MaskSource]:
         look = self._look
         for keys in _nodes(look.observation_space, children):
-            yield MaskSource("obs", keys, stacked=look.stacked)
+            yield MaskSource("obs", keys)
         for keys in _nodes(look.info, lambda node: node if isinstance(node, Mapping) else None):
             yield MaskSource("info", keys)
-        for name in dict.fromkeys([*filter(look.has, _USUAL_NAMES), *look.attributes]):
-            yield MaskSource("env", (name,))
 
     def _agreed(self, standard: list[MaskSource]) -> MaskSource:
         """The first of several masks under the standard name, provided that they say the same."""
         first, *others = standard
         if not others:
             return first
-        readings = [(source, self._flags(source)) for source in standard]
-        readable = [(source, flags) for source, flags in readings if flags is not None]
-        if any(not np.array_equal(flags, readable[0][1]) for _, flags in readable):
-            choices = " or ".join(f'mask="{source.argument}"' for source, _ in readable)
-            raise MaskError(f"The environment has several masks, and they differ. Pass {choices}.")
+        readings = [(x, self._flags(self._value(x), listed=False)) for x in standard]
+        readable = {source: flags for source, flags in readings if flags is not None}
         if first.place == "env" and readable:
-            return readable[0][0]  # Such as `action_masks()` beside `action_mask(state)`.
-        return first
+            first = next(iter(readable))  # Past one such as `action_mask(state)`.
+        if first not in readable:
+            return first
+        if any(not np.array_equal(flags, readable[first]) for flags in readable.values()):
+            raise masks_differ(list(readable))
+        return replace(first, twins=tuple(source for source in readable if source != first))
 
     def _suggestion(self, source: MaskSource) -> str | None:
         """The `mask=` to propose, if the source's name and value make it a likely mask."""
         name = str(source.keys[-1])
         if not _HINT.search(name):
             return None
-        about_actions = bool(_ABOUT_ACTIONS.search(name))
-        if source.place == "env":
+        is_telling = bool(_ABOUT_ACTIONS.search(name)) or "mask" in name.lower()
+        value = self._peek(name) if source.place == "env" else self._value(source)
+        if callable(value):
             # An unknown method may change the environment, so only its name is looked at.
-            likely = _SURELY_A_MASK.search(name) and (about_actions or "mask" in name.lower())
-            if not likely or re.match("is_|check|validate|set_|update|apply|use_|n_|num_", name):
+            if not is_telling or _NOT_A_GETTER.match(name.lstrip("_")) or not accepts(value, 0):
                 return None
-            listed = "mask" not in name.lower()
-        elif self._flags(source) is not None:
-            listed = False
-        elif self._flags(replace(source, listed=True)) is not None:
-            listed = True
-        elif (about_actions or "mask" in name.lower()) and self._is_mask_sized(source):
+            if "mask" not in name.lower() and not _NEGATED.search(name):
+                return f'mask="{source.argument}" (flags) or mask="list:{source.argument}" (a list)'
             listed = False
         else:
-            return None
+            flags = self._flags(value, listed=False)
+            if listed := flags is None and (is_telling or source.place != "env"):
+                flags = self._flags(value, listed=True)
+            if flags is None:
+                listed = False
+                if not (is_telling and self._is_mask_sized(value)):
+                    return None
+            elif source.place == "env" and flags.all() and not _STRONG_HINT.search(name):
+                return None  # Such as a constant list of `possible_actions`.
+        if _NEGATED.search(name):
+            return f"a mask= that gives the opposite of {source.name}"
         return f'mask="{replace(source, listed=listed).argument}"'
 
-    def _value(self, source: MaskSource) -> Any:
-        if source.place == "env":
-            return self._look.attribute(str(source.keys[0]))
-        return source.fetch(self._look.obs, self._look.info, 0)
+    def _peek(self, name: str) -> Any:
+        """An attribute of the environment, without calling it."""
+        try:
+            return next(getattr(x, name) for x in self._look.layers if name in dir(x))
+        except Exception:  # A property that cannot be read now is no mask.
+            return None
 
-    def _is_mask_sized(self, source: MaskSource) -> bool:
+    def _value(self, source: MaskSource) -> Any:
+        if source.place != "env":
+            return source.fetch(self._look.obs, self._look.info, 0)
+        name = str(source.keys[0])
+        # Taxi has `action_mask(state)`, and a call that fails would end an async copy's process.
+        needs_arguments = callable(method := self._peek(name)) and not accepts(method, 0)
+        return None if needs_arguments else self._look.attribute(name)
+
+    def _is_mask_sized(self, value: Any) -> bool:
         """True also of a mask in a form that is refused, so that its user hears of it."""
-        array = numeric(self._value(source))
+        array = numeric(value)
         sizes = (self._actions.width, self._actions.choice_count)
         return array is not None and array.ndim > 0 and array.size in sizes and array.size > 1
 
-    def _flags(self, source: MaskSource) -> np.ndarray | None:
-        """The source's mask, or None if it holds none."""
+    def _flags(self, value: Any, listed: bool) -> np.ndarray | None:
+        """The value as flags, or None if it is no mask."""
         flags = np.empty(self._actions.width, np.float32)
         try:
-            self._forms.write(self._value(source), flags, source.name, source.listed)
-        except (MaskRLError, TypeError):
+            self._forms.write(value, flags, "", listed)
+        except MaskRLError:
             return None
         return flags if np.isin(flags, (0, 1)).all() else None
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
     """One step that an environment has just taken."""
 
@@ -12,6 +12,8 @@ class Step:
     """The environment; see `EpisodeEnd.env`."""
     index: int
     """Which copy of the environment."""
+    training: bool
+    """False in an evaluation."""
     action: Any
     reward: float
     observation: Any
@@ -21,7 +23,7 @@ class Step:
     """Yours to fill. Each episode starts with an empty one."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class EpisodeEnd:
     """An episode that has just ended."""
 
@@ -30,6 +32,8 @@ class EpisodeEnd:
     given whole, or as None if it has already reset the copy."""
     index: int
     """Which copy of the environment."""
+    training: bool
+    """False in an evaluation."""
     seed: int | None
     """What `reset` was given, or None where a vector environment reset itself."""
     total_reward: float

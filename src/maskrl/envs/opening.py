@@ -34,12 +34,6 @@ class Opened:
     def size(self) -> int:
         return int(self.envs[0].num_envs) if self.is_vector else len(self.envs)
 
-    @property
-    def spaces(self) -> tuple[gym.Space, gym.Space]:
-        """One copy's observation and action space."""
-        env, prefix = self.envs[0], "single_" * self.is_vector
-        return getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")
-
     def shares_with(self, other: "Opened") -> bool:
         return any(core(mine) is core(theirs) for mine in self.envs for theirs in other.envs)
 
@@ -76,7 +70,10 @@ def open_envs(
         for index in range(count or default_count):
             made = _checked(_construct(source, name, config or {}, index), name)
             if index and core(made) is core(opened.envs[0]):
-                opened = Opened(opened.envs[:1], name, borrowed=True)  # As from `lambda: env`.
+                opened = Opened(opened.envs[:1], name, borrowed=True)
+                break
+            if not index and any(core(held) is core(made) for held in _held_by(source)):
+                opened = Opened([made], name, borrowed=True)
                 break
             opened.envs.append(made)
             if opened.is_vector:
@@ -125,6 +122,11 @@ def name_of(env: Any) -> str:
 
 def is_instance(env: Any) -> bool:
     return not isinstance(env, type) and hasattr(env, "step") and hasattr(env, "reset")
+
+
+def holder_of(env: Any, name: str) -> Any:
+    """The outermost layer with this attribute, as a wrapper may narrow the mask; else None."""
+    return next((layer for layer in layers(env) if hasattr(layer, name)), None)
 
 
 def _resolve(env: Any) -> Any:
@@ -183,6 +185,15 @@ def _construct(source: Callable[..., Any], name: str, config: Mapping[str, Any],
         ) from error
 
 
+def _held_by(factory: Any) -> list[Any]:
+    """The environments that a function such as `lambda: env` refers to."""
+    try:
+        names = inspect.getclosurevars(factory)
+    except (TypeError, ValueError):
+        return []
+    return [x for x in [*names.nonlocals.values(), *names.globals.values()] if is_instance(x)]
+
+
 def _parameters(function: Any) -> dict[str, inspect.Parameter]:
     try:
         return dict(inspect.signature(function).parameters)
@@ -231,6 +242,7 @@ def _counted(opened: Opened, count: int | None) -> Opened:
         what = f"a vector environment of {opened.size}" if opened.is_vector else "one instance"
         raise SettingsError(
             f"num_envs={count}, but env is {what}, and copying an environment loses its state. "
-            f"Leave num_envs out, or pass a factory: PPO(lambda: MyEnv(...), num_envs={count})."
+            "Leave num_envs out, or pass a factory that builds a new one each time: "
+            f"PPO(lambda: MyEnv(...), num_envs={count})."
         )
     return opened

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from maskrl.envs.opening import is_registered, name_of, takes_config
+from maskrl.envs.opening import is_registered, takes_config
 from maskrl.errors import CheckpointError
 
 Config = Mapping[str, Any] | None
@@ -32,15 +32,10 @@ def reopen(record: Mapping[str, Any], env: Any, config: Config, ask: str) -> tup
                 f"it would run code, so that is not done unasked. Pass it as {ask}."
             )
         env = record["name"]
-    if config is not None or not takes_config(env) or not _is_same(name_of(env), record["name"]):
+    if config is not None or not takes_config(env):
         return env, config
     if record["config"] is None:
         raise CheckpointError(
             "This run was made with an env_config that JSON cannot hold. Pass env_config again."
         )
     return env, record["config"]
-
-
-def _is_same(name: str, recorded: str) -> bool:
-    """A class is "__main__:Shop" in its own script and "shop.py:Shop" on the command line."""
-    return name.rpartition(":")[2] == recorded.rpartition(":")[2]

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from maskrl.envs.detection import FirstLook
-from maskrl.envs.opening import layers
+from maskrl.envs.opening import holder_of, layers
 from maskrl.envs.stream import (
     Decisions,
     Ending,
@@ -26,7 +26,7 @@ class SingleStream(Stream):
     ) -> None:
         super().__init__([Seat(index, env) for index, env in enumerate(envs)], seeds, watcher)
         self._max_steps = max_steps
-        self._holders: dict[int, Any] = {}
+        self._holders: dict[tuple[int, str], Any] = {}
 
     def restart(self, on_first_look: Callable[[FirstLook], None] | None = None) -> None:
         for seat in self.seats:
@@ -36,10 +36,10 @@ class SingleStream(Stream):
             seat.env.observation_space.seed(seed + 1)
             obs, info = self._reset(seat, seed)
             if on_first_look is not None and seat.index == 0:
-                on_first_look(_first_look(seat.env, obs, info))
+                on_first_look(self._first_look(obs, info))
             elif on_first_look is not None:
                 self._check_same_spaces(seat)
-            self._observe(seat, obs, info, self._from_env(seat))
+            self._observe(seat, obs, info)
 
     def decisions(self) -> Decisions:
         return self._all
@@ -57,20 +57,18 @@ class SingleStream(Stream):
                 ended = bool(terminated or truncated)
             except (TypeError, ValueError):
                 raise EnvError(
-                    f"step returned {describe(result)}. Return (observation, reward, terminated, "
-                    "truncated, info), with one boolean for each flag."
+                    "step must return (observation, reward, terminated, truncated, info), where "
+                    "terminated and truncated are one boolean each, but it returned "
+                    f"{[describe(x) for x in result] if isinstance(result, tuple) else result}."
                 ).at(seat.place) from None
             rewards.append(reward := self._pay(seat, reward))
             if self._wants_steps:
                 self._tell_step(seat, action, reward, obs, info)
             if ended or seat.length == self._max_steps:
-                from_env = partial(self._from_env, seat)
                 truncated = truncated or not ended
-                endings.append(
-                    self._end(seat.index, seat, obs, info, terminated, truncated, from_env)
-                )
+                endings.append(self._end(seat.index, seat, obs, info, terminated, truncated))
                 obs, info = self._reset(seat, next(self._seeds))
-            self._observe(seat, obs, info, self._attribute and self._from_env(seat))
+            self._observe(seat, obs, info)
         return rewards, endings
 
     def _check_same_spaces(self, seat: Seat) -> None:
@@ -100,30 +98,19 @@ class SingleStream(Stream):
             raise EnvError(message).at(seat.place)
         return result
 
-    def _from_env(self, seat: Seat) -> Any:
-        if self._attribute is None:
-            return None
-        if seat.index not in self._holders:
-            self._holders[seat.index] = _holder(seat.env, self._attribute)
-        try:
-            return read_attribute(self._holders[seat.index], self._attribute)
-        except MaskRLError as error:
-            raise error.at(seat.place) from None
-        except Exception as error:
-            error.add_note(f"maskrl: raised by env.{self._attribute} in {seat.place}.")
-            raise
+    def _attribute_of(self, seat: Seat, name: str) -> Any:
+        if (holder := self._holders.get((seat.index, name))) is None:
+            holder = self._holders[seat.index, name] = holder_of(seat.env, name)
+        return read_attribute(holder, name)
 
-
-def _first_look(env: Any, obs: Any, info: Any) -> FirstLook:
-    def read(name: str) -> Any:
-        return read_attribute(_holder(env, name), name)
-
-    def has(name: str) -> bool:
-        return hasattr(_holder(env, name), name)
-
-    return FirstLook(env.observation_space, env.action_space, obs, info, layers(env), has, read)
-
-
-def _holder(env: Any, name: str) -> Any:
-    """The outermost layer that has the attribute, as a wrapper may narrow the mask."""
-    return next((layer for layer in layers(env) if hasattr(layer, name)), env)
+    def _first_look(self, obs: Any, info: Any) -> FirstLook:
+        env = self.seats[0].env
+        return FirstLook(
+            env.observation_space,
+            env.action_space,
+            obs,
+            info,
+            find_layers=lambda: layers(env),
+            has=lambda name: holder_of(env, name) is not None,
+            attribute=partial(self._attribute_of, self.seats[0]),
+        )

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from maskrl.envs.detection import STANDARD_NAMES, FirstLook
+from maskrl.envs.detection import FirstLook, masks_differ
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.errors import EnvError, MaskError, MaskRLError, NonFiniteError
+from maskrl.spec.mask_source import STANDARD_NAMES, MaskSource
 from maskrl.spec.spaces import describe, numeric
 from maskrl.spec.spec import Spec
 
@@ -75,6 +76,7 @@ class Stream(ABC):
     spec: Spec
 
     def __init__(self, seats: list[Seat], seeds: Iterator[int], watcher: Watcher) -> None:
+        self.training = False
         self.seats, self._seeds, self._watcher = seats, seeds, watcher
         self._wants_steps = watcher.wants_steps
 
@@ -84,7 +86,7 @@ class Stream(ABC):
         def bind(look: FirstLook) -> None:
             self.spec = make_spec(look)
             source = self.spec.source
-            self._attribute = str(source.keys[0]) if source.place == "env" else None
+            self._twins = [self.spec.reading(twin) for twin in source.twins]
             self._expects_none = source.place == "absent" and self.spec.actions.width > 0
             self._all = Decisions(np.arange(len(self.seats)), *self.spec.rows(len(self.seats)))
             self._rows = list(zip(self._all.features, self._all.flags, strict=True))
@@ -102,6 +104,24 @@ class Stream(ABC):
     def step(self, actions: list[Any]) -> tuple[list[float], list[Ending]]:
         """Apply an action for each decision. Returns their rewards, and the episodes that ended."""
 
+    @abstractmethod
+    def _attribute_of(self, seat: Seat, name: str) -> Any:
+        """An attribute of the seat's environment, or its method's result."""
+
+    def _from_env(self, seat: Seat, source: MaskSource) -> Any:
+        """The mask if it is in the environment, else None."""
+        if source.place != "env":
+            return None
+        try:
+            mask = self._attribute_of(seat, str(source.keys[0]))
+        except Exception as error:
+            if not isinstance(error, MaskRLError):
+                error.add_note(f"maskrl: raised by {source.name} in {seat.place}.")
+            raise
+        if mask is None:
+            raise MaskError(f"{source.name} gave None. Give a mask for every decision.")
+        return mask
+
     def _pay(self, seat: Seat, reward: Any) -> float:
         """Count a step and check its reward."""
         seat.steps += 1
@@ -117,18 +137,30 @@ class Stream(ABC):
         seat.total_reward += reward
         return reward
 
-    def _observe(self, seat: Seat, obs: Any, info: Any, from_env: Any) -> None:
+    def _observe(self, seat: Seat, obs: Any, info: Any) -> None:
         """Make this the seat's next decision."""
         seat.obs, seat.info = obs, info
         try:
+            source = self.spec.source
+            from_env = self._from_env(seat, source) if source.place == "env" else None
             self.spec.read(obs, info, *self._rows[seat.index], from_env)
+            if self._twins and (seat.steps * len(self.seats) < 2048 or seat.steps % 61 == 0):
+                self._compare_twins(seat)
             if self._expects_none and info:
                 _refuse_late_mask(info)
         except MaskRLError as error:
             raise error.at(seat.place) from None
 
+    def _compare_twins(self, seat: Seat) -> None:
+        """First states often allow everything, so masks that agreed then may still differ."""
+        (features,), (flags,) = self.spec.rows(1)
+        for twin in self._twins:
+            twin.read(seat.obs, seat.info, features, flags, self._from_env(seat, twin.source))
+            if not np.array_equal(flags, self._rows[seat.index][1], equal_nan=True):
+                raise masks_differ([self.spec.source, twin.source])
+
     def _tell_step(self, seat: Seat, action: Any, reward: float, obs: Any, info: Any) -> None:
-        self._watcher.step(Step(seat.env, seat.index, action, reward, obs, info, seat.notes))
+        self._watcher.step(Step(action=action, reward=reward, **self._about(seat, obs, info)))
 
     def _end(
         self,
@@ -138,10 +170,10 @@ class Stream(ABC):
         info: Any,
         terminated: bool,
         truncated: bool,
-        from_env: Callable[[], Any],
         metrics: dict[str, float] | None = None,
+        from_env: Any = None,
     ) -> Ending:
-        """Close the seat's episode. Callbacks run here, unless `metrics` says that they have."""
+        """Close the seat's episode. The last two arguments are for what was had before a reset."""
         if metrics is None:
             metrics = self._tell_end(seat, obs, info, terminated, truncated)
         final, place = None, ""
@@ -150,7 +182,9 @@ class Stream(ABC):
             place = seat.place
             try:
                 if self.spec.mask_as_input:
-                    self.spec.read(obs, info, final, flags, from_env())
+                    if from_env is None:
+                        from_env = self._from_env(seat, self.spec.source)
+                    self.spec.read(obs, info, final, flags, from_env)
                 else:
                     self.spec.features.write(obs, final)
             except MaskRLError as error:
@@ -162,19 +196,25 @@ class Stream(ABC):
     def _tell_end(
         self, seat: Seat, obs: Any, info: Any, terminated: bool, truncated: bool
     ) -> dict[str, float]:
-        totals = seat.total_reward, seat.length, bool(terminated), bool(truncated)
         return self._watcher.episode_end(
-            EpisodeEnd(seat.env, seat.index, seat.seed, *totals, obs, info, seat.notes)
+            EpisodeEnd(
+                seed=seat.seed,
+                total_reward=seat.total_reward,
+                length=seat.length,
+                terminated=bool(terminated),
+                truncated=bool(truncated),
+                **self._about(seat, obs, info),
+            )
         )
+
+    def _about(self, seat: Seat, obs: Any, info: Any) -> dict[str, Any]:
+        whose = {"env": seat.env, "index": seat.index, "training": self.training}
+        return whose | {"observation": obs, "info": info, "notes": seat.notes}
 
 
 def read_attribute(holder: Any, name: str) -> Any:
-    """The attribute, or the method's result. Never None, which would mean that none was read."""
     value = getattr(holder, name)
-    value = value() if callable(value) else value
-    if value is None:
-        raise MaskError(f"env.{name} gave None. Give a mask for every decision.")
-    return value
+    return value() if callable(value) else value
 
 
 def _as_float(reward: Any, seat: Seat) -> float:
@@ -187,7 +227,7 @@ def _as_float(reward: Any, seat: Seat) -> float:
 
 
 def _refuse_late_mask(info: Mapping[str, Any]) -> None:
-    for name in STANDARD_NAMES:
+    for name in (*STANDARD_NAMES, "legal_actions", "valid_actions", "legal_moves"):
         if name in info:
             raise MaskError(
                 f'info["{name}"] appeared, but the first reset gave none, so no mask is in use. '

@@ -4,25 +4,40 @@ import hashlib
 import pickle
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
-from maskrl.envs.opening import Opened, layers
+from maskrl.envs.opening import Opened, core, layers
 from maskrl.envs.single import SingleStream
 from maskrl.envs.stream import Stream, Watcher
 from maskrl.envs.vector import VectorStream
 from maskrl.errors import SettingsError
 
+_RUNNING: WeakValueDictionary[int, Stream] = WeakValueDictionary()
+_NOT_STATE = ("env", "envs", "env_fns", "spec", "_cached_spec", "_saved_kwargs")
+
 
 def stream_of(
     opened: Opened, seeds: Iterator[int], watcher: Watcher, max_steps: int | None = None
 ) -> Stream:
-    if not opened.is_vector:
-        return SingleStream(opened.envs, seeds, watcher, max_steps)
-    if max_steps is not None:
+    if opened.is_vector and max_steps is not None:
         raise SettingsError(
             "A step limit cannot cut one copy of a vector environment. Wrap the copies in "
             "gymnasium.wrappers.TimeLimit."
         )
-    return VectorStream(opened.envs[0], seeds, watcher)
+    if opened.is_vector:
+        stream: Stream = VectorStream(opened.envs[0], seeds, watcher)
+    else:
+        stream = SingleStream(opened.envs, seeds, watcher, max_steps)
+    take_over(stream, opened)
+    return stream
+
+
+def take_over(stream: Stream, opened: Opened) -> bool:
+    """Make this the stream that runs the environments. Returns whether another did in between."""
+    keys = [id(core(env)) for env in opened.envs]
+    was_another = any(_RUNNING.get(key) is not stream for key in keys)
+    _RUNNING.update(dict.fromkeys(keys, stream))
+    return was_another
 
 
 def fingerprint(env: Any) -> bytes | None:
@@ -40,6 +55,3 @@ def fingerprint(env: Any) -> bytes | None:
     except Exception:
         return None
     return digest.digest()
-
-
-_NOT_STATE = ("env", "envs", "env_fns", "spec", "_cached_spec", "_saved_kwargs")

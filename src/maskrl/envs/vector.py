@@ -2,7 +2,9 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -11,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from maskrl.envs.detection import FirstLook
-from maskrl.envs.opening import layers
+from maskrl.envs.opening import holder_of, layers
 from maskrl.envs.stream import (
     Decisions,
     Ending,
@@ -20,8 +22,9 @@ from maskrl.envs.stream import (
     Watcher,
     read_attribute,
 )
-from maskrl.errors import EnvError, MaskError
-from maskrl.spec.spaces import info_row, unstack
+from maskrl.errors import EnvError
+from maskrl.spec.mask_forms import mask_rows
+from maskrl.spec.spaces import describe, info_row, unstack
 
 NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
 
@@ -47,13 +50,15 @@ class VectorStream(Stream):
         self._deciding = self.seats
         self._actions: list[Any] = [None] * env.num_envs
         self._before_reset: dict[int, tuple[dict[str, float], Any]] = {}
+        self._attributes: dict[str, list[Any]] = {}
+        self._holders: dict[str, list[Any]] = {}
         self._warned = False
 
     def restart(self, on_first_look: Callable[[FirstLook], None] | None = None) -> None:
         for env in self._copies:
             env.action_space.seed(next(self._seeds))
             env.observation_space.seed(next(self._seeds))
-        batch, infos = self._env.reset(seed=(seed := next(self._seeds)))
+        batch, infos = self._reset(seed=(seed := next(self._seeds)))
         observations = unstack(batch)
         if on_first_look is not None:
             on_first_look(self._first_look(observations[0], info_row(infos, 0)))
@@ -73,7 +78,7 @@ class VectorStream(Stream):
         for seat, action in zip(acting, actions, strict=True):
             self._actions[seat.index] = action
         batch, paid, terminated, truncated, infos = self._step()
-        observations, from_env = unstack(batch), self._from_env()
+        observations = unstack(batch)
         rewards, endings = [], []
         for row, seat in enumerate(acting):
             index, ended = seat.index, terminated[seat.index] or truncated[seat.index]
@@ -81,15 +86,15 @@ class VectorStream(Stream):
             if not (ended or self._wants_steps):
                 continue
             obs, info, metrics = observations[index], info_row(infos, index), None
-            mask = from_env[index]
+            mask = None
             if ended and self._mode == SAME_STEP:
                 obs, info = self._final(seat, obs, info, terminated[index])
-                metrics, mask = self._before_reset.pop(index, (None, mask))
+                metrics, mask = self._before_reset.pop(index, (None, None))
             if self._wants_steps and metrics is None:
                 self._tell_step(seat, actions[row], rewards[row], obs, info)
             if ended:
                 flags = terminated[index], truncated[index]
-                endings.append(self._end(row, seat, obs, info, *flags, _constant(mask), metrics))
+                endings.append(self._end(row, seat, obs, info, *flags, metrics, mask))
 
         ended_seats = [self.seats[ending.seat] for ending in endings]
         if self._mode == SAME_STEP:
@@ -98,10 +103,20 @@ class VectorStream(Stream):
             ended_seats = []
         waiting = {seat.index for seat in ended_seats}
         self._deciding = [seat for seat in self.seats if seat.index not in waiting]
-        self._observe_all(self._deciding, observations, infos, from_env)
+        self._observe_all(self._deciding, observations, infos)
         if ended_seats:
             self._reset_some(ended_seats)
         return rewards, endings
+
+    def _reset(self, **arguments: Any) -> tuple[Any, Any]:
+        self._attributes.clear()
+        batch, infos = self._env.reset(**arguments)
+        if not isinstance(infos, Mapping):
+            raise EnvError(
+                f"The vector environment's infos are {describe(infos)}. Return a dict of arrays; "
+                "take DictInfoToList off."
+            )
+        return batch, infos
 
     def _step(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         space = self._env.single_action_space
@@ -116,6 +131,7 @@ class VectorStream(Stream):
             error.add_note(f"maskrl: raised by the vector step after {self.seats[0].place}.")
             raise
         finally:
+            self._attributes.clear()
             if watched:
                 self._copies[:] = [seat.env for seat in self.seats]
 
@@ -128,7 +144,7 @@ class VectorStream(Stream):
         if self._mode == DISABLED:
             chosen = np.isin(self._all.seats, [seat.index for seat in ended])
             seed: Any = seeds if self._of_singles else None
-            batch, infos = self._env.reset(seed=seed, options={"reset_mask": chosen})
+            batch, infos = self._reset(seed=seed, options={"reset_mask": chosen})
         elif not self._deciding:
             batch, *_, infos = self._step()  # Nobody else has a decision to share this step with.
         else:
@@ -136,13 +152,9 @@ class VectorStream(Stream):
         self._observe_all(ended, unstack(batch), infos)
         self._deciding = self.seats
 
-    def _observe_all(
-        self, seats: list[Seat], observations: list[Any], infos: Any, from_env: Any = None
-    ) -> None:
-        from_env = from_env or self._from_env()
+    def _observe_all(self, seats: list[Seat], observations: list[Any], infos: Any) -> None:
         for seat in seats:
-            index = seat.index
-            self._observe(seat, observations[index], info_row(infos, index), from_env[index])
+            self._observe(seat, observations[seat.index], info_row(infos, seat.index))
 
     def _final(self, seat: Seat, reset_obs: Any, info: Any, terminated: bool) -> tuple[Any, Any]:
         """The last observation and info of an episode that a same-step environment has reset."""
@@ -179,33 +191,40 @@ class VectorStream(Stream):
         if self._wants_steps:
             self._tell_step(ahead, action, reward, obs, info)
         metrics = self._tell_end(ahead, obs, info, terminated, truncated)
-        needs_mask = self._attribute is not None and self.spec.mask_as_input and not terminated
-        mask = copy.deepcopy(self._from_env()[seat.index]) if needs_mask else None
+        needs_mask = self.spec.mask_as_input and not terminated
+        mask = copy.deepcopy(self._from_env(ahead, self.spec.source)) if needs_mask else None
+        self._attributes.clear()
         self._before_reset[seat.index] = metrics, mask
 
-    def _from_env(self) -> list[Any]:
-        return [None] * len(self.seats) if self._attribute is None else self._read(self._attribute)
-
-    def _read(self, name: str) -> list[Any]:
-        """An attribute or a method's result, for each copy."""
-        holder = next((layer for layer in layers(self._env) if hasattr(layer, name)), None)
-        if holder is not None:
-            values = unstack(read_attribute(holder, name))
-        else:
-            values = list(self._core.call(name))
-        if len(values) != len(self.seats) or any(value is None for value in values):
-            raise MaskError(f"env.{name} must give a mask for each of {len(self.seats)} copies.")
-        return values
+    def _attribute_of(self, seat: Seat, name: str) -> Any:
+        if name not in self._holders:
+            in_copies = [holder_of(one.env, name) for one in self.seats] if self._copies else []
+            self._holders[name] = [holder_of(self._env, name), *in_copies]
+        whole, *copies = self._holders[name]
+        if whole is None and copies:
+            return read_attribute(copies[seat.index], name)
+        if name not in self._attributes:  # One call serves every copy, until the next step.
+            batch = list(self._core.call(name)) if whole is None else read_attribute(whole, name)
+            space = self._env.single_action_space
+            self._attributes[name] = mask_rows(batch, len(self.seats), space, f"env.{name}")
+        return self._attributes[name][seat.index]
 
     def _first_look(self, obs: Any, info: Any) -> FirstLook:
         def has(name: str) -> bool:
             # Reading a name that an async copy lacks would end its process.
             in_copies = self._of_singles and all(self._core.call("has_wrapper_attr", name))
-            return in_copies or any(hasattr(layer, name) for layer in layers(self._env))
+            return in_copies or holder_of(self._env, name) is not None
 
-        here = layers(self._env) + (layers(self._copies[0]) if self._copies else [])
+        def find_layers() -> list[Any]:
+            if isinstance(self._core, AsyncVectorEnv):  # A spare copy, as it builds one itself.
+                with closing(self._core.env_fns[0]()) as spare:
+                    return layers(self._env) + layers(spare)
+            return layers(self._env) + (layers(self._copies[0]) if self._copies else [])
+
         spaces = self._env.single_observation_space, self._env.single_action_space
-        return FirstLook(*spaces, obs, info, here, has, lambda name: self._read(name)[0])
+        return FirstLook(
+            *spaces, obs, info, find_layers, has, partial(self._attribute_of, self.seats[0])
+        )
 
 
 class _BeforeReset(gym.Wrapper):
@@ -231,7 +250,3 @@ def _arrays_copied(info: Any) -> Any:
     if isinstance(info, dict):
         return {key: _arrays_copied(value) for key, value in info.items()}
     return copy.copy(info) if isinstance(info, np.ndarray | list) else info
-
-
-def _constant(value: Any) -> Callable[[], Any]:
-    return lambda: value

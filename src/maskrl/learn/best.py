@@ -2,14 +2,18 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+
+import numpy as np
 
 from maskrl.collect.callbacks import Callbacks
-from maskrl.collect.evaluation import play
+from maskrl.collect.evaluation import Evaluation, play
 from maskrl.collect.players import player_for, policy_spec
 from maskrl.envs.opening import Opened
+from maskrl.envs.seeding import GlobalRandomness, episode_seeds
+from maskrl.envs.streams import stream_of
 from maskrl.errors import MaskRLError, SettingsError
 from maskrl.learn.settings import PPOSettings
 from maskrl.policy.model import Arrays
@@ -28,62 +32,75 @@ class BestKeeper:
                 f"best_metric={settings.best_metric!r} needs a callback whose on_episode_end "
                 "returns that metric. Pass one in callbacks."
             )
+        if opened is None and settings.best_metric != "return":
+            raise SettingsError("best_metric is measured on eval_env. Pass one.")
         self.opened = opened
         self._settings, self._callbacks, self._seed = settings, callbacks, seed
         self.policy: Policy | None = None
-        self.score: float | None = None
-        self.evaluated_at = self._found_at = 0
+        self._score: float | None = None
+        self.evaluated_at = 0
 
-    def describe(self) -> dict[str, Any] | None:
-        if self.score is None:
-            return None
-        metric, mode = self._settings.best_metric, self._settings.best_mode
-        return {"metric": metric, "mode": mode, "score": self.score, "steps": self._found_at}
+    def check(self, policy: Policy) -> None:
+        """Reset the environment once, so that what cannot work is refused before training."""
+        if self.opened is not None:
+            with _in_eval_env(), GlobalRandomness(0).in_force():
+                seeds = episode_seeds(np.random.SeedSequence(self._seed))
+                stream = stream_of(
+                    self.opened, seeds, self._callbacks, self._settings.eval_max_steps
+                )
+                stream.start(partial(policy_spec, policy, None))
 
-    def restore(self, description: Mapping[str, Any], like: Policy, arrays: Arrays) -> None:
-        """Take up a saved run's best, unless "best" has come to mean something else."""
-        settings = self._settings
-        if (description["metric"], description["mode"]) == (
-            settings.best_metric,
-            settings.best_mode,
-        ):
-            self.policy = copy.deepcopy(like)
-            self.policy._model.load(arrays)
-            self.score, self._found_at = description["score"], description["steps"]
+    def restore(self, like: Policy, arrays: Arrays) -> None:
+        """Take up a saved run's best. It is scored anew, as the evaluation may have changed."""
+        self.policy = copy.deepcopy(like)
+        self.policy._model.load(arrays)
 
     def evaluate(self, policy: Policy, steps: int) -> tuple[Row, bool]:
         """(the metrics to log, whether this is a new best)."""
-        settings, self.evaluated_at = self._settings, steps
+        self.evaluated_at = steps
         if self.opened is None:
             return {}, False
-        try:
-            result = play(
+        if self.policy is not None and self._score is None:
+            self._score = self._score_of(self._play(self.policy, self.opened))
+        result = self._play(policy, self.opened)
+        row = {"eval/return": result.mean_return, "eval/length": float(np.mean(result.lengths))}
+        row |= {f"eval/custom/{name}": value for name, value in result.metrics.items()}
+        score = self._score_of(result)
+        # A tie goes to the later policy, which has learnt from more.
+        if is_best := score is not None and (self._score is None or score >= self._score):
+            self.policy, self._score = copy.deepcopy(policy), score
+        return row, is_best
+
+    def _play(self, policy: Policy, opened: Opened) -> Evaluation:
+        with _in_eval_env():
+            return play(
                 player_for(policy, deterministic=True),
-                self.opened,
+                opened,
                 partial(policy_spec, policy, None),
                 self._callbacks,
-                settings.eval_episodes,
+                self._settings.eval_episodes,
                 self._seed,
-                settings.eval_max_steps,
+                self._settings.eval_max_steps,
             )
-        except MaskRLError as error:
-            raise error.at("eval_env") from error.__cause__
-        row = {
-            "eval/return": result.mean_return,
-            "eval/length": sum(result.lengths) / len(result.lengths),
-        }
-        row |= {f"eval/custom/{name}": value for name, value in result.metrics.items()}
 
-        score = (result.metrics | {"return": result.mean_return}).get(settings.best_metric)
+    def _score_of(self, result: Evaluation) -> float | None:
+        """More is better."""
+        metric = self._settings.best_metric
+        score = (result.metrics | {"return": result.mean_return}).get(metric)
         if score is None:
             warnings.warn(
-                f"No evaluation episode gave best_metric={settings.best_metric!r}, only "
+                f"No evaluation episode gave best_metric={metric!r}, only "
                 f"{['return', *result.metrics]}, so this policy cannot count as the best.",
                 stacklevel=1,
             )
-            return row, False
-        sign = 1 if settings.best_mode == "max" else -1
-        # A tie goes to the later policy, which has learnt from more.
-        if is_best := self.score is None or sign * score >= sign * self.score:
-            self.policy, self.score, self._found_at = copy.deepcopy(policy), score, steps
-        return row, is_best
+            return None
+        return score if self._settings.best_mode == "max" else -score
+
+
+@contextmanager
+def _in_eval_env() -> Iterator[None]:
+    try:
+        yield
+    except MaskRLError as error:
+        error.at("eval_env")
+        raise

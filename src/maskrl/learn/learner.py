@@ -1,8 +1,7 @@
 """One PPO update: a rollout in, better weights out."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from typing import cast
 
 import numpy as np
@@ -32,9 +31,9 @@ class Learner:
         self.return_scale = ReturnScale()
 
     def update(self, rollout: Rollout, steps: int, rng: np.random.Generator) -> Row:
-        """Learn from a rollout that began after `steps` steps. If this raises, nothing changed."""
+        """Learn from a rollout that began after `steps` steps."""
         model, settings = self._model, self._settings
-        with self._all_or_nothing(), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             # Statistics stay as they were while acting until the update is over, so ratios start
             # at 1. The first rollout had none: its near-uniform policy scores it again.
             is_first = model.normalizer.needs_data
@@ -155,20 +154,20 @@ class Learner:
         ):
             raise NetworkError("The update left weights that are NaN or Inf. Lower lr.")
 
-    @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
+    def snapshot(self) -> Callable[[], None]:
+        """Returns a function that puts weights and statistics back to how they are now."""
         model, adam, scale = self._model, self._adam, self.return_scale
         weights, moments = model.network.weights.clone(), adam.moments.clone()
         statistics = model.normalizer.state()
         numbers = adam.steps, model.value_scale, scale.count, scale.mean_square
-        try:
-            yield
-        except BaseException:
+
+        def undo() -> None:
             model.network.weights.copy_(weights)
             adam.moments.copy_(moments)
             model.normalizer.load(statistics)
             adam.steps, model.value_scale, scale.count, scale.mean_square = numbers
-            raise
+
+        return undo
 
 
 def _take(batch: Batch, rows: np.ndarray) -> Batch:

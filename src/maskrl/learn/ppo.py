@@ -19,8 +19,8 @@ from maskrl.policy.policy import Policy
 from maskrl.policy.threads import thread_limit
 from maskrl.report.metrics import Row, mean_by_name
 from maskrl.report.progress import Display, display_for
+from maskrl.spec.arguments import whole_number
 from maskrl.spec.mask_source import MaskArgument
-from maskrl.spec.numbers import whole_number
 
 
 class PPO:
@@ -127,9 +127,13 @@ class PPO:
         last = self.steps + whole_number("steps", steps, 0)
         with self._session(last) as display:
             while self.steps < last:
-                row = self._iterate(display)
-                self._log(row | self._evaluation(self.steps >= last), display)
-                if self._run.callbacks.update(self, self._metrics):
+                self._iterate(display)
+                try:
+                    self._metrics |= self._evaluation(self.steps >= last)
+                finally:
+                    display.update(self._metrics)
+                self._run.log(self._metrics)
+                if self._should_stop():
                     break
         return self
 
@@ -150,37 +154,45 @@ class PPO:
         self._metrics: Row = {}
         self._closed = False
 
-    def _iterate(self, display: Display) -> Row:
-        run, before, started = self._run, self._run.counts, time.perf_counter()
+    def _iterate(self, display: Display) -> None:
+        """One rollout and its update. Weights, counts and metrics move together or not at all."""
+        run, started = self._run, time.perf_counter()
+        before, metrics_before = run.counts, self._metrics
         rollout = run.collector.collect(
             run.model, run.rollout_size, lambda rows: display.advance(before.steps + rows)
         )
+        undo = run.learner.snapshot()
         try:
             losses = run.learner.update(rollout, before.steps, run.rng)
-        except NetworkError as error:
-            place = f"update {before.updates + 1}, after {before.steps + len(rollout)} steps"
-            raise error.at(place) from None
-        seconds = time.perf_counter() - started
-        run.counts = counts = replace(
-            before,
-            steps=before.steps + len(rollout),
-            updates=before.updates + 1,
-            episodes=before.episodes + len(rollout.episodes),
-            seconds=before.seconds + seconds,
-        )
-        speed = {"steps_per_second": len(rollout) / seconds}
-        return vars(counts) | speed | _describe(rollout) | losses
+            seconds = time.perf_counter() - started
+            run.counts = replace(
+                before,
+                steps=before.steps + len(rollout),
+                updates=before.updates + 1,
+                episodes=before.episodes + len(rollout.episodes),
+                seconds=before.seconds + seconds,
+            )
+            speed = {"steps_per_second": len(rollout) / seconds}
+            self._metrics = vars(run.counts) | speed | _describe(rollout) | losses
+        except BaseException as error:
+            undo()
+            run.counts, self._metrics = before, metrics_before
+            if isinstance(error, NetworkError):
+                error.at(f"update {before.updates + 1}, after {before.steps + len(rollout)} steps")
+            raise
+
+    def _should_stop(self) -> bool:
+        run = self._run
+        if not run.callbacks.wants_updates:
+            return False
+        with run.collector.lent():
+            return run.callbacks.update(self, self._metrics)
 
     def _evaluation(self, is_last: bool) -> Row:
         run = self._run
         every = run.settings.eval_every
         is_due = is_last or self.steps // every > run.best.evaluated_at // every
         return run.evaluate() if is_due else {}
-
-    def _log(self, row: Row, display: Display) -> None:
-        self._metrics = row
-        display.update(row)
-        self._run.log(row)
 
     @contextmanager
     def _session(self, last: int) -> Iterator[Display]:
@@ -200,6 +212,8 @@ class PPO:
                 raise  # The last checkpoint is a better one than these weights would make.
             except BaseException as error:
                 if run.folder is not None and self.steps:
+                    if self._metrics:  # It may or may not have been logged yet.
+                        run.folder.log(self._metrics, again=True)
                     run.save()
                     error.add_note(f"maskrl: saved {self.steps:,} steps in {run.folder.path}.")
                 raise

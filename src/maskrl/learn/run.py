@@ -22,7 +22,7 @@ from maskrl.envs.record import Config, record_env, reopen
 from maskrl.errors import SettingsError
 from maskrl.learn.best import BestKeeper
 from maskrl.learn.learner import Learner
-from maskrl.learn.run_folder import RunFolder
+from maskrl.learn.run_folder import BEST, RunFolder
 from maskrl.learn.settings import PPOSettings
 from maskrl.policy import store
 from maskrl.policy.encoders import EncoderArgument
@@ -30,8 +30,8 @@ from maskrl.policy.model import Model, under
 from maskrl.policy.network import Architecture
 from maskrl.policy.policy import Policy
 from maskrl.report.metrics import Row
+from maskrl.spec.arguments import whole_number
 from maskrl.spec.mask_source import MaskArgument
-from maskrl.spec.numbers import whole_number
 from maskrl.spec.spaces import plain
 from maskrl.spec.spec import Spec
 
@@ -97,6 +97,7 @@ class Run:
             self.best = BestKeeper(
                 self._open_eval(arguments, stack), settings, self.callbacks, seed
             )
+            self.best.check(self.policy)
             self.close = stack.pop_all().close
         per_copy = settings.rollout_steps or -(-DEFAULT_ROLLOUT // opened.size)
         self.rollout_size = per_copy * opened.size
@@ -148,6 +149,8 @@ class Run:
         path = path.expanduser()
         saved, arrays = store.read(path, "run")
         with store.understanding(path, "run"):
+            if saved["algorithm"] != "PPO":
+                raise ValueError(f"its algorithm is {saved['algorithm']!r}")
             settings = _resumed_settings(saved, values)
             env, config = reopen(saved["env"], arguments.env, arguments.env_config, "env= or --env")
             eval_env = arguments.eval_env
@@ -177,8 +180,10 @@ class Run:
             on_failure.callback(run.close)
             run.learner.load(under("learner", arrays))
             run.best.evaluated_at = counts.steps
-            if saved["best"] is not None and not moved and (folder.best / "policy.json").exists():
-                run.best.restore(saved["best"], run.policy, store.read(folder.best, "policy")[1])
+            if not takes_config(env):  # A later resume with the class still needs it.
+                run._records["env"]["config"] = saved["env"]["config"]
+            if (path / BEST / "policy.json").exists():
+                run.best.restore(run.policy, store.read(path / BEST, "policy")[1])
             on_failure.pop_all()
         return run
 
@@ -186,7 +191,6 @@ class Run:
         row, is_best = self.best.evaluate(self.policy, self.counts.steps)
         if is_best and self.folder is not None:
             self.folder.save_best(self.policy)
-            self._saved_at = -math.inf  # The run should soon know the score to beat.
         return row
 
     def log(self, row: Row) -> None:
@@ -205,13 +209,14 @@ class Run:
             "counts": asdict(self.counts),
             "seed": self.seed,
             **self._records,
-            "best": self.best.describe(),
             "settings": plain(settings),
             "policy": self.model.describe(),
         }
         arrays = {f"policy.{name}": array for name, array in self.model.arrays().items()}
         arrays |= {f"learner.{name}": array for name, array in self.learner.arrays().items()}
         self.folder.save(self.policy, document, arrays)
+        if self.best.policy is not None and not (self.folder.best / "policy.json").exists():
+            self.folder.save_best(self.best.policy)  # The run was resumed into another folder.
         self._saved_at = time.monotonic()
 
     def _open_eval(self, arguments: Arguments, stack: ExitStack) -> Opened | None:
@@ -225,7 +230,6 @@ class Run:
                 "eval_env is the instance that training runs in, and evaluating would reset it "
                 "in mid-episode. Pass another instance, or a factory."
             )
-        self.model.spec.check_fits(*opened.spaces)
         self._records["eval_env"] = record_env(opened.name, config)
         return opened
 
@@ -234,14 +238,24 @@ def _resumed_settings(saved: Mapping[str, Any], values: Mapping[str, Any]) -> PP
     values = dict(values)
     if values.pop("seed", saved["seed"]) != saved["seed"]:
         raise SettingsError(f"A resumed run keeps its seed, {saved['seed']}. Leave seed out.")
+    is_over = saved["counts"]["steps"] >= (saved["settings"]["total_steps"] or math.inf)
+    if is_over and "total_steps" not in values:  # A value given now would never come into force.
+        scheduled = values.keys() & {"lr", "clip", "entropy_coef"}
+        values = {f"final_{name}": values[name] for name in scheduled} | values
     before, after = (
         PPOSettings.of(saved["settings"]),
         PPOSettings.of({**saved["settings"], **values}),
     )
+    policy = saved["policy"]
+    in_effect = {
+        "hidden": tuple(policy["network"]["hidden"]),
+        "mask_as_input": policy["spec"]["mask_as_input"],
+    }
     for name in _FIXED_AT_START:
-        if getattr(before, name) != getattr(after, name):
+        was = in_effect.get(name, getattr(before, name))
+        if getattr(after, name) not in (getattr(before, name), was):
             raise SettingsError(
                 f"{name} cannot change in a resumed run, whose weights depend on it. It was "
-                f"{getattr(before, name)!r}. Leave it out, or start a new run."
+                f"{was!r}. Leave it out, or start a new run."
             )
     return after

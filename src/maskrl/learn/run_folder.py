@@ -14,13 +14,15 @@ from maskrl.policy.model import Arrays
 from maskrl.policy.policy import Policy
 from maskrl.report.metrics import MetricsFile, Row
 
+BEST = "best"
+
 
 class RunFolder:
     """Nothing in the folder changes until the run has something to put there."""
 
     def __init__(self, path: Path, overwrite: bool, resumed_id: str | None = None) -> None:
         self.path = path.expanduser().absolute()  # An environment may change the directory.
-        self.best = self.path / "best"
+        self.best = self.path / BEST
         self._metrics = MetricsFile(self.path)
         self._id = resumed_id or uuid.uuid4().hex
         self._overwrite = overwrite
@@ -47,8 +49,10 @@ class RunFolder:
         finally:
             lock.release()
 
-    def log(self, row: Row) -> None:
+    def log(self, row: Row, again: bool = False) -> None:
         self._claim()
+        if again:
+            self._metrics.rewind(int(row["steps"]) - 1)
         self._metrics.append(row)
 
     def save(self, policy: Policy, document: Mapping[str, Any], arrays: Arrays) -> None:

@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any, Literal, get_args, get_origin
 
 from maskrl.errors import SettingsError
-from maskrl.spec.numbers import is_number, whole_number
+from maskrl.spec.arguments import is_number, whole_number
 
 _LIMITS = {
     "at_least": (operator.ge, "at least"),
@@ -152,7 +152,6 @@ _OTHER_NAMES = {
     "n_envs": "num_envs",
     "n_steps": "rollout_steps",
     "rollout_fragment_length": "rollout_steps",
-    "train_batch_size": "rollout_steps",
     "batch_size": "minibatch_size",
     "sgd_minibatch_size": "minibatch_size",
     "n_epochs": "epochs",
@@ -179,6 +178,8 @@ def unknown_setting(name: str, known: list[str]) -> SettingsError:
     if _OTHER_NAMES.get(name) in known:
         nearest = [_OTHER_NAMES[name]]
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The settings: {', '.join(known)}."
+    if name == "train_batch_size":
+        hint = "A batch is num_envs times rollout_steps; set those."
     return SettingsError(f"There is no setting {name!r}. {hint}")
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from maskrl.errors import SettingsError
+from maskrl.spec.arguments import accepts
 from maskrl.spec.features import FeatureLeaf, FeatureSpec, image_axis
 from maskrl.spec.spaces import describe, label
 
@@ -40,8 +41,12 @@ class ImageEncoder(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = []
         for (columns, shape, axis), stack in zip(self._images, self.stacks, strict=True):
-            image = inputs[:, columns].reshape(-1, *shape).movedim((axis + 1, axis + 2), (-2, -1))
-            outputs.append(stack(image.reshape(len(inputs), -1, *image.shape[-2:])).flatten(1))
+            image = (
+                inputs[:, columns]
+                .reshape(len(inputs), *shape)
+                .movedim((axis + 1, axis + 2), (-2, -1))
+            )
+            outputs.append(stack(image[:, None].flatten(1, -3)).flatten(1))
         return torch.cat(outputs, 1)
 
 
@@ -53,6 +58,7 @@ class UserEncoder(nn.Module):
         self.module = _build(encoder, features).eval()
         self._features = features
         self._bare = False
+        self._width: int | None = None
         if not features.leaves:
             raise SettingsError("encoder= has nothing to read: the observation is only a mask.")
         try:
@@ -71,7 +77,24 @@ class UserEncoder(nn.Module):
                 value = (value + start.reshape(leaf.shape)).long()
             # A copy, so that a module which works in place cannot spoil the stored rollout.
             tensors[leaf.keys] = value.clone(memory_format=torch.contiguous_format)
-        return self.module(*tensors.values() if self._bare else [self._features.tree(tensors)])
+        output = self.module(*tensors.values() if self._bare else [self._features.tree(tensors)])
+        # The kernels trust this shape, so it is checked on every call.
+        is_tensor = isinstance(output, Tensor)
+        if is_tensor and output.ndim == 2 and self._width is None:
+            self._width = output.shape[1]
+        if (
+            not is_tensor
+            or output.shape != (len(inputs), self._width)
+            or output.dtype != torch.float32
+        ):
+            got = (
+                f"{output.dtype} of shape {tuple(output.shape)}" if is_tensor else describe(output)
+            )
+            raise SettingsError(
+                f"The encoder returned {got} for a batch of {len(inputs)}. Return one float32 "
+                "tensor of shape (batch, d), with the same d for every batch."
+            )
+        return output
 
     def _works_bare(self) -> bool:
         self._bare = True
@@ -90,28 +113,22 @@ class UserEncoder(nn.Module):
         )
         try:
             with torch.no_grad():
-                output = self(torch.zeros(3, self._features.width))
+                for rows in (3, 1):
+                    self(torch.zeros(rows, self._features.width))
+        except SettingsError:
+            raise
         except Exception as error:
             raise SettingsError(
-                f"The encoder failed on a batch of 3 observations without their mask ({given}): "
+                f"The encoder failed on a trial batch of 3, or then of 1 ({given}): "
                 f"{type(error).__name__}: {error}\nMake its forward take that."
             ) from error
-        is_tensor = isinstance(output, Tensor)
-        if not is_tensor or output.ndim != 2 or len(output) != 3 or output.dtype != torch.float32:
-            got = (
-                f"{output.dtype} of shape {tuple(output.shape)}" if is_tensor else describe(output)
-            )
-            raise SettingsError(
-                f"The encoder returned {got} for a batch of 3 ({given}). "
-                "Return one float32 tensor of shape (batch, d)."
-            )
 
 
 def _build(encoder: EncoderArgument, features: FeatureSpec) -> nn.Module:
     module: Any = encoder
     if callable(encoder) and not isinstance(encoder, nn.Module):
         signature = inspect.signature(encoder)
-        fitting = [args for args in [(), (features.space,)] if _accepts(signature, args)]
+        fitting = [args for args in [(), (features.space,)] if accepts(encoder, len(args))]
         if not fitting:
             raise SettingsError(
                 f"The encoder factory takes {signature}. Give one that takes nothing, or only "
@@ -130,11 +147,3 @@ def _build(encoder: EncoderArgument, features: FeatureSpec) -> nn.Module:
         )
     # Also a factory's result is copied, since it may return the same module each time.
     return copy.deepcopy(module).to("cpu")
-
-
-def _accepts(signature: inspect.Signature, args: tuple[Any, ...]) -> bool:
-    try:
-        signature.bind(*args)
-    except TypeError:
-        return False
-    return True

@@ -117,8 +117,8 @@ class Model:
             raise CheckpointError("This policy has no custom encoder. Leave encoder= out.")
         network = description["network"]
         architecture = Architecture(**{**network, "hidden": tuple(network["hidden"])})
-        if architecture.activation not in ACTIVATIONS:
-            raise ValueError(f"unknown activation {architecture.activation!r}")
+        if architecture.activation not in ACTIVATIONS or description["numbers"] != "gaussian":
+            raise ValueError("it names an activation or distribution that this release lacks")
         spec = Spec.from_json(description["spec"])
         model = cls(spec, architecture, encoder, device=device, fast=fast)
         model.load(arrays)

@@ -10,6 +10,7 @@ from maskrl.spec.features import FeatureSpec
 
 CLIP = 10.0
 VARIANCE_FLOOR = 1e-8
+"""Saved weights rely on both, so a change needs a new format."""
 
 
 class Normalizer:

@@ -14,6 +14,8 @@ from maskrl.policy import store
 from maskrl.policy.engine import Batch
 from maskrl.policy.legal import LegalSets
 from maskrl.policy.model import Model
+from maskrl.spec.arguments import whole_number
+from maskrl.spec.mask_forms import mask_rows
 from maskrl.spec.spaces import describe, info_row, unstack
 from maskrl.spec.spec import Spec
 
@@ -30,7 +32,7 @@ class Policy:
 
     def __init__(self, model: Model, spec: Spec | None = None, seed: int | None = None) -> None:
         self._model, self._spec = model, spec or model.spec
-        self.seed(seed)
+        self.set_seed(seed)
 
     @property
     def observation_space(self) -> Space:
@@ -40,9 +42,9 @@ class Policy:
     def action_space(self) -> Space:
         return self._spec.actions.space
 
-    def seed(self, seed: int | None) -> None:
+    def set_seed(self, seed: int | None) -> None:
         """Make the actions drawn with `deterministic=False` repeatable."""
-        self._rng = np.random.default_rng(seed)
+        self._rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
 
     def act(
         self,
@@ -153,7 +155,9 @@ class Policy:
         if isinstance(infos, Mapping):
             infos = _info_rows(infos, count)
         infos = [None] * count if infos is None else _rows(infos, "infos", False, count)
-        masks = [None] * count if masks is None else _rows(masks, "mask", True, count)
+        masks = (
+            [None] * count if masks is None else mask_rows(masks, count, self.action_space, "mask=")
+        )
         features, flags = spec.rows(count)
         for row, (obs, info, mask) in enumerate(zip(observations, infos, masks, strict=True)):
             try:

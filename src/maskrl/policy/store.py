@@ -123,7 +123,7 @@ def writing(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise CheckpointError(
-            f"Cannot write to {folder}: {error}. Free some space or choose another folder."
+            f"Cannot write to {folder}: {error}. Choose another folder, or free space."
         ) from error
 
 

@@ -13,7 +13,8 @@ MOST_OPTIONS = 2**22
 """Each option is a row of the last layer, so more than this is a mistake in the space."""
 
 WIDEST_RANGE = 1e9
-"""Bounds further apart stand for "unbounded" and say nothing about the action's scale."""
+"""Bounds further apart stand for "unbounded" and say nothing about the action's scale.
+Saved weights rely on this, so a change needs a new format."""
 
 
 @dataclass(frozen=True)

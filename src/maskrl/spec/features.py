@@ -14,6 +14,7 @@ LARGEST_FLOAT = float(np.finfo(np.float32).max)
 LARGEST_EXACT = 2**24
 """Up to here float32 holds every whole number."""
 SMALLEST_IMAGE = 8
+"""Saved weights rely on this, as on `_kind` and `image_axis`: a change needs a new format."""
 
 
 @dataclass(frozen=True, slots=True)

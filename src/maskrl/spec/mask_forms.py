@@ -8,9 +8,11 @@ from gymnasium import Space, spaces
 
 from maskrl.errors import MaskError
 from maskrl.spec.actions import ActionLeaf, ActionSpec
-from maskrl.spec.spaces import Keys, children, describe, label, numeric
+from maskrl.spec.spaces import Keys, children, describe, label, numeric, unstack
 
 BinaryMask = Literal["pairs", "gymnasium", "may_be_on"]
+
+LIST_HINT = 'If it lists legal actions, name its source as "list:...", or pass act a set.'
 
 # The (off, on) flags that each value of a one-entry-a-bit mask stands for.
 _BIT_FLAGS = {"gymnasium": [(1, 0), (0, 1), (1, 1)], "may_be_on": [(1, 0), (1, 1)]}
@@ -73,7 +75,7 @@ class MaskForms:
             for leaf, piece in zip(inside, np.split(array, np.cumsum(sizes)), strict=False):
                 self._write_leaf(leaf, piece, flags, name, listed)
             return
-        if isinstance(space, spaces.Tuple) and _is_sequence(mask, len(below)):
+        if isinstance(space, spaces.Tuple) and _is_sequence(mask, len(below)) and not listed:
             mask = dict(enumerate(mask))
         if not isinstance(mask, Mapping) or not mask or not set(mask) <= set(below):
             tree = (
@@ -97,19 +99,20 @@ class MaskForms:
         offsets, parts = self._actions.offsets, range(leaf.parts.start, leaf.parts.stop)
         target = flags[offsets[parts.start] : offsets[parts.stop]]
         array = numeric(mask)
-        if len(parts) == 1 and listed and not _is_nested(mask):
+        if len(parts) == 1 and listed:
             self._write_list(parts[0], mask, flags, name)
         elif array is not None and not listed and self._has_one_entry_a_bit(leaf, array):
             target[:] = self._bit_flags(array, name)
         elif array is not None and not listed and self._is_flat_or_table(leaf, mask, array, name):
             target[:] = array.ravel()
-        elif leaf.space.shape and (pieces := _by_element(mask, leaf.space.shape)) is not None:
+        elif not listed and (pieces := _by_element(mask, leaf.space.shape)) is not None:
             for position, (part, piece) in enumerate(zip(parts, pieces, strict=True)):
-                write = self._write_list if listed else self._write_part
                 if piece is not None:
-                    write(part, piece, flags, f"{name}[{position}]")
+                    self._write_part(part, piece, flags, f"{name}[{position}]")
         else:
-            raise MaskError(f"{name} is {describe(mask)}. {self._accepted(leaf, listed)}")
+            may_be_list = array is not None and array.ndim == 1 and len(parts) == 1
+            hint = f" {LIST_HINT}" * may_be_list
+            raise MaskError(f"{name} is {describe(mask)}. {self._accepted(leaf, listed)}{hint}")
 
     def _write_part(self, part: int, mask: Any, flags: np.ndarray, name: str) -> None:
         array, (first, end) = numeric(mask), self._actions.offsets[part : part + 2]
@@ -187,28 +190,43 @@ class MaskForms:
     def _accepted(self, leaf: ActionLeaf, listed: bool) -> str:
         sizes = self._actions.sizes[leaf.parts].tolist()
         if listed:
-            return (
-                f"For {leaf.space}, give a list of legal values for each of its {len(sizes)} parts."
-            )
+            return f'"list:" serves one choice, and {leaf.space} has several. Give flags.'
         forms = [f"a flat array of shape ({self._flat_size(leaf)},)"]
         if leaf.space.shape and len(set(sizes)) == 1:
             forms.append(f"an array of shape {(*leaf.space.shape, sizes[0])}")
         if len(sizes) > 1:
             lengths = f"lengths {sizes}" if len(set(sizes)) > 1 else f"length {sizes[0]}"
             forms.append(f"a tuple of {len(sizes)} masks of {lengths}")
-        return (
-            f"For {leaf.space}, give {', or '.join(forms)}. "
-            'If it is a list of legal actions, start mask= with "list:".'
-        )
+        return f"For {leaf.space}, give {', or '.join(forms)}."
+
+
+def mask_rows(batch: Any, count: int, space: Space, name: str) -> list[Any]:
+    """One mask for each of `count` decisions, out of a list or of arrays with a row each.
+
+    A tuple may hold a mask for each decision, as from a vector environment's `call`, or a column
+    for each part of the action.
+    """
+    if isinstance(batch, tuple):
+        parts = len(space) if isinstance(space, spaces.Tuple) else (space.shape or (None,))[0]
+        if len(batch) == parts == count and count > 1:
+            raise MaskError(
+                f"{name} is a tuple of {count}, which could hold a mask for each decision or for "
+                "each part of the action. Give a list with a mask for each decision."
+            )
+        if len(batch) != parts:
+            batch = list(batch)
+    try:
+        rows = unstack(batch)
+    except (TypeError, ValueError):
+        rows = []
+    if len(rows) != count:
+        raise MaskError(f"{name} has {len(rows)} rows for {count} observations. Give one each.")
+    return rows
 
 
 def _is_sequence(value: Any, length: int | None = None) -> bool:
     is_array = isinstance(value, np.ndarray) and value.ndim > 0
     return (is_array or isinstance(value, list | tuple)) and length in (None, len(value))
-
-
-def _is_nested(value: Any) -> bool:
-    return _is_sequence(value, 1) and _is_sequence(value[0])
 
 
 def _by_element(mask: Any, shape: tuple[int, ...]) -> list[Any] | None:
@@ -218,4 +236,4 @@ def _by_element(mask: Any, shape: tuple[int, ...]) -> list[Any] | None:
         if not all(_is_sequence(piece, length) for piece in pieces):
             return None
         pieces = [child for piece in pieces for child in piece]
-    return None if any(np.isscalar(piece) for piece in pieces) else pieces
+    return None if not shape or any(np.isscalar(piece) for piece in pieces) else pieces

@@ -7,11 +7,15 @@ from typing import Any, Literal
 from gymnasium import Space
 
 from maskrl.errors import MaskError, SettingsError
+from maskrl.spec.arguments import accepts
 from maskrl.spec.spaces import Keys, children, describe, label
 
 MaskFunction = Callable[[Any, Any], Any]
 MaskArgument = str | MaskFunction | None
 Place = Literal["obs", "info", "env", "tail", "function", "none", "absent"]
+
+STANDARD_NAMES = ("action_masks", "action_mask")
+"""In this order on an environment, where the method may be what refreshes the attribute."""
 
 _FORMS = (
     '"obs.KEY", "info.KEY", "env.NAME", any of these after "list:", "tail", "none", '
@@ -30,10 +34,17 @@ class MaskSource:
     stacked: bool = False
     """A frame-stacking wrapper stacked the mask too, and its last frame is the one in force."""
     function: MaskFunction | None = None
+    twins: tuple["MaskSource", ...] = ()
+    """Other masks that detection found and took to say the same. Streams keep checking that."""
 
     @classmethod
     def parse(cls, mask: str | MaskFunction, observation_space: Space) -> "MaskSource":
         if callable(mask):
+            if not accepts(mask, 2):
+                raise SettingsError(
+                    "A mask function takes (obs, info). To read the mask from the environment, "
+                    'pass mask="env.NAME".'
+                )
             return cls("function", function=mask)
         if isinstance(mask, str):
             if mask in ("tail", "none"):
@@ -91,7 +102,7 @@ class MaskSource:
         else:
             raise MaskError(
                 "This policy was trained with a mask function, and a checkpoint holds no code. "
-                "Pass the function to load(path, mask=...), or pass each mask as mask=."
+                "Pass the function to load(path, mask=...) or resume, or each mask to act."
             )
         return _last_frame(value) if self.stacked else value
 

@@ -11,8 +11,8 @@ from maskrl.errors import EmptyMaskError, MaskError, SettingsError, SpaceError
 from maskrl.spec import spaces
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.features import FeatureSpec
-from maskrl.spec.mask_forms import BinaryMask, MaskForms
-from maskrl.spec.mask_source import MaskSource
+from maskrl.spec.mask_forms import LIST_HINT, BinaryMask, MaskForms
+from maskrl.spec.mask_source import STANDARD_NAMES, MaskSource
 
 _WHEN_TRAINING = (
     ", but the episode has not ended.\nEnd the episode there, add an action that is always legal, "
@@ -64,6 +64,10 @@ class Spec:
             self.features = self._lay_out(observation_space, self.actions.width)
         self.stand_in(on_empty_mask)
 
+    def __deepcopy__(self, memo: Any) -> "Spec":
+        """A spec never changes, and the user's functions in it may not be copyable."""
+        return self
+
     def reading(self, source: MaskSource) -> "Spec":
         """The same layout, with the mask read from another place."""
         other = copy.copy(self)
@@ -95,6 +99,12 @@ class Spec:
         elif source.masked:
             mask = source.fetch(obs, info, self.forms.flat_size)
             self.forms.write(mask, flags, self._source_name, source.listed)
+        elif source.place == "absent" and self.actions.width:
+            # There was no mask in training, but one that is offered now must not be ignored.
+            for holder in (obs, info):
+                for name in STANDARD_NAMES if isinstance(holder, dict) else ():
+                    if name in holder:
+                        self.forms.write(holder[name], flags, name)
         if self.mask_as_input:
             features[self.features.mask_columns] = flags
 
@@ -122,7 +132,9 @@ class Spec:
                 "If a wrapper rescales observations, take it off: normalize_obs does that and "
                 "leaves the mask alone."
                 if np.isfinite(value) and value % 1
-                else 'If it is a list of legal actions, start mask= with "list:".'
+                else "For a mask that is added to logits, give mask == 0."
+                if value < -1
+                else LIST_HINT
             )
             raise MaskError(
                 f"{name} holds {value:g} at index {wrong[0]}, where 1 means legal and 0 illegal. "

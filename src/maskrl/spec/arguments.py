@@ -1,10 +1,23 @@
-"""Checks on the numbers that users pass as arguments."""
+"""Checks on the numbers and functions that users pass as arguments."""
 
+import inspect
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
 from maskrl.errors import SettingsError
+
+
+def accepts(function: Callable[..., Any], count: int) -> bool:
+    """Whether it can be called with this many positional arguments."""
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:  # Some built-ins have no signature.
+        pass
+    return True
 
 
 def is_number(value: Any) -> bool:
