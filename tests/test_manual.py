@@ -46,6 +46,18 @@ def test_an_example_scores_its_reloaded_policy(name, steps, tmp_path, monkeypatc
     assert policy > random or steps == 1
 
 
+@pytest.mark.parametrize("name", ["sentence.py", "unit_then_target.py", "knapsack.py"])
+def test_an_example_plays_legally_between_random_and_the_optimum(name, monkeypatch, capsys):
+    run_example(name, "--steps", 6000, monkeypatch=monkeypatch)
+    scores = dict(re.findall(r"(\w+) +mean return (\S+)", capsys.readouterr().out))
+    assert float(scores["random"]) < float(scores["policy"]) < float(scores["optimum"])
+
+
+def test_the_memory_example_runs(monkeypatch, capsys):
+    run_example("recall.py", "--steps", 1, monkeypatch=monkeypatch)
+    assert capsys.readouterr().out.count("mean return") == 2
+
+
 def test_the_nan_example_says_where(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match=r"environment 0, step 417 .*obs\[45\] is NaN"):
         run_example("nan_free_ppo.py", "--break-it", "--out", tmp_path, monkeypatch=monkeypatch)
@@ -68,8 +80,8 @@ def test_every_metric_and_public_name_is_in_the_manual():
     manual = "".join(map(text_of, PAGES))
     for name in trainer(Pick, eval_env=Pick).learn(1).metrics:
         assert f"`{name}`" in manual
-    for name in maskrl.__all__:
-        assert getattr(maskrl, name) and name in manual
+    for module in (maskrl, maskrl.rules):
+        assert all(getattr(module, name) and name in manual for name in module.__all__)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -21,13 +21,18 @@ def encoder():
     return nn.Sequential(nn.Linear(6, 4), nn.Tanh())
 
 
-@pytest.mark.parametrize("name", ["policy", "encoder", "run", "run/best"])
+@pytest.mark.parametrize("name", ["policy", "encoder", "structured", "run", "run/best"])
 @pytest.mark.parametrize("release", sorted(STORED.iterdir()), ids=lambda path: path.name)
 def test_a_stored_policy_acts_as_it_did(release, name):
     policy = maskrl.load(release / name, encoder=encoder if name == "encoder" else None)
     for case in json.loads((release / "expected.json").read_text())[name]:
-        obs, info, action = case["obs"], case["info"], policy.act(case["obs"], case["info"])
-        np.testing.assert_allclose(policy.probs([obs], [info])[0], case["probs"], atol=1e-5)
+        obs, info, action = (
+            case["obs"],
+            case["info"],
+            policy.episode().act(case["obs"], case["info"]),
+        )
+        if case["probs"] is not None:
+            np.testing.assert_allclose(policy.probs([obs], [info])[0], case["probs"], atol=1e-5)
         assert policy.value([obs], [info])[0] == pytest.approx(case["value"], abs=1e-4)
         assert policy.log_prob(obs, case["action"], info) == pytest.approx(
             case["log_prob"], abs=1e-4

@@ -5,6 +5,8 @@ import numpy as np
 from gymnasium import spaces
 
 import maskrl
+from maskrl.policy.legal import LegalSets
+from maskrl.policy.reading import read_many
 
 QUICK = {"progress": False, "seed": 0, "rollout_steps": 16, "minibatch_size": 32, "hidden": (16,)}
 
@@ -130,6 +132,24 @@ def observations(env, count, seed=0):
     """(observations, infos) from that many resets."""
     pairs = [env.reset(seed=seed + index) for index in range(count)]
     return [obs for obs, _ in pairs], [info for _, info in pairs]
+
+
+def prepared(policy, batch, masks):
+    """(the networks' inputs, the legal sets), as an engine takes them."""
+    now = read_many(policy._spec, batch, None, masks, "error")
+    legal = LegalSets(now.spec.actions, len(batch))
+    legal.admit(now.flags, now.mend, now.locate)
+    return policy._model.normalizer.apply(now.features), legal
+
+
+def roughened(policy):
+    """The policy with noise on its weights, so that it is far from uniform."""
+    rng, arrays = np.random.default_rng(0), weights(policy)
+    for name, array in arrays.items():
+        if name.startswith("network.") and "log_std" not in name:
+            array += rng.normal(0, 0.05, array.shape)
+    policy._model.load(arrays)
+    return policy
 
 
 def weights(policy):

@@ -1,6 +1,7 @@
 """Reinforcement learning where not every action is allowed.
 
-The names in `__all__` and the command line are public. Everything else is internal.
+The names in `__all__`, those in `maskrl.rules` and the command line are public.
+Everything else is internal.
 """
 
 from importlib import import_module
@@ -9,17 +10,20 @@ from typing import TYPE_CHECKING, Any
 from maskrl._version import __version__ as __version__
 from maskrl.errors import (
     CheckpointError,
+    DeadEndError,
     EmptyMaskError,
     EnvError,
     MaskError,
     MaskRLError,
     NetworkError,
     NonFiniteError,
+    RuleError,
     SettingsError,
     SpaceError,
 )
 
 if TYPE_CHECKING:
+    from maskrl import rules
     from maskrl.collect.callbacks import Callback
     from maskrl.collect.evaluation import Evaluation, evaluate
     from maskrl.envs.events import EpisodeEnd, Step
@@ -31,6 +35,7 @@ __all__ = [
     "PPO",
     "Callback",
     "CheckpointError",
+    "DeadEndError",
     "EmptyMaskError",
     "EnvError",
     "EpisodeEnd",
@@ -40,11 +45,13 @@ __all__ = [
     "NetworkError",
     "NonFiniteError",
     "Policy",
+    "RuleError",
     "SettingsError",
     "SpaceError",
     "Step",
     "evaluate",
     "load",
+    "rules",
 ]
 
 # Imported on first use, so that `import maskrl` does not wait for PyTorch.
@@ -61,6 +68,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "rules":
+        return import_module("maskrl.rules")
     if name not in _HOMES:
         raise AttributeError(f"module 'maskrl' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name]), name)

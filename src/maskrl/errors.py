@@ -41,6 +41,14 @@ class EmptyMaskError(MaskError):
     """A mask allows nothing although a decision is due."""
 
 
+class RuleError(MaskError):
+    """A rule does not fit the action space, or gave something unusable."""
+
+
+class DeadEndError(EmptyMaskError):
+    """The parts picked so far leave nothing legal for the next."""
+
+
 class NonFiniteError(MaskRLError):
     """An observation, reward, network output or gradient is NaN or infinite."""
 

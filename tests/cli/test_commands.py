@@ -144,6 +144,13 @@ def test_a_mistake_gets_one_message_and_no_traceback(arguments, words, tmp_path,
     assert result.exit_code != 0 and words in result.stderr and not Path("run").exists()
 
 
+def test_rules_and_memory_are_flags(tmp_path):
+    env, rule = "examples.sentence:Poet", "examples.sentence:GRAMMAR"
+    flags = ["--rule", rule, "--memory", "lstm", *SMALL]
+    result_of("train", env, "--steps", 1, "--out", tmp_path, *flags)
+    assert result_of("eval", tmp_path, "--env", env, "--episodes", 2)["random"]["episodes"] == 2
+
+
 def test_a_killed_run_loads_and_resumes(tmp_path):
     with start(tmp_path, stdout=subprocess.DEVNULL) as process:
         try:

@@ -18,7 +18,7 @@ from maskrl.policy.network import Architecture
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.mask_source import MaskSource
 from maskrl.spec.spec import Spec
-from tests.toys import box
+from tests.toys import box, prepared
 
 OBS = np.zeros(1, np.float32)
 both_engines = pytest.mark.parametrize("fast", [True, False], ids=["fast", "reference"])
@@ -34,7 +34,7 @@ def with_outputs(outputs, fast, space=None):
 
 def backpropagate(policy, mask, choices, old_log_prob, advantage=1.0, entropy=0.0, kl=0.0):
     """(what the loss reports, its gradient at the logits) for one decision."""
-    inputs, legal = policy._one(OBS, None, mask, "error")
+    inputs, legal = prepared(policy, [OBS], [mask])
     batch = Batch(inputs, legal, np.arange(1), np.array([choices]), np.zeros((1, 0), np.float32))
     targets = np.array([[old_log_prob, 0, advantage, 0]], np.float32)
     coefficients = Coefficients(0.2, math.inf, 0.0, entropy, kl)

@@ -19,6 +19,7 @@ from maskrl.policy.network import Architecture
 from maskrl.spec.mask_source import MaskSource
 from maskrl.spec.spec import Spec
 from tests import random_spaces as rs
+from tests.toys import prepared
 
 
 def twins(rng, action_space):
@@ -103,7 +104,7 @@ def test_the_fast_path_equals_the_reference_in_values_and_gradients(seed):
     fast, reference = twins(rng, rs.nest(rng, rs.action_leaf))
     count = int(rng.choice([1, 7, 33]))
     observations, masks = decisions(rng, fast, count)
-    inputs, legal = fast._many(observations, None, masks, "error")
+    inputs, legal = prepared(fast, observations, masks)
     engines = fast._model.engine, reference._model.engine
     close = {"rtol": 2e-4, "atol": 2e-4}
 

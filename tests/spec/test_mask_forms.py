@@ -73,7 +73,7 @@ def test_one_entry_a_bit_needs_the_user_to_say_which():
     ("space", "mask", "listed", "words"),
     [
         (THREE_TWO, np.ones(6), False, r"shape \(5,\), or a tuple of 2 masks of lengths \[3, 2\]"),
-        (THREE_TWO, np.ones((3, 2)), False, r"shape \(5,\)"),
+        (THREE_TWO, np.ones((3, 3)), False, r"joint mask of shape \(3, 2\)"),
         (THREE_TWO, ([1, 1], [1, 1]), False, r"action\[0\] has 3 options"),
         (spaces.MultiDiscrete([2, 2]), np.eye(2), False, "table of legal pairs"),
         (spaces.Discrete(6), [1, 4], False, '"list:'),
@@ -82,7 +82,6 @@ def test_one_entry_a_bit_needs_the_user_to_say_which():
         (spaces.Discrete(3), ["1", "0", "1"], False, r"shape \(3,\)"),
         (spaces.Discrete(3), None, False, "is None"),
         (spaces.Discrete(6), [1, 6], True, "lists 6.*from 0 to 5"),
-        (THREE_TWO, [(0, 1), (1, 0)], True, "serves one choice"),
         (spaces.Discrete(6), [1.5], True, "lists 1.5"),
         (spaces.Discrete(4), [0, 1, 1, 0], True, "holds flags"),
         (SHIP, {"rotat": [1, 1, 1]}, False, "keys \\['rotate', 'thrust'\\]"),

@@ -33,6 +33,7 @@ _OPTIONS = [
     click.option(
         "--callback", "callbacks", multiple=True, metavar="MODULE:NAME", help="Repeatable."
     ),
+    click.option("--rule", multiple=True, metavar="MODULE:NAME", help="Repeatable."),
     click.option("--device", metavar="DEVICE", help="Where the networks run. Default: cpu."),
     click.option("--json", "as_json", is_flag=True, help="Print only the result, as JSON."),
 ]
@@ -45,17 +46,21 @@ def shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def with_code(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values, with each "module:Name" of an encoder, callback or mask function imported."""
+    """The values, with the code that they name as "module:Name" imported."""
     from maskrl.envs.naming import named
+    from maskrl.spec.rules import as_rules
+
+    def all_named(names: Any) -> list[Any]:
+        return [named(str(x)) for x in (names if isinstance(names, list | tuple) else [names])]
 
     values = dict(values)
     if "encoder" in values:
         values["encoder"] = named(str(values["encoder"]))
     if "callbacks" in values:
-        names = values["callbacks"]
-        values["callbacks"] = [
-            named(str(x)) for x in (names if isinstance(names, list | tuple) else [names])
-        ]
+        values["callbacks"] = all_named(values["callbacks"])
+    if "rule" in values:
+        found = [x() if isinstance(x, type) else x for x in all_named(values["rule"])]
+        values["rule"] = [rule for x in found for rule in as_rules(x)]
     if ":" in (mask := str(values.get("mask"))) and not mask.startswith(("list:", "obs.", "info.")):
         values["mask"] = named(mask)
     return values

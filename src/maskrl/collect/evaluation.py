@@ -1,7 +1,7 @@
 """`evaluate`: play whole episodes and report their returns."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -15,13 +15,15 @@ from maskrl.envs.opening import Opened, open_envs
 from maskrl.envs.seeding import GlobalRandomness, episode_seeds
 from maskrl.envs.stream import Ending
 from maskrl.envs.streams import stream_of
-from maskrl.errors import EnvError
+from maskrl.errors import EnvError, SettingsError
 from maskrl.policy.policy import Policy
 from maskrl.report.metrics import mean_by_name
-from maskrl.spec.arguments import whole_number
+from maskrl.spec.arguments import as_order, whole_number
 from maskrl.spec.mask_forms import BinaryMask
 from maskrl.spec.mask_source import MaskArgument
+from maskrl.spec.rules import RuleArgument, as_rules
 from maskrl.spec.spec import Spec
+from maskrl.spec.structure import Structure
 
 ENDLESS = 100_000
 """An episode this long is taken never to end, unless `max_steps` is given."""
@@ -73,6 +75,9 @@ def evaluate(
     max_steps: int | None = None,
     binary_mask: BinaryMask = "pairs",
     on_empty_mask: Any = None,
+    rule: RuleArgument = None,
+    order: Sequence[str | int] | None = None,
+    joint_mask: bool | None = None,
 ) -> Evaluation:
     """Play `episodes` episodes. The same seed gives every player the same episodes.
 
@@ -88,16 +93,29 @@ def evaluate(
         mask: Where the mask is, if not where it was in training or where it is detected.
         callbacks: As for `PPO`. Their metrics end up in `Evaluation.metrics`.
         max_steps: Cut episodes at this length.
-        binary_mask: As for `PPO`. A policy remembers its own.
+        binary_mask, rule, order, joint_mask: As for `PPO`, for a player that is no `Policy`.
+            A policy keeps its own.
         on_empty_mask: As for `PPO`. Left out, a policy's own setting applies, or else "error".
     """
     episodes, seed = whole_number("episodes", episodes, 1), whole_number("seed", seed, 0)
     max_steps = None if max_steps is None else whole_number("max_steps", max_steps, 1)
     player, watcher = player_for(policy, deterministic), Callbacks(callbacks)
 
+    structure = Structure(as_rules(rule), as_order(order), joint_mask)
+    if isinstance(policy, Policy) and structure.rules:
+        own = policy._spec.structure.to_json()["rules"]
+        if any(data not in own for data in structure.to_json()["rules"]):
+            raise SettingsError(
+                "A policy plays by its own rules. Add one with load(path, rule=...)."
+            )
+
     def make_spec(look: FirstLook) -> Spec:
         is_policy = isinstance(policy, Policy)
-        spec = policy_spec(policy, mask, look) if is_policy else own_spec(mask, binary_mask, look)
+        spec = (
+            policy_spec(policy, mask, look)
+            if is_policy
+            else own_spec(mask, binary_mask, structure, look)
+        )
         return spec if on_empty_mask is None else spec.tolerating(on_empty_mask)
 
     with closing(open_envs(env, env_config, None)) as opened:

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from maskrl.collect.rollout import decide, locator
-from maskrl.envs.detection import FirstLook, check_reachable, find_mask
+from maskrl.collect.rollout import decide, situation
+from maskrl.envs.detection import FirstLook, check_reachable, find_mask, with_joint_masks
 from maskrl.envs.stream import Decisions, Stream
 from maskrl.errors import MaskError, MaskRLError, SettingsError, SpaceError
 from maskrl.policy.legal import LegalSets
@@ -16,6 +16,8 @@ from maskrl.spec.mask_forms import BinaryMask
 from maskrl.spec.mask_source import MaskArgument
 from maskrl.spec.spaces import describe
 from maskrl.spec.spec import Spec
+from maskrl.spec.structure import Structure
+from maskrl.spec.walk import Walk
 
 _CONTROLLER_ARGUMENTS = ("obs", "info", "env", "mask")
 
@@ -41,47 +43,53 @@ def player_for(who: Any, deterministic: bool) -> Player:
 def policy_spec(policy: Policy, mask: MaskArgument, look: FirstLook) -> Spec:
     """How to read this environment for a policy: as in training, unless `mask` says otherwise."""
     spec = policy._spec
+    if spec.candidates and (slots := spec.candidates.slots_of(look.observation_space)):
+        spec = spec.with_slots(slots)
     spec.check_fits(look.observation_space, look.action_space)
     if mask is not None or spec.source.place == "absent":
-        return spec.reading(find_mask(mask, look, spec.binary_mask))
+        spec = spec.reading(find_mask(mask, look, spec.binary_mask))
     check_reachable(spec.source, look)
-    return spec
+    return with_joint_masks(spec, look, trained=True)
 
 
-def own_spec(mask: MaskArgument, binary: BinaryMask, look: FirstLook) -> Spec:
+def own_spec(mask: MaskArgument, binary: BinaryMask, structure: Structure, look: FirstLook) -> Spec:
     """How to read this environment for a player that has no network."""
     source = find_mask(mask, look, binary)
-    return Spec(look.observation_space, look.action_space, source, binary_mask=binary)
+    spec = Spec(
+        look.observation_space, look.action_space, source, binary_mask=binary, structure=structure
+    )
+    return with_joint_masks(spec, look, trained=False)
 
 
 def _policy_player(policy: Policy, deterministic: bool) -> Player:
     model = policy._model
 
     def play(stream: Stream, due: Decisions, rng: np.random.Generator) -> list[Any]:
-        actions, count = model.spec.actions, len(due.seats)
+        actions, count = stream.spec.actions, len(due.seats)
         noise = None if deterministic else model.noise(rng, count)
-        drawn, _ = decide(model, stream, due, LegalSets(actions, count), noise)
+        drawn, *_ = decide(model, stream, due, LegalSets(actions, count), noise)
         return actions.decode(drawn.choices, drawn.numbers)
 
     return play
 
 
-def _legal_flags(stream: Stream, due: Decisions) -> np.ndarray:
-    legal = LegalSets(stream.spec.actions, len(due.seats))
-    legal.admit(due.flags, stream.spec.mend_live, locator(stream, due))
-    return due.flags != 0
-
-
 def _random_player(stream: Stream, due: Decisions, rng: np.random.Generator) -> list[Any]:
-    """Uniform over each part's legal options and each bounded number's range."""
-    actions, flags = stream.spec.actions, _legal_flags(stream, due)
-    choices = np.empty((len(flags), actions.choice_count), np.int64)
-    lots = np.where(flags, rng.random(flags.shape), -1)
-    for part in range(actions.choice_count):
-        choices[:, part] = lots[:, actions.offsets[part] : actions.offsets[part + 1]].argmax(1)
-    shape = len(flags), actions.number_count
-    numbers = np.where(actions.ranged, rng.uniform(-1, 1, shape), rng.standard_normal(shape))
-    return actions.decode(choices, numbers)
+    """Uniform over what is legal for each part in turn; normal for a number without bounds."""
+    actions, (walk, _) = stream.spec.actions, situation(stream, due).walk()
+    for part in walk:
+        if (number := part - actions.choice_count) < 0:
+            options = walk.options(part)
+            walk.choices[:, part] = np.where(options, rng.random(options.shape), -1).argmax(1)
+            continue
+        low, high = walk.range(part).T
+        if actions.squashed[number]:
+            values = low + (high - low) * rng.random(walk.size)
+        elif actions.ranged[number]:
+            values = rng.uniform(-1, 1, walk.size)
+        else:
+            values = rng.standard_normal(walk.size)
+        walk.numbers[:, number] = np.clip(values, low, high)
+    return actions.decode(walk.choices, walk.numbers)
 
 
 def _controller_player(act: Callable[..., Any]) -> Player:
@@ -89,12 +97,18 @@ def _controller_player(act: Callable[..., Any]) -> Player:
 
     def play(stream: Stream, due: Decisions, rng: np.random.Generator) -> list[Any]:
         chosen = []
-        for index, flags in zip(due.seats, _legal_flags(stream, due), strict=True):
+        for row, index in enumerate(due.seats):
             seat = stream.seats[index]
-            known = {"obs": seat.obs, "info": seat.info, "env": seat.env, "mask": flags.copy()}
+            walk, _ = situation(stream, Decisions(*(x[row : row + 1] for x in due))).walk()
+            known = {
+                "obs": seat.obs,
+                "info": seat.info,
+                "env": seat.env,
+                "mask": walk.legal[0].copy(),
+            }
             action = act(*(known[name] for name in positional), **{k: known[k] for k in keywords})
             try:
-                _check_legal(stream.spec, action, flags)
+                _check_legal(walk, action)
             except MaskRLError as error:
                 raise error.at(seat.place) from None
             chosen.append(action)
@@ -128,13 +142,13 @@ def _wanted_arguments(act: Callable[..., Any]) -> tuple[list[str], list[str]]:
     return (["obs", "info"] if takes_any and not parameters else positional), keywords
 
 
-def _check_legal(spec: Spec, action: Any, flags: np.ndarray) -> None:
-    actions = spec.actions
-    choices, _ = actions.encode(action)
+def _check_legal(walk: Walk, action: Any) -> None:
+    actions = walk.actions
+    choices, numbers = actions.encode(action)
     if (choices < 0).any():
         raise SpaceError(f"the controller chose {action!r}, which is not in {actions.space}.")
-    for part in np.flatnonzero(~flags[actions.offsets[:-1] + choices]).tolist():
+    if (part := walk.follow(choices, numbers)) is not None:
         raise MaskError(
-            f"the controller chose {action!r}, but {spec.source.name} forbids that value of "
-            f"{actions.part_name(part)}. Give the controller a parameter named mask, and obey it."
+            f"the controller chose {action!r}, but that value of {actions.part_name(part)} is not "
+            "legal. Give the controller a parameter named mask, and obey it and the rules."
         )

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from maskrl.envs.stream import Decisions, Ending, Stream
-from maskrl.errors import Locate, NetworkError
-from maskrl.policy.engine import Drawn
+from maskrl.errors import Locate
+from maskrl.policy import acting
+from maskrl.policy.acting import Situation
+from maskrl.policy.engine import Drawn, States
 from maskrl.policy.legal import LegalSets
 from maskrl.policy.model import Model
 
@@ -31,6 +34,9 @@ class Rollout:
     """Decisions after which a trajectory stops without terminating: by truncation, or because the
     rollout is full. Their returns bootstrap from `cut_features`."""
     cut_features: np.ndarray
+    states: States
+    cut_states: States
+    """The memory before each decision, and after each that is in `cut_rows`."""
     episodes: list[Ending]
     empty_masks: int
 
@@ -38,20 +44,31 @@ class Rollout:
         return len(self.seats)
 
 
+def situation(stream: Stream, due: Decisions) -> Situation:
+    spec = stream.spec
+    observations = [stream.seats[seat].obs for seat in due.seats] if spec.narrowers else ()
+    return Situation(
+        spec, due.features, due.flags, observations, spec.mend_live, locator(stream, due)
+    )
+
+
 def decide(
     model: Model, stream: Stream, due: Decisions, legal: LegalSets, noise: np.ndarray | None
-) -> tuple[Drawn, int]:
-    """Check the decisions that are due, add their masks to `legal`, and pick their actions.
+) -> tuple[Drawn, States, int]:
+    """Pick the actions that are due, carrying each seat's memory along.
 
-    Also returns how many had an empty mask. Training and evaluation both act through this.
+    Also returns the memory before, and how many had an empty mask.
     """
-    locate = locator(stream, due)
-    inputs = model.normalizer.apply(due.features, locate)
-    empty = legal.admit(due.flags, stream.spec.mend_live, locate)
-    try:
-        return model.engine.choose(inputs, legal, noise), empty
-    except NetworkError as error:
-        raise error.at(locate(error.row)) from None
+    now = situation(stream, due)
+    if width := model.network.state_width:
+        memories = [stream.seats[seat].memory for seat in due.seats]
+        blank = np.zeros(width, np.float32)
+        now = now._replace(states=np.stack([blank if x is None else x for x in memories]))
+    drawn, empty = acting.choose(model, now, legal, noise)
+    if drawn.states is not None:
+        for seat, memory in zip(due.seats, drawn.states, strict=True):
+            stream.seats[seat].memory = memory
+    return drawn, now.states, empty
 
 
 def collect(
@@ -63,10 +80,11 @@ def collect(
 ) -> Rollout:
     """At least `size` decisions; more only when the last batch of them does not fit exactly."""
     actions, capacity = model.spec.actions, size + len(stream.seats) - 1
-    features = np.empty((capacity, model.spec.features.width), np.float32)
+    features = np.empty((capacity, model.spec.width), np.float32)
     legal, noise = LegalSets(actions, capacity), model.noise(rng, capacity)
     seats: list[np.ndarray] = []
     draws: list[Drawn] = []
+    memories: list[Any] = []
     rewards: list[float] = []
     episodes: list[Ending] = []
     empty_masks = 0
@@ -74,11 +92,12 @@ def collect(
     while (first := legal.rows) < size:
         due = stream.decisions()
         rows = slice(first, first + len(due.seats))
-        drawn, empty = decide(model, stream, due, legal, noise[rows])
+        drawn, memory, empty = decide(model, stream, due, legal, noise[rows])
         features[rows] = due.features
         paid, endings = stream.step(actions.decode(drawn.choices, drawn.numbers))
         seats.append(due.seats)
         draws.append(drawn)
+        memories.append(memory)
         rewards += paid
         empty_masks += empty
         for ending in endings:
@@ -97,7 +116,11 @@ def collect(
     for row, next_features in zip(last_rows[due.seats].tolist(), due.features, strict=True):
         if row >= 0 and not ended[row]:
             cuts[row] = next_features
-    choices, numbers, log_probs = map(np.concatenate, zip(*draws, strict=True))
+    cut_rows, states, cut_states = np.array(list(cuts), np.int64), None, None
+    *columns, after = zip(*draws, strict=True)
+    choices, numbers, log_probs = map(np.concatenate, columns)
+    if model.network.state_width:
+        states, cut_states = np.concatenate(memories), np.concatenate(after)[cut_rows]
     return Rollout(
         all_seats,
         features[: legal.rows],
@@ -107,8 +130,10 @@ def collect(
         log_probs,
         rewards=np.array(rewards),
         ended=ended,
-        cut_rows=np.array(list(cuts), np.int64),
+        cut_rows=cut_rows,
         cut_features=np.array(list(cuts.values()), np.float32).reshape(-1, features.shape[1]),
+        states=states,
+        cut_states=cut_states,
         episodes=episodes,
         empty_masks=empty_masks,
     )

@@ -1,5 +1,6 @@
 """Finds the mask in an environment that has just been reset, or says why it cannot be sure."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,9 +13,11 @@ from gymnasium import Space
 from maskrl.errors import MaskError, MaskRLError
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.arguments import accepts
+from maskrl.spec.joint_masks import UnexpectedTable
 from maskrl.spec.mask_forms import BinaryMask, MaskForms
 from maskrl.spec.mask_source import STANDARD_NAMES, MaskArgument, MaskSource
 from maskrl.spec.spaces import Keys, children, numeric, pick
+from maskrl.spec.spec import Spec
 
 _HINT = re.compile("mask|legal|valid|avail|allow|feasible|possible|permit|admissible", re.I)
 _STRONG_HINT = re.compile("mask|legal|valid", re.I)
@@ -77,12 +80,31 @@ def check_reachable(source: MaskSource, look: FirstLook) -> None:
         )
 
 
-def announce(source: MaskSource, actions: ActionSpec) -> str:
+def announce(spec: Spec) -> str:
     """One line on what detection found."""
+    source, actions = spec.source, spec.actions
     if source.masked:
-        return f"maskrl: found the action mask in {source.name}."
+        joint = [" x ".join(map(actions.part_name, parts)) for parts in spec.structure.tables]
+        over = f", joint over {' and '.join(joint)}" * bool(joint)
+        return f"maskrl: found the action mask in {source.name}{over}."
+    if spec.structure.rules:
+        return "maskrl: no action mask found; the rules alone say what is legal."
     advice = ' If there is one, name it with mask=, such as mask="tail".' * bool(actions.width)
     return f"maskrl: no action mask found; training plain PPO, unmasked.{advice}"
+
+
+def with_joint_masks(spec: Spec, look: FirstLook, trained: bool) -> Spec:
+    """The spec with room for each joint mask that the first decision shows."""
+    source = spec.source
+    from_env = look.attribute(str(source.keys[0])) if source.place == "env" else None
+    (features,), (flags,) = spec.rows(1)
+    try:
+        spec.read(look.obs, look.info, features, flags, from_env)
+    except UnexpectedTable as table:
+        return with_joint_masks(spec.with_table(table.parts, trained), look, trained)
+    except MaskRLError:
+        pass  # The stream is about to meet the same fault, and knows where it is.
+    return spec
 
 
 def masks_differ(sources: list[MaskSource]) -> MaskError:
@@ -189,7 +211,8 @@ class _Detector:
     def _is_mask_sized(self, value: Any) -> bool:
         """True also of a mask in a form that is refused, so that its user hears of it."""
         array = numeric(value)
-        sizes = (self._actions.width, self._actions.choice_count)
+        actions = self._actions
+        sizes = actions.width, actions.choice_count, math.prod(actions.sizes.tolist())
         return array is not None and array.ndim > 0 and array.size in sizes and array.size > 1
 
     def _flags(self, value: Any, listed: bool) -> np.ndarray | None:
@@ -197,6 +220,8 @@ class _Detector:
         flags = np.empty(self._actions.width, np.float32)
         try:
             self._forms.write(value, flags, "", listed)
+        except UnexpectedTable:
+            flags = np.asarray(value) if numeric(value) is not None and not listed else flags
         except MaskRLError:
             return None
         return flags if np.isin(flags, (0, 1)).all() else None

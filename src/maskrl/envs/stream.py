@@ -38,9 +38,12 @@ class Seat:
     obs: Any = None
     info: Any = None
     notes: dict[str, Any] = field(default_factory=dict)
+    memory: np.ndarray | None = None
+    """What a recurrent policy remembers of this episode."""
 
     def begin(self, seed: int | None) -> None:
         self.seed, self.length, self.total_reward, self.notes = seed, 0, 0.0, {}
+        self.memory = None
 
     @property
     def place(self) -> str:
@@ -181,7 +184,7 @@ class Stream(ABC):
             (final,), (flags,) = self.spec.rows(1)
             place = seat.place
             try:
-                if self.spec.mask_as_input:
+                if self.spec.features_need_mask:
                     if from_env is None:
                         from_env = self._from_env(seat, self.spec.source)
                     self.spec.read(obs, info, final, flags, from_env)

@@ -191,7 +191,7 @@ class VectorStream(Stream):
         if self._wants_steps:
             self._tell_step(ahead, action, reward, obs, info)
         metrics = self._tell_end(ahead, obs, info, terminated, truncated)
-        needs_mask = self.spec.mask_as_input and not terminated
+        needs_mask = self.spec.features_need_mask and not terminated
         mask = copy.deepcopy(self._from_env(ahead, self.spec.source)) if needs_mask else None
         self._attributes.clear()
         self._before_reset[seat.index] = metrics, mask

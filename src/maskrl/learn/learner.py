@@ -1,8 +1,8 @@
 """One PPO update: a rollout in, better weights out."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import cast
+import sys
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -10,15 +10,19 @@ import torch
 from maskrl.collect.rollout import Rollout
 from maskrl.errors import NetworkError
 from maskrl.learn.advantages import ReturnScale, generalized_advantages
+from maskrl.learn.batches import Batches
 from maskrl.learn.losses import REPORTED, Coefficients, Targets, ppo_gradients, ppo_loss
 from maskrl.learn.optimizer import Adam
 from maskrl.learn.settings import PPOSettings
+from maskrl.policy.decoder import item_width_for
 from maskrl.policy.diagnose import non_finite_gradient
-from maskrl.policy.engine import Batch, ReferenceEngine
+from maskrl.policy.engine import Batch, States
 from maskrl.policy.fast_engine import FastEngine
 from maskrl.policy.model import Arrays, Model, under
 from maskrl.report.metrics import Row
 
+_MOST_LOGITS = 2**22
+"""In one pass of the PyTorch path, which keeps about a dozen tensors of that size."""
 _KL = REPORTED.index("kl")
 _KL_MARGIN = 1.5
 """As in Stable-Baselines3, so that a `target_kl` tuned there means the same here."""
@@ -27,7 +31,13 @@ _KL_MARGIN = 1.5
 class Learner:
     def __init__(self, model: Model, settings: PPOSettings) -> None:
         self._model, self._settings = model, settings
-        self._adam = Adam(model.network, isinstance(model.engine, FastEngine))
+        self._adam = Adam(model.network, model.fast)
+        spec = model.spec
+        per_row = (spec.actions.width + 1) * (
+            item_width_for(model.architecture.decoder_size) if spec.candidates else 1
+        )
+        is_dense = not isinstance(model.engine, FastEngine)
+        self._most_rows = max(_MOST_LOGITS // per_row, 1) if is_dense else sys.maxsize
         self.return_scale = ReturnScale()
 
     def update(self, rollout: Rollout, steps: int, rng: np.random.Generator) -> Row:
@@ -40,17 +50,17 @@ class Learner:
             if is_first:
                 model.normalizer.update(rollout.features)
             inputs = model.normalizer.apply(rollout.features)
-            batch = Batch(
-                inputs, rollout.legal, np.arange(len(rollout)), rollout.choices, rollout.numbers
-            )
-            log_probs = self._rescored(batch) if is_first else rollout.log_probs
+            batches = Batches(rollout, inputs, settings.minibatch_size, settings.memory_steps)
+            log_probs = self._rescored(batches, len(rollout)) if is_first else rollout.log_probs
             targets = self._targets(rollout, inputs, log_probs)
             scheduled = settings.scheduled(steps)
-            metrics = self._optimise(batch, np.stack(targets, 1, dtype=np.float32), scheduled, rng)
+            metrics = self._optimise(
+                batches, np.stack(targets, 1, dtype=np.float32), scheduled, rng
+            )
             if not is_first:
                 model.normalizer.update(rollout.features)
             # The last step has not been tried yet. Weights that fail must not reach a checkpoint.
-            self._check_weights(_take(batch, batch.rows[:1]))
+            self._check_weights(batches.take(np.arange(1)))
         if (variance := float(targets.returns.var())) > 1e-12:
             metrics["explained_variance"] = (
                 1 - float((targets.returns - targets.values).var()) / variance
@@ -70,8 +80,8 @@ class Learner:
         if settings.normalize_reward:
             self.return_scale.update(rollout, settings.gamma)
             model.value_scale = self.return_scale.value
-        values = self._values(inputs)
-        cut_values = self._values(model.normalizer.apply(rollout.cut_features))
+        values = self._values(inputs, rollout.states)
+        cut_values = self._values(model.normalizer.apply(rollout.cut_features), rollout.cut_states)
         rewards = rollout.rewards / model.value_scale
         advantages = generalized_advantages(
             rollout, rewards, values, cut_values, settings.gamma, settings.gae_lambda
@@ -82,7 +92,7 @@ class Learner:
         return Targets(log_probs, values, advantages, returns)
 
     def _optimise(
-        self, batch: Batch, targets: np.ndarray, scheduled: Row, rng: np.random.Generator
+        self, batches: Batches, targets: np.ndarray, scheduled: Row, rng: np.random.Generator
     ) -> Row:
         settings, network = self._settings, self._model.network
         coefficients = Coefficients(
@@ -96,9 +106,8 @@ class Learner:
         reports: list[np.ndarray] = []
         norms: list[float] = []
         network.gradients.zero_()
-        for rows in self._minibatches(len(targets), rng):
-            minibatch = _take(batch, rows)
-            reports.append(self.backpropagate(minibatch, targets.take(rows, 0), coefficients))
+        for minibatch in (x for _ in range(settings.epochs) for x in batches.epoch(rng)):
+            reports.append(self._accumulate(batches, minibatch, targets, coefficients))
             if reports[-1][_KL] > kl_limit and norms:
                 break
             norms.append(self._adam.step(scheduled["lr"], settings.max_grad_norm))
@@ -107,8 +116,10 @@ class Learner:
         metrics = dict(zip(REPORTED, np.mean(reports, 0).tolist(), strict=True))
         return metrics | {"gradient_norm": float(np.mean(norms)), "minibatches": len(norms)}
 
-    def backpropagate(self, batch: Batch, targets: np.ndarray, c: Coefficients) -> np.ndarray:
-        """Fill in the gradients of the loss on one minibatch. Returns what it reports."""
+    def backpropagate(
+        self, batch: Batch, targets: np.ndarray, c: Coefficients, share: float = 1.0
+    ) -> np.ndarray:
+        """Fill in the loss's gradients for this share of a minibatch. Returns its report."""
         engine = self._model.engine
         if isinstance(engine, FastEngine):
             log_probs, entropies, values, backward = engine.score(batch)
@@ -116,35 +127,41 @@ class Learner:
             ppo_gradients(log_probs, entropies, values, targets, np.array(c), reported)
             backward(log_probs, entropies, values)
             return reported
-        reference = cast(ReferenceEngine, engine)
+        reference = self._model.reference
         with torch.enable_grad():
             loss, means = ppo_loss(
                 *reference.score(batch), Targets(*reference.tensor(targets).T), c
             )
-            loss.backward()
+            (share * loss).backward()
         return means.cpu().numpy()
 
-    def _minibatches(self, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
-        """Of nearly equal sizes, so that a few left-over rows do not get a step of their own."""
-        for _ in range(self._settings.epochs):
-            yield from np.array_split(
-                rng.permutation(size), -(-size // self._settings.minibatch_size)
+    def _accumulate(
+        self, batches: Batches, batch: Batch, targets: np.ndarray, c: Coefficients
+    ) -> np.ndarray:
+        """`backpropagate`, in pieces if a whole minibatch's logits would fill the memory."""
+        pieces = batches.pieces(batch, self._most_rows)
+        shares = [len(piece.rows) / len(batch.rows) for piece in pieces]
+        reports = [
+            self.backpropagate(piece, targets.take(piece.rows, 0), c, share)
+            for piece, share in zip(pieces, shares, strict=True)
+        ]
+        return reports[0] if len(pieces) == 1 else np.average(reports, 0, shares)
+
+    def _values(self, inputs: np.ndarray, states: States) -> np.ndarray:
+        """A few rows at a time, so that memory does not grow with the rollout."""
+        values, step = np.empty(len(inputs), np.float32), max(self._settings.minibatch_size, 256)
+        for rows in (slice(start, start + step) for start in range(0, len(inputs), step)):
+            values[rows] = self._model.engine.values(
+                inputs[rows], None if states is None else states[rows]
             )
-
-    def _chunks(self, size: int) -> list[slice]:
-        """For passes without gradients, whose memory should not grow with the rollout."""
-        step = max(self._settings.minibatch_size, 256)
-        return [slice(start, start + step) for start in range(0, size, step)]
-
-    def _values(self, inputs: np.ndarray) -> np.ndarray:
-        values = np.empty(len(inputs), np.float32)
-        for rows in self._chunks(len(inputs)):
-            values[rows] = self._model.engine.values(inputs[rows])
         return values
 
-    def _rescored(self, batch: Batch) -> np.ndarray:
-        parts = (_take(batch, batch.rows[rows]) for rows in self._chunks(len(batch.rows)))
-        return np.concatenate([self._model.engine.log_probs(part) for part in parts])
+    def _rescored(self, batches: Batches, size: int) -> np.ndarray:
+        log_probs = np.empty(size, np.float32)
+        for batch in batches.epoch(np.random.default_rng(0)):
+            for piece in batches.pieces(batch, self._most_rows):
+                log_probs[piece.rows] = self._model.engine.log_probs(piece)
+        return log_probs
 
     def _check_weights(self, sample: Batch) -> None:
         network, engine = self._model.network, self._model.engine
@@ -168,8 +185,3 @@ class Learner:
             adam.steps, model.value_scale, scale.count, scale.mean_square = numbers
 
         return undo
-
-
-def _take(batch: Batch, rows: np.ndarray) -> Batch:
-    inputs, legal, _, choices, numbers = batch
-    return Batch(inputs.take(rows, 0), legal, rows, choices.take(rows, 0), numbers.take(rows, 0))

@@ -21,6 +21,7 @@ from maskrl.report.metrics import Row, mean_by_name
 from maskrl.report.progress import Display, display_for
 from maskrl.spec.arguments import whole_number
 from maskrl.spec.mask_source import MaskArgument
+from maskrl.spec.rules import RuleArgument
 
 
 class PPO:
@@ -34,6 +35,8 @@ class PPO:
         mask: Where the mask is: `"obs.KEY"`, `"info.KEY"`, `"env.NAME"`, any of these after
             `"list:"`, `"tail"`, `"none"` or a function `(obs, info) -> mask`. Left out, it is
             detected.
+        rule: What is legal for each part given those before it: a function
+            `(obs, chosen) -> mask or None`, one of `maskrl.rules`, or a list of these.
         encoder: A `torch.nn.Module` or a factory of one, from batched observations without their
             mask to `(batch, d)`.
         device: Where the networks run.
@@ -53,6 +56,7 @@ class PPO:
         env_config: Mapping[str, Any] | None = None,
         eval_env: Any = None,
         mask: MaskArgument = None,
+        rule: RuleArgument = None,
         encoder: EncoderArgument = None,
         device: str | torch.device = "cpu",
         seed: int | None = None,
@@ -61,7 +65,7 @@ class PPO:
         progress: bool = True,
         **settings: Any,
     ) -> None:
-        arguments = Arguments(env, env_config, eval_env, mask, encoder, device, callbacks)
+        arguments = Arguments(env, env_config, eval_env, mask, rule, encoder, device, callbacks)
         folder = None if out is None else Path(out)
         self._begin(Run.start(arguments, settings, seed, folder), progress)
 
@@ -74,6 +78,7 @@ class PPO:
         env_config: Mapping[str, Any] | None = None,
         eval_env: Any = None,
         mask: MaskArgument = None,
+        rule: RuleArgument = None,
         encoder: EncoderArgument = None,
         device: str | torch.device = "cpu",
         out: str | os.PathLike[str] | None = None,
@@ -84,11 +89,11 @@ class PPO:
         """Continue the run in `path` with its weights, optimiser, statistics and step count.
 
         A registered id is reopened by itself. Code is not stored, so any other environment, an
-        encoder, a mask function and callbacks are passed again. `settings` replace the run's,
-        except those that shape the networks. With `out`, the run goes on in that folder and
-        `path` stays as it is.
+        encoder, mask and rule functions and callbacks are passed again. `settings` replace the
+        run's, except those that shape the networks. With `out`, the run goes on in that folder
+        and `path` stays as it is.
         """
-        arguments = Arguments(env, env_config, eval_env, mask, encoder, device, callbacks)
+        arguments = Arguments(env, env_config, eval_env, mask, rule, encoder, device, callbacks)
         folder = None if out is None else Path(out)
         trainer = cls.__new__(cls)
         trainer._begin(Run.resume(Path(path), arguments, settings, folder), progress)

@@ -2,11 +2,11 @@
 
 import math
 import secrets
-import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,32 +16,33 @@ import torch
 from maskrl.collect.callbacks import Callbacks, CallbacksArgument
 from maskrl.collect.collector import Collector
 from maskrl.collect.players import policy_spec
-from maskrl.envs.detection import FirstLook, announce, find_mask
+from maskrl.envs.detection import FirstLook
 from maskrl.envs.opening import Opened, open_envs, takes_config
 from maskrl.envs.record import Config, record_env, reopen
 from maskrl.errors import SettingsError
 from maskrl.learn.best import BestKeeper
+from maskrl.learn.building import new_model, new_spec
 from maskrl.learn.learner import Learner
 from maskrl.learn.run_folder import BEST, RunFolder
 from maskrl.learn.settings import PPOSettings
 from maskrl.policy import store
 from maskrl.policy.encoders import EncoderArgument
 from maskrl.policy.model import Model, under
-from maskrl.policy.network import Architecture
 from maskrl.policy.policy import Policy
 from maskrl.report.metrics import Row
 from maskrl.spec.arguments import whole_number
 from maskrl.spec.mask_source import MaskArgument
+from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spaces import plain
 from maskrl.spec.spec import Spec
 
 DEFAULT_ENVS = 16
 DEFAULT_ROLLOUT = 2048
-DEFAULT_HIDDEN = (64, 64)
 
 _FIXED_AT_START = (
     *("hidden", "activation", "share_encoder", "mask_as_input", "normalize_obs", "log_std"),
-    *("binary_mask", "normalize_reward"),
+    *("binary_mask", "normalize_reward", "autoregressive", "order", "joint_mask"),
+    *("candidates", "candidates_part", "memory", "memory_size", "decoder_size"),
 )
 
 
@@ -53,6 +54,7 @@ class Arguments:
     env_config: Config
     eval_env: Any
     mask: MaskArgument
+    rule: RuleArgument
     encoder: EncoderArgument
     device: str | torch.device
     callbacks: CallbacksArgument
@@ -109,36 +111,8 @@ class Run:
         settings = PPOSettings.of(values)
         own_seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, 0)
 
-        def make_spec(look: FirstLook) -> Spec:
-            spec = Spec(
-                look.observation_space,
-                look.action_space,
-                find_mask(arguments.mask, look, settings.binary_mask),
-                binary_mask=settings.binary_mask,
-                mask_as_input=settings.mask_as_input,
-                on_empty_mask=settings.on_empty_mask,
-            )
-            if arguments.mask is None:
-                print(announce(spec.source, spec.actions), file=sys.stderr)
-            return spec
-
-        def make_model(spec: Spec) -> Model:
-            hidden = settings.hidden
-            if hidden is None:
-                is_whole_network = arguments.encoder is not None and not spec.mask_as_input
-                hidden = () if is_whole_network else DEFAULT_HIDDEN
-            return Model(
-                spec,
-                Architecture(
-                    hidden, settings.activation, settings.share_encoder, settings.normalize_obs
-                ),
-                arguments.encoder,
-                device=arguments.device,
-                fast=settings.fast,
-                seed=own_seed % 2**63,
-                log_std=settings.log_std,
-            )
-
+        make_spec = partial(new_spec, settings, arguments.mask, arguments.rule)
+        make_model = partial(new_model, settings, arguments.encoder, arguments.device, own_seed)
         folder = None if out is None else RunFolder(out, settings.overwrite)
         return cls(arguments, settings, own_seed, Counts(), folder, make_spec, make_model)
 
@@ -160,6 +134,7 @@ class Run:
                 saved["policy"],
                 under("policy", arrays),
                 arguments.encoder,
+                arguments.rule,
                 device=arguments.device,
                 fast=settings.fast,
             )

@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any, Literal, get_args, get_origin
 
 from maskrl.errors import SettingsError
-from maskrl.spec.arguments import is_number, whole_number
+from maskrl.spec.arguments import as_order, is_number, whole_number
 
 _LIMITS = {
     "at_least": (operator.ge, "at least"),
@@ -37,6 +37,23 @@ class PPOSettings:
     binary_mask: Literal["pairs", "gymnasium", "may_be_on"] = _setting(
         "pairs", "How a mask for a MultiBinary action is written."
     )
+
+    # Structured actions and memory
+    autoregressive: bool | None = _setting(
+        None, "Condition each part on those before it. Default: if there is a rule or joint mask."
+    )
+    decoder_size: int = _setting(
+        128, "Width of the head for dependent parts and candidates.", at_least=1
+    )
+    order: Any = _setting(None, "The order in which parts are picked. Default: the space's.")
+    joint_mask: bool | None = _setting(
+        None, "Whether a 2 x 2 mask is a table of legal pairs, or a row for each part."
+    )
+    candidates: str | None = _setting(None, 'The features of candidates, such as "obs.jobs".')
+    candidates_part: Any = _setting(None, "The part that picks a candidate, if several could.")
+    memory: Literal["lstm"] | None = _setting(None, "Remember earlier steps of the episode.")
+    memory_size: int = _setting(64, "The LSTM's width.", at_least=1)
+    memory_steps: int = _setting(32, "The most steps that a gradient goes back.", at_least=1)
 
     # Networks
     hidden: tuple[int, ...] | None = _setting(
@@ -107,6 +124,7 @@ class PPOSettings:
     def __post_init__(self) -> None:
         for setting in fields(self):
             object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
+        object.__setattr__(self, "order", as_order(self.order))
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "PPOSettings":
@@ -138,6 +156,7 @@ ARGUMENTS = [
     "env_config",
     "eval_env",
     "mask",
+    "rule",
     "encoder",
     "device",
     "seed",

@@ -3,70 +3,130 @@
 import math
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from maskrl.spec.actions import ActionSpec
 
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
+_EDGE = 1e-6
+"""A squashed number on its bound is scored this share of the range inside it."""
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(32)
 
 
-class Distribution:
-    """A categorical over the legal options of each choice, and a Gaussian for each number.
+class Choices:
+    """Categoricals of one size over their legal options, from tensors of (rows, choices, size).
 
     An illegal option is left out of the softmax: its probability and its gradient are exactly 0,
     whatever its logit.
     """
 
+    def __init__(self, logits: Tensor, legal: Tensor) -> None:
+        self.log_probs = logits.masked_fill(~legal, -math.inf).log_softmax(2)
+
+    def log_prob(self, choices: Tensor) -> Tensor:
+        return self.log_probs.gather(2, choices[..., None]).sum((1, 2))
+
+    def entropy(self) -> Tensor:
+        # 0 log 0 is 0. The fill comes before the product, or the gradient would be NaN.
+        finite = self.log_probs.masked_fill(self.log_probs == -math.inf, 0)
+        return -(self.log_probs.exp() * finite).sum((1, 2))
+
+    def pick(self, uniforms: Tensor | None) -> Tensor:
+        """The likeliest options, or with a uniform for each choice a draw."""
+        likeliest = self.log_probs.argmax(2)
+        if uniforms is None:
+            return likeliest
+        probs = self.log_probs.exp()
+        passed = (probs.cumsum(2) > uniforms[..., None]) & (probs > 0)
+        # Rounding can leave the sum just under the draw; the likeliest option takes that gap.
+        return torch.where(passed.any(2), passed.byte().argmax(2), likeliest)
+
+
+class Numbers:
+    """A Gaussian z for each number, with `bounds` of shape (rows, numbers, 2).
+
+    Between infinite bounds the number is z. Between finite ones it is low + width (1 + tanh z) / 2,
+    whose support is the interval. Between equal ones it is fixed, and counts for nothing.
+    """
+
+    def __init__(self, means: Tensor, log_std: Tensor, bounds: Tensor) -> None:
+        self._means, self._log_std = means, log_std
+        self._low, self._high = bounds.unbind(2)
+        self._free = self._low != self._high
+        self._squashed = self._free & self._low.isfinite()
+        self._width = torch.where(self._squashed, self._high - self._low, 1)
+
+    def log_prob(self, numbers: Tensor) -> Tensor:
+        share = ((numbers - self._low) / self._width).clamp(_EDGE, 1 - _EDGE)
+        z = torch.where(self._squashed, share.logit() / 2, numbers)
+        deviations = (z - self._means) * torch.exp(-self._log_std)
+        log_density = -0.5 * deviations**2 - self._log_std - HALF_LOG_TAU
+        return self._total(log_density, -self._log_slope(z))
+
+    def entropy(self) -> Tensor:
+        """The Gaussian's, plus the mean log-slope of the squashing by Gauss-Hermite quadrature."""
+        nodes, weights = (self._means.new_tensor(x)[:, None, None] for x in (_NODES, _WEIGHTS))
+        slopes = self._log_slope(self._means + nodes * self._log_std.exp())
+        gaussian = self._log_std + 0.5 + HALF_LOG_TAU
+        return self._total(gaussian, (weights * slopes).sum(0) / weights.sum())
+
+    def pick(self, normals: Tensor | None) -> Tensor:
+        """The medians, or with a standard normal for each number a draw."""
+        z = self._means if normals is None else self._means + normals * self._log_std.exp()
+        inside = self._low + self._width * torch.sigmoid(2 * z)
+        return torch.where(self._squashed, inside, z).clamp(self._low, self._high)
+
+    def _log_slope(self, z: Tensor) -> Tensor:
+        return (
+            (2 * self._width).log() + functional.logsigmoid(2 * z) + functional.logsigmoid(-2 * z)
+        )
+
+    def _total(self, gaussian: Tensor, correction: Tensor) -> Tensor:
+        corrected = gaussian + torch.where(self._squashed, correction, 0)
+        return torch.where(self._free, corrected, 0).sum(1)
+
+
+class Distribution:
+    """The product of all parts. Where parts depend on each other, `outputs`, `legal` and `bounds`
+    are those along one action, and the entropy is the sum of the conditional entropies there."""
+
     def __init__(
-        self, actions: ActionSpec, outputs: Tensor, legal: Tensor, log_std: Tensor
+        self, actions: ActionSpec, outputs: Tensor, legal: Tensor, log_std: Tensor, bounds: Tensor
     ) -> None:
         """`outputs` is (rows, options + numbers) and `legal` is boolean, (rows, options)."""
-        self._means, self._log_std = outputs[:, actions.width :], log_std
-        logits = outputs[:, : actions.width].masked_fill(~legal, -math.inf)
-        # Neighbouring choices of one size share a tensor of shape (rows, choices, size).
-        self._groups: list[tuple[slice, Tensor]] = []
+        self._none, self._choice_count = outputs[:, :0], actions.choice_count
+        self._numbers = None
+        if actions.number_count:
+            self._numbers = Numbers(outputs[:, actions.width :], log_std, bounds)
+        self._groups: list[tuple[slice, Choices]] = []
         first = 0
         for size, run in groupby(actions.sizes.tolist()):
             end = first + len(list(run))
-            group = logits[:, actions.offsets[first] : actions.offsets[end]]
-            self._groups.append((slice(first, end), group.unflatten(1, (-1, size)).log_softmax(2)))
+            columns = slice(actions.offsets[first], actions.offsets[end])
+            group = Choices(*(x[:, columns].unflatten(1, (-1, size)) for x in (outputs, legal)))
+            self._groups.append((slice(first, end), group))
             first = end
 
     def log_prob(self, choices: Tensor, numbers: Tensor) -> Tensor:
-        deviations = (numbers - self._means) * torch.exp(-self._log_std)
-        total = (-0.5 * deviations**2 - self._log_std - HALF_LOG_TAU).sum(1)
-        for parts, log_probs in self._groups:
-            total = total + log_probs.gather(2, choices[:, parts, None]).sum((1, 2))
-        return total
+        terms = [group.log_prob(choices[:, parts]) for parts, group in self._groups]
+        return torch.stack(
+            terms + ([self._numbers.log_prob(numbers)] if self._numbers else [])
+        ).sum(0)
 
     def entropy(self) -> Tensor:
-        total = (self._log_std + 0.5 + HALF_LOG_TAU).sum().expand(len(self._means))
-        for _, log_probs in self._groups:
-            # 0 log 0 is 0. The fill comes before the product, or the gradient would be NaN.
-            finite = log_probs.masked_fill(log_probs == -math.inf, 0)
-            total = total - (log_probs.exp() * finite).sum((1, 2))
-        return total
+        terms = [group.entropy() for _, group in self._groups]
+        return torch.stack(terms + ([self._numbers.entropy()] if self._numbers else [])).sum(0)
 
     def probs(self) -> Tensor:
         """(rows, options)."""
-        groups = [log_probs.exp().flatten(1) for _, log_probs in self._groups]
-        return torch.cat([self._means[:, :0], *groups], 1)
+        return torch.cat([self._none, *(x.log_probs.exp().flatten(1) for _, x in self._groups)], 1)
 
-    def mode(self) -> tuple[Tensor, Tensor]:
-        groups = [log_probs.argmax(2) for _, log_probs in self._groups]
-        return self._joined(groups), self._means
-
-    def sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def pick(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
         """`noise` has a uniform for each choice, then a standard normal for each number."""
-        groups = []
-        for parts, log_probs in self._groups:
-            probs = log_probs.exp()
-            passed = (probs.cumsum(2) > noise[:, parts, None]) & (probs > 0)
-            # Rounding can leave the sum just under the draw; the likeliest option takes that gap.
-            groups.append(torch.where(passed.any(2), passed.byte().argmax(2), probs.argmax(2)))
-        choices = self._joined(groups)
-        return choices, self._means + noise[:, choices.shape[1] :] * self._log_std.exp()
-
-    def _joined(self, groups: list[Tensor]) -> Tensor:
-        return torch.cat([self._means[:, :0].long(), *groups], 1)
+        choices = [x.pick(None if noise is None else noise[:, parts]) for parts, x in self._groups]
+        normals = None if noise is None else noise[:, self._choice_count :]
+        numbers = self._numbers.pick(normals) if self._numbers else self._none
+        return torch.cat([self._none.long(), *choices], 1), numbers

@@ -1,22 +1,29 @@
 """What acting and learning ask of a network, and the plain PyTorch way to answer."""
 
+from collections.abc import Generator
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from maskrl.policy.decoder import Decoder
 from maskrl.policy.diagnose import non_finite_output
-from maskrl.policy.distribution import Distribution
+from maskrl.policy.distribution import Choices, Distribution, Numbers
 from maskrl.policy.legal import LegalSets
-from maskrl.policy.network import Network
-from maskrl.spec.actions import ActionSpec
+from maskrl.policy.network import Network, Reading
+from maskrl.spec.walk import Walk
+
+States = np.ndarray | None
+"""A recurrent policy's memory before each row. None for the start of an episode."""
 
 
 class Drawn(NamedTuple):
     choices: np.ndarray
     numbers: np.ndarray
     log_probs: np.ndarray
+    states: States = None
+    """The memory after these decisions."""
 
 
 class Batch(NamedTuple):
@@ -27,12 +34,17 @@ class Batch(NamedTuple):
     rows: np.ndarray
     choices: np.ndarray
     numbers: np.ndarray
+    states: States = None
+    lengths: np.ndarray | None = None
+    """If given, the rows are runs of consecutive decisions with these lengths."""
 
 
 class Engine(Protocol):
     """Arrays in, arrays out. Each method raises if the network's output is not finite."""
 
-    def choose(self, inputs: np.ndarray, legal: LegalSets, noise: np.ndarray | None) -> Drawn:
+    def choose(
+        self, inputs: np.ndarray, legal: LegalSets, noise: np.ndarray | None, states: States = None
+    ) -> Drawn:
         """An action for each of the last rows of `legal`; the likeliest if there is no noise."""
 
     def log_probs(self, batch: Batch) -> np.ndarray: ...
@@ -40,59 +52,139 @@ class Engine(Protocol):
     def probs(self, inputs: np.ndarray, legal: LegalSets) -> np.ndarray:
         """The probability of every option, for all rows of `legal`."""
 
-    def values(self, inputs: np.ndarray) -> np.ndarray: ...
+    def values(self, inputs: np.ndarray, states: States = None) -> np.ndarray: ...
 
 
 class ReferenceEngine:
-    """Runs on any device, and defines what the fast engine must compute."""
+    """Runs every network on any device, and defines what the fast engine must compute."""
 
-    def __init__(self, network: Network, actions: ActionSpec) -> None:
-        self._network, self._actions = network, actions
+    def __init__(self, network: Network) -> None:
+        self._network = network
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._network.log_std.device)
 
     def score(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """(log-probabilities, entropies, values), under autograd."""
-        outputs, values = self._network(self.tensor(batch.inputs))
+        actor, critic = self._read(batch.inputs, batch.states, batch.lengths, with_critic=True)
+        action = self.tensor(batch.choices), self.tensor(batch.numbers)
+        outputs = self._network.outputs(actor, *action)
         distribution = self._distribution(outputs, batch.inputs, batch.legal, batch.rows)
-        log_probs = distribution.log_prob(self.tensor(batch.choices), self.tensor(batch.numbers))
-        return log_probs, distribution.entropy(), values
+        values = self._network.value(critic.hidden).squeeze(1)
+        return distribution.log_prob(*action), distribution.entropy(), values
 
     @torch.no_grad()
-    def choose(self, inputs: np.ndarray, legal: LegalSets, noise: np.ndarray | None) -> Drawn:
-        distribution = self._act(inputs, legal, np.arange(legal.rows - len(inputs), legal.rows))
-        action = distribution.mode() if noise is None else distribution.sample(self.tensor(noise))
-        drawn = Drawn(*(x.cpu().numpy() for x in (*action, distribution.log_prob(*action))))
-        if not np.isfinite(drawn.numbers).all():
-            raise non_finite_output(self._network, inputs)
-        return drawn
+    def choose(
+        self, inputs: np.ndarray, legal: LegalSets, noise: np.ndarray | None, states: States = None
+    ) -> Drawn:
+        readings = self._read(inputs, states)
+        rows = np.arange(legal.rows - len(inputs), legal.rows)
+        distribution = self._distribution(
+            self._network.head(readings[0].hidden), inputs, legal, rows
+        )
+        action = distribution.pick(self._optional(noise))
+        return self._drawn(action, distribution, inputs, readings)
+
+    @torch.no_grad()
+    def choose_in_turn(
+        self,
+        inputs: np.ndarray,
+        walk: Walk,
+        legal: LegalSets,
+        noise: np.ndarray | None,
+        states: States,
+    ) -> Drawn:
+        """Pick each part under what the walk allows by then, and add that to `legal`."""
+        readings, draws = self._read(inputs, states), self._optional(noise)
+        source, picked, outputs = self._in_turn(readings[0], walk), None, {}
+        for part in walk:
+            outputs[part] = output = next(source) if picked is None else source.send(picked)
+            if not output.isfinite().all():
+                raise non_finite_output(self._network, inputs)
+            draw, number = (
+                None if draws is None else draws[:, part, None],
+                part - walk.actions.choice_count,
+            )
+            if number < 0:
+                picked = Choices(output[:, None], self.tensor(walk.options(part))[:, None]).pick(
+                    draw
+                )[:, 0]
+                walk.choices[:, part] = picked.cpu().numpy()
+            else:
+                bounds = self.tensor(walk.range(part))[:, None]
+                picked = Numbers(output, self._network.log_std[number], bounds).pick(draw)[:, 0]
+                walk.numbers[:, number] = picked.cpu().numpy()
+        legal.add(walk)
+        distribution = Distribution(
+            walk.actions,
+            torch.cat([outputs[part] for part in sorted(outputs)], 1),
+            self.tensor(walk.legal),
+            self._network.log_std,
+            self.tensor(walk.bounds),
+        )
+        action = self.tensor(walk.choices), self.tensor(walk.numbers)
+        return self._drawn(action, distribution, inputs, readings)
 
     @torch.no_grad()
     def log_probs(self, batch: Batch) -> np.ndarray:
-        distribution = self._act(batch.inputs, batch.legal, batch.rows)
-        action = self.tensor(batch.choices), self.tensor(batch.numbers)
-        return distribution.log_prob(*action).cpu().numpy()
+        return self.score(batch)[0].cpu().numpy()
 
     @torch.no_grad()
     def probs(self, inputs: np.ndarray, legal: LegalSets) -> np.ndarray:
-        return self._act(inputs, legal, np.arange(legal.rows)).probs().cpu().numpy()
+        outputs = self._network.outputs(self._read(inputs, None)[0])
+        return (
+            self._distribution(outputs, inputs, legal, np.arange(legal.rows)).probs().cpu().numpy()
+        )
 
     @torch.no_grad()
-    def values(self, inputs: np.ndarray) -> np.ndarray:
-        values = self._network.values(self.tensor(inputs)).cpu().numpy()
+    def values(self, inputs: np.ndarray, states: States = None) -> np.ndarray:
+        critic = self._read(inputs, states, with_critic=True)[1]
+        values = self._network.value(critic.hidden).squeeze(1).cpu().numpy()
         if not np.isfinite(values).all():
             raise non_finite_output(self._network, inputs)
         return values
 
-    def _act(self, inputs: np.ndarray, legal: LegalSets, rows: np.ndarray) -> Distribution:
-        outputs = self._network.head(self._network.actor(self.tensor(inputs)))
-        return self._distribution(outputs, inputs, legal, rows)
+    def _optional(self, array: np.ndarray | None) -> Tensor | None:
+        return None if array is None else self.tensor(array)
+
+    def _read(
+        self,
+        inputs: np.ndarray,
+        states: States,
+        lengths: np.ndarray | None = None,
+        with_critic: bool = False,
+    ) -> tuple[Reading, Reading]:
+        optional = self._optional(states), self._optional(lengths)
+        return self._network.read(self.tensor(inputs), *optional, with_critic)
+
+    def _in_turn(self, actor: Reading, walk: Walk) -> Generator[Tensor, Tensor, None]:
+        head, actions = self._network.head, walk.actions
+        if isinstance(head, Decoder):
+            yield from head.in_turn(actor.hidden, actor.items)
+            return
+        by_part = head(actor.hidden).split(actions.sizes.tolist() + [1] * actions.number_count, 1)
+        for part in walk.order:
+            yield by_part[part]
+
+    def _drawn(
+        self,
+        action: tuple[Tensor, Tensor],
+        distribution: Distribution,
+        inputs: np.ndarray,
+        readings: tuple[Reading, Reading],
+    ) -> Drawn:
+        choices, numbers, log_probs = (
+            x.cpu().numpy() for x in (*action, distribution.log_prob(*action))
+        )
+        if not np.isfinite(numbers).all():
+            raise non_finite_output(self._network, inputs)
+        states = self._network.states_after(*readings)
+        return Drawn(choices, numbers, log_probs, None if states is None else states.cpu().numpy())
 
     def _distribution(
         self, outputs: Tensor, inputs: np.ndarray, legal: LegalSets, rows: np.ndarray
     ) -> Distribution:
         if not outputs.isfinite().all():
             raise non_finite_output(self._network, inputs)
-        flags = self.tensor(legal.dense(rows))
-        return Distribution(self._actions, outputs, flags, self._network.log_std)
+        flags, bounds = self.tensor(legal.dense(rows)), self.tensor(legal.bounds_of(rows))
+        return Distribution(legal.actions, outputs, flags, self._network.log_std, bounds)

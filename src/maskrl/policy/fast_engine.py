@@ -1,18 +1,18 @@
 """The CPU engine: NumPy views of the PyTorch weights, and kernels over the legal options."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy import ndarray
 
 from maskrl.policy import head_kernels
 from maskrl.policy.diagnose import non_finite_output
-from maskrl.policy.engine import Batch, Drawn
+from maskrl.policy.engine import Batch, Drawn, States
 from maskrl.policy.fast_trunk import Scratch, Views, fast_trunk
 from maskrl.policy.jit import kernel
 from maskrl.policy.legal import LegalSets
-from maskrl.policy.network import Network
+from maskrl.policy.network import Layer, Network
 from maskrl.spec.actions import ActionSpec
 
 DENSE_SHARE = 0.15
@@ -33,19 +33,22 @@ class _Softmax(NamedTuple):
 
 
 class FastEngine:
-    """Equal to `ReferenceEngine` in values and gradients, up to rounding."""
+    """For independent parts and no memory. Equal to `ReferenceEngine` up to rounding."""
 
     def __init__(self, network: Network, actions: ActionSpec) -> None:
         self._network, self._actions = network, actions
         self._actor = fast_trunk(network.actor)
         self._critic = None if network.critic is None else fast_trunk(network.critic)
-        self._weight, self._bias = Views.of(network.head.weight), Views.of(network.head.bias)
+        head = cast(Layer, network.head)
+        self._weight, self._bias = Views.of(head.weight), Views.of(head.bias)
         self._log_std = Views.of(network.log_std)
         self._value_weight = Views.of(network.value.weight)
         self._value_bias = Views.of(network.value.bias)
         self._scratch = Scratch()
 
-    def choose(self, inputs: ndarray, legal: LegalSets, noise: ndarray | None) -> Drawn:
+    def choose(
+        self, inputs: ndarray, legal: LegalSets, noise: ndarray | None, states: States = None
+    ) -> Drawn:
         actions, count = self._actions, len(inputs)
         choices = np.empty((count, actions.choice_count), np.int64)
         numbers = np.empty((count, actions.number_count), np.float32)
@@ -80,7 +83,7 @@ class FastEngine:
         table[np.repeat(np.arange(len(inputs)), bounds[:, -1] - bounds[:, 0]), columns] = probs
         return table[:, : self._actions.width]
 
-    def values(self, inputs: ndarray) -> ndarray:
+    def values(self, inputs: ndarray, states: States = None) -> ndarray:
         values = self._values((self._critic or self._actor)(inputs))
         if not np.isfinite(values).all():
             raise non_finite_output(self._network, inputs)

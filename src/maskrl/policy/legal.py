@@ -7,6 +7,7 @@ import numpy as np
 from maskrl.errors import Locate, MaskRLError
 from maskrl.policy.jit import kernel
 from maskrl.spec.actions import ActionSpec
+from maskrl.spec.walk import Walk
 
 SLACK = 32
 """Unpacking writes up to a word's worth of entries past the last legal one."""
@@ -20,7 +21,7 @@ class LegalSets:
     actions when they are few, and never exceeds a bit an action when they are many.
     """
 
-    __slots__ = ("actions", "counts", "rows", "starts", "words")
+    __slots__ = ("actions", "bounds", "counts", "rows", "starts", "words")
 
     def __init__(self, actions: ActionSpec, capacity: int) -> None:
         self.actions = actions
@@ -28,6 +29,8 @@ class LegalSets:
         self.starts = np.zeros(capacity * actions.choice_count + 1, np.int64)
         self.counts = np.empty(capacity, np.int64)
         """The legal options of each row, over all its choices."""
+        self.bounds: np.ndarray | None = None
+        """What each number was drawn between, once any rule has had a say."""
         self.words = np.empty(actions.width // 16 + 2 * actions.choice_count, np.uint32)
 
     def admit(self, flags: np.ndarray, mend: Callable[[np.ndarray], None], locate: Locate) -> int:
@@ -42,6 +45,20 @@ class LegalSets:
             row += self._append(flags[row:])
             mended += 1
         return mended
+
+    def add(self, walk: Walk) -> None:
+        """Add what the parts of a finished walk were picked under."""
+        if self.bounds is None:
+            self.bounds = self.bounds_of(np.arange(len(self.counts)))
+        self.bounds[self.rows : self.rows + walk.size] = walk.bounds
+        self._append(walk.legal.astype(np.float32))
+
+    def bounds_of(self, rows: np.ndarray) -> np.ndarray:
+        """(rows, numbers, 2)."""
+        if self.bounds is not None:
+            return self.bounds[rows]
+        unbounded = np.array([-np.inf, np.inf], np.float32)
+        return np.tile(unbounded, (len(rows), self.actions.number_count, 1))
 
     def _append(self, flags: np.ndarray) -> int:
         """Add rows up to the first that is malformed or has an empty part. Returns how many."""

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from maskrl.errors import CheckpointError, SettingsError
+from maskrl.policy.decoder import Decoder
 from maskrl.policy.encoders import EncoderArgument, UserEncoder
 from maskrl.policy.engine import Engine, ReferenceEngine
 from maskrl.policy.fast_engine import FastEngine
 from maskrl.policy.network import ACTIVATIONS, Architecture, Network
-from maskrl.policy.normalizer import Normalizer
+from maskrl.policy.normalizer import CandidateNormalizer, Normalizer
+from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spec import Spec
 
 Arrays = dict[str, np.ndarray]
@@ -35,7 +37,7 @@ class Model:
         """Without a seed the weights are left blank, to be loaded."""
         self.spec, self.architecture = spec, architecture
         self.device = _usable(device)
-        self._fast = fast and self.device.type == "cpu"
+        self.fast = fast and self.device.type == "cpu"
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed or 0)
             self.network = Network(spec, architecture, encoder)
@@ -44,10 +46,17 @@ class Model:
         self.network.to(self.device)
         # A custom encoder may use whole numbers as indices, so they reach it unchanged.
         kinds = ("real", "count") if encoder is None else ("real",)
-        self.normalizer = Normalizer(spec.features, kinds if architecture.normalize_obs else ())
+        tracked = kinds if architecture.normalize_obs else ()
+        self.normalizer = Normalizer(spec.features, tracked)
+        if spec.candidates is not None:
+            self.normalizer = CandidateNormalizer(spec.features, tracked, spec.candidates.features)
         self.value_scale = 1.0
         """The critic's outputs times this are in the environment's units of reward."""
         self._connect()
+
+    def walks(self, spec: Spec) -> bool:
+        """Whether parts have to be picked one at a time."""
+        return self._has_decoder or bool(spec.narrowers)
 
     def noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
         """What sampling consumes. Every engine turns the same noise into the same actions."""
@@ -65,7 +74,7 @@ class Model:
             "spec": self.spec.to_json(),
             "network": asdict(self.architecture),
             "encoder": name,
-            "numbers": "gaussian",
+            **_meaning(self.spec),
         }
 
     def arrays(self) -> Arrays:
@@ -104,6 +113,7 @@ class Model:
         description: Mapping[str, Any],
         arrays: Mapping[str, np.ndarray],
         encoder: EncoderArgument,
+        rule: RuleArgument = None,
         *,
         device: str | torch.device = "cpu",
         fast: bool = True,
@@ -117,16 +127,24 @@ class Model:
             raise CheckpointError("This policy has no custom encoder. Leave encoder= out.")
         network = description["network"]
         architecture = Architecture(**{**network, "hidden": tuple(network["hidden"])})
-        if architecture.activation not in ACTIVATIONS or description["numbers"] != "gaussian":
-            raise ValueError("it names an activation or distribution that this release lacks")
-        spec = Spec.from_json(description["spec"])
+        if architecture.activation not in ACTIVATIONS:
+            raise ValueError(f"unknown activation {architecture.activation!r}")
+        spec = Spec.from_json(description["spec"], rule)
+        for name, meaning in _meaning(spec).items():
+            if description[name] != meaning and (name != "order" or architecture.autoregressive):
+                raise CheckpointError(
+                    f"This policy was trained with the {name} {description[name]}, but its rules "
+                    f"now give {meaning}. Pass only rules that it was trained with or that narrow."
+                )
         model = cls(spec, architecture, encoder, device=device, fast=fast)
         model.load(arrays)
         return model
 
     def __getstate__(self) -> dict[str, Any]:
         """Views do not survive copying or pickling, so the engine is made anew."""
-        return {name: value for name, value in vars(self).items() if name != "engine"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("engine", "reference")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -134,8 +152,20 @@ class Model:
 
     def _connect(self) -> None:
         self.network.flatten()
-        kind = FastEngine if self._fast else ReferenceEngine
-        self.engine: Engine = kind(self.network, self.spec.actions)
+        network = self.network
+        self._has_decoder = isinstance(network.head, Decoder)
+        self.reference = ReferenceEngine(network)
+        self.engine: Engine = self.reference
+        if self.fast and not (
+            self._has_decoder or network.state_width or self.spec.structure.rules
+        ):
+            self.engine = FastEngine(network, self.spec.actions)
+
+
+def _meaning(spec: Spec) -> dict[str, Any]:
+    """What the weights were trained to mean, beyond their shapes."""
+    numbers = ["squashed" if x else "gaussian" for x in spec.actions.squashed]
+    return {"numbers": numbers, "order": spec.plan.order}
 
 
 def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:

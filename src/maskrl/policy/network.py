@@ -4,14 +4,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from maskrl.errors import SettingsError
+from maskrl.policy.decoder import Decoder, Items, item_width_for
 from maskrl.policy.encoders import EncoderArgument, ImageEncoder, UserEncoder
-from maskrl.spec.features import FeatureSpec
+from maskrl.policy.memory import Memory
 from maskrl.spec.spec import Spec
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -31,6 +33,19 @@ class Architecture:
     activation: str = "tanh"
     share_encoder: bool = False
     normalize_obs: bool = True
+    autoregressive: bool = False
+    decoder_size: int = 128
+    memory_size: int = 0
+    """Of the LSTM; 0 for none."""
+
+
+class Reading(NamedTuple):
+    """What a trunk makes of a batch."""
+
+    hidden: Tensor
+    items: Tensor | None
+    """A vector for each candidate."""
+    states: Tensor | None
 
 
 class Layer(nn.Module):
@@ -54,11 +69,16 @@ class Trunk(nn.Module):
 
     table_starts: Tensor
 
-    def __init__(
-        self, features: FeatureSpec, architecture: Architecture, encoder: EncoderArgument
-    ) -> None:
+    def __init__(self, spec: Spec, architecture: Architecture, encoder: EncoderArgument) -> None:
         super().__init__()
-        self.activation = architecture.activation
+        features, self.activation = spec.features, architecture.activation
+        self.items = (
+            Items(
+                features.width, spec.candidates.features, item_width_for(architecture.decoder_size)
+            )
+            if spec.candidates
+            else None
+        )
         self.encoder: nn.Module | None = None
         self.numbers, self.categories = features.number_columns, features.category_columns
         if encoder is not None:
@@ -68,9 +88,12 @@ class Trunk(nn.Module):
             self.encoder = ImageEncoder(images)
 
         with torch.no_grad():
-            widths = [self._joined(torch.zeros(2, features.width)).shape[1], *architecture.hidden]
+            widths = [self._joined(torch.zeros(2, spec.width))[0].shape[1], *architecture.hidden]
         self.layers = nn.ModuleList(Layer(*pair) for pair in pairwise(widths))
-        self.width = widths[-1]
+        self.width = widths[-1] + architecture.memory_size
+        self.memory = (
+            Memory(widths[-1], architecture.memory_size) if architecture.memory_size else None
+        )
         sizes = torch.from_numpy(features.most[self.categories] - features.least[self.categories])
         sizes = sizes.long() + 1
         self.register_buffer("table_starts", sizes.cumsum(0) - sizes, persistent=False)
@@ -83,18 +106,29 @@ class Trunk(nn.Module):
             self.table = nn.Parameter(torch.zeros(int(sizes.sum()), widths[1]))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        hidden = self._joined(inputs)
+        return self.read(inputs, None, None).hidden
+
+    def read(self, inputs: Tensor, states: Tensor | None, lengths: Tensor | None) -> Reading:
+        hidden, items = self._joined(inputs)
         for depth, layer in enumerate(self.layers):
             hidden = layer(hidden)
             if depth == 0 and self.table is not None:
                 rows = inputs[:, self.categories].long() + self.table_starts
                 hidden = hidden + functional.embedding(rows, self.table).sum(1)
             hidden = ACTIVATIONS[self.activation](hidden)
-        return hidden
+        if self.memory is not None:
+            hidden, states = self.memory(hidden, states, lengths)
+        return Reading(hidden, items, states)
 
-    def _joined(self, inputs: Tensor) -> Tensor:
-        numbers = inputs[:, self.numbers]
-        return numbers if self.encoder is None else torch.cat([self.encoder(inputs), numbers], 1)
+    def _joined(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """(what the first layer reads, a vector for each candidate)."""
+        pieces, items = [inputs[:, self.numbers]], None
+        if self.encoder is not None:
+            pieces.insert(0, self.encoder(inputs))
+        if self.items is not None:
+            items, summary = self.items(inputs)
+            pieces.append(summary)
+        return torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0], items
 
 
 class Network(nn.Module):
@@ -103,12 +137,18 @@ class Network(nn.Module):
     def __init__(self, spec: Spec, architecture: Architecture, encoder: EncoderArgument) -> None:
         super().__init__()
         actions = spec.actions
-        self.actor = Trunk(spec.features, architecture, encoder)
-        self.head = Layer(self.actor.width, actions.width + actions.number_count)
+        self.actor = Trunk(spec, architecture, encoder)
+        self.head: Layer | Decoder
+        if architecture.autoregressive or spec.candidates is not None:
+            self.head = Decoder(spec, self.actor.width, architecture.decoder_size)
+        else:
+            self.head = Layer(self.actor.width, actions.width + actions.number_count)
+        self._choice_count = actions.choice_count
+        self.state_width = 2 * architecture.memory_size * (2 - architecture.share_encoder)
         self.log_std = nn.Parameter(torch.zeros(actions.number_count))
         self.critic: Trunk | None = None
         if not architecture.share_encoder:
-            self.critic = Trunk(spec.features, architecture, encoder)
+            self.critic = Trunk(spec, architecture, encoder)
         self.value = Layer(self.actor.width, 1)
         self.weights = self.gradients = torch.empty(0)
 
@@ -121,13 +161,34 @@ class Network(nn.Module):
                 module.train()
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """(the head's outputs, values)."""
-        hidden = self.actor(inputs)
-        values = self.value(hidden if self.critic is None else self.critic(inputs))
-        return self.head(hidden), values.squeeze(1)
+        """(the head's outputs, values), at the start of an episode."""
+        actor, critic = self.read(inputs, None, None, with_critic=True)
+        return self.outputs(actor), self.value(critic.hidden).squeeze(1)
 
-    def values(self, inputs: Tensor) -> Tensor:
-        return self.value((self.critic or self.actor)(inputs)).squeeze(1)
+    def read(
+        self, inputs: Tensor, states: Tensor | None, lengths: Tensor | None, with_critic: bool
+    ) -> tuple[Reading, Reading]:
+        """The actor's and the critic's. A critic with memory has to follow every step."""
+        if self.critic is None or not (with_critic or self.state_width):
+            return (self.actor.read(inputs, states, lengths),) * 2
+        mine, theirs = (None, None) if states is None else states.chunk(2, 1)
+        return self.actor.read(inputs, mine, lengths), self.critic.read(inputs, theirs, lengths)
+
+    def states_after(self, actor: Reading, critic: Reading) -> Tensor | None:
+        if actor.states is None or critic.states is None or actor is critic:
+            return actor.states
+        return torch.cat([actor.states, critic.states], 1)
+
+    def outputs(
+        self, actor: Reading, choices: Tensor | None = None, numbers: Tensor | None = None
+    ) -> Tensor:
+        """The head's outputs along this action, or else along the one of all zeros."""
+        if isinstance(self.head, Layer):
+            return self.head(actor.hidden)
+        if choices is None or numbers is None:
+            choices = actor.hidden.new_zeros(len(actor.hidden), self._choice_count).long()
+            numbers = actor.hidden.new_zeros(len(actor.hidden), len(self.log_std))
+        return self.head(actor.hidden, actor.items, choices, numbers)
 
     @torch.no_grad()
     def initialise(self, log_std: float) -> None:
@@ -140,7 +201,8 @@ class Network(nn.Module):
                     module.bias.zero_()
             if trunk.table is not None:
                 trunk.table.normal_(std=0.2 / math.sqrt(len(trunk.table_starts)))
-        nn.init.orthogonal_(self.head.weight, 0.01)
+        if isinstance(self.head, Layer):
+            nn.init.orthogonal_(self.head.weight, 0.01)
         nn.init.orthogonal_(self.value.weight)
         self.log_std.fill_(log_std)
 

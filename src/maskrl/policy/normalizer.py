@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+from gymnasium import spaces
 
 from maskrl.errors import Locate, nowhere
 from maskrl.policy.jit import kernel
@@ -57,17 +58,53 @@ class Normalizer:
         share = len(features) / (self.count + len(features))
         delta = mean - self.mean
         variance = (1 - share) * (self.variance + share * delta**2) + share * variance
-        count = np.array(self.count + len(features))
-        self.load({"count": count, "mean": self.mean + share * delta, "variance": variance})
+        self._set(self.count + len(features), self.mean + share * delta, variance)
 
     def state(self) -> dict[str, np.ndarray]:
         return {"count": np.array(self.count), "mean": self.mean, "variance": self.variance}
 
     def load(self, state: Mapping[str, np.ndarray]) -> None:
-        self.count = int(state["count"].item())
-        self.mean, self.variance = state["mean"].copy(), state["variance"].copy()
+        self._set(int(state["count"].item()), state["mean"].copy(), state["variance"].copy())
+
+    def _set(self, count: int, mean: np.ndarray, variance: np.ndarray) -> None:
+        self.count, self.mean, self.variance = count, mean, variance
         self._table[2, self._tracked] = self.mean[self._tracked]
         self._table[3, self._tracked] = (self.variance[self._tracked] + VARIANCE_FLOOR) ** -0.5
+
+
+class CandidateNormalizer(Normalizer):
+    """Also standardises the block of candidates, by statistics over those in use in any slot."""
+
+    def __init__(self, features: FeatureSpec, kinds: tuple[str, ...], item_features: int) -> None:
+        super().__init__(features, kinds)
+        item = spaces.Tuple([spaces.Box(-np.inf, np.inf, (item_features,)), spaces.MultiBinary(1)])
+        self._items, self._item_width = Normalizer(FeatureSpec(item), kinds), item_features + 1
+
+    @property
+    def needs_data(self) -> bool:
+        return super().needs_data or self._items.needs_data
+
+    def apply(self, features: np.ndarray, locate: Locate = nowhere) -> np.ndarray:
+        others, items = self._split(features)
+        block = self._items.apply(items).reshape(len(features), features.shape[1] - others.shape[1])
+        return np.hstack([super().apply(others, locate), block])
+
+    def update(self, features: np.ndarray) -> None:
+        others, items = self._split(features)
+        super().update(others)
+        if items[:, -1].any():
+            self._items.update(items[items[:, -1] == 1])
+
+    def state(self) -> dict[str, np.ndarray]:
+        return super().state() | {f"items_{k}": v for k, v in self._items.state().items()}
+
+    def load(self, state: Mapping[str, np.ndarray]) -> None:
+        super().load(state)
+        self._items.load({name: state[f"items_{name}"] for name in self._items.state()})
+
+    def _split(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        others, block = map(np.ascontiguousarray, np.split(features, [len(self.mean)], axis=1))
+        return others, block.reshape(-1, self._item_width)
 
 
 @kernel

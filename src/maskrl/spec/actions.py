@@ -1,12 +1,13 @@
 """An action space compiled into parts: choices among n, then real numbers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from maskrl.errors import SpaceError
+from maskrl.errors import RuleError, SpaceError
 from maskrl.spec.spaces import Keys, assemble, label, leaves, pick, shaped, whole_range
 
 MOST_OPTIONS = 2**22
@@ -71,6 +72,10 @@ class ActionSpec:
         half = self.high / 2 - self.low / 2
         self.ranged = ranged = (half > 0) & (half <= WIDEST_RANGE / 2)
         self.centre[ranged], self.scale[ranged] = self.low[ranged] + half[ranged], half[ranged]
+        self.squashed = np.zeros(len(lows), bool)
+        """Numbers whose bounds change. They are stored in their Box's own units."""
+        self.space_order = [part for leaf in self.leaves for part in self._parts_of(leaf)]
+        """Every part as the space lists them. Numbers are numbered on from the last choice."""
         self._is_index = isinstance(space, spaces.Discrete) and space.start == 0
 
     def decode(self, choices: np.ndarray, numbers: np.ndarray) -> list[Any]:
@@ -100,11 +105,43 @@ class ActionSpec:
                 numbers[parts] = (values - self.centre[parts]) / self.scale[parts]
         return choices, numbers
 
+    def squash(self, parts: Sequence[int]) -> None:
+        numbers = [part - self.choice_count for part in parts]
+        self.squashed[numbers], self.centre[numbers], self.scale[numbers] = True, 0, 1
+
+    def in_own_units(self, stored: np.ndarray, numbers: int | slice) -> np.ndarray:
+        """Stored numbers as the environment gets them: scaled, and clipped to the Box."""
+        values = self.centre[numbers] + self.scale[numbers] * stored
+        return np.minimum(np.maximum(values, self.low[numbers]), self.high[numbers])
+
+    def stored_range(self, number: int) -> tuple[float, float]:
+        low, high = (
+            np.array([self.low[number], self.high[number]]) - self.centre[number]
+        ) / self.scale[number]
+        return float(low), float(high)
+
+    def find(self, name: str | int) -> list[int]:
+        """The parts under a key, a position, or several of those joined by dots."""
+        paths = {
+            part: ".".join(map(str, keys + index))
+            for part in self.space_order
+            for keys, index in [self._place(part)]
+        }
+        parts = [part for part, path in paths.items() if f"{path}.".startswith(f"{name}.")]
+        if not parts:
+            raise RuleError(
+                f"The action has no part {name!r}. Name a key or a position in {self.space}, such "
+                f"as {paths[self.space_order[0]]!r}."
+            )
+        return parts
+
     def part_name(self, part: int) -> str:
-        """A choice as the user would write it, such as `action["target"][1]`."""
-        leaf = next(x for x in self.leaves if x.discrete and part < x.parts.stop)
-        index = np.unravel_index(part - leaf.parts.start, leaf.space.shape)
-        return label("action", leaf.keys, tuple(map(int, index)))
+        """A part as the user would write it, such as `action["target"][1]`."""
+        return label("action", *self._place(part))
+
+    def name_of(self, parts: Sequence[int]) -> str:
+        """Several parts, by the leaves that they are in."""
+        return ", ".join(dict.fromkeys(label("action", self._place(part)[0]) for part in parts))
 
     def matches(self, other: "ActionSpec") -> bool:
         """Whether an action means the same in both."""
@@ -116,13 +153,21 @@ class ActionSpec:
             for name in ("starts", "sizes", "low", "high")
         )
 
+    def _parts_of(self, leaf: ActionLeaf) -> range:
+        first = 0 if leaf.discrete else self.choice_count
+        return range(first + leaf.parts.start, first + leaf.parts.stop)
+
+    def _place(self, part: int) -> tuple[Keys, tuple[int, ...]]:
+        leaf = next(x for x in self.leaves if part in self._parts_of(x))
+        index = np.unravel_index(part - self._parts_of(leaf).start, leaf.space.shape)
+        return leaf.keys, tuple(map(int, index))
+
     def _leaf_rows(self, leaf: ActionLeaf, choices: np.ndarray, numbers: np.ndarray) -> list[Any]:
         parts = leaf.parts
         if leaf.discrete:
             values = choices[:, parts] + self.starts[parts]
         else:
-            values = self.centre[parts] + self.scale[parts] * numbers[:, parts]
-            values = np.minimum(np.maximum(values, self.low[parts]), self.high[parts])
+            values = self.in_own_units(numbers[:, parts], parts)
         if isinstance(leaf.space, spaces.Discrete):
             return values.ravel().tolist()
         values = values.astype(leaf.space.dtype).reshape(len(values), *leaf.space.shape)

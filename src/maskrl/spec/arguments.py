@@ -29,3 +29,12 @@ def whole_number(name: str, value: Any, least: int) -> int:
     if not is_number(value) or value % 1 or value < least:
         raise SettingsError(f"{name} is {value!r}. Give a whole number of at least {least}.")
     return int(value)
+
+
+def as_order(order: Any) -> tuple[str | int, ...] | None:
+    """Names of parts, from a list or from one string with commas."""
+    if isinstance(order, str):
+        order = [name.strip() for name in order.split(",")]
+    if not isinstance(order, list | tuple | range | None):
+        raise SettingsError(f'order is {order!r}. List the parts, such as ["unit", "target"].')
+    return None if order is None else tuple(int(x) if is_number(x) else str(x) for x in order)

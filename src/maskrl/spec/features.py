@@ -1,5 +1,6 @@
 """An observation without its mask, laid out as one row of float32."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,12 +30,12 @@ class FeatureLeaf:
 class FeatureSpec:
     """The row is [images | other numbers | a copy of the mask | categories].
 
-    `skip` is the node of the observation that holds the mask, `tail` the number of mask entries
+    `skip` has the nodes that hold the mask or candidates, `tail` the number of mask entries
     at the end of a flat observation, and `mask_copy` the columns to leave for the copy.
     """
 
     def __init__(
-        self, space: Space, skip: Keys | None = None, tail: int = 0, mask_copy: int = 0
+        self, space: Space, skip: Collection[Keys] = (), tail: int = 0, mask_copy: int = 0
     ) -> None:
         self._whole_space, self._skip, self._tail = space, skip, tail
         found = list(leaves(space, "obs", skip))
@@ -73,6 +74,28 @@ class FeatureSpec:
     def tree(self, by_keys: dict[Keys, Any]) -> Any:
         """One value for each leaf, nested like the observation without its mask."""
         return assemble(self._whole_space, by_keys.__getitem__, self._skip)
+
+    def unpack(self, rows: np.ndarray) -> Any:
+        """Rows as arrays nested like the observation without its mask, in its dtypes."""
+        if not self.leaves:
+            return {}
+        return self.tree(
+            {
+                x.keys: rows[:, x.columns].reshape(len(rows), *x.shape).astype(x.space.dtype)
+                for x in self.leaves
+            }
+        )
+
+    def columns_of(self, place: str) -> slice | None:
+        """Where "obs.KEY" is in a row. One more number, as in "obs.KEY.3", picks an element."""
+        for leaf in self.leaves:
+            name, columns = ".".join(map(str, ("obs", *leaf.keys))), leaf.columns
+            if place == name:
+                return columns
+            index = place.removeprefix(f"{name}.")
+            if index.isdecimal() and int(index) < columns.stop - columns.start:
+                return slice(columns.start + int(index), columns.start + int(index) + 1)
+        return None
 
     def write(self, obs: Any, row: np.ndarray) -> None:
         """Copy an observation into `row`. Checks shapes; values are checked a batch at a time."""

@@ -8,6 +8,8 @@ from gymnasium import Space, spaces
 
 from maskrl.errors import MaskError
 from maskrl.spec.actions import ActionLeaf, ActionSpec
+from maskrl.spec.joint_masks import JointMasks
+from maskrl.spec.plan import Plan
 from maskrl.spec.spaces import Keys, children, describe, label, numeric, unstack
 
 BinaryMask = Literal["pairs", "gymnasium", "may_be_on"]
@@ -24,13 +26,17 @@ class MaskForms:
     Shapes are checked here. That each flag is 0 or 1 is checked later, a batch at a time.
     """
 
-    def __init__(self, actions: ActionSpec, binary: BinaryMask = "pairs") -> None:
+    def __init__(
+        self, actions: ActionSpec, binary: BinaryMask = "pairs", joint: JointMasks | None = None
+    ) -> None:
+        self._joint = joint or JointMasks(actions, Plan(actions, (), None), (), None)
+        self.width = self._joint.width
         self._actions, self._binary = actions, binary
         self._leaves = {leaf.keys: leaf for leaf in actions.leaves}
         self._discrete = [leaf for leaf in actions.leaves if leaf.discrete]
         self.flat_size = sum(map(self._flat_size, self._discrete))
         """The length of a flat mask. It differs from the flags' where a bit has one entry."""
-        self._ready_shape = (actions.width,) if self.flat_size == actions.width else None
+        self._ready_shape = (actions.width,) if self.flat_size == self.width else None
 
     def write(self, mask: Any, flags: np.ndarray, name: str, listed: bool = False) -> None:
         """Copy `mask`, which messages call `name`, into one row of flags."""
@@ -55,14 +61,18 @@ class MaskForms:
     def is_flags(self, mask: Any) -> bool:
         """Whether `mask` can only be flags, and not a list of legal actions."""
         array = numeric(mask)
-        if array is None or array.shape != (self.flat_size,):
+        if isinstance(mask, set | frozenset) or array is None:
             return False
+        if array.shape != (self.flat_size,):
+            is_table = array.ndim > 1 and sorted(array.shape) == sorted(self._actions.sizes)
+            is_list_shaped = array.ndim == 2 and array.shape[1] == self._actions.choice_count
+            return is_table and (array.dtype == bool or not is_list_shaped)
         return array.dtype == bool or (len(array) > 2 and bool(np.isin(array, (0, 1)).all()))
 
     def _write_node(
         self, space: Space, keys: Keys, mask: Any, flags: np.ndarray, name: str, listed: bool
     ) -> None:
-        if mask is None:
+        if mask is None or self._joint.write(space, keys, mask, flags, name, listed):
             return
         below = children(space)
         if below is None:
@@ -103,8 +113,14 @@ class MaskForms:
             self._write_list(parts[0], mask, flags, name)
         elif array is not None and not listed and self._has_one_entry_a_bit(leaf, array):
             target[:] = self._bit_flags(array, name)
-        elif array is not None and not listed and self._is_flat_or_table(leaf, mask, array, name):
+        elif array is not None and not listed and self._is_flat_or_rows(leaf, array):
             target[:] = array.ravel()
+        elif (
+            len(parts) == 1
+            and array is not None
+            and self._joint.write_indexed(parts[0], array, flags, name)
+        ):
+            return
         elif not listed and (pieces := _by_element(mask, leaf.space.shape)) is not None:
             for position, (part, piece) in enumerate(zip(parts, pieces, strict=True)):
                 if piece is not None:
@@ -116,6 +132,8 @@ class MaskForms:
 
     def _write_part(self, part: int, mask: Any, flags: np.ndarray, name: str) -> None:
         array, (first, end) = numeric(mask), self._actions.offsets[part : part + 2]
+        if array is not None and self._joint.write_indexed(part, array, flags, name):
+            return
         if array is None or array.shape != (end - first,):
             raise MaskError(
                 f"{name} is {describe(mask)}, but {self._actions.part_name(part)} has "
@@ -145,20 +163,10 @@ class MaskForms:
         target[:] = 0
         target[options.astype(np.int64)] = 1
 
-    def _is_flat_or_table(self, leaf: ActionLeaf, mask: Any, array: np.ndarray, name: str) -> bool:
+    def _is_flat_or_rows(self, leaf: ActionLeaf, array: np.ndarray) -> bool:
         sizes = self._actions.sizes[leaf.parts]
-        if array.shape == (sizes.sum(),):
-            return True
-        if len(set(sizes)) != 1 or array.shape != (*leaf.space.shape, sizes[0]):
-            return False
-        is_bits = isinstance(leaf.space, spaces.MultiBinary)
-        if array.shape == tuple(sizes) and isinstance(mask, np.ndarray) and not is_bits:
-            raise MaskError(
-                f"{name} has shape {array.shape}, which for {leaf.space} could be a row for each "
-                "part or a table of legal pairs. For a row for each part, give a tuple of the "
-                "rows or flatten the array."
-            )
-        return True
+        has_rows = len(set(sizes)) == 1 and array.shape == (*leaf.space.shape, sizes[0])
+        return has_rows or array.shape == (sizes.sum(),)
 
     def _has_one_entry_a_bit(self, leaf: ActionLeaf, array: np.ndarray) -> bool:
         shape = leaf.space.shape
@@ -190,13 +198,15 @@ class MaskForms:
     def _accepted(self, leaf: ActionLeaf, listed: bool) -> str:
         sizes = self._actions.sizes[leaf.parts].tolist()
         if listed:
-            return f'"list:" serves one choice, and {leaf.space} has several. Give flags.'
+            return f"For {leaf.space}, give a list of legal actions."
         forms = [f"a flat array of shape ({self._flat_size(leaf)},)"]
         if leaf.space.shape and len(set(sizes)) == 1:
             forms.append(f"an array of shape {(*leaf.space.shape, sizes[0])}")
         if len(sizes) > 1:
             lengths = f"lengths {sizes}" if len(set(sizes)) > 1 else f"length {sizes[0]}"
             forms.append(f"a tuple of {len(sizes)} masks of {lengths}")
+        if 1 < len(sizes) <= 4:
+            forms.append(f"a joint mask of shape {tuple(sizes)}")
         return f"For {leaf.space}, give {', or '.join(forms)}."
 
 

@@ -1,6 +1,6 @@
 """The tree of a Gymnasium space: its leaves, values shaped like it, and its JSON form."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,10 @@ def children(space: Space) -> dict[Any, Space] | None:
 
 
 def leaves(
-    space: Space, root: str, skip: Keys | None = None, keys: Keys = ()
+    space: Space, root: str, skip: Collection[Keys] = (), keys: Keys = ()
 ) -> Iterator[tuple[Keys, Any]]:
     """Every leaf in the space's own order, except those under `skip`."""
-    if keys == skip:
+    if keys in skip:
         return
     below = children(space)
     if below is not None:
@@ -40,7 +40,7 @@ def leaves(
 
 
 def assemble(
-    space: Space, leaf: Callable[[Keys], Any], skip: Keys | None = None, keys: Keys = ()
+    space: Space, leaf: Callable[[Keys], Any], skip: Collection[Keys] = (), keys: Keys = ()
 ) -> Any:
     """Dicts and tuples shaped like the space, with `leaf(keys)` at each leaf."""
     below = children(space)
@@ -49,7 +49,7 @@ def assemble(
     built = {
         key: assemble(child, leaf, skip, (*keys, key))
         for key, child in below.items()
-        if (*keys, key) != skip
+        if (*keys, key) not in skip
     }
     return built if isinstance(space, spaces.Dict) else tuple(built.values())
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,14 @@ from gymnasium import Space
 from maskrl.errors import EmptyMaskError, MaskError, SettingsError, SpaceError
 from maskrl.spec import spaces
 from maskrl.spec.actions import ActionSpec
+from maskrl.spec.candidates import Candidates
 from maskrl.spec.features import FeatureSpec
+from maskrl.spec.joint_masks import JointMasks, Parts
 from maskrl.spec.mask_forms import LIST_HINT, BinaryMask, MaskForms
 from maskrl.spec.mask_source import STANDARD_NAMES, MaskSource
+from maskrl.spec.plan import Plan
+from maskrl.spec.rules import RuleArgument
+from maskrl.spec.structure import Structure
 
 _WHEN_TRAINING = (
     ", but the episode has not ended.\nEnd the episode there, add an action that is always legal, "
@@ -40,29 +46,57 @@ class Spec:
         binary_mask: BinaryMask = "pairs",
         mask_as_input: bool | None = None,
         on_empty_mask: Any = "error",
+        structure: Structure | None = None,
+        mask_copy: int | None = None,
     ) -> None:
+        """`mask_copy` is how many flags the networks were made to read, if they exist already."""
         self.observation_space = observation_space
-        self.actions = ActionSpec(action_space)
-        self.forms = MaskForms(self.actions, binary_mask)
+        self.structure = structure = structure or Structure()
+        self.actions = actions = ActionSpec(action_space)
+        self.plan = Plan(actions, structure.rules, structure.order)
+        self.joint = JointMasks(actions, self.plan, structure.tables, structure.joint_mask)
+        self.forms = MaskForms(actions, binary_mask, self.joint)
         self.binary_mask, self.on_empty_mask = binary_mask, on_empty_mask
         self.trained_source = source
         """Decides what is cut out of the observation, wherever the mask is read from later."""
         self.source = source
         self._source_name = source.name
+        self.candidates: Candidates | None = None
+        if structure.candidates is not None:
+            place, part = structure.candidates, structure.candidates_part
+            self.candidates = Candidates(place, part, observation_space, actions)
+            if mask_as_input or structure.tables or source.place == "tail":
+                raise SettingsError(
+                    'candidates cannot be combined with mask_as_input, mask="tail" or a joint '
+                    "mask, whose sizes are fixed. Give each part a mask of its own."
+                )
 
         self.features = self._lay_out(observation_space, 0)
-        featureless = self.features.width == 0
+        featureless = self.features.width == 0 and self.candidates is None
         self.mask_as_input = featureless if mask_as_input is None else mask_as_input
         if featureless and not (self.mask_as_input and source.masked):
             raise SpaceError(
                 f"The observation space {observation_space} holds no features. Add some, or "
                 "let the networks see the mask with mask_as_input=True."
             )
+        self.mask_copy = (mask_copy or self.forms.width) if self.mask_as_input else 0
         if self.mask_as_input:
             if not source.masked:
                 raise SettingsError("mask_as_input=True needs a mask. Name one with mask=.")
-            self.features = self._lay_out(observation_space, self.actions.width)
+            self.features = self._lay_out(observation_space, self.mask_copy)
+        self.width = self.features.width + (self.candidates.width if self.candidates else 0)
+        self.features_need_mask = self.mask_as_input or self.candidates is not None
         self.stand_in(on_empty_mask)
+        self.__setstate__({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("narrowers", "_variants")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Compiled rules are closures, which cannot be pickled, so they are made here."""
+        vars(self).update(state)
+        self.narrowers = self.plan.narrowers(self.features, self.joint.columns)
+        self._variants: dict[Any, Spec] = {}
 
     def __deepcopy__(self, memo: Any) -> "Spec":
         """A spec never changes, and the user's functions in it may not be copyable."""
@@ -82,11 +116,30 @@ class Spec:
         other.on_empty_mask = on_empty_mask
         return other
 
+    def with_table(self, parts: Parts, trained: bool = True) -> "Spec":
+        """With room for a joint mask over these parts. Untrained networks will read it too."""
+        if parts not in self._variants:
+            structure = replace(self.structure, tables=(*self.structure.tables, parts))
+            same = self.observation_space, self.actions.space
+            self._variants[parts] = self._remade(
+                *same, structure, self.mask_copy if trained else None
+            )
+        return self._variants[parts]
+
+    def with_slots(self, slots: int) -> "Spec":
+        """For another number of candidates."""
+        if self.candidates is None or slots == self.candidates.slots:
+            return self
+        if (variant := self._variants.get(slots)) is None:
+            resized = self.candidates.resized(self.observation_space, self.actions.space, slots)
+            variant = self._variants[slots] = self._remade(*resized, self.structure, None)
+        return variant
+
     def rows(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Room for the features and flags of `count` decisions. Everything starts out legal."""
-        flags = np.empty((count, self.actions.width), np.float32)
+        flags = np.empty((count, self.forms.width), np.float32)
         flags.fill(1)
-        return np.empty((count, self.features.width), np.float32), flags
+        return np.empty((count, self.width), np.float32), flags
 
     def read(
         self, obs: Any, info: Any, features: np.ndarray, flags: np.ndarray, from_env: Any = None
@@ -105,16 +158,23 @@ class Spec:
                 for name in STANDARD_NAMES if isinstance(holder, dict) else ():
                     if name in holder:
                         self.forms.write(holder[name], flags, name)
-        if self.mask_as_input:
-            features[self.features.mask_columns] = flags
+        if self.features_need_mask:
+            self._finish(obs, features, flags)
 
     def read_with_mask(self, obs: Any, mask: Any, features: np.ndarray, flags: np.ndarray) -> None:
         """Copy one decision whose mask the caller gave, as flags or in the form trained with."""
         self.features.write(obs, features)
         listed = self.source.listed and not self.forms.is_flags(mask)
         self.forms.write(mask, flags, "mask=", listed or isinstance(mask, set | frozenset))
-        if self.mask_as_input:
-            features[self.features.mask_columns] = flags
+        if self.features_need_mask:
+            self._finish(obs, features, flags)
+
+    def refused_rows(self, flags: np.ndarray) -> list[int]:
+        """The rows that `mend` has to see."""
+        if not flags.size:
+            return []
+        is_malformed = ((flags != 0) & (flags != 1)).any(1)
+        return np.flatnonzero(is_malformed | self._empty_segments(flags).any(1)).tolist()
 
     def mend_live(self, flags: np.ndarray) -> None:
         """`mend` for a turn of a running episode, by the setting that was trained with."""
@@ -141,19 +201,19 @@ class Spec:
                 + hint
             )
         stand_in = self.stand_in(on_empty_mask)
-        for part in np.flatnonzero(np.add.reduceat(flags, actions.offsets[:-1]) == 0).tolist():
+        segments = self._segments()
+        for part in np.flatnonzero(self._empty_segments(flags[None])).tolist():
             if stand_in is None:
-                what = (
-                    "action" if len(actions.sizes) == 1 else f"value of {actions.part_name(part)}"
-                )
+                is_one_of_several = part < actions.choice_count > 1
+                what = f"value of {actions.part_name(part)}" if is_one_of_several else "action"
                 raise EmptyMaskError(f"{name} allows no {what}{remedy}")
-            options = slice(actions.offsets[part], actions.offsets[part + 1])
+            options = slice(segments[part], segments[part + 1])
             flags[options] = stand_in[options]
 
     def stand_in(self, on_empty_mask: Any) -> np.ndarray | None:
         """The flags that replace an empty mask, or None if that is an error."""
         if isinstance(on_empty_mask, str) and on_empty_mask in ("error", "allow_all"):
-            return None if on_empty_mask == "error" else np.ones(self.actions.width)
+            return None if on_empty_mask == "error" else np.ones(self.forms.width)
         try:
             choices, _ = self.actions.encode(on_empty_mask)
         except SpaceError:
@@ -163,15 +223,19 @@ class Spec:
                 f'on_empty_mask is {on_empty_mask!r}. Give "error", "allow_all", or a fallback '
                 f"action from {self.actions.space}."
             )
-        flags = np.zeros(self.actions.width)
+        flags = np.zeros(self.forms.width)
         flags[self.actions.offsets[:-1] + choices] = 1
+        for parts, columns in self.joint.columns.items():
+            flags[columns].reshape(self.actions.sizes[list(parts)])[tuple(choices[list(parts)])] = 1
         return flags
 
     def check_fits(self, observation_space: Space, action_space: Space) -> None:
         """Refuse an environment whose spaces a network made for this spec cannot serve."""
         if not self.actions.matches(ActionSpec(action_space)):
             mine, theirs, what = self.actions.space, action_space, "action"
-        elif not self.features.matches(self._lay_out(observation_space, 0)):
+        elif not self.features.matches(self._lay_out(observation_space, 0)) or (
+            self.candidates and self.candidates.slots_of(observation_space) != self.candidates.slots
+        ):
             mine, theirs, what = self.observation_space, observation_space, "observation"
         else:
             return
@@ -188,11 +252,13 @@ class Spec:
             "mask": self.source.to_json(),
             "binary_mask": self.binary_mask,
             "mask_as_input": self.mask_as_input,
+            "mask_copy": self.mask_copy,
             "on_empty_mask": spaces.plain(self.on_empty_mask),
+            "structure": self.structure.to_json(),
         }
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Spec":
+    def from_json(cls, data: Mapping[str, Any], rule: RuleArgument = None) -> "Spec":
         return cls(
             spaces.from_json(data["observation_space"]),
             spaces.from_json(data["action_space"]),
@@ -200,10 +266,46 @@ class Spec:
             binary_mask=data["binary_mask"],
             mask_as_input=data["mask_as_input"],
             on_empty_mask=data["on_empty_mask"],
+            structure=Structure.from_json(data["structure"], rule),
+            mask_copy=data["mask_copy"],
         ).reading(MaskSource.from_json(data["mask"]))
+
+    def _finish(self, obs: Any, features: np.ndarray, flags: np.ndarray) -> None:
+        """Write the features that depend on the mask."""
+        features[self.features.mask_columns] = flags[: self.mask_copy]
+        if self.candidates is not None:
+            self.candidates.write(obs, flags, features)
+
+    def _segments(self) -> list[int]:
+        """Where each part's flags and each joint mask start, and where the last ends."""
+        return [*self.actions.offsets.tolist(), *(x.stop for x in self.joint.columns.values())]
+
+    def _empty_segments(self, flags: np.ndarray) -> np.ndarray:
+        empty = np.add.reduceat(flags, self._segments()[:-1], axis=1) == 0
+        empty[:, [x for x in self.plan.optional if x < self.actions.choice_count]] = False
+        return empty
+
+    def _remade(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        structure: Structure,
+        mask_copy: int | None,
+    ) -> "Spec":
+        return Spec(
+            observation_space,
+            action_space,
+            self.trained_source,
+            binary_mask=self.binary_mask,
+            mask_as_input=self.mask_as_input,
+            on_empty_mask=self.on_empty_mask,
+            structure=structure,
+            mask_copy=mask_copy,
+        ).reading(self.source)
 
     def _lay_out(self, observation_space: Space, mask_copy: int) -> FeatureSpec:
         source = self.trained_source
-        skip = source.keys if source.place == "obs" else None
+        skip = [source.keys] * (source.place == "obs")
+        skip += [self.candidates.keys] if self.candidates else []
         tail = self.forms.flat_size if source.place == "tail" else 0
         return FeatureSpec(observation_space, skip, tail, mask_copy)

@@ -1,0 +1,58 @@
+"""Cuts a rollout into minibatches: of single decisions, or for memory of consecutive ones."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from maskrl.collect.rollout import Rollout
+from maskrl.policy.engine import Batch
+
+
+class Batches:
+    def __init__(self, rollout: Rollout, inputs: np.ndarray, size: int, longest_run: int) -> None:
+        self._rollout, self._inputs = rollout, inputs
+        self._count = -(-len(rollout) // size)
+        self._runs = None if rollout.states is None else _runs(rollout, min(longest_run, size))
+
+    def epoch(self, rng: np.random.Generator) -> Iterator[Batch]:
+        """Of nearly equal sizes, so that a few left-over rows do not get a step of their own."""
+        if self._runs is None:
+            for rows in np.array_split(rng.permutation(len(self._rollout)), self._count):
+                yield self.take(rows)
+            return
+        order = rng.permutation(len(self._runs))
+        for group in np.array_split(order, min(self._count, len(order))):
+            runs = [self._runs[index] for index in group]
+            yield self.take(np.concatenate(runs), np.array([len(run) for run in runs]))
+
+    def pieces(self, batch: Batch, most_rows: int) -> list[Batch]:
+        """The batch in parts of about this many rows, with no run cut in two."""
+        if len(batch.rows) <= most_rows:
+            return [batch]
+        lengths = np.ones(len(batch.rows), np.int64) if batch.lengths is None else batch.lengths
+        starts = np.concatenate([[0], lengths.cumsum()])
+        cuts = [*np.unique(starts[:-1] // most_rows, return_index=True)[1], len(lengths)]
+        return [
+            self.take(
+                batch.rows[starts[a] : starts[b]], None if batch.lengths is None else lengths[a:b]
+            )
+            for a, b in pairwise(cuts)
+        ]
+
+    def take(self, rows: np.ndarray, lengths: np.ndarray | None = None) -> Batch:
+        rollout = self._rollout
+        action = rollout.choices.take(rows, 0), rollout.numbers.take(rows, 0)
+        states = None if rollout.states is None else rollout.states.take(rows, 0)
+        return Batch(self._inputs.take(rows, 0), rollout.legal, rows, *action, states, lengths)
+
+
+def _runs(rollout: Rollout, longest: int) -> list[np.ndarray]:
+    """Rows that follow each other within one seat's episode."""
+    rows = np.argsort(rollout.seats, kind="stable")
+    stops = rollout.ended[rows[:-1]] | (np.diff(rollout.seats[rows]) != 0)
+    return [
+        episode[start : start + longest]
+        for episode in np.split(rows, np.flatnonzero(stops) + 1)
+        for start in range(0, len(episode), longest)
+    ]

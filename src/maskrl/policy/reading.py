@@ -1,0 +1,85 @@
+"""From the arguments of `Policy`'s methods to a `Situation`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gymnasium import spaces
+
+from maskrl.errors import Locate, MaskRLError, SpaceError, nowhere
+from maskrl.policy.acting import Situation
+from maskrl.spec.joint_masks import UnexpectedTable
+from maskrl.spec.mask_forms import mask_rows
+from maskrl.spec.spaces import describe, info_row, unstack
+from maskrl.spec.spec import Spec
+
+_WRAP_IT = "This method takes many observations at once; put a single one in a list."
+
+
+def read_one(spec: Spec, obs: Any, info: Any, mask: Any, on_empty: Any) -> Situation:
+    return _read(spec, (obs,), (info,), (mask,), on_empty, nowhere)
+
+
+def read_many(
+    spec: Spec, observations: Any, infos: Any, masks: Any, on_empty: Any, with_mask: bool = True
+) -> Situation:
+    observations = _rows(
+        observations, "observations", isinstance(spec.observation_space, spaces.Tuple)
+    )
+    count = len(observations)
+    if isinstance(infos, Mapping):
+        try:
+            infos = [info_row(infos, row) for row in range(count)]
+        except IndexError:
+            raise SpaceError(f"infos has fewer rows than the {count} observations.") from None
+    infos = [None] * count if infos is None else _rows(infos, "infos", False)
+    if len(infos) != count:
+        raise SpaceError(f"infos has {len(infos)} rows for {count} observations. Give one each.")
+    masks = (
+        [None] * count if masks is None else mask_rows(masks, count, spec.actions.space, "mask=")
+    )
+    return _read(spec, observations, infos, masks, on_empty, _in_batch, with_mask)
+
+
+def _read(
+    spec: Spec,
+    observations: Sequence[Any],
+    infos: Sequence[Any],
+    masks: Sequence[Any],
+    on_empty: Any,
+    locate: Locate,
+    with_mask: bool = True,
+) -> Situation:
+    row = 0
+    try:
+        if spec.candidates is not None and observations:
+            spec = spec.with_slots(spec.candidates.slots_in(observations[0]))
+        features, flags = spec.rows(len(observations))
+        for row, obs in enumerate(observations):
+            if not with_mask:
+                spec.features.write(obs, features[row])
+            elif masks[row] is None:
+                spec.read(obs, infos[row], features[row], flags[row])
+            else:
+                spec.read_with_mask(obs, masks[row], features[row], flags[row])
+    except UnexpectedTable as table:  # A joint mask is honoured also if training had none.
+        return _read(spec.with_table(table.parts), observations, infos, masks, on_empty, locate)
+    except MaskRLError as error:
+        if row == 0 and locate is _in_batch:
+            error.args = (f"{error}\n{_WRAP_IT}",)
+        raise error.at(locate(row)) from None
+
+    def mend(row_flags: Any) -> None:
+        spec.mend(row_flags, on_empty, given=masks[0] is not None)
+
+    return Situation(spec, features, flags, observations, mend, locate)
+
+
+def _in_batch(row: int) -> str:
+    return f"row {row} of the batch"
+
+
+def _rows(batch: Any, name: str, tuple_is_columns: bool) -> Sequence[Any]:
+    try:
+        return list(batch) if isinstance(batch, tuple) and not tuple_is_columns else unstack(batch)
+    except (TypeError, ValueError):
+        raise SpaceError(f"{name} is {describe(batch)}, which has no rows. {_WRAP_IT}") from None

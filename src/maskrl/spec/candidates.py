@@ -1,0 +1,101 @@
+"""A varying number of candidates with features, of which the action picks by position."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from maskrl.errors import NonFiniteError, SettingsError
+from maskrl.spec.actions import ActionSpec
+from maskrl.spec.spaces import Keys, children, label, numeric, pick, shaped
+
+
+class Candidates:
+    """The observation has a row of features for each slot, and the mask says which slots count.
+
+    They follow the other features as a block of shape (slots, features + 1), whose last column
+    marks the slots in use. The others are zeroed, so padding cannot reach the networks.
+    """
+
+    def __init__(
+        self, place: str, part: Any, observation_space: Space, actions: ActionSpec
+    ) -> None:
+        found = {".".join(map(str, ("obs", *x[0]))): x for x in _tables(observation_space)}
+        if place not in found:
+            raise SettingsError(
+                f"candidates={place!r} must name a Box of shape (slots, features) in the "
+                f"observation. {f'Those are: {list(found)}.' if found else 'It has none.'}"
+            )
+        self.keys, box = found[place]
+        self.name = label("obs", self.keys)
+        self.slots, self.features = box.shape
+        self.width = self.slots * (self.features + 1)
+
+        named = actions.space_order if part is None else actions.find(part)
+        discrete = [x for x in actions.leaves if x.discrete and x.parts.start in named]
+        sizes = set(actions.sizes[discrete[0].parts].tolist()) if len(discrete) == 1 else set()
+        if len(sizes) != 1 or min(sizes) < self.slots or isinstance(discrete[0].space, spaces.Box):
+            raise SettingsError(
+                f"{self.name} has {self.slots} slots, so the action needs one Discrete or "
+                f"MultiDiscrete part with at least that many values. It is {actions.space}. If it "
+                "has several discrete parts, name the one with candidates_part."
+            )
+        self.leaf = discrete[0]
+        self.extras = sizes.pop() - self.slots
+        """Values after the slots, such as "wait", which have no features."""
+        self._columns = slice(*actions.offsets[[self.leaf.parts.start, self.leaf.parts.stop]])
+
+    def slots_of(self, observation_space: Space) -> int | None:
+        """How many candidates of this kind the space has room for, if it has them."""
+        box = dict(_tables(observation_space)).get(self.keys)
+        return box.shape[0] if box is not None and box.shape[1] == self.features else None
+
+    def slots_in(self, obs: Any) -> int:
+        table = numeric(pick(obs, self.keys, "obs"))
+        return len(table) if table is not None and table.ndim == 2 and len(table) else self.slots
+
+    def write(self, obs: Any, flags: np.ndarray, row: np.ndarray) -> None:
+        values = shaped(pick(obs, self.keys, "obs"), (self.slots, self.features), self.name)
+        used = flags[self._columns].reshape(-1, self.slots + self.extras)[:, : self.slots].any(0)
+        block = row[-self.width :].reshape(self.slots, -1)
+        block[:, :-1], block[:, -1] = values, 1
+        block[~used] = 0
+        if not np.isfinite(block).all():
+            index = tuple(np.argwhere(~np.isfinite(block))[0])
+            raise NonFiniteError(
+                f"the observation {label('obs', self.keys, index)} is {block[index]}. Look for a "
+                "division by zero or an overflow where the environment computes it."
+            )
+
+    def resized(
+        self, observation_space: Space, action_space: Space, slots: int
+    ) -> tuple[Space, Space]:
+        """Both spaces with room for another number of candidates."""
+        leaf, size = self.leaf.space, slots + self.extras
+        if isinstance(leaf, spaces.Discrete):
+            choice: Space = spaces.Discrete(size, start=leaf.start)
+        else:
+            choice = spaces.MultiDiscrete(
+                np.full(leaf.shape, size), leaf.dtype, start=getattr(leaf, "start", None)
+            )
+        table = spaces.Box(-np.inf, np.inf, (slots, self.features))
+        return _with(observation_space, self.keys, table), _with(
+            action_space, self.leaf.keys, choice
+        )
+
+
+def _tables(space: Space, keys: Keys = ()) -> Iterator[tuple[Keys, spaces.Box]]:
+    if isinstance(space, spaces.Box) and len(space.shape) == 2:
+        yield keys, space
+    for key, child in (children(space) or {}).items():
+        yield from _tables(child, (*keys, key))
+
+
+def _with(space: Space, keys: Keys, leaf: Space) -> Space:
+    below = children(space)
+    if below is None or not keys:
+        return leaf
+    below[keys[0]] = _with(below[keys[0]], keys[1:], leaf)
+    is_dict = isinstance(space, spaces.Dict)
+    return spaces.Dict(list(below.items())) if is_dict else spaces.Tuple(list(below.values()))

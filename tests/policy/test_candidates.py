@@ -1,0 +1,103 @@
+import math
+from itertools import permutations
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import maskrl
+from maskrl import rules
+from tests.toys import Fixed, box, roughened, trainer
+
+
+class Best(Fixed):
+    """Pays for the candidate with the highest first feature, or for waiting if told to."""
+
+    def __init__(self, slots=10):
+        observation = spaces.Dict(
+            jobs=box(slots, 2), wait=spaces.Discrete(2), action_mask=spaces.MultiBinary(slots + 1)
+        )
+        super().__init__(observation, spaces.Discrete(slots + 1))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        slots = self.action_space.n - 1
+        self.obs = {
+            "jobs": self.np_random.uniform(-1, 1, (slots, 2)),
+            "wait": int(self.np_random.random() < 0.3),
+            "action_mask": np.append(np.arange(slots) <= self.np_random.integers(slots), 1),
+        }
+        return self.obs, {}
+
+    def step(self, action):
+        assert self.obs["action_mask"][action]
+        scores = np.append(self.obs["jobs"][:, 0], 2 if self.obs["wait"] else -2)
+        return (
+            self.obs,
+            scores[action] - scores[self.obs["action_mask"] == 1].max(),
+            True,
+            False,
+            {},
+        )
+
+
+@pytest.fixture(scope="module")
+def policy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("candidates")
+    trainer(Best, candidates="obs.jobs", out=folder, minibatch_size=64).learn(5000)
+    return maskrl.load(folder)
+
+
+@pytest.mark.parametrize("slots", [10, 50])
+def test_a_policy_trained_on_ten_works_with_fifty(policy, slots):
+    assert maskrl.evaluate(policy, Best(slots)).mean_return > -0.1
+    assert maskrl.evaluate("random", Best(slots)).mean_return < -0.7
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 20])
+def test_shuffling_shuffles_the_probabilities_and_padding_changes_nothing(policy, count):
+    rng = np.random.default_rng(count)
+    jobs, order = rng.uniform(-1, 1, (count, 2)), rng.permutation(count)
+
+    def answers(rows, used):
+        batch = [{"jobs": rows, "wait": 0, "action_mask": np.append(used, 1)}]
+        return policy.probs(batch)[0], policy.value(batch)[0]
+
+    probs, value = answers(jobs, np.ones(count))
+    shuffled, shuffled_value = answers(jobs[order], np.ones(count))
+    np.testing.assert_allclose(shuffled, probs[[*order, -1]], atol=1e-5)
+    padded, padded_value = answers(np.vstack([[[np.nan, 9]] * 3, jobs]), np.arange(count + 3) >= 3)
+    np.testing.assert_allclose(padded, [0, 0, 0, *probs], atol=1e-5)
+    assert [shuffled_value, padded_value] == pytest.approx([value] * 2, abs=1e-5)
+
+
+def test_a_nan_in_a_candidate_is_named(policy):
+    with pytest.raises(maskrl.NonFiniteError, match=r'obs\["jobs"\]\[1, 0\]'):
+        policy.act({"jobs": [[0, 0], [np.nan, 0]], "wait": 0, "action_mask": [1, 1, 1]})
+
+
+@pytest.mark.parametrize("memory", [None, "lstm"])
+def test_a_sequence_of_distinct_candidates(memory):
+    env = Fixed(box(3, 2), spaces.MultiDiscrete([3, 3]))
+    ppo = trainer(env, candidates="obs", rule=rules.NoRepeat(), memory=memory, epochs=1)
+    assert max(ppo.learn(1).metrics["kl"] for _ in range(3)) < 1e-6
+    policy, cities = roughened(ppo.policy), np.random.default_rng(0).uniform(-1, 1, (5, 2))
+    total = sum(math.exp(policy.log_prob(cities, pair)) for pair in permutations(range(5), 2))
+    assert total == pytest.approx(1, abs=1e-5)
+    assert policy.log_prob(cities, [0, 1]) == pytest.approx(
+        policy.log_prob(cities[::-1], [4, 3]), abs=1e-5
+    )
+
+
+def test_what_does_not_fit_is_refused():
+    two_parts = spaces.Dict(job=spaces.Discrete(3), machine=spaces.Discrete(5))
+    with pytest.raises(maskrl.SettingsError, match=r"Those are: \['obs.jobs'\]"):
+        trainer(Best, candidates="obs.wait")
+    with pytest.raises(maskrl.SettingsError, match="candidates_part"):
+        trainer(Fixed(box(3, 2), two_parts), candidates="obs")
+    policy = (
+        trainer(Fixed(box(3, 2), two_parts), candidates="obs", candidates_part="job")
+        .learn(1)
+        .policy
+    )
+    assert policy.act(np.zeros((8, 2)), mask={"job": np.arange(8) == 7})["job"] == 7
