@@ -101,3 +101,22 @@ def test_what_does_not_fit_is_refused():
         .policy
     )
     assert policy.act(np.zeros((8, 2)), mask={"job": np.arange(8) == 7})["job"] == 7
+
+
+@pytest.mark.parametrize("slots", [2, 6])
+def test_values_after_the_slots_keep_their_meaning(slots):
+    def make(slots, mask):
+        return Fixed(box(slots, 2), spaces.MultiDiscrete([slots + 1] * 3), {"action_mask": mask})
+
+    rule = [rules.NoRepeat(), rules.EndToken(3)]
+    policy = trainer(
+        make(3, np.ones(12)), candidates="obs", rule=rule, on_empty_mask=[3] * 3
+    ).policy
+    maskrl.evaluate(
+        policy, env := make(slots, np.ones(3 * slots + 3)), episodes=20, deterministic=False
+    )
+    for action in env.actions:
+        picked = [x for x in action.tolist() if x != slots]
+        assert len(set(picked)) == len(picked) and action.tolist()[: len(picked)] == picked
+    maskrl.evaluate(policy, env := make(slots, np.zeros(3 * slots + 3)), episodes=1)
+    assert {tuple(action) for action in env.actions} == {(slots,) * 3}

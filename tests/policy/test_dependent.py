@@ -151,6 +151,12 @@ def test_a_total_holds_also_when_draws_hit_the_bounds(spread):
     assert math.isfinite(ppo.learn(1000).metrics["policy_loss"])
 
 
+def test_draws_stay_inside_float64_bounds():
+    env = Fixed(spaces.Box(0.1, 0.1, (1,), np.float64), spaces.Box(-1, 1, (1,), np.float64))
+    policy = trainer(env, rule=rules.Bounds(low=-0.1, high="obs"), log_std=3).policy
+    assert 0.0999 < np.abs(policy.act_batch([[0.1]] * 500, deterministic=False)).max() <= 0.1
+
+
 def test_a_squashed_number_has_its_interval_as_support():
     policy = roughened(trainer(Budget, rule=rules.Bounds(low=1, high="obs.budget")).policy)
     obs = {"budget": [4.0]}

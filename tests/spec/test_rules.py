@@ -93,6 +93,18 @@ CASES = {
         {},
         lambda a: a[0] == 1 and SQUARE[tuple(a[1])],
     ),
+    "joint, under one key": (
+        spaces.Dict(move=keyed(unit=2, target=3)),
+        BY_UNIT,
+        {},
+        lambda a: BY_UNIT[a["move"]["unit"], a["move"]["target"]],
+    ),
+    "joint, keys in the user's order": (
+        spaces.Dict([("unit", spaces.Discrete(3)), ("target", spaces.Discrete(3))]),
+        SQUARE,
+        {"order": ["target", "unit"]},
+        lambda a: SQUARE[a["unit"], a["target"]],
+    ),
     "2 x 2 pairs": (tokens(2, 2), np.eye(2), {"joint_mask": True}, lambda a: a[0] == a[1]),
     "2 x 2 rows": (tokens(2, 2), np.eye(2), {"joint_mask": False}, lambda a: list(a) == [0, 1]),
     "listed tuples": (
@@ -127,6 +139,18 @@ CASES = {
         lambda a: sorted(a) == list(a),
     ),
     "three of five": (tokens(5, 3), None, {"rule": rules.NoRepeat()}, distinct),
+    "one mask for all": (
+        tokens(4, 2),
+        [1, 0, 1, 1],
+        {"rule": rules.NoRepeat()},
+        lambda a: distinct(a) and 1 not in a,
+    ),
+    "some positions": (
+        spaces.MultiDiscrete([2, 3, 3]),
+        None,
+        {"rule": rules.NoRepeat([1, 2])},
+        lambda a: a[1] != a[2],
+    ),
     "integer Box": (spaces.Box(2, 4, (3,), np.int64), None, {"rule": rules.NoRepeat()}, distinct),
     "no repeats, masked": (
         tokens(4, 3),
@@ -171,9 +195,9 @@ def policy_for(space, mask, settings):
 
 
 def key(action):
-    return repr(
-        np.hstack(list(action.values()) if isinstance(action, dict) else list(action)).tolist()
-    )
+    if isinstance(action, dict | tuple):
+        return tuple(map(key, action.values() if isinstance(action, dict) else action))
+    return tuple(np.ravel(action).tolist())
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -264,6 +288,24 @@ def test_an_empty_joint_mask_is_an_empty_mask():
     assert {tuple(x) for x in env.actions} == {(2, 1)}
 
 
+def test_the_axes_and_the_order_are_announced(capsys):
+    settings = {"order": ["unit", "target"], "rule": lambda obs, chosen: None}
+    policy_for(keyed(unit=3, target=3), SQUARE, settings)
+    assert capsys.readouterr().err.count('action["unit"], action["target"]') == 2
+
+
+def test_an_order_settles_only_the_axes_that_it_names():
+    with pytest.raises(maskrl.MaskError, match="order="):
+        policy_for(keyed(a=3, b=3, c=3), np.ones((3, 3, 3)), {"order": ["c"]})
+
+
+def test_nested_parameters_look_ahead_in_any_listing():
+    nested = [rules.OnlyIf("b", "a", 1), rules.OnlyIf("c", "b", 1)]
+    for rule in (nested, nested[::-1]):
+        *_, env = policy_for(keyed(a=2, b=2, c=2), {"b": [0, 1], "c": [0, 0]}, {"rule": rule})
+        assert {action["a"] for action in env.actions} == {0}
+
+
 SHIP = spaces.Dict(rotate=spaces.Discrete(3), thrust=box(1))
 
 
@@ -304,8 +346,15 @@ SHIP = spaces.Dict(rotate=spaces.Discrete(3), thrust=box(1))
         (SHIP, None, rules.Bounds("thrust", high="obs.budget"), "a place in"),
         (SHIP, None, rules.Bounds("rotate"), "continuous part"),
         (SHIP, None, lambda obs, chosen: (0, 1) if chosen else None, r"rules\.Bounds"),
+        (tokens(3, 3), SQUARE | True, rules.Table(1, by=0), "no such table"),
         (tokens(2, 2), np.eye(2), None, "joint_mask=True"),
         (keyed(unit=3, target=3), SQUARE, None, "order="),
+        (spaces.Tuple([keyed(unit=3, target=3)]), SQUARE, None, "order="),
+        (spaces.Dict(x=spaces.MultiDiscrete([3, 2])), BY_UNIT, None, "give a dict"),
+        (keyed(unit=2, target=3, kind=2), {"target": BY_UNIT}, None, r"rules\.Table"),
+        (keyed(kind=2, target=3), BY_UNIT, rules.OnlyIf("target", "kind", 1), "Drop OnlyIf"),
+        (tokens(3, 2), SQUARE, rules.EndToken(0), "Drop EndToken"),
+        (SHIP, None, [rules.OnlyIf("thrust", "rotate", x) for x in (1, 2)], "list of values"),
         (tokens(3, 3), (None, None, SQUARE), None, r"action\[0\] or action\[1\].*rules\.Table"),
     ],
 )

@@ -31,9 +31,13 @@ _OPTIONS = [
     ),
     click.option("--encoder", metavar="MODULE:NAME", help="A torch.nn.Module or a factory of one."),
     click.option(
-        "--callback", "callbacks", multiple=True, metavar="MODULE:NAME", help="Repeatable."
+        "--callback",
+        "callbacks",
+        multiple=True,
+        metavar="MODULE:NAME",
+        help="A callback. Repeatable.",
     ),
-    click.option("--rule", multiple=True, metavar="MODULE:NAME", help="Repeatable."),
+    click.option("--rule", multiple=True, metavar="MODULE:NAME", help="A rule, or a list of them."),
     click.option("--device", metavar="DEVICE", help="Where the networks run. Default: cpu."),
     click.option("--json", "as_json", is_flag=True, help="Print only the result, as JSON."),
 ]

@@ -84,9 +84,7 @@ def announce(spec: Spec) -> str:
     """One line on what detection found."""
     source, actions = spec.source, spec.actions
     if source.masked:
-        joint = [" x ".join(map(actions.part_name, parts)) for parts in spec.structure.tables]
-        over = f", joint over {' and '.join(joint)}" * bool(joint)
-        return f"maskrl: found the action mask in {source.name}{over}."
+        return f"maskrl: found the action mask in {source.name}."
     if spec.structure.rules:
         return "maskrl: no action mask found; the rules alone say what is legal."
     advice = ' If there is one, name it with mask=, such as mask="tail".' * bool(actions.width)

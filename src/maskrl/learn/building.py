@@ -5,7 +5,7 @@ import sys
 import torch
 
 from maskrl.envs.detection import FirstLook, announce, find_mask, with_joint_masks
-from maskrl.errors import SettingsError
+from maskrl.errors import RuleError, SettingsError
 from maskrl.learn.settings import PPOSettings
 from maskrl.policy.encoders import EncoderArgument
 from maskrl.policy.model import Model
@@ -32,8 +32,24 @@ def new_spec(
         structure=Structure(as_rules(rule), settings.order, settings.joint_mask, *candidates),
     )
     spec = with_joint_masks(spec, look, trained=False)
+    if settings.joint_mask and not spec.structure.tables:
+        raise SettingsError(
+            "joint_mask=True, but the mask is not joint. Give it an axis for each part."
+        )
+    for part, by in spec.plan.indexed_by.items():
+        if tuple(sorted((part, by))) not in spec.structure.tables:
+            raise RuleError(
+                f"rules.Table expects a row for each value of {spec.actions.part_name(by)} in the "
+                f"mask of {spec.actions.part_name(part)}, but the first mask has no such table."
+            )
     if mask is None:
         print(announce(spec), file=sys.stderr)
+    # What has been read from shapes or sorted keys is shown, since a swap would go unnoticed.
+    name = spec.actions.part_name
+    for axes in spec.joint.as_read.values():
+        print(f"maskrl: a joint mask has the axes {', '.join(map(name, axes))}.", file=sys.stderr)
+    if spec.structure.rules and len(spec.actions.leaves) > 1:
+        print(f"maskrl: picking {spec.actions.name_of(spec.plan.order)} in turn.", file=sys.stderr)
     return spec
 
 

@@ -142,7 +142,8 @@ class Run:
 
         def make_spec(look: FirstLook) -> Spec:
             spec = policy_spec(Policy(model), arguments.mask, look)
-            model.spec = spec.tolerating(settings.on_empty_mask)
+            is_new = "on_empty_mask" in values
+            model.spec = spec.tolerating(settings.on_empty_mask) if is_new else spec
             return model.spec
 
         moved = out is not None and out.expanduser().resolve() != path.resolve()

@@ -32,7 +32,7 @@ class Situation(NamedTuple):
     def walk(self) -> tuple[Walk, int]:
         """(a walk over these decisions, how many had an empty mask that was mended)."""
         spec = self.spec
-        refused = spec.refused_rows(self.flags)
+        refused = spec.guard.refused_rows(self.flags)
         for row in refused:
             try:
                 self.mend(self.flags[row])

@@ -127,11 +127,12 @@ class Decoder(nn.Module):
         self.context = nn.Linear(inputs, width)
         self.recurrent = nn.GRU(width, width, batch_first=True)
         self.mix = nn.Linear(width, width)
-        angles = (
-            torch.arange(len(self._order))[:, None]
-            * 3
-            * 0.01 ** torch.linspace(0, 1, (width + 1) // 2)
-        )
+        # Each position scales the observation's features in its own way. Without this, shared
+        # layers are several times slower to learn that positions answer to different features.
+        self.gate = nn.Linear(width, width)
+        nn.init.normal_(self.gate.weight, std=(8 / width) ** 0.5)
+        frequencies = 3 * 0.01 ** torch.linspace(0, 1, (width + 1) // 2)
+        angles = torch.arange(len(self._order))[:, None] * frequencies
         self.register_buffer(
             "positions", torch.cat([angles.sin(), angles.cos()], 1)[:, :width], persistent=False
         )
@@ -141,7 +142,7 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """Every part's outputs given the stored parts before it, laid out as a plain head's."""
         context = self.context(hidden)[:, None]
-        inputs = context + self.positions
+        before = context.new_zeros(())
         if len(self._order) > 1:
             count = self._choice_count
             embedded = [
@@ -150,26 +151,25 @@ class Decoder(nn.Module):
                 )
                 for x, group in self._groups
             ]
-            before = torch.cat(embedded, 1)[:, self._order[:-1]]
-            inputs = inputs + nn.functional.pad(before, (0, 0, 1, 0))
-        states = self._advance(inputs, context, None)[0][:, self._turn_of]
+            before = nn.functional.pad(torch.cat(embedded, 1)[:, self._order[:-1]], (0, 0, 1, 0))
+        states = self._advance(context, self.positions, before, None)[0][:, self._turn_of]
         return torch.cat([group(states[:, x], items).flatten(1) for x, group in self._groups], 1)
 
     def in_turn(self, hidden: Tensor, items: Tensor | None) -> Generator[Tensor, Tensor, None]:
         """Yields each part's outputs in order, and is sent the value picked for it."""
         context, memory, before = self.context(hidden)[:, None], None, hidden.new_zeros(())
         for turn, part in enumerate(self._order):
-            state, memory = self._advance(context + self.positions[turn] + before, context, memory)
+            state, memory = self._advance(context, self.positions[turn], before, memory)
             values = yield self._group_of[part](state, items)[:, 0]
             before = self._group_of[part].embed(values[:, None], items)
 
     def _advance(
-        self, inputs: Tensor, context: Tensor, memory: Tensor | None
+        self, context: Tensor, positions: Tensor, before: Tensor, memory: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         if len(self._order) == 1:
             return context.tanh(), None
-        outputs, memory = self.recurrent(inputs, memory)
-        return torch.tanh(self.mix(outputs) + context), memory
+        outputs, memory = self.recurrent(context + positions + before, memory)
+        return torch.tanh(self.mix(outputs) + context * self.gate(positions)), memory
 
 
 def _small(layer: nn.Linear) -> nn.Linear:

@@ -77,7 +77,10 @@ class Numbers:
         """The medians, or with a standard normal for each number a draw."""
         z = self._means if normals is None else self._means + normals * self._log_std.exp()
         inside = self._low + self._width * torch.sigmoid(2 * z)
-        return torch.where(self._squashed, inside, z).clamp(self._low, self._high)
+        # A bound may be a float64 that was rounded outwards, so keep one float32 step inside it.
+        low = torch.where(self._low == 0, 0, self._low.nextafter(self._high))
+        high = torch.where(self._high == 0, 0, self._high.nextafter(self._low))
+        return torch.where(self._squashed, inside.clamp(low, high), z).clamp(self._low, self._high)
 
     def _log_slope(self, z: Tensor) -> Tensor:
         return (

@@ -9,6 +9,7 @@ from maskrl.errors import Locate, MaskRLError, SpaceError, nowhere
 from maskrl.policy.acting import Situation
 from maskrl.spec.joint_masks import UnexpectedTable
 from maskrl.spec.mask_forms import mask_rows
+from maskrl.spec.mask_guard import WHEN_ACTING
 from maskrl.spec.spaces import describe, info_row, unstack
 from maskrl.spec.spec import Spec
 
@@ -69,7 +70,8 @@ def _read(
         raise error.at(locate(row)) from None
 
     def mend(row_flags: Any) -> None:
-        spec.mend(row_flags, on_empty, given=masks[0] is not None)
+        name = spec.source.name if masks[0] is None else "mask="
+        spec.guard.mend(row_flags, on_empty, name, WHEN_ACTING)
 
     return Situation(spec, features, flags, observations, mend, locate)
 

@@ -120,8 +120,10 @@ class ActionSpec:
         ) / self.scale[number]
         return float(low), float(high)
 
-    def find(self, name: str | int) -> list[int]:
-        """The parts under a key, a position, or several of those joined by dots."""
+    def find(self, name: Any) -> list[int]:
+        """The parts under a key, a position, or several joined by dots; or under a list of such."""
+        if isinstance(name, list | tuple):
+            return [part for one in name for part in self.find(one)]
         paths = {
             part: ".".join(map(str, keys + index))
             for part in self.space_order

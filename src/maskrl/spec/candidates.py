@@ -1,12 +1,14 @@
 """A varying number of candidates with features, of which the action picks by position."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from maskrl.errors import NonFiniteError, SettingsError
+from maskrl.errors import NonFiniteError, RuleError, SettingsError, SpaceError
+from maskrl.spec import rules
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.spaces import Keys, children, label, numeric, pick, shaped
 
@@ -25,7 +27,8 @@ class Candidates:
         if place not in found:
             raise SettingsError(
                 f"candidates={place!r} must name a Box of shape (slots, features) in the "
-                f"observation. {f'Those are: {list(found)}.' if found else 'It has none.'}"
+                f"observation. {f'Those are: {list(found)}.' if found else 'It has none.'} "
+                "Pad a list to a fixed length, and mask the unused slots."
             )
         self.keys, box = found[place]
         self.name = label("obs", self.keys)
@@ -41,7 +44,7 @@ class Candidates:
                 f"MultiDiscrete part with at least that many values. It is {actions.space}. If it "
                 "has several discrete parts, name the one with candidates_part."
             )
-        self.leaf = discrete[0]
+        self.leaf, self._actions = discrete[0], actions
         self.extras = sizes.pop() - self.slots
         """Values after the slots, such as "wait", which have no features."""
         self._columns = slice(*actions.offsets[[self.leaf.parts.start, self.leaf.parts.stop]])
@@ -53,7 +56,9 @@ class Candidates:
 
     def slots_in(self, obs: Any) -> int:
         table = numeric(pick(obs, self.keys, "obs"))
-        return len(table) if table is not None and table.ndim == 2 and len(table) else self.slots
+        if table is not None and table.shape[:1] == (0,):
+            raise SpaceError(f"{self.name} has no rows. Give one slot at least, masked as unused.")
+        return len(table) if table is not None and table.ndim == 2 else self.slots
 
     def write(self, obs: Any, flags: np.ndarray, row: np.ndarray) -> None:
         values = shaped(pick(obs, self.keys, "obs"), (self.slots, self.features), self.name)
@@ -68,10 +73,9 @@ class Candidates:
                 "division by zero or an overflow where the environment computes it."
             )
 
-    def resized(
-        self, observation_space: Space, action_space: Space, slots: int
-    ) -> tuple[Space, Space]:
+    def resized(self, observation_space: Space, slots: int) -> tuple[Space, Space]:
         """Both spaces with room for another number of candidates."""
+        action_space = self._actions.space
         leaf, size = self.leaf.space, slots + self.extras
         if isinstance(leaf, spaces.Discrete):
             choice: Space = spaces.Discrete(size, start=leaf.start)
@@ -83,6 +87,40 @@ class Candidates:
         return _with(observation_space, self.keys, table), _with(
             action_space, self.leaf.keys, choice
         )
+
+    def moved_rule(self, rule: rules.Rule, slots: int) -> rules.Rule:
+        """The rule for another number of slots, which the values after them move with."""
+        if isinstance(rule, rules.OnlyIf) and self._covers(rule.when):
+            return replace(rule, equals=[self._moved(x, slots) for x in rule.values])
+        if isinstance(rule, rules.EndToken) and self._covers(rule.part):
+            pad = None if rule.pad is None else self._moved(rule.pad, slots)
+            return replace(rule, token=self._moved(rule.token, slots), pad=pad)
+        if isinstance(rule, rules.Automaton) and self._covers(rule.part):
+            raise RuleError(
+                f"An Automaton fixes {self.name} at {self.slots} slots. Give that many."
+            )
+        return rule
+
+    def moved_fallback(self, on_empty_mask: Any, resized: ActionSpec) -> Any:
+        if isinstance(on_empty_mask, str):
+            return on_empty_mask
+        choices, numbers = self._actions.encode(on_empty_mask)
+        picks, growth = (
+            choices[self.leaf.parts],
+            (resized.sizes - self._actions.sizes)[self.leaf.parts],
+        )
+        picks[:] = np.where(
+            picks >= self.slots, picks + growth, np.minimum(picks, self.slots + growth - 1)
+        )
+        return resized.decode(choices[None], numbers[None])[0]
+
+    def _covers(self, name: rules.PartName | None) -> bool:
+        first, end = self.leaf.parts.start, self.leaf.parts.stop
+        return name is None or any(first <= part < end for part in self._actions.find(name))
+
+    def _moved(self, value: int, slots: int) -> int:
+        is_extra = value - self._actions.starts[self.leaf.parts.start] >= self.slots
+        return int(value + is_extra * (slots - self.slots))
 
 
 def _tables(space: Space, keys: Keys = ()) -> Iterator[tuple[Keys, spaces.Box]]:

@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from maskrl.errors import MaskError
 from maskrl.spec.actions import MOST_OPTIONS, ActionSpec
 from maskrl.spec.plan import Plan
-from maskrl.spec.spaces import Keys, describe, numeric, pick
+from maskrl.spec.spaces import Keys, children, describe, numeric, pick
 
 Parts = tuple[int, ...]
 
@@ -29,6 +29,8 @@ class JointMasks:
     ) -> None:
         self._actions, self._plan, self._is_joint = actions, plan, is_joint
         self.columns: dict[Parts, slice] = {}
+        self.as_read: dict[Parts, list[int]] = {}
+        """Each table's axes as the user's mask had them, for telling the user."""
         self._axes_of: dict[Any, list[int]] = {}
         self.width = actions.width
         for parts in tables:
@@ -53,14 +55,15 @@ class JointMasks:
                 below = [leaf.keys[len(keys) :] for leaf in leaves]
                 entries = [np.hstack([pick(x, way, name) for way in below]) for x in entries]
             else:
-                parts = self._axes(space, parts, None, name)
+                parts = self._axes(parts, None, name)
             self._write_list(parts, entries, flags, name)
             return True
 
         array, sizes = numeric(mask), self._actions.sizes[parts].tolist()
         if array is None or sorted(array.shape) != sorted(sizes):
             return False
-        if not isinstance(space, spaces.Dict) and list(array.shape) != sizes:
+        has_keys = any(isinstance(key, str) for leaf in leaves for key in leaf.keys[len(keys) :])
+        if list(array.shape) != sizes and not (has_keys and len(leaves) > 1):
             return False
         if sizes == [2, 2] and not isinstance(space, spaces.Dict):
             is_rows = isinstance(mask, tuple) or isinstance(space, spaces.MultiBinary)
@@ -71,7 +74,9 @@ class JointMasks:
                 )
             if not self._is_joint:
                 return False
-        self._put(axes := self._axes(space, parts, array.shape, name), array, flags, name)
+        if self._is_joint is False:
+            return False
+        self._put(axes := self._axes(parts, array.shape, name), array, flags, name)
         if seen is not None and mask.dtype != object:
             self._axes_of[seen] = axes
         return True
@@ -85,7 +90,11 @@ class JointMasks:
         if part in self._plan.indexed_by:
             others = [self._plan.indexed_by[part]]
         fitting = [x for x in others if actions.sizes[x] == len(array)]
-        fitting = [x for x in fitting if order.index(x) < order.index(part)] or fitting
+        if len(fitting) > 1 and (known := self._in_users_order([*fitting, part])):
+            earlier = [x for x in fitting if order.index(x) < order.index(part)]
+            fitting = (
+                earlier if earlier and set(earlier) <= set(known[: known.index(part)]) else fitting
+            )
         if len(fitting) > 1:
             raise MaskError(
                 f"{name} has {len(array)} rows, so it could be indexed by "
@@ -96,20 +105,31 @@ class JointMasks:
             self._put([fitting[0], part], array, flags, name)
         return bool(fitting)
 
-    def _axes(self, space: Space, parts: list[int], shape: Parts | None, name: str) -> list[int]:
-        """Which part each axis is. A Dict's keys may have been sorted, so they are no guide."""
-        if not isinstance(space, spaces.Dict) or len(space.spaces) == 1:
-            return parts
+    def _axes(self, parts: list[int], shape: Parts | None, name: str) -> list[int]:
+        """Which part each axis, or each entry of a listed action, is."""
         sizes = self._actions.sizes
         if shape is not None and len(set(shape)) == len(shape):
             return sorted(parts, key=lambda part: shape.index(sizes[part]))
-        ordered = [part for part in self._plan.order if part in parts]
-        if not self._plan.order_was_given or shape not in (None, tuple(sizes[ordered])):
+        axes = self._in_users_order(parts)
+        if axes is None or shape not in (None, tuple(sizes[axes])):
             raise MaskError(
-                f"{name} covers the keys {list(space.spaces)}, but does not show in which order. "
-                "List them as the mask has them, in order=[...]."
+                f"{name} covers {self._actions.name_of(parts)}, but does not show in which order. "
+                "Where Gymnasium has sorted the keys, list them as the mask has them in "
+                "order=[...]. Otherwise give the mask in the order of the space."
             )
-        return ordered
+        return axes
+
+    def _in_users_order(self, parts: list[int]) -> list[int] | None:
+        """As the space has them, or where its keys may have been sorted as `order` does."""
+        leaves = [
+            x
+            for x in self._actions.leaves
+            if x.discrete and any(x.parts.start <= part < x.parts.stop for part in parts)
+        ]
+        if not _may_be_sorted(self._actions.space, [leaf.keys for leaf in leaves]):
+            return sorted(parts)
+        is_named = self._plan.named.issuperset(parts)
+        return [part for part in self._plan.order if part in parts] if is_named else None
 
     def _write_list(self, parts: list[int], entries: Any, flags: np.ndarray, name: str) -> None:
         starts, sizes = self._actions.starts[parts], self._actions.sizes[parts]
@@ -141,6 +161,7 @@ class JointMasks:
             )
             error.parts = key
             raise error
+        self.as_read[key] = parts
         flags[self.columns[key]] *= table.transpose([parts.index(part) for part in key]).ravel()
 
     def _entries(self, parts: Sequence[int]) -> int:
@@ -151,3 +172,12 @@ class JointMasks:
                 f"the limit is {MOST_OPTIONS:,}. Say what is legal with rule= instead."
             )
         return entries
+
+
+def _may_be_sorted(space: Space, ways: list[Keys]) -> bool:
+    """Whether any of these leaves part ways at a Dict whose keys are in alphabetical order."""
+    below = children(space) or {}
+    taken = {way[0] for way in ways if way}
+    if isinstance(space, spaces.Dict) and len(taken) > 1 and list(below) == sorted(below, key=str):
+        return True
+    return any(_may_be_sorted(below[key], [x[1:] for x in ways if x[0] == key]) for key in taken)

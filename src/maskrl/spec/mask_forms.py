@@ -1,6 +1,6 @@
 """The forms that a mask may take, each turned into one flag for every option of every choice."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -27,8 +27,14 @@ class MaskForms:
     """
 
     def __init__(
-        self, actions: ActionSpec, binary: BinaryMask = "pairs", joint: JointMasks | None = None
+        self,
+        actions: ActionSpec,
+        binary: BinaryMask = "pairs",
+        joint: JointMasks | None = None,
+        sequences: Collection[int] = (),
     ) -> None:
+        """`sequences` are the parts known to share a vocabulary, for which one mask may serve."""
+        self._sequences = sequences
         self._joint = joint or JointMasks(actions, Plan(actions, (), None), (), None)
         self.width = self._joint.width
         self._actions, self._binary = actions, binary
@@ -93,7 +99,9 @@ class MaskForms:
                 if isinstance(space, spaces.Dict)
                 else f"a tuple of {len(below)}, with None for a part that is free"
             )
-            flat = "" if listed else f", or a flat array of {sum(sizes)}"
+            flat = (
+                "" if listed else f", a flat array of {sum(sizes)}, or a joint mask over all keys"
+            )
             raise MaskError(f"{name} is {describe(mask)}. For {space}, give {tree}{flat}.")
         for key, child in mask.items():
             self._write_node(below[key], (*keys, key), child, flags, label(name, (key,)), listed)
@@ -121,6 +129,8 @@ class MaskForms:
             and self._joint.write_indexed(parts[0], array, flags, name)
         ):
             return
+        elif array is not None and self._is_one_for_all(parts, array):
+            target.reshape(len(parts), -1)[:] = array
         elif not listed and (pieces := _by_element(mask, leaf.space.shape)) is not None:
             for position, (part, piece) in enumerate(zip(parts, pieces, strict=True)):
                 if piece is not None:
@@ -167,6 +177,10 @@ class MaskForms:
         sizes = self._actions.sizes[leaf.parts]
         has_rows = len(set(sizes)) == 1 and array.shape == (*leaf.space.shape, sizes[0])
         return has_rows or array.shape == (sizes.sum(),)
+
+    def _is_one_for_all(self, parts: range, array: np.ndarray) -> bool:
+        sizes = self._actions.sizes
+        return all(part in self._sequences and array.shape == (sizes[part],) for part in parts)
 
     def _has_one_entry_a_bit(self, leaf: ActionLeaf, array: np.ndarray) -> bool:
         shape = leaf.space.shape

@@ -61,8 +61,8 @@ def _project(walk: Walk, parts: list[int], table: np.ndarray) -> bool:
 
 def parameter(actions: ActionSpec, parts: list[int], when: int, rule: rules.OnlyIf) -> Narrower:
     values = actions.starts[when] + np.arange(actions.sizes[when])
-    wanted = np.ravel(list(rule.equals) if isinstance(rule.equals, set) else rule.equals)
-    if not len(wanted) or not np.isin(wanted, values).all():
+    wanted = rule.values
+    if not wanted or not np.isin(wanted, values).all():
         raise RuleError(
             f"OnlyIf waits for {actions.part_name(when)} to equal {rule.equals!r}, but its values "
             f"are {values[0]} to {values[-1]}."
@@ -153,7 +153,8 @@ def _bound(
         return lambda rows: np.tile(values.ravel(), (len(rows), 1))
     raise RuleError(
         f"A bound of {name} is {bound!r}. Give a number, or a place in {features.space} such as "
-        f'"obs.KEY" or "obs.3" that holds one value{f" or {count}" * (count > 1)}.'
+        f'"obs.KEY" or "obs.3" that holds one value{f" or {count}" * (count > 1)}. '
+        "For a bound that is not observed, return it from a rule function."
     )
 
 

@@ -1,6 +1,6 @@
 """Rules and an order, compiled for one action space."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -27,6 +27,11 @@ class Plan:
         for rule in given:
             if isinstance(rule, rules.OnlyIf):
                 for part in actions.find(rule.part):
+                    if self._one_choice(rule.when) in needs[part]:
+                        raise RuleError(
+                            f"Two rules tie {actions.part_name(part)} to {rule.when!r}. Give one "
+                            "OnlyIf, with a list of values as equals."
+                        )
                     needs[part].append(self._one_choice(rule.when))
                     self.optional.add(part)
             elif isinstance(rule, rules.Table):
@@ -34,7 +39,8 @@ class Plan:
                 needs[part].append(by)
                 self.indexed_by[part] = by
         self.order = self._ordered(needs, order)
-        self.order_was_given = order is not None
+        self.named = {part for name in order or () for part in actions.find(name)}
+        """The parts that the user has put in order."""
         for rule in self._all(rules.Bounds):
             actions.squash(self._parts(rule.part, discrete=False))
         for rule in self._all(rules.EndToken):
@@ -45,7 +51,11 @@ class Plan:
     ) -> list[Narrower]:
         """Those that settle a part come before those that must leave a settled part alone."""
         actions, found = self._actions, []
-        for rule in self._all(rules.OnlyIf):
+        self._check_overlaps(tables)
+        # From the last choice back, since an empty parameter can empty the choice before it.
+        for rule in sorted(
+            self._all(rules.OnlyIf), key=lambda x: -self.order.index(self._one_choice(x.when))
+        ):
             parts, when = actions.find(rule.part), self._one_choice(rule.when)
             found.append(narrowing.parameter(actions, parts, when, rule))
         if tables:
@@ -60,6 +70,30 @@ class Plan:
         found += [narrowing.batched(rule, features) for rule in self._all(rules.Batched)]
         found += [narrowing.function(rule) for rule in self._rules if callable(rule)]
         return found + [narrowing.placeholders] * bool(self._all(rules.OnlyIf))
+
+    def sentences(self) -> list[tuple[int, ...]]:
+        """The parts of each sequence that a rule is about."""
+        kinds = rules.NoRepeat, rules.Automaton, rules.EndToken
+        return [parts for kind in kinds for parts in self._by_sentence(kind)]
+
+    def _check_overlaps(self, tables: Collection[tuple[int, ...]]) -> None:
+        """A placeholder or padding must not break, or be held to, what ties it to other parts."""
+        name = self._actions.name_of
+        for rule in self._all(rules.OnlyIf):
+            own = set(self._actions.find(rule.part))
+            for parts in [*tables, *self.sentences()]:
+                if own & set(parts) and not own >= set(parts):
+                    raise RuleError(
+                        f"OnlyIf cannot free {rule.part!r}, which a joint mask or another rule "
+                        f"ties to {name(parts)}. Drop OnlyIf, and let the mask allow one value "
+                        "where the part is unused: that costs no probability either."
+                    )
+        for sentence in self._by_sentence(rules.EndToken):
+            if any(set(sentence) & set(parts) for parts in tables):
+                raise RuleError(
+                    f"A joint mask already says what may follow an end token in {name(sentence)}. "
+                    "Drop EndToken."
+                )
 
     def _all(self, kind: type) -> list[Any]:
         return [rule for rule in self._rules if isinstance(rule, kind)]
@@ -84,7 +118,7 @@ class Plan:
             what = "the action" if name is None else f"the part {name!r}"
             raise RuleError(
                 f"A rule needs a {'discrete' if discrete else 'continuous'} part, and {what} in "
-                f"{self._actions.space} is not one."
+                f"{self._actions.space} is not one. Name another, or use a rule function."
             )
         return parts
 

@@ -1,6 +1,6 @@
 """Rules as data. What each does to a decision is in `narrowing` and `sequences`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -8,7 +8,7 @@ from maskrl.errors import SettingsError
 from maskrl.spec.arguments import accepts
 from maskrl.spec.spaces import describe, plain
 
-PartName = str | int
+PartName = str | int | Sequence[str | int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +53,10 @@ class OnlyIf:
     part: PartName
     when: PartName
     equals: int | Sequence[int]
+
+    @property
+    def values(self) -> list[Any]:
+        return list(self.equals) if isinstance(self.equals, Iterable) else [self.equals]
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +105,8 @@ def as_rules(rule: RuleArgument) -> tuple[Rule, ...]:
     for one in rules:
         if isinstance(one, type) or not (isinstance(one, Ready) or _takes_two(one)):
             raise SettingsError(
-                f"rule= holds {describe(one)}. Give a function (obs, chosen) -> mask, a ready "
-                "rule such as maskrl.rules.NoRepeat(), or a list of these."
+                f"rule= holds {describe(one)}. Give a function of two arguments, (obs, chosen); "
+                "a ready rule with its brackets, such as maskrl.rules.NoRepeat(); or a list."
             )
     return tuple(rules)
 

@@ -168,9 +168,10 @@ def _can_be_spared(wanted: np.ndarray) -> np.ndarray:
 def _checked(automaton: rules.Automaton, sentence: Sentence) -> tuple[np.ndarray, np.ndarray]:
     table = numeric(automaton.transitions)
     if table is None or table.ndim != 2 or table.shape[1] != sentence.size or not len(table):
+        given_as = describe(automaton.transitions if table is None else table)
         raise RuleError(
-            f"The automaton's transitions are {describe(automaton.transitions)}, but "
-            f"{sentence.name} needs the shape (states, {sentence.size})."
+            f"The automaton's transitions are {given_as}, but "
+            f"{sentence.name} needs the shape (states, {sentence.size}): a column for every token."
         )
     states = range(len(table))
     given = automaton.accept

@@ -8,26 +8,18 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from maskrl.errors import EmptyMaskError, MaskError, SettingsError, SpaceError
+from maskrl.errors import SettingsError, SpaceError
 from maskrl.spec import spaces
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.candidates import Candidates
 from maskrl.spec.features import FeatureSpec
 from maskrl.spec.joint_masks import JointMasks, Parts
-from maskrl.spec.mask_forms import LIST_HINT, BinaryMask, MaskForms
+from maskrl.spec.mask_forms import BinaryMask, MaskForms
+from maskrl.spec.mask_guard import WHEN_TRAINING, MaskGuard
 from maskrl.spec.mask_source import STANDARD_NAMES, MaskSource
 from maskrl.spec.plan import Plan
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.structure import Structure
-
-_WHEN_TRAINING = (
-    ", but the episode has not ended.\nEnd the episode there, add an action that is always legal, "
-    'or set on_empty_mask="allow_all" or on_empty_mask=<a fallback action>.'
-)
-_WHEN_ACTING = (
-    ".\nDo not ask for an action once the episode has ended, or pass "
-    'on_empty_mask="allow_all" or on_empty_mask=<a fallback action> to this call.'
-)
 
 
 class Spec:
@@ -55,7 +47,7 @@ class Spec:
         self.actions = actions = ActionSpec(action_space)
         self.plan = Plan(actions, structure.rules, structure.order)
         self.joint = JointMasks(actions, self.plan, structure.tables, structure.joint_mask)
-        self.forms = MaskForms(actions, binary_mask, self.joint)
+        self.guard = MaskGuard(actions, self.joint, self.plan.optional)
         self.binary_mask, self.on_empty_mask = binary_mask, on_empty_mask
         self.trained_source = source
         """Decides what is cut out of the observation, wherever the mask is read from later."""
@@ -70,6 +62,10 @@ class Spec:
                     'candidates cannot be combined with mask_as_input, mask="tail" or a joint '
                     "mask, whose sizes are fixed. Give each part a mask of its own."
                 )
+        sequences = {part for parts in self.plan.sentences() for part in parts}
+        if self.candidates is not None:
+            sequences.update(range(actions.choice_count)[self.candidates.leaf.parts])
+        self.forms = MaskForms(actions, binary_mask, self.joint, sequences)
 
         self.features = self._lay_out(observation_space, 0)
         featureless = self.features.width == 0 and self.candidates is None
@@ -86,7 +82,7 @@ class Spec:
             self.features = self._lay_out(observation_space, self.mask_copy)
         self.width = self.features.width + (self.candidates.width if self.candidates else 0)
         self.features_need_mask = self.mask_as_input or self.candidates is not None
-        self.stand_in(on_empty_mask)
+        self.guard.stand_in(on_empty_mask)
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -111,7 +107,7 @@ class Spec:
 
     def tolerating(self, on_empty_mask: Any) -> "Spec":
         """The same layout, with another answer to an empty mask."""
-        self.stand_in(on_empty_mask)
+        self.guard.stand_in(on_empty_mask)
         other = copy.copy(self)
         other.on_empty_mask = on_empty_mask
         return other
@@ -122,7 +118,7 @@ class Spec:
             structure = replace(self.structure, tables=(*self.structure.tables, parts))
             same = self.observation_space, self.actions.space
             self._variants[parts] = self._remade(
-                *same, structure, self.mask_copy if trained else None
+                *same, structure, self.mask_copy if trained else None, self.on_empty_mask
             )
         return self._variants[parts]
 
@@ -131,8 +127,12 @@ class Spec:
         if self.candidates is None or slots == self.candidates.slots:
             return self
         if (variant := self._variants.get(slots)) is None:
-            resized = self.candidates.resized(self.observation_space, self.actions.space, slots)
-            variant = self._variants[slots] = self._remade(*resized, self.structure, None)
+            candidates = self.candidates
+            resized = candidates.resized(self.observation_space, slots)
+            rules = tuple(candidates.moved_rule(rule, slots) for rule in self.structure.rules)
+            variant = self._remade(*resized, replace(self.structure, rules=rules), None, "error")
+            variant.on_empty_mask = candidates.moved_fallback(self.on_empty_mask, variant.actions)
+            self._variants[slots] = variant
         return variant
 
     def rows(self, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -169,65 +169,9 @@ class Spec:
         if self.features_need_mask:
             self._finish(obs, features, flags)
 
-    def refused_rows(self, flags: np.ndarray) -> list[int]:
-        """The rows that `mend` has to see."""
-        if not flags.size:
-            return []
-        is_malformed = ((flags != 0) & (flags != 1)).any(1)
-        return np.flatnonzero(is_malformed | self._empty_segments(flags).any(1)).tolist()
-
     def mend_live(self, flags: np.ndarray) -> None:
-        """`mend` for a turn of a running episode, by the setting that was trained with."""
-        self.mend(flags, self.on_empty_mask, remedy=_WHEN_TRAINING)
-
-    def mend(
-        self, flags: np.ndarray, on_empty_mask: Any, given: bool = False, remedy: str = _WHEN_ACTING
-    ) -> None:
-        """Fill the empty parts of a refused row of flags, or raise what is wrong with it."""
-        actions, name = self.actions, "mask=" if given else self._source_name
-        wrong = np.flatnonzero((flags != 0) & (flags != 1))
-        if len(wrong):
-            value = flags[wrong[0]]
-            hint = (
-                "If a wrapper rescales observations, take it off: normalize_obs does that and "
-                "leaves the mask alone."
-                if np.isfinite(value) and value % 1
-                else "For a mask that is added to logits, give mask == 0."
-                if value < -1
-                else LIST_HINT
-            )
-            raise MaskError(
-                f"{name} holds {value:g} at index {wrong[0]}, where 1 means legal and 0 illegal. "
-                + hint
-            )
-        stand_in = self.stand_in(on_empty_mask)
-        segments = self._segments()
-        for part in np.flatnonzero(self._empty_segments(flags[None])).tolist():
-            if stand_in is None:
-                is_one_of_several = part < actions.choice_count > 1
-                what = f"value of {actions.part_name(part)}" if is_one_of_several else "action"
-                raise EmptyMaskError(f"{name} allows no {what}{remedy}")
-            options = slice(segments[part], segments[part + 1])
-            flags[options] = stand_in[options]
-
-    def stand_in(self, on_empty_mask: Any) -> np.ndarray | None:
-        """The flags that replace an empty mask, or None if that is an error."""
-        if isinstance(on_empty_mask, str) and on_empty_mask in ("error", "allow_all"):
-            return None if on_empty_mask == "error" else np.ones(self.forms.width)
-        try:
-            choices, _ = self.actions.encode(on_empty_mask)
-        except SpaceError:
-            choices = np.array([-1])
-        if isinstance(on_empty_mask, bool) or (choices < 0).any():
-            raise SettingsError(
-                f'on_empty_mask is {on_empty_mask!r}. Give "error", "allow_all", or a fallback '
-                f"action from {self.actions.space}."
-            )
-        flags = np.zeros(self.forms.width)
-        flags[self.actions.offsets[:-1] + choices] = 1
-        for parts, columns in self.joint.columns.items():
-            flags[columns].reshape(self.actions.sizes[list(parts)])[tuple(choices[list(parts)])] = 1
-        return flags
+        """Mend a refused row of a running episode, by the setting that was trained with."""
+        self.guard.mend(flags, self.on_empty_mask, self._source_name, WHEN_TRAINING)
 
     def check_fits(self, observation_space: Space, action_space: Space) -> None:
         """Refuse an environment whose spaces a network made for this spec cannot serve."""
@@ -276,21 +220,13 @@ class Spec:
         if self.candidates is not None:
             self.candidates.write(obs, flags, features)
 
-    def _segments(self) -> list[int]:
-        """Where each part's flags and each joint mask start, and where the last ends."""
-        return [*self.actions.offsets.tolist(), *(x.stop for x in self.joint.columns.values())]
-
-    def _empty_segments(self, flags: np.ndarray) -> np.ndarray:
-        empty = np.add.reduceat(flags, self._segments()[:-1], axis=1) == 0
-        empty[:, [x for x in self.plan.optional if x < self.actions.choice_count]] = False
-        return empty
-
     def _remade(
         self,
         observation_space: Space,
         action_space: Space,
         structure: Structure,
         mask_copy: int | None,
+        on_empty_mask: Any,
     ) -> "Spec":
         return Spec(
             observation_space,
@@ -298,7 +234,7 @@ class Spec:
             self.trained_source,
             binary_mask=self.binary_mask,
             mask_as_input=self.mask_as_input,
-            on_empty_mask=self.on_empty_mask,
+            on_empty_mask=on_empty_mask,
             structure=structure,
             mask_copy=mask_copy,
         ).reading(self.source)
