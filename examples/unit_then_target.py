@@ -48,7 +48,7 @@ def best_shot(env: Skirmish) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=250_000)
+    parser.add_argument("--steps", type=int, default=200_000)
     steps = parser.parse_args().steps
 
     ppo = maskrl.PPO(Skirmish, num_envs=256, gamma=0, lr=2e-3, epochs=2, total_steps=steps, seed=0)

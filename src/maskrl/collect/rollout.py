@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from maskrl.policy.legal import LegalSets
 from maskrl.policy.model import Model
 
 _TICK_EVERY = 16
+"""Decisions between reports of progress."""
 
 
 @dataclass
@@ -82,9 +82,12 @@ def collect(
     actions, capacity = model.spec.actions, size + len(stream.seats) - 1
     features = np.empty((capacity, model.spec.width), np.float32)
     legal, noise = LegalSets(actions, capacity), model.noise(rng, capacity)
-    seats: list[np.ndarray] = []
-    draws: list[Drawn] = []
-    memories: list[Any] = []
+    # Everything is copied into these. Small arrays that outlive their step would pin the heap
+    # between its large temporaries, and with a wide action memory would grow by the gigabyte.
+    seats, log_probs = np.empty(capacity, np.int64), np.empty(capacity, np.float32)
+    choices = np.empty((capacity, actions.choice_count), np.int64)
+    numbers = np.empty((capacity, actions.number_count), np.float32)
+    before, after = np.empty((2, capacity, model.network.state_width), np.float32)
     rewards: list[float] = []
     episodes: list[Ending] = []
     empty_masks = 0
@@ -93,20 +96,23 @@ def collect(
         due = stream.decisions()
         rows = slice(first, first + len(due.seats))
         drawn, memory, empty = decide(model, stream, due, legal, noise[rows])
-        features[rows] = due.features
+        seats[rows], features[rows], log_probs[rows] = due.seats, due.features, drawn.log_probs
+        if actions.choice_count:
+            choices[rows] = drawn.choices
+        if actions.number_count:
+            numbers[rows] = drawn.numbers
+        if memory is not None:
+            before[rows], after[rows] = memory, drawn.states
         paid, endings = stream.step(actions.decode(drawn.choices, drawn.numbers))
-        seats.append(due.seats)
-        draws.append(drawn)
-        memories.append(memory)
         rewards += paid
         empty_masks += empty
         for ending in endings:
             episodes.append(ending._replace(row=first + ending.row))
             check_final(model, ending)
-        if len(draws) % _TICK_EVERY == 0:
+        if first % _TICK_EVERY < len(due.seats):
             tick(legal.rows)
 
-    all_seats, ended = np.concatenate(seats), np.zeros(legal.rows, bool)
+    all_seats, ended = seats[: legal.rows], np.zeros(legal.rows, bool)
     ended[[episode.row for episode in episodes]] = True
     cuts = {x.row: x.final_features for x in episodes if x.final_features is not None}
     last_rows = np.full(len(stream.seats), -1)
@@ -116,24 +122,20 @@ def collect(
     for row, next_features in zip(last_rows[due.seats].tolist(), due.features, strict=True):
         if row >= 0 and not ended[row]:
             cuts[row] = next_features
-    cut_rows, states, cut_states = np.array(list(cuts), np.int64), None, None
-    *columns, after = zip(*draws, strict=True)
-    choices, numbers, log_probs = map(np.concatenate, columns)
-    if model.network.state_width:
-        states, cut_states = np.concatenate(memories), np.concatenate(after)[cut_rows]
+    cut_rows, has_memory = np.array(list(cuts), np.int64), model.network.state_width > 0
     return Rollout(
         all_seats,
         features[: legal.rows],
         legal,
-        choices,
-        numbers,
-        log_probs,
+        choices[: legal.rows],
+        numbers[: legal.rows],
+        log_probs[: legal.rows],
         rewards=np.array(rewards),
         ended=ended,
         cut_rows=cut_rows,
         cut_features=np.array(list(cuts.values()), np.float32).reshape(-1, features.shape[1]),
-        states=states,
-        cut_states=cut_states,
+        states=before[: legal.rows] if has_memory else None,
+        cut_states=after[cut_rows] if has_memory else None,
         episodes=episodes,
         empty_masks=empty_masks,
     )

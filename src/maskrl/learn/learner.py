@@ -21,7 +21,7 @@ from maskrl.policy.fast_engine import FastEngine
 from maskrl.policy.model import Arrays, Model, under
 from maskrl.report.metrics import Row
 
-_MOST_LOGITS = 2**22
+_MOST_LOGITS = 2**21
 """In one pass of the PyTorch path, which keeps about a dozen tensors of that size."""
 _KL = REPORTED.index("kl")
 _KL_MARGIN = 1.5
