@@ -45,7 +45,7 @@ def test_a_stored_run_resumes(release, tmp_path):
     folder = shutil.copytree(release / "run", tmp_path / "run")
     ppo = maskrl.PPO.resume(folder, Pick, eval_env=Pick, progress=False)
     assert ppo.steps == 1024 and ppo.best_policy is not None
-    assert ppo._run.learner.arrays()["adam.steps"] == 128
+    assert ppo._run.trainee.learner.arrays()["adam.steps"] == 128
     metrics = ppo.learn(1).metrics
     assert metrics["lr"] == pytest.approx(0.0055) and metrics["length"] == 4
     assert maskrl.evaluate(ppo.policy, Pick, episodes=20).mean_return == 5

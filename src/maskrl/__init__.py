@@ -25,11 +25,13 @@ from maskrl.errors import (
 if TYPE_CHECKING:
     from maskrl import rules
     from maskrl.collect.callbacks import Callback
-    from maskrl.collect.evaluation import Evaluation, evaluate
+    from maskrl.collect.evaluation import evaluate
+    from maskrl.collect.scores import Evaluation
     from maskrl.envs.events import EpisodeEnd, Step
     from maskrl.interop.load import load
     from maskrl.learn.ppo import PPO
     from maskrl.policy.policy import Policy
+    from maskrl.policy.team import Team
 
 __all__ = [
     "PPO",
@@ -49,6 +51,7 @@ __all__ = [
     "SettingsError",
     "SpaceError",
     "Step",
+    "Team",
     "evaluate",
     "load",
     "rules",
@@ -59,9 +62,10 @@ _HOMES = {
     "PPO": "maskrl.learn.ppo",
     "Callback": "maskrl.collect.callbacks",
     "EpisodeEnd": "maskrl.envs.events",
-    "Evaluation": "maskrl.collect.evaluation",
+    "Evaluation": "maskrl.collect.scores",
     "Policy": "maskrl.policy.policy",
     "Step": "maskrl.envs.events",
+    "Team": "maskrl.policy.team",
     "evaluate": "maskrl.collect.evaluation",
     "load": "maskrl.interop.load",
 }

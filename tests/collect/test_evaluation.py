@@ -4,7 +4,6 @@ from gymnasium import spaces
 from scipy import stats
 
 import maskrl
-from maskrl.collect import evaluation
 from tests.toys import Counter, Fixed, Pick, box, trainer
 
 
@@ -64,7 +63,7 @@ def test_the_interval_is_students(count):
 
 
 def test_an_episode_that_never_ends_does_not_hang(monkeypatch):
-    monkeypatch.setattr(evaluation, "ENDLESS", 50)
+    monkeypatch.setattr("maskrl.collect.contest.ENDLESS", 50)
     with pytest.raises(maskrl.EnvError, match="max_steps"):
         maskrl.evaluate("random", Pick(length=-1))
     assert maskrl.evaluate("random", Pick(length=-1), episodes=2, max_steps=80).lengths == [80, 80]

@@ -17,8 +17,7 @@ every_mode = pytest.mark.parametrize("mode", MODES, ids=lambda x: str(*x.values(
 
 
 def rollout_of(ppo, size):
-    run = ppo._run
-    return run.collector.collect(run.model, size, lambda rows: None)
+    return ppo._run.trainee.collector.collect(ppo.policy._model, size, lambda rows: None)
 
 
 def check_trajectories(rollout, lengths, truncate):

@@ -28,7 +28,7 @@ def test_resuming_restores_everything_that_learning_depends_on(fast, tmp_path):
     first = trainer(Pick, out=tmp_path, total_steps=1024, lr=0.01).learn(512)
     second = resume(tmp_path, fast=fast)
     assert same_weights(second.policy, first.policy)
-    assert same_weights(second._run.learner.arrays(), first._run.learner.arrays())
+    assert same_weights(second._run.trainee.learner.arrays(), first._run.trainee.learner.arrays())
     assert second.learn(512).steps == 1024
     assert logged(tmp_path, "steps") == [256, 512, 768, 1024]
     assert logged(tmp_path, "lr") == pytest.approx([0.01, 0.00775, 0.0055, 0.00325])
@@ -130,7 +130,9 @@ def test_ctrl_c_in_mid_update_saves_the_last_whole_update(tmp_path, monkeypatch)
         trainer(Pick, out=tmp_path).learn(10_000)
     resumed = resume(tmp_path)
     assert resumed.steps == 512 and same_weights(resumed.policy, expected.policy)
-    assert same_weights(resumed._run.learner.arrays(), expected._run.learner.arrays())
+    assert same_weights(
+        resumed._run.trainee.learner.arrays(), expected._run.trainee.learner.arrays()
+    )
 
 
 def test_ctrl_c_at_any_line_leaves_weights_counts_and_log_in_step(tmp_path):
@@ -160,7 +162,7 @@ def test_ctrl_c_at_any_line_leaves_weights_counts_and_log_in_step(tmp_path):
         finally:
             sys.settrace(previous)
         saved = resume(folder, Pick())
-        assert saved._run.learner.arrays()["adam.steps"] * 16 == saved.steps == ppo.steps
+        assert saved._run.trainee.learner.arrays()["adam.steps"] * 16 == saved.steps == ppo.steps
         assert logged(folder, "steps") == list(range(16, ppo.steps + 1, 16))
     assert interrupted == 120
 

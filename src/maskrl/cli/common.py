@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from maskrl.cli.values import pairs_of, value_of
 from maskrl.errors import MaskRLError
 
 INTERRUPTED = 130
@@ -38,6 +39,18 @@ _OPTIONS = [
         help="A callback. Repeatable.",
     ),
     click.option("--rule", multiple=True, metavar="MODULE:NAME", help="A rule, or a list of them."),
+    click.option(
+        "--policies",
+        metavar="NAME",
+        help="Which policy each agent follows: one name for all, {agent} for one each, a JSON "
+        "object, or a function as module:name.",
+    ),
+    click.option(
+        "--frozen",
+        multiple=True,
+        metavar="NAME=PLAYER",
+        help="A player that does not learn: a folder, random, or module:name. Repeatable.",
+    ),
     click.option("--device", metavar="DEVICE", help="Where the networks run. Default: cpu."),
     click.option("--json", "as_json", is_flag=True, help="Print only the result, as JSON."),
 ]
@@ -67,7 +80,27 @@ def with_code(values: Mapping[str, Any]) -> dict[str, Any]:
         values["rule"] = [rule for x in found for rule in as_rules(x)]
     if ":" in (mask := str(values.get("mask"))) and not mask.startswith(("list:", "obs.", "info.")):
         values["mask"] = named(mask)
+    if isinstance(policies := values.get("policies"), str):
+        parsed = value_of(policies)
+        values["policies"] = (
+            parsed if isinstance(parsed, dict) else named(policies) if ":" in policies else policies
+        )
+    if "frozen" in values:
+        given = values["frozen"]
+        players = given if isinstance(given, dict) else pairs_of("--frozen", given)
+        values["frozen"] = {name: player_of(str(who)) for name, who in players.items()}
+    for name in values.keys() & {"opponent", "eval_opponent"}:
+        values[name] = player_of(str(values[name]))
     return values
+
+
+def player_of(text: str) -> Any:
+    """A controller as "module:name"; a folder or "random" stays as it is."""
+    from maskrl.envs.naming import named
+
+    if ":" not in text or Path(text).expanduser().exists():
+        return text
+    return found() if isinstance(found := named(text), type) else found
 
 
 @contextmanager

@@ -2,18 +2,17 @@
 
 import math
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from maskrl.cli.common import reporting, shared_options, with_code
-from maskrl.cli.values import env_config_of
+from maskrl.cli.values import pairs_of
 from maskrl.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from maskrl.collect.evaluation import Evaluation
+    from maskrl.collect.scores import Evaluation
 
 
 @click.command("eval")
@@ -22,6 +21,12 @@ if TYPE_CHECKING:
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Default: 0.")
 @click.option("--sample", is_flag=True, help="Draw actions in place of taking the likeliest.")
 @click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Cut episodes here.")
+@click.option(
+    "--opponent",
+    metavar="PLAYER",
+    help="With several agents: a folder, random, or module:name. Default: random in a contest.",
+)
+@click.option("--seat", "seats", multiple=True, metavar="AGENT", help="Play only here. Repeatable.")
 @shared_options
 def evaluate(
     folder: Path,
@@ -29,38 +34,41 @@ def evaluate(
     seed: int,
     sample: bool,
     max_steps: int | None,
+    seats: tuple[str, ...],
     env: str | None,
     env_config: tuple[str, ...],
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Score a policy beside a random legal player, on the same episodes."""
+    """Score a policy beside a random legal player on the same episodes, or against an opponent."""
     with reporting(as_json) as report:
         from maskrl.collect.callbacks import Callbacks
+        from maskrl.collect.contest import Contest
         from maskrl.collect.evaluation import play
-        from maskrl.collect.players import player_for, policy_spec
         from maskrl.envs.opening import open_envs
-        from maskrl.interop.load import load
+        from maskrl.interop.load import load, opened_player
 
         values = with_code({name: value for name, value in flags.items() if value})
-        callbacks = Callbacks(values.pop("callbacks", None))
+        callbacks, opponent = Callbacks(values.pop("callbacks", None)), values.pop("opponent", None)
         policy = load(folder, **values)
-        name, config = _environment(
-            folder.expanduser(), env, env_config_of(env_config) if env_config else None
-        )
+        config = pairs_of("--env-config", env_config) if env_config else None
+        name, config, is_contest = recorded_env(folder.expanduser(), env, config)
+        contest = Contest(episodes, seed, callbacks, not sample, max_steps, like=policy)
         with closing(open_envs(name, config, None)) as opened:
-            spec = partial(policy_spec, policy, None)
-            mine, random = (
-                play(
-                    player_for(who, not sample), opened, spec, callbacks, episodes, seed, max_steps
-                )
-                for who in (policy, "random")
-            )
-        result = {"env": name, **_as_json(mine), "random": _as_json(random)}
-        report(result, f"policy        {mine}\nrandom legal  {random}")
+            if opponent is None and not (is_contest or seats):
+                mine, random = (play(who, opened, contest) for who in (policy, "random"))
+                if not _is_zero_sum(random):
+                    result = {"env": name, **_as_json(mine), "random": _as_json(random)}
+                    report(result, f"policy        {mine}\nrandom legal  {random}")
+                    return
+            mine = play(policy, opened, contest, opened_player(opponent or "random"), seats or None)
+        against = flags["opponent"] or "random"
+        lines = [f"against {against}: {mine}", *(f"as {k}: {v}" for k, v in mine.by_seat.items())]
+        report({"env": name, "opponent": against, **_as_json(mine)}, "\n".join(lines))
 
 
-def _environment(folder: Path, env: str | None, config: dict[str, Any] | None) -> tuple[Any, Any]:
+def recorded_env(folder: Path, env: str | None, config: Any) -> tuple[Any, Any, bool]:
+    """(env, env_config, whether the run found its agents to be playing against each other)."""
     from maskrl.envs.record import reopen
     from maskrl.policy import store
 
@@ -68,17 +76,31 @@ def _environment(folder: Path, env: str | None, config: dict[str, Any] | None) -
     if not (run / "run.json").is_file():
         if env is None:
             raise CheckpointError(f"{folder} holds a policy but no run. Pass --env to play it in.")
-        return env, config
+        return env, config, False
     saved = store.read_document(run, "run")
     with store.understanding(run, "run"):
-        return reopen(saved["env"], env, config, "--env")
+        return *reopen(saved["env"], env, config, "--env"), saved.get("contest", False)
+
+
+def _is_zero_sum(result: "Evaluation") -> bool:
+    is_decided = any(any(own.returns) for own in result.by_seat.values())
+    return is_decided and all(abs(total) < 1e-9 for total in result.returns)
 
 
 def _as_json(result: "Evaluation") -> dict[str, Any]:
+    outcomes = {"wins": result.wins, "draws": result.draws, "losses": result.losses}
+    outcomes_and_rates = {
+        **outcomes,
+        "rates": result.rates,
+        "rate_intervals": result.rate_intervals,
+    }
+    by_seat = {str(seat): _as_json(own) for seat, own in result.by_seat.items()}
     return {
         "mean_return": result.mean_return,
         "interval": [end if math.isfinite(end) else None for end in result.interval],
         "episodes": len(result.returns),
         "returns": result.returns,
         "metrics": result.metrics,
+        **(outcomes_and_rates if result.outcomes else {}),
+        **({"by_seat": by_seat} if by_seat else {}),
     }

@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from maskrl.cli.common import reporting, shared_options, with_code
-from maskrl.cli.values import env_config_of, read_config, sizes_of, value_of
+from maskrl.cli.values import pairs_of, read_config, sizes_of, value_of
 from maskrl.errors import SettingsError
 from maskrl.learn.settings import PPOSettings, kind_of, unknown_setting
 from maskrl.spec.arguments import whole_number
@@ -50,6 +50,11 @@ def _setting_options(command: Callable[..., Any]) -> Callable[..., Any]:
 )
 @click.option("--seed", type=int, metavar="N", help="Default: drawn at random, and recorded.")
 @click.option("--eval-env", metavar="ENV", help="Evaluate here, and keep the best in DIR/best.")
+@click.option(
+    "--eval-opponent",
+    metavar="PLAYER",
+    help="A folder, random, or module:name. Default: random in a zero-sum game.",
+)
 @click.option("--progress/--no-progress", help="Default: shown.")
 @shared_options
 @_setting_options
@@ -90,7 +95,7 @@ def _merged(flags: dict[str, Any], config: Path | None) -> dict[str, Any]:
     if "env_config" in given:
         from_file = values.get("env_config")
         from_file = from_file if isinstance(from_file, dict) else {}
-        given["env_config"] = from_file | env_config_of(given["env_config"])
+        given["env_config"] = from_file | pairs_of("--env-config", given["env_config"])
     return values | given
 
 

@@ -45,7 +45,7 @@ def sizes_of(text: str) -> Any:
     )
 
 
-def env_config_of(texts: tuple[str, ...]) -> dict[str, Any]:
+def pairs_of(flag: str, texts: tuple[str, ...]) -> dict[str, Any]:
     """Each text is KEY=VALUE or a JSON object."""
     config: dict[str, Any] = {}
     for text in texts:
@@ -55,7 +55,7 @@ def env_config_of(texts: tuple[str, ...]) -> dict[str, Any]:
         elif equals and not text.lstrip().startswith("{"):
             config[key] = value_of(value)
         else:
-            raise SettingsError(f"--env-config is {text!r}. Write KEY=VALUE, or a JSON object.")
+            raise SettingsError(f"{flag} is {text!r}. Write KEY=VALUE, or a JSON object.")
     return config
 
 

@@ -15,33 +15,16 @@ from maskrl.policy.model import Model
 from maskrl.spec.spec import Spec
 
 
-class Collector:
-    def __init__(
-        self,
-        opened: Opened,
-        make_spec: Callable[[FirstLook], Spec],
-        callbacks: Callbacks,
-        seed: np.random.SeedSequence,
-    ) -> None:
+class Running:
+    """Knows whether the episodes that are under way can go on."""
+
+    def __init__(self, opened: Opened, seed: np.random.SeedSequence) -> None:
         self.opened = opened
         for_episodes, for_actions = seed.spawn(2)
-        seeds, self._rng = episode_seeds(for_episodes), np.random.default_rng(for_actions)
-        self._randomness = GlobalRandomness(next(seeds))
-        self._stream = stream_of(opened, seeds, callbacks)
-        self._stream.training = self._is_sound = True
-        with self._randomness.in_force():
-            self._stream.start(make_spec)
-        self._left_as = self._fingerprint()
-        self.spec = self._stream.spec
-
-    def collect(self, model: Model, size: int, tick: Callable[[int], None]) -> Rollout:
-        with self._randomness.in_force():
-            if take_over(self._stream, self.opened) or not self._is_sound:
-                self._stream.restart()
-            self._is_sound = False  # An exception can leave some copies a step ahead.
-            rollout = collect(model, self._stream, size, self._rng, tick)
-            self._is_sound = True
-        return rollout
+        self._seeds, self._rng = episode_seeds(for_episodes), np.random.default_rng(for_actions)
+        self._randomness = GlobalRandomness(next(self._seeds))
+        self._is_sound = True
+        self._left_as: bytes | None = None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -63,5 +46,38 @@ class Collector:
         yield
         self._is_sound &= self._fingerprint() == before
 
+    @contextmanager
+    def _stepping(self, stream: object, restart: Callable[[], None]) -> Iterator[None]:
+        with self._randomness.in_force():
+            if take_over(stream, self.opened) or not self._is_sound:
+                self._is_sound = False
+                restart()
+            self._is_sound = False  # An exception can leave some copies a step ahead.
+            yield
+            self._is_sound = True
+
     def _fingerprint(self) -> bytes | None:
         return fingerprint(self.opened.envs[0]) if self.opened.borrowed else b""
+
+
+class Collector(Running):
+    """For one agent."""
+
+    def __init__(
+        self,
+        opened: Opened,
+        make_spec: Callable[[FirstLook], Spec],
+        callbacks: Callbacks,
+        seed: np.random.SeedSequence,
+    ) -> None:
+        super().__init__(opened, seed)
+        self._stream = stream_of(opened, self._seeds, callbacks)
+        self._stream.training = True
+        with self._randomness.in_force():
+            self._stream.start(make_spec)
+        self._left_as = self._fingerprint()
+        self.spec = self._stream.spec
+
+    def collect(self, model: Model, size: int, tick: Callable[[int], None]) -> Rollout:
+        with self._stepping(self._stream, self._stream.restart):
+            return collect(model, self._stream, size, self._rng, tick)

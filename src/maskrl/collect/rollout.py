@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maskrl.envs.stream import Decisions, Ending, Stream
+from maskrl.envs.reader import Decisions, Reader
+from maskrl.envs.stream import Ending, Stream
 from maskrl.errors import Locate
 from maskrl.policy import acting
 from maskrl.policy.acting import Situation
@@ -39,12 +40,15 @@ class Rollout:
     """The memory before each decision, and after each that is in `cut_rows`."""
     episodes: list[Ending]
     empty_masks: int
+    overviews: np.ndarray | None = None
+    cut_overviews: np.ndarray | None = None
+    """For a central critic: what it sees beside those features, with the agent's number last."""
 
     def __len__(self) -> int:
         return len(self.seats)
 
 
-def situation(stream: Stream, due: Decisions) -> Situation:
+def situation(stream: Reader, due: Decisions) -> Situation:
     spec = stream.spec
     observations = [stream.seats[seat].obs for seat in due.seats] if spec.narrowers else ()
     return Situation(
@@ -53,7 +57,7 @@ def situation(stream: Stream, due: Decisions) -> Situation:
 
 
 def decide(
-    model: Model, stream: Stream, due: Decisions, legal: LegalSets, noise: np.ndarray | None
+    model: Model, stream: Reader, due: Decisions, legal: LegalSets, noise: np.ndarray | None
 ) -> tuple[Drawn, States, int]:
     """Pick the actions that are due, carrying each seat's memory along.
 
@@ -146,5 +150,5 @@ def check_final(model: Model, ending: Ending) -> None:
         model.normalizer.apply(ending.final_features[None], lambda row: ending.place)
 
 
-def locator(stream: Stream, due: Decisions) -> Locate:
+def locator(stream: Reader, due: Decisions) -> Locate:
     return lambda row: stream.seats[due.seats[row]].place

@@ -84,11 +84,11 @@ def announce(spec: Spec) -> str:
     """One line on what detection found."""
     source, actions = spec.source, spec.actions
     if source.masked:
-        return f"maskrl: found the action mask in {source.name}."
+        return f"found the action mask in {source.name}."
     if spec.structure.rules:
-        return "maskrl: no action mask found; the rules alone say what is legal."
+        return "no action mask found; the rules alone say what is legal."
     advice = ' If there is one, name it with mask=, such as mask="tail".' * bool(actions.width)
-    return f"maskrl: no action mask found; training plain PPO, unmasked.{advice}"
+    return f"no action mask found; training plain PPO, unmasked.{advice}"
 
 
 def with_joint_masks(spec: Spec, look: FirstLook, trained: bool) -> Spec:

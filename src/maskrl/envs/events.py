@@ -1,12 +1,16 @@
 """What callbacks are told about steps and episodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
-    """One step that an environment has just taken."""
+    """One step that an environment has just taken.
+
+    With several agents, `action`, `observation` and `info` are dicts by agent, and `reward` is the
+    sum of `rewards`.
+    """
 
     env: Any
     """The environment; see `EpisodeEnd.env`."""
@@ -21,11 +25,16 @@ class Step:
     info: Any
     notes: dict[str, Any]
     """Yours to fill. Each episode starts with an empty one."""
+    rewards: dict[Any, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EpisodeEnd:
-    """An episode that has just ended."""
+    """An episode that has just ended.
+
+    With several agents, `observation` and `info` are dicts by agent, and `total_reward` is the sum
+    of `returns`.
+    """
 
     env: Any
     """The environment, not yet reset. A vector environment whose copies cannot be reached is
@@ -44,3 +53,4 @@ class EpisodeEnd:
     info: Any
     notes: dict[str, Any]
     """What `on_step` left."""
+    returns: dict[Any, float] = field(default_factory=dict)

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import VectorEnv
 
 from maskrl.envs import naming
+from maskrl.envs.games import Game, game_kind
+from maskrl.envs.registries import Registered, is_registered
 from maskrl.errors import EnvError, MaskRLError, SettingsError
 from maskrl.spec.spaces import describe
 
 _CONFIG_WORDS = ("conf", "cfg", "context", "ctx")
+_AGENTS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Opened:
     """What a run records. It is reopened from this only if it is a registered id."""
     borrowed: bool
     """The user holds the instance, so may touch it between calls, and closes it."""
+    kind: type[Game] | None = None
+    """The interface, if there are several agents."""
 
     @property
     def is_vector(self) -> bool:
@@ -33,6 +37,10 @@ class Opened:
     @property
     def size(self) -> int:
         return int(self.envs[0].num_envs) if self.is_vector else len(self.envs)
+
+    def games(self) -> list[Game]:
+        assert self.kind is not None
+        return [self.kind(env) for env in self.envs]
 
     def shares_with(self, other: "Opened") -> bool:
         return any(core(mine) is core(theirs) for mine in self.envs for theirs in other.envs)
@@ -53,7 +61,10 @@ class EnvConfig(dict[str, Any]):
 def open_envs(
     env: Any, config: Mapping[str, Any] | None, count: int | None, default_count: int = 1
 ) -> Opened:
-    """`count` copies, or if it is None `default_count`, or as many as an instance holds."""
+    """`count` copies, or if it is None `default_count`, or as many as an instance holds.
+
+    Agents that act at once share the default: it is lowered to give about `_AGENTS_AT_ONCE`.
+    """
     if config is not None and not isinstance(config, Mapping):
         raise SettingsError(f"env_config is {describe(config)}. Give a dict.")
     name, source = name_of(env), _resolve(env)
@@ -63,17 +74,22 @@ def open_envs(
                 "env_config cannot reach an environment that is already built. "
                 "Pass its class, id or factory in place of the instance."
             )
-        return _counted(Opened([_checked(source, name)], name, borrowed=True), count)
+        return _counted(Opened([source], name, True, _kind_of(source, name)), count)
 
     opened = Opened([], name, borrowed=False)
     try:
-        for index in range(count or default_count):
-            made = _checked(_construct(source, name, config or {}, index), name)
+        while (index := len(opened.envs)) < (count or default_count):
+            made = _construct(source, name, config or {}, index)
+            if not index:
+                opened = Opened([], name, False, _kind_of(made, name))
+                if opened.kind is not None and not opened.kind.takes_turns:
+                    agents = len(opened.kind(made).possible_agents()) or 1
+                    default_count = min(default_count, max(_AGENTS_AT_ONCE // agents, 1))
             if index and core(made) is core(opened.envs[0]):
-                opened = Opened(opened.envs[:1], name, borrowed=True)
+                opened = Opened(opened.envs[:1], name, True, opened.kind)
                 break
             if not index and any(core(held) is core(made) for held in _held_by(source)):
-                opened = Opened([made], name, borrowed=True)
+                opened = Opened([made], name, True, opened.kind)
                 break
             opened.envs.append(made)
             if opened.is_vector:
@@ -89,10 +105,6 @@ def takes_config(env: Any) -> bool:
     return isinstance(env, str) or (
         not is_instance(env) and bool(_parameters(env).keys() - {"index"})
     )
-
-
-def is_registered(name: str) -> bool:
-    return name in gym.registry
 
 
 def core(env: Any) -> Any:
@@ -140,26 +152,13 @@ def _resolve(env: Any) -> Any:
             return getattr(module, env_id)
         if not any(env_id in (spec.id, spec.name) for spec in gym.registry.values()):
             raise EnvError(f"{naming.missing(module, env_id)} Nor does it register that id.")
-    return _Registered(env_id)
-
-
-@dataclass(frozen=True)
-class _Registered:
-    id: str
-
-    def __call__(self, **keywords: Any) -> Any:
-        # Gymnasium's checker would only repeat, as warnings, what is checked here on every step.
-        return gym.make(self.id, **{"disable_env_checker": True, **keywords})
-
-    def creator(self) -> Any:
-        entry = gym.registry[self.id].entry_point if is_registered(self.id) else None
-        return load_env_creator(entry) if isinstance(entry, str) else entry
+    return Registered(env_id)
 
 
 def _construct(source: Callable[..., Any], name: str, config: Mapping[str, Any], index: int) -> Any:
     try:
-        registered = isinstance(source, _Registered)
-        parameters = _parameters(source.creator() if isinstance(source, _Registered) else source)
+        registered = isinstance(source, Registered)
+        parameters = _parameters(source.creator() if isinstance(source, Registered) else source)
         keywords = dict(config)
         single = _config_parameter(parameters, config)
         if single is not None and (
@@ -173,11 +172,6 @@ def _construct(source: Callable[..., Any], name: str, config: Mapping[str, Any],
         return source(**keywords)
     except MaskRLError:
         raise
-    except gym.error.Error as error:
-        raise EnvError(
-            f"Cannot open {name!r}: {error}\n"
-            'Give a registered Gymnasium id, "module:Name" or "file.py:Name".'
-        ) from error
     except Exception as error:
         raise EnvError(
             f"Building {name} with env_config={dict(config)} raised {type(error).__name__}: "
@@ -215,26 +209,25 @@ def _config_parameter(
     return first if last_word.startswith(_CONFIG_WORDS) or not last_word or is_only_need else None
 
 
-def _checked(env: Any, name: str) -> Any:
+def _kind_of(env: Any, name: str) -> type[Game] | None:
+    """Refuses what is no environment."""
     if not is_instance(env):
         raise EnvError(
-            f"env gave {describe(env)}, which has no reset and step. Give a Gymnasium id, "
+            f"env gave {describe(env)}, which has no reset and step. Give a registered id, "
             '"module:Name", "file.py:Name", a class, a factory or an instance.'
         )
-    if any(hasattr(type(core(env)), x) for x in ("observe", "num_agents", "get_agent_ids")) and (
-        hasattr(core(env), "possible_agents")
-    ):
-        raise EnvError(f"{name} has several agents. Only single-agent environments are supported.")
     if hasattr(env, "step_wait") and not isinstance(env, VectorEnv):
         raise EnvError(
             f"{name} is a Stable-Baselines3 VecEnv. Pass the factory that it was made from, and "
             "set num_envs."
         )
+    if not isinstance(env, VectorEnv) and (kind := game_kind(env)):
+        return kind
     prefix = "single_" if isinstance(env, VectorEnv) else ""
     for attribute in (f"{prefix}observation_space", f"{prefix}action_space"):
         if not isinstance(space := getattr(env, attribute, None), gym.Space):
             raise EnvError(f"{name}.{attribute} is {describe(space)}. Set it to a Gymnasium space.")
-    return env
+    return None
 
 
 def _counted(opened: Opened, count: int | None) -> Opened:

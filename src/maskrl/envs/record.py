@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from maskrl.envs.opening import is_registered, takes_config
+from maskrl.envs.opening import takes_config
+from maskrl.envs.registries import is_registered
 from maskrl.errors import CheckpointError
 
 Config = Mapping[str, Any] | None

@@ -6,14 +6,8 @@ from typing import Any
 
 from maskrl.envs.detection import FirstLook
 from maskrl.envs.opening import holder_of, layers
-from maskrl.envs.stream import (
-    Decisions,
-    Ending,
-    Seat,
-    Stream,
-    Watcher,
-    read_attribute,
-)
+from maskrl.envs.reader import Decisions, Seat, read_attribute, seeded_reset
+from maskrl.envs.stream import Ending, Stream, Watcher
 from maskrl.errors import EnvError, MaskRLError
 from maskrl.spec.spaces import describe
 
@@ -39,7 +33,7 @@ class SingleStream(Stream):
                 on_first_look(self._first_look(obs, info))
             elif on_first_look is not None:
                 self._check_same_spaces(seat)
-            self._observe(seat, obs, info)
+            self._observe(seat, obs, info, seat.index)
 
     def decisions(self) -> Decisions:
         return self._all
@@ -68,7 +62,7 @@ class SingleStream(Stream):
                 truncated = truncated or not ended
                 endings.append(self._end(seat.index, seat, obs, info, terminated, truncated))
                 obs, info = self._reset(seat, next(self._seeds))
-            self._observe(seat, obs, info)
+            self._observe(seat, obs, info, seat.index)
         return rewards, endings
 
     def _check_same_spaces(self, seat: Seat) -> None:
@@ -81,16 +75,7 @@ class SingleStream(Stream):
             ) from error
 
     def _reset(self, seat: Seat, seed: int) -> tuple[Any, Any]:
-        seat.begin(seed)
-        try:
-            result = seat.env.reset(seed=seed)
-        except Exception as error:
-            if isinstance(error, TypeError) and "unexpected keyword argument" in str(error):
-                raise EnvError(
-                    f"{error}. Define it as reset(self, *, seed=None, options=None)."
-                ).at(seat.place) from error
-            error.add_note(f"maskrl: raised by reset in {seat.place}.")
-            raise
+        result = seeded_reset(seat, seed)
         if not (
             isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)
         ):

@@ -12,7 +12,7 @@ from maskrl.envs.stream import Stream, Watcher
 from maskrl.envs.vector import VectorStream
 from maskrl.errors import SettingsError
 
-_RUNNING: WeakValueDictionary[int, Stream] = WeakValueDictionary()
+_RUNNING: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _NOT_STATE = ("env", "envs", "env_fns", "spec", "_cached_spec", "_saved_kwargs")
 
 
@@ -32,7 +32,7 @@ def stream_of(
     return stream
 
 
-def take_over(stream: Stream, opened: Opened) -> bool:
+def take_over(stream: object, opened: Opened) -> bool:
     """Make this the stream that runs the environments. Returns whether another did in between."""
     keys = [id(core(env)) for env in opened.envs]
     was_another = any(_RUNNING.get(key) is not stream for key in keys)

@@ -14,14 +14,8 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from maskrl.envs.detection import FirstLook
 from maskrl.envs.opening import holder_of, layers
-from maskrl.envs.stream import (
-    Decisions,
-    Ending,
-    Seat,
-    Stream,
-    Watcher,
-    read_attribute,
-)
+from maskrl.envs.reader import Decisions, Seat, read_attribute
+from maskrl.envs.stream import Ending, Stream, Watcher
 from maskrl.errors import EnvError
 from maskrl.spec.mask_forms import mask_rows
 from maskrl.spec.spaces import describe, info_row, unstack
@@ -154,7 +148,7 @@ class VectorStream(Stream):
 
     def _observe_all(self, seats: list[Seat], observations: list[Any], infos: Any) -> None:
         for seat in seats:
-            self._observe(seat, observations[seat.index], info_row(infos, seat.index))
+            self._observe(seat, observations[seat.index], info_row(infos, seat.index), seat.index)
 
     def _final(self, seat: Seat, reset_obs: Any, info: Any, terminated: bool) -> tuple[Any, Any]:
         """The last observation and info of an episode that a same-step environment has reset."""

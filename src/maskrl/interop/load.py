@@ -1,42 +1,74 @@
-"""`load`: a policy from a folder."""
+"""`load`: a policy or a team from a folder."""
 
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from maskrl.errors import SettingsError
 from maskrl.policy import store
 from maskrl.policy.encoders import EncoderArgument
-from maskrl.policy.model import Model
-from maskrl.policy.policy import Policy
-from maskrl.spec.mask_source import MaskArgument, MaskSource
+from maskrl.policy.restoring import Code, restore
+from maskrl.policy.roster import PoliciesArgument
+from maskrl.policy.team import Team
+from maskrl.spec.arguments import PerPolicy
+from maskrl.spec.mask_source import MaskArgument
 from maskrl.spec.rules import RuleArgument
 
 
 def load(
     path: str | PathLike[str],
     *,
-    encoder: EncoderArgument = None,
-    rule: RuleArgument = None,
-    mask: MaskArgument = None,
+    encoder: PerPolicy[EncoderArgument] = None,
+    rule: PerPolicy[RuleArgument] = None,
+    mask: PerPolicy[MaskArgument] = None,
+    policies: PoliciesArgument = None,
+    frozen: Mapping[str, Any] | None = None,
     device: str | torch.device = "cpu",
-) -> Policy:
-    """Open a saved policy, or the latest policy of a run.
+) -> Any:
+    """Open what was saved, or the latest of a run: a `Policy`, or for several agents a `Team`.
 
-    Nothing that the files name is run or imported, so code that the policy was trained with is
-    passed in again.
+    Nothing that the files name is run or imported, so code that was used in training is passed in
+    again. For a team, `encoder`, `rule` and `mask` may be dicts by a policy's name.
 
     Args:
-        path: The folder given to `Policy.save`, or as `out=` to a trainer.
+        path: The folder given to `save`, or as `out=` to a trainer.
         encoder: The custom encoder, if the policy was trained with one.
         rule: The rule functions, if it was trained with any, and any rules to add.
         mask: The mask function, if it was trained with one; or another place to read the mask.
+        policies: Which policy each agent follows, if not as in training.
+        frozen: The controllers that played in training, by name.
         device: Where the networks run.
     """
     folder = Path(path).expanduser()
     description, arrays = store.read(folder, "policy")
+    code = Code(encoder, rule, mask, device, policies, frozen_players(frozen))
     with store.understanding(folder, "policy"):
-        model = Model.rebuild(description, arrays, encoder, rule, device=device)
-    if mask is None:
-        return Policy(model)
-    return Policy(model, model.spec.reading(MaskSource.parse(mask, model.spec.observation_space)))
+        return restore(description, arrays, code)
+
+
+def opened_player(who: Any) -> Any:
+    """What is saved there if `who` is a path; else `who`."""
+    return load(who) if isinstance(who, str | PathLike) and who != "random" else who
+
+
+def frozen_players(frozen: Any) -> Any:
+    """With paths opened, and each team replaced by its policy of that name, or its only one."""
+    if not isinstance(frozen, Mapping):
+        return frozen
+    return {str(name): _one_of(opened_player(who), str(name)) for name, who in frozen.items()}
+
+
+def _one_of(who: Any, name: str) -> Any:
+    if not isinstance(who, Team):
+        return who
+    learnt = [own for own in who if own not in who._frozen]
+    for choice in (learnt, [name] * (name in who)):
+        if len(choice) == 1:
+            return who[choice[0]]
+    raise SettingsError(
+        f"frozen[{name!r}] is a team with the policies {list(who)}. Pick one, as in "
+        f"maskrl.load(path)[{next(iter(who))!r}]."
+    )

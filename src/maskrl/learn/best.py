@@ -2,22 +2,19 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from maskrl.collect.callbacks import Callbacks
-from maskrl.collect.evaluation import Evaluation, play
-from maskrl.collect.players import player_for, policy_spec
+from maskrl.collect.contest import Contest
+from maskrl.collect.evaluation import play
+from maskrl.collect.scores import Evaluation
 from maskrl.envs.opening import Opened
-from maskrl.envs.seeding import GlobalRandomness, episode_seeds
-from maskrl.envs.streams import stream_of
 from maskrl.errors import MaskRLError, SettingsError
 from maskrl.learn.settings import PPOSettings
 from maskrl.policy.model import Arrays
-from maskrl.policy.policy import Policy
 from maskrl.report.metrics import Row
 
 
@@ -25,7 +22,12 @@ class BestKeeper:
     """Every evaluation plays the same episodes, so that scores differ by the policy alone."""
 
     def __init__(
-        self, opened: Opened | None, settings: PPOSettings, callbacks: Callbacks, seed: int
+        self,
+        opened: Opened | None,
+        settings: PPOSettings,
+        callbacks: Callbacks,
+        seed: int,
+        opponent: Any = None,
     ) -> None:
         if opened and settings.best_metric != "return" and not callbacks.wants_ends:
             raise SettingsError(
@@ -34,36 +36,43 @@ class BestKeeper:
             )
         if opened is None and settings.best_metric != "return":
             raise SettingsError("best_metric is measured on eval_env. Pass one.")
-        self.opened = opened
+        self.opened, self.opponent = opened, opponent
         self._settings, self._callbacks, self._seed = settings, callbacks, seed
-        self.policy: Policy | None = None
+        self.policy: Any = None
         self._score: float | None = None
         self.evaluated_at = 0
 
-    def check(self, policy: Policy) -> None:
+    def check(self, policy: Any) -> None:
         """Reset the environment once, so that what cannot work is refused before training."""
         if self.opened is not None:
-            with _in_eval_env(), GlobalRandomness(0).in_force():
-                seeds = episode_seeds(np.random.SeedSequence(self._seed))
-                stream = stream_of(
-                    self.opened, seeds, self._callbacks, self._settings.eval_max_steps
-                )
-                stream.start(partial(policy_spec, policy, None))
+            self._play(policy, self.opened, 0)
 
-    def restore(self, like: Policy, arrays: Arrays) -> None:
+    def face(self, opponent: Any, opened: Opened | None) -> None:
+        """Play against this opponent from now on. Callbacks are kept out of a stand-in for
+        `eval_env`, which their author has not asked for."""
+        self.opponent, self._score = opponent, None
+        if self.opened is None:
+            self.opened, self._callbacks = opened, Callbacks(None)
+
+    def restore(self, like: Any, description: Mapping[str, Any], arrays: Arrays) -> None:
         """Take up a saved run's best. It is scored anew, as the evaluation may have changed."""
         self.policy = copy.deepcopy(like)
-        self.policy._model.load(arrays)
+        self.policy._load(description, arrays)
 
-    def evaluate(self, policy: Policy, steps: int) -> tuple[Row, bool]:
+    def evaluate(self, policy: Any, steps: int) -> tuple[Row, bool]:
         """(the metrics to log, whether this is a new best)."""
         self.evaluated_at = steps
         if self.opened is None:
             return {}, False
+        episodes = self._settings.eval_episodes or (20 if self.opponent is None else 100)
         if self.policy is not None and self._score is None:
-            self._score = self._score_of(self._play(self.policy, self.opened))
-        result = self._play(policy, self.opened)
+            self._score = self._score_of(self._play(self.policy, self.opened, episodes))
+        result = self._play(policy, self.opened, episodes)
         row = {"eval/return": result.mean_return, "eval/length": float(np.mean(result.lengths))}
+        row |= {f"eval/{name}": rate for name, rate in result.rates.items()}
+        for seat, own in result.by_seat.items() if result.outcomes else ():
+            shown = {"return": own.mean_return} | own.rates
+            row |= {f"eval/seat/{seat}/{name}": value for name, value in shown.items()}
         row |= {f"eval/custom/{name}": value for name, value in result.metrics.items()}
         score = self._score_of(result)
         # A tie goes to the later policy, which has learnt from more.
@@ -71,17 +80,14 @@ class BestKeeper:
             self.policy, self._score = copy.deepcopy(policy), score
         return row, is_best
 
-    def _play(self, policy: Policy, opened: Opened) -> Evaluation:
-        with _in_eval_env():
-            return play(
-                player_for(policy, deterministic=True),
-                opened,
-                partial(policy_spec, policy, None),
-                self._callbacks,
-                self._settings.eval_episodes,
-                self._seed,
-                self._settings.eval_max_steps,
-            )
+    def _play(self, policy: Any, opened: Opened, episodes: int) -> Evaluation:
+        max_steps = self._settings.eval_max_steps
+        contest = Contest(episodes, self._seed, self._callbacks, max_steps=max_steps)
+        try:
+            return play(policy, opened, contest, self.opponent)
+        except MaskRLError as error:
+            error.at("eval_env")
+            raise
 
     def _score_of(self, result: Evaluation) -> float | None:
         """More is better."""
@@ -95,12 +101,3 @@ class BestKeeper:
             )
             return None
         return score if self._settings.best_mode == "max" else -score
-
-
-@contextmanager
-def _in_eval_env() -> Iterator[None]:
-    try:
-        yield
-    except MaskRLError as error:
-        error.at("eval_env")
-        raise

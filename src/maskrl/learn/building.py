@@ -1,6 +1,6 @@
 """A new run's spec and model, with the defaults that depend on the environment filled in."""
 
-import sys
+from collections.abc import Callable
 
 import torch
 
@@ -10,6 +10,7 @@ from maskrl.learn.settings import PPOSettings
 from maskrl.policy.encoders import EncoderArgument
 from maskrl.policy.model import Model
 from maskrl.policy.network import Architecture
+from maskrl.report.progress import say
 from maskrl.spec.mask_source import MaskArgument
 from maskrl.spec.rules import RuleArgument, as_rules
 from maskrl.spec.spec import Spec
@@ -19,7 +20,11 @@ DEFAULT_HIDDEN = (64, 64)
 
 
 def new_spec(
-    settings: PPOSettings, mask: MaskArgument, rule: RuleArgument, look: FirstLook
+    settings: PPOSettings,
+    mask: MaskArgument,
+    rule: RuleArgument,
+    look: FirstLook,
+    say: Callable[[str], None] = say,
 ) -> Spec:
     candidates = settings.candidates, settings.candidates_part
     spec = Spec(
@@ -43,13 +48,13 @@ def new_spec(
                 f"mask of {spec.actions.part_name(part)}, but the first mask has no such table."
             )
     if mask is None:
-        print(announce(spec), file=sys.stderr)
+        say(announce(spec))
     # What has been read from shapes or sorted keys is shown, since a swap would go unnoticed.
     name = spec.actions.part_name
     for axes in spec.joint.as_read.values():
-        print(f"maskrl: a joint mask has the axes {', '.join(map(name, axes))}.", file=sys.stderr)
+        say(f"a joint mask has the axes {', '.join(map(name, axes))}.")
     if spec.structure.rules and len(spec.actions.leaves) > 1:
-        print(f"maskrl: picking {spec.actions.name_of(spec.plan.order)} in turn.", file=sys.stderr)
+        say(f"picking {spec.actions.name_of(spec.plan.order)} in turn.")
     return spec
 
 

@@ -27,10 +27,16 @@ _KL = REPORTED.index("kl")
 _KL_MARGIN = 1.5
 """As in Stable-Baselines3, so that a `target_kl` tuned there means the same here."""
 
+Values = tuple[np.ndarray, np.ndarray]
+"""Of a rollout's decisions, and of its `cut_features`."""
+
 
 class Learner:
+    last_values: Values
+    """What the critic made of the latest rollout, before it learnt from it."""
+
     def __init__(self, model: Model, settings: PPOSettings) -> None:
-        self._model, self._settings = model, settings
+        self.model, self._settings = model, settings
         self._adam = Adam(model.network, model.fast)
         spec = model.spec
         per_row = (spec.actions.width + 1) * (
@@ -40,9 +46,14 @@ class Learner:
         self._most_rows = max(_MOST_LOGITS // per_row, 1) if is_dense else sys.maxsize
         self.return_scale = ReturnScale()
 
-    def update(self, rollout: Rollout, steps: int, rng: np.random.Generator) -> Row:
-        """Learn from a rollout that began after `steps` steps."""
-        model, settings = self._model, self._settings
+    def update(
+        self, rollout: Rollout, steps: int, rng: np.random.Generator, baseline: Values | None = None
+    ) -> Row:
+        """Learn from a rollout that began after `steps` steps.
+
+        Advantages come from `baseline` if there is one. The policy's own critic learns either way.
+        """
+        model, settings = self.model, self._settings
         with np.errstate(all="ignore"):
             # Statistics stay as they were while acting until the update is over, so ratios start
             # at 1. The first rollout had none: its near-uniform policy scores it again.
@@ -52,7 +63,7 @@ class Learner:
             inputs = model.normalizer.apply(rollout.features)
             batches = Batches(rollout, inputs, settings.minibatch_size, settings.memory_steps)
             log_probs = self._rescored(batches, len(rollout)) if is_first else rollout.log_probs
-            targets = self._targets(rollout, inputs, log_probs)
+            targets = self._targets(rollout, inputs, log_probs, baseline)
             scheduled = settings.scheduled(steps)
             metrics = self._optimise(
                 batches, np.stack(targets, 1, dtype=np.float32), scheduled, rng
@@ -75,18 +86,22 @@ class Learner:
         self._adam.load(under("adam", arrays))
         self.return_scale = ReturnScale(*arrays["return_scale"].tolist())
 
-    def _targets(self, rollout: Rollout, inputs: np.ndarray, log_probs: np.ndarray) -> Targets:
-        model, settings = self._model, self._settings
+    def _targets(
+        self, rollout: Rollout, inputs: np.ndarray, log_probs: np.ndarray, baseline: Values | None
+    ) -> Targets:
+        model, settings = self.model, self._settings
         if settings.normalize_reward:
             self.return_scale.update(rollout, settings.gamma)
             model.value_scale = self.return_scale.value
         values = self._values(inputs, rollout.states)
         cut_values = self._values(model.normalizer.apply(rollout.cut_features), rollout.cut_states)
         rewards = rollout.rewards / model.value_scale
+        self.last_values = values, cut_values
+        baseline = baseline or self.last_values
         advantages = generalized_advantages(
-            rollout, rewards, values, cut_values, settings.gamma, settings.gae_lambda
+            rollout, rewards, *baseline, settings.gamma, settings.gae_lambda
         )
-        returns = advantages + values
+        returns = advantages + baseline[0]
         if settings.normalize_advantage and len(rollout) > 1:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         return Targets(log_probs, values, advantages, returns)
@@ -94,7 +109,7 @@ class Learner:
     def _optimise(
         self, batches: Batches, targets: np.ndarray, scheduled: Row, rng: np.random.Generator
     ) -> Row:
-        settings, network = self._settings, self._model.network
+        settings, network = self._settings, self.model.network
         coefficients = Coefficients(
             scheduled["clip"],
             settings.value_clip or math.inf,
@@ -120,14 +135,14 @@ class Learner:
         self, batch: Batch, targets: np.ndarray, c: Coefficients, share: float = 1.0
     ) -> np.ndarray:
         """Fill in the loss's gradients for this share of a minibatch. Returns its report."""
-        engine = self._model.engine
+        engine = self.model.engine
         if isinstance(engine, FastEngine):
             log_probs, entropies, values, backward = engine.score(batch)
             reported = np.empty(len(REPORTED))
             ppo_gradients(log_probs, entropies, values, targets, np.array(c), reported)
             backward(log_probs, entropies, values)
             return reported
-        reference = self._model.reference
+        reference = self.model.reference
         with torch.enable_grad():
             loss, means = ppo_loss(
                 *reference.score(batch), Targets(*reference.tensor(targets).T), c
@@ -151,7 +166,7 @@ class Learner:
         """A few rows at a time, so that memory does not grow with the rollout."""
         values, step = np.empty(len(inputs), np.float32), max(self._settings.minibatch_size, 256)
         for rows in (slice(start, start + step) for start in range(0, len(inputs), step)):
-            values[rows] = self._model.engine.values(
+            values[rows] = self.model.engine.values(
                 inputs[rows], None if states is None else states[rows]
             )
         return values
@@ -160,11 +175,11 @@ class Learner:
         log_probs = np.empty(size, np.float32)
         for batch in batches.epoch(np.random.default_rng(0)):
             for piece in batches.pieces(batch, self._most_rows):
-                log_probs[piece.rows] = self._model.engine.log_probs(piece)
+                log_probs[piece.rows] = self.model.engine.log_probs(piece)
         return log_probs
 
     def _check_weights(self, sample: Batch) -> None:
-        network, engine = self._model.network, self._model.engine
+        network, engine = self.model.network, self.model.engine
         engine.values(sample.inputs)
         if not np.isfinite(engine.log_probs(sample)).all() or not math.isfinite(
             network.weights.sum()
@@ -173,7 +188,7 @@ class Learner:
 
     def snapshot(self) -> Callable[[], None]:
         """Returns a function that puts weights and statistics back to how they are now."""
-        model, adam, scale = self._model, self._adam, self.return_scale
+        model, adam, scale = self.model, self._adam, self.return_scale
         weights, moments = model.network.weights.clone(), adam.moments.clone()
         statistics = model.normalizer.state()
         numbers = adam.steps, model.value_scale, scale.count, scale.mean_square

@@ -11,15 +11,16 @@ from typing import Any, Self
 import torch
 
 from maskrl.collect.callbacks import CallbacksArgument
-from maskrl.collect.rollout import Rollout
 from maskrl.errors import CheckpointError, NetworkError, SettingsError
+from maskrl.interop.load import frozen_players
 from maskrl.learn.run import Arguments, Run
 from maskrl.policy.encoders import EncoderArgument
-from maskrl.policy.policy import Policy
+from maskrl.policy.restoring import Code
+from maskrl.policy.roster import PoliciesArgument
 from maskrl.policy.threads import thread_limit
-from maskrl.report.metrics import Row, mean_by_name
+from maskrl.report.metrics import Row
 from maskrl.report.progress import Display, display_for
-from maskrl.spec.arguments import whole_number
+from maskrl.spec.arguments import PerPolicy, whole_number
 from maskrl.spec.mask_source import MaskArgument
 from maskrl.spec.rules import RuleArgument
 
@@ -28,10 +29,12 @@ class PPO:
     """Proximal policy optimisation under action masks.
 
     Args:
-        env: A Gymnasium id, `"module:Name"`, `"file.py:Name"`, a class, a factory, or an
-            instance of a single or vector environment.
+        env: A Gymnasium or PettingZoo id, `"module:Name"`, `"file.py:Name"`, a class, a factory,
+            or an instance. It may be single, a vector, or have several agents.
         env_config: Keywords for the constructor, or its single config dict.
         eval_env: An environment to evaluate on as training goes, which yields `best_policy`.
+        eval_opponent: Who to evaluate against, as for `evaluate`. Default: "random" in a zero-sum
+            game and with `self_play`.
         mask: Where the mask is: `"obs.KEY"`, `"info.KEY"`, `"env.NAME"`, any of these after
             `"list:"`, `"tail"`, `"none"` or a function `(obs, info) -> mask`. Left out, it is
             detected.
@@ -39,6 +42,11 @@ class PPO:
             `(obs, chosen) -> mask or None`, one of `maskrl.rules`, or a list of these.
         encoder: A `torch.nn.Module` or a factory of one, from batched observations without their
             mask to `(batch, d)`.
+        policies: Which policy each agent follows: one name for all, `"{agent}"` for one each, a
+            dict from agent to name, or a function. Left out, agents with equal spaces share one.
+            `mask`, `rule` and `encoder` may be dicts by these names.
+        frozen: Players that do not learn, by a policy's name: a `Policy`, its folder, `"random"`
+            or a controller.
         device: Where the networks run.
         seed: The same seed gives the same run. Left out, one is drawn and kept in `seed`.
         out: A folder for checkpoints and `metrics.jsonl`.
@@ -55,9 +63,12 @@ class PPO:
         *,
         env_config: Mapping[str, Any] | None = None,
         eval_env: Any = None,
-        mask: MaskArgument = None,
-        rule: RuleArgument = None,
-        encoder: EncoderArgument = None,
+        eval_opponent: Any = None,
+        mask: PerPolicy[MaskArgument] = None,
+        rule: PerPolicy[RuleArgument] = None,
+        encoder: PerPolicy[EncoderArgument] = None,
+        policies: PoliciesArgument = None,
+        frozen: Mapping[str, Any] | None = None,
         device: str | torch.device = "cpu",
         seed: int | None = None,
         out: str | os.PathLike[str] | None = None,
@@ -65,7 +76,8 @@ class PPO:
         progress: bool = True,
         **settings: Any,
     ) -> None:
-        arguments = Arguments(env, env_config, eval_env, mask, rule, encoder, device, callbacks)
+        code = Code(encoder, rule, mask, device, policies, frozen_players(frozen))
+        arguments = Arguments(env, env_config, eval_env, eval_opponent, code, callbacks)
         folder = None if out is None else Path(out)
         self._begin(Run.start(arguments, settings, seed, folder), progress)
 
@@ -77,9 +89,12 @@ class PPO:
         *,
         env_config: Mapping[str, Any] | None = None,
         eval_env: Any = None,
-        mask: MaskArgument = None,
-        rule: RuleArgument = None,
-        encoder: EncoderArgument = None,
+        eval_opponent: Any = None,
+        mask: PerPolicy[MaskArgument] = None,
+        rule: PerPolicy[RuleArgument] = None,
+        encoder: PerPolicy[EncoderArgument] = None,
+        policies: PoliciesArgument = None,
+        frozen: Mapping[str, Any] | None = None,
         device: str | torch.device = "cpu",
         out: str | os.PathLike[str] | None = None,
         callbacks: CallbacksArgument = None,
@@ -93,25 +108,26 @@ class PPO:
         run's, except those that shape the networks. With `out`, the run goes on in that folder
         and `path` stays as it is.
         """
-        arguments = Arguments(env, env_config, eval_env, mask, rule, encoder, device, callbacks)
+        code = Code(encoder, rule, mask, device, policies, frozen_players(frozen))
+        arguments = Arguments(env, env_config, eval_env, eval_opponent, code, callbacks)
         folder = None if out is None else Path(out)
         trainer = cls.__new__(cls)
         trainer._begin(Run.resume(Path(path), arguments, settings, folder), progress)
         return trainer
 
     @property
-    def policy(self) -> Policy:
-        """The policy being trained. `copy.deepcopy` freezes it."""
+    def policy(self) -> Any:
+        """The `Policy` or `Team` being trained. `copy.deepcopy` freezes it."""
         return self._run.policy
 
     @property
-    def best_policy(self) -> Policy | None:
+    def best_policy(self) -> Any:
         """A copy of the policy that did best on `eval_env`; None before any evaluation."""
         return self._run.best.policy
 
     @property
     def steps(self) -> int:
-        """Decisions learnt from, over all calls and resumes."""
+        """The decisions of all agents, over all calls and resumes."""
         return self._run.counts.steps
 
     @property
@@ -134,7 +150,7 @@ class PPO:
             while self.steps < last:
                 self._iterate(display)
                 try:
-                    self._metrics |= self._evaluation(self.steps >= last)
+                    self._metrics |= self._run.evaluate(self.steps >= last)
                 finally:
                     display.update(self._metrics)
                 self._run.log(self._metrics)
@@ -163,41 +179,36 @@ class PPO:
         """One rollout and its update. Weights, counts and metrics move together or not at all."""
         run, started = self._run, time.perf_counter()
         before, metrics_before = run.counts, self._metrics
-        rollout = run.collector.collect(
-            run.model, run.rollout_size, lambda rows: display.advance(before.steps + rows)
+        harvest = run.trainee.collect(
+            before.steps, lambda rows: display.advance(before.steps + rows)
         )
-        undo = run.learner.snapshot()
+        undoings = [learner.snapshot() for learner in run.trainee.learners.values()]
         try:
-            losses = run.learner.update(rollout, before.steps, run.rng)
+            losses = run.trainee.update(harvest, before.steps, run.rng)
             seconds = time.perf_counter() - started
             run.counts = replace(
                 before,
-                steps=before.steps + len(rollout),
+                steps=before.steps + harvest.steps,
                 updates=before.updates + 1,
-                episodes=before.episodes + len(rollout.episodes),
+                episodes=before.episodes + harvest.episodes,
                 seconds=before.seconds + seconds,
             )
-            speed = {"steps_per_second": len(rollout) / seconds}
-            self._metrics = vars(run.counts) | speed | _describe(rollout) | losses
+            speed = {"steps_per_second": harvest.steps / seconds}
+            self._metrics = vars(run.counts) | speed | harvest.metrics | losses
         except BaseException as error:
-            undo()
+            for undo in undoings:
+                undo()
             run.counts, self._metrics = before, metrics_before
             if isinstance(error, NetworkError):
-                error.at(f"update {before.updates + 1}, after {before.steps + len(rollout)} steps")
+                error.at(f"update {before.updates + 1}, after {before.steps + harvest.steps} steps")
             raise
 
     def _should_stop(self) -> bool:
         run = self._run
         if not run.callbacks.wants_updates:
             return False
-        with run.collector.lent():
+        with run.trainee.collector.lent():
             return run.callbacks.update(self, self._metrics)
-
-    def _evaluation(self, is_last: bool) -> Row:
-        run = self._run
-        every = run.settings.eval_every
-        is_due = is_last or self.steps // every > run.best.evaluated_at // every
-        return run.evaluate() if is_due else {}
 
     @contextmanager
     def _session(self, last: int) -> Iterator[Display]:
@@ -207,9 +218,10 @@ class PPO:
         with ExitStack() as stack:
             if run.folder is not None:
                 stack.enter_context(run.folder.held(self.steps))
-            stack.enter_context(run.collector.in_use())
-            stack.enter_context(thread_limit(run.model, run.settings.threads))
-            rounded = self.steps - (self.steps - last) // run.rollout_size * run.rollout_size
+            stack.enter_context(run.trainee.collector.in_use())
+            models = [learner.model for learner in run.trainee.learners.values()]
+            stack.enter_context(thread_limit(models, run.settings.threads))
+            rounded = self.steps - (self.steps - last) // run.trainee.granule * run.trainee.granule
             display = stack.enter_context(closing(display_for(self._progress, self.steps, rounded)))
             try:
                 yield display
@@ -223,18 +235,3 @@ class PPO:
                     error.add_note(f"maskrl: saved {self.steps:,} steps in {run.folder.path}.")
                 raise
             run.save()
-
-
-def _describe(rollout: Rollout) -> Row:
-    """What happened in a rollout. A mean over no episodes is left out."""
-    row = mean_by_name(
-        {"return": x.total_reward, "length": x.length}
-        | {f"custom/{name}": value for name, value in x.metrics.items()}
-        for x in rollout.episodes
-    )
-    actions, counts = rollout.legal.actions, rollout.legal.counts[: len(rollout)]
-    if actions.width:
-        row["legal_share"] = float(counts.mean()) / actions.width
-        row["forced_share"] = float((counts == actions.choice_count).mean())
-        row["empty_masks"] = rollout.empty_masks
-    return row

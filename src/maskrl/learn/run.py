@@ -3,46 +3,38 @@
 import math
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from maskrl.collect.callbacks import Callbacks, CallbacksArgument
-from maskrl.collect.collector import Collector
-from maskrl.collect.players import policy_spec
-from maskrl.envs.detection import FirstLook
 from maskrl.envs.opening import Opened, open_envs, takes_config
 from maskrl.envs.record import Config, record_env, reopen
 from maskrl.errors import SettingsError
+from maskrl.interop.load import opened_player
 from maskrl.learn.best import BestKeeper
-from maskrl.learn.building import new_model, new_spec
-from maskrl.learn.learner import Learner
 from maskrl.learn.run_folder import BEST, RunFolder
 from maskrl.learn.settings import PPOSettings
+from maskrl.learn.squad import Squad
+from maskrl.learn.trainee import Setup, Solo, Trainee
 from maskrl.policy import store
-from maskrl.policy.encoders import EncoderArgument
-from maskrl.policy.model import Model, under
-from maskrl.policy.policy import Policy
+from maskrl.policy.model import under
+from maskrl.policy.restoring import Code, restore
 from maskrl.report.metrics import Row
+from maskrl.report.progress import say
 from maskrl.spec.arguments import whole_number
-from maskrl.spec.mask_source import MaskArgument
-from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spaces import plain
-from maskrl.spec.spec import Spec
 
 DEFAULT_ENVS = 16
-DEFAULT_ROLLOUT = 2048
 
 _FIXED_AT_START = (
     *("hidden", "activation", "share_encoder", "mask_as_input", "normalize_obs", "log_std"),
     *("binary_mask", "normalize_reward", "autoregressive", "order", "joint_mask"),
-    *("candidates", "candidates_part", "memory", "memory_size", "decoder_size"),
+    *("candidates", "candidates_part", "memory", "memory_size", "decoder_size", "critic"),
 )
 
 
@@ -53,10 +45,8 @@ class Arguments:
     env: Any
     env_config: Config
     eval_env: Any
-    mask: MaskArgument
-    rule: RuleArgument
-    encoder: EncoderArgument
-    device: str | torch.device
+    eval_opponent: Any
+    code: Code
     callbacks: CallbacksArgument
 
 
@@ -70,39 +60,33 @@ class Counts:
 
 class Run:
     def __init__(
-        self,
-        arguments: Arguments,
-        settings: PPOSettings,
-        seed: int,
-        counts: Counts,
-        folder: RunFolder | None,
-        make_spec: Callable[[FirstLook], Spec],
-        make_model: Callable[[Spec], Model],
+        self, arguments: Arguments, setup: Setup, counts: Counts, folder: RunFolder | None
     ) -> None:
-        self.settings, self.seed, self.counts, self.folder = settings, seed, counts, folder
-        self.callbacks = Callbacks(arguments.callbacks)
+        self.settings, self.seed, self.callbacks = setup.settings, setup.seed, setup.callbacks
+        self.counts, self.folder, self._arguments = counts, folder, arguments
         self._saved_at = -math.inf
         # With the step count mixed in, a resumed run does not replay its first episodes.
-        for_collector, for_updates = np.random.SeedSequence([seed, counts.steps]).spawn(2)
+        for_collector, for_updates = np.random.SeedSequence([self.seed, counts.steps]).spawn(2)
         self.rng = np.random.default_rng(for_updates)
-        with ExitStack() as stack:
-            opened = open_envs(arguments.env, arguments.env_config, settings.num_envs, DEFAULT_ENVS)
-            stack.callback(opened.close)
-            self.collector = Collector(opened, make_spec, self.callbacks, for_collector)
-            self.model = make_model(self.collector.spec)
-            self.policy = Policy(self.model, self.collector.spec, seed)
-            self.learner = Learner(self.model, settings)
+        self._closing = ExitStack()
+        self.close = self._closing.close
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            env, config = arguments.env, arguments.env_config
+            self._opened = opened = self._open(env, config, self.settings.num_envs, DEFAULT_ENVS)
+            kind = Solo if opened.kind is None else Squad
+            self.trainee: Trainee = kind(opened, setup, for_collector)
+            self.policy = self.trainee.policy
             self._records: dict[str, Any] = {
-                "env": record_env(opened.name, arguments.env_config),
+                "env": record_env(opened.name, config),
                 "eval_env": None,
             }
-            self.best = BestKeeper(
-                self._open_eval(arguments, stack), settings, self.callbacks, seed
-            )
-            self.best.check(self.policy)
-            self.close = stack.pop_all().close
-        per_copy = settings.rollout_steps or -(-DEFAULT_ROLLOUT // opened.size)
-        self.rollout_size = per_copy * opened.size
+            self.best = BestKeeper(self._open_eval(), self.settings, self.callbacks, self.seed)
+            if arguments.eval_opponent is not None or self.trainee.is_contest:
+                self._face(arguments.eval_opponent)
+            if not isinstance(self.trainee, Squad) or self.trainee.is_complete:
+                self.best.check(self.policy)
+            on_failure.pop_all()
 
     @classmethod
     def start(
@@ -110,17 +94,15 @@ class Run:
     ) -> "Run":
         settings = PPOSettings.of(values)
         own_seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, 0)
-
-        make_spec = partial(new_spec, settings, arguments.mask, arguments.rule)
-        make_model = partial(new_model, settings, arguments.encoder, arguments.device, own_seed)
         folder = None if out is None else RunFolder(out, settings.overwrite)
-        return cls(arguments, settings, own_seed, Counts(), folder, make_spec, make_model)
+        setup = Setup(settings, arguments.code, Callbacks(arguments.callbacks), own_seed)
+        return cls(arguments, setup, Counts(), folder)
 
     @classmethod
     def resume(
         cls, path: Path, arguments: Arguments, values: Mapping[str, Any], out: Path | None
     ) -> "Run":
-        path = path.expanduser()
+        path, code = path.expanduser(), arguments.code
         saved, arrays = store.read(path, "run")
         with store.understanding(path, "run"):
             if saved["algorithm"] != "PPO":
@@ -130,41 +112,41 @@ class Run:
             eval_env = arguments.eval_env
             if eval_env is None and saved["eval_env"] is not None:
                 eval_env, _ = reopen(saved["eval_env"], None, {}, "eval_env= or --eval-env")
-            model = Model.rebuild(
-                saved["policy"],
-                under("policy", arrays),
-                arguments.encoder,
-                arguments.rule,
-                device=arguments.device,
-                fast=settings.fast,
-            )
+            if saved.get("eval_opponent") and arguments.eval_opponent is None:
+                raise SettingsError(
+                    "This run was evaluated against an opponent that it does not hold. Pass "
+                    'eval_opponent= or --eval-opponent again, or "random".'
+                )
+            policy = restore(saved["policy"], under("policy", arrays), code, settings.fast)
             seed, counts, run_id = saved["seed"], Counts(**saved["counts"]), saved["id"]
-
-        def make_spec(look: FirstLook) -> Spec:
-            spec = policy_spec(Policy(model), arguments.mask, look)
-            is_new = "on_empty_mask" in values
-            model.spec = spec.tolerating(settings.on_empty_mask) if is_new else spec
-            return model.spec
 
         moved = out is not None and out.expanduser().resolve() != path.resolve()
         folder = RunFolder(
             out if out and moved else path, settings.overwrite, None if moved else run_id
         )
         arguments = replace(arguments, env=env, env_config=config, eval_env=eval_env)
-        run = cls(arguments, settings, seed, counts, folder, make_spec, lambda spec: model)
+        setup = Setup(settings, code, Callbacks(arguments.callbacks), seed, policy, set(values))
+        run = cls(arguments, setup, counts, folder)
         with ExitStack() as on_failure, store.understanding(path, "run"):
             on_failure.callback(run.close)
-            run.learner.load(under("learner", arrays))
+            run.trainee.load(saved, arrays)
             run.best.evaluated_at = counts.steps
             if not takes_config(env):  # A later resume with the class still needs it.
                 run._records["env"]["config"] = saved["env"]["config"]
             if (path / BEST / "policy.json").exists():
-                run.best.restore(run.policy, store.read(path / BEST, "policy")[1])
+                run.best.restore(run.policy, *store.read(path / BEST, "policy"))
             on_failure.pop_all()
         return run
 
-    def evaluate(self) -> Row:
-        row, is_best = self.best.evaluate(self.policy, self.counts.steps)
+    def evaluate(self, is_last: bool) -> Row:
+        """If an evaluation is due. That of a contest is the only score it has, so comes at once."""
+        best, steps, every = self.best, self.counts.steps, self.settings.eval_every
+        if is_new := self.trainee.is_contest and best.opponent is None:
+            self._face(None)
+        is_first = best.opponent is not None and (is_new or not best.evaluated_at)
+        if not (is_last or is_first or steps // every > best.evaluated_at // every):
+            return {}
+        row, is_best = best.evaluate(self.policy, steps)
         if is_best and self.folder is not None:
             self.folder.save_best(self.policy)
         return row
@@ -180,28 +162,50 @@ class Run:
         if self.folder is None:
             return
         settings = {k: v for k, v in vars(self.settings).items() if k != "overwrite"}
+        description, weights = self.policy._saved()
+        more, arrays = self.trainee.saved()
         document = {
             "algorithm": "PPO",
             "counts": asdict(self.counts),
             "seed": self.seed,
             **self._records,
             "settings": plain(settings),
-            "policy": self.model.describe(),
+            "policy": description,
+            **more,
         }
-        arrays = {f"policy.{name}": array for name, array in self.model.arrays().items()}
-        arrays |= {f"learner.{name}": array for name, array in self.learner.arrays().items()}
+        arrays |= {f"policy.{name}": array for name, array in weights.items()}
         self.folder.save(self.policy, document, arrays)
         if self.best.policy is not None and not (self.folder.best / "policy.json").exists():
             self.folder.save_best(self.best.policy)  # The run was resumed into another folder.
         self._saved_at = time.monotonic()
 
-    def _open_eval(self, arguments: Arguments, stack: ExitStack) -> Opened | None:
+    def _open(self, env: Any, config: Config, count: int | None = None, default: int = 1) -> Opened:
+        opened = open_envs(env, config, count, default)
+        self._closing.callback(opened.close)
+        return opened
+
+    def _face(self, opponent: Any) -> None:
+        """Evaluate against this opponent, or a random one; on a spare copy if need be."""
+        spare = None
+        if self.best.opened is None and not self._opened.borrowed:
+            spare = self._open(self._arguments.env, self._arguments.env_config)
+        elif self.best.opened is None:
+            why = "env is one instance, so evaluating against an opponent needs eval_env."
+            if opponent is not None:
+                raise SettingsError(why)
+            say(why)
+        opponent = "random" if opponent is None else opened_player(opponent)
+        if opponent != "random":
+            self._records["eval_opponent"] = True
+        self.best.face(opponent, spare)
+
+    def _open_eval(self) -> Opened | None:
+        arguments = self._arguments
         if arguments.eval_env is None:
             return None
         config = arguments.env_config if takes_config(arguments.eval_env) else None
-        opened = open_envs(arguments.eval_env, config, None)
-        stack.callback(opened.close)
-        if opened.shares_with(self.collector.opened):
+        opened = self._open(arguments.eval_env, config)
+        if opened.shares_with(self._opened):
             raise SettingsError(
                 "eval_env is the instance that training runs in, and evaluating would reset it "
                 "in mid-episode. Pass another instance, or a factory."
@@ -222,7 +226,17 @@ def _resumed_settings(saved: Mapping[str, Any], values: Mapping[str, Any]) -> PP
         PPOSettings.of(saved["settings"]),
         PPOSettings.of({**saved["settings"], **values}),
     )
-    policy = saved["policy"]
+    members = saved["policy"].get("team", [{"name": "", "policy": saved["policy"]}])
+    for entry in members:
+        if "policy" in entry and not entry.get("frozen"):
+            own = before.of_policy(entry["name"]), after.of_policy(entry["name"])
+            _check_same_networks(*own, entry["policy"])
+    return after
+
+
+def _check_same_networks(
+    before: PPOSettings, after: PPOSettings, policy: Mapping[str, Any]
+) -> None:
     in_effect = {
         "hidden": tuple(policy["network"]["hidden"]),
         "mask_as_input": policy["spec"]["mask_as_input"],
@@ -234,4 +248,3 @@ def _resumed_settings(saved: Mapping[str, Any], values: Mapping[str, Any]) -> PP
                 f"{name} cannot change in a resumed run, whose weights depend on it. It was "
                 f"{was!r}. Leave it out, or start a new run."
             )
-    return after

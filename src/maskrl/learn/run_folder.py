@@ -12,6 +12,7 @@ from maskrl.errors import CheckpointError
 from maskrl.policy import store
 from maskrl.policy.model import Arrays
 from maskrl.policy.policy import Policy
+from maskrl.policy.team import Team
 from maskrl.report.metrics import MetricsFile, Row
 
 BEST = "best"
@@ -55,13 +56,13 @@ class RunFolder:
             self._metrics.rewind(int(row["steps"]) - 1)
         self._metrics.append(row)
 
-    def save(self, policy: Policy, document: Mapping[str, Any], arrays: Arrays) -> None:
+    def save(self, policy: Policy | Team, document: Mapping[str, Any], arrays: Arrays) -> None:
         """The run holds its own copy of the weights, so each file pair is whole by itself."""
         self._claim()
         policy.save(self.path)
         store.write(self.path, "run", {"id": self._id, **document}, arrays)
 
-    def save_best(self, policy: Policy) -> None:
+    def save_best(self, policy: Policy | Team) -> None:
         self._claim()
         policy.save(self.best)
 

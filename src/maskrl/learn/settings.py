@@ -26,10 +26,12 @@ def _setting(default: Any, text: str, **limits: float) -> Any:
 class PPOSettings:
     # Collection
     num_envs: int | None = _setting(
-        None, "Copies of the environment. Default: 16, or as many as an instance holds.", at_least=1
+        None,
+        "Copies of the environment. Default: 16, or fewer if each has many agents.",
+        at_least=1,
     )
     rollout_steps: int | None = _setting(
-        None, "Steps of each copy between updates. Default: 2,048 over all copies.", at_least=1
+        None, "Steps of each copy between updates. Default: for 2,048 decisions in all.", at_least=1
     )
     on_empty_mask: Any = _setting(
         "error", 'For an empty mask on a live turn: "error", "allow_all" or a fallback action.'
@@ -54,6 +56,18 @@ class PPOSettings:
     memory: Literal["lstm"] | None = _setting(None, "Remember earlier steps of the episode.")
     memory_size: int = _setting(64, "The LSTM's width.", at_least=1)
     memory_steps: int = _setting(32, "The most steps that a gradient goes back.", at_least=1)
+
+    # Several agents
+    critic: Literal["own", "central", "state", "joined"] = _setting(
+        "own", "What else a critic sees: env.state(), all observations, or the first that works."
+    )
+    self_play: bool = _setting(False, "Play some episodes against a pool of earlier policies.")
+    pool_size: int = _setting(10, "The most earlier policies to keep.", at_least=1)
+    pool_every: int = _setting(20_000, "Steps between additions to the pool.", at_least=1)
+    pool_share: float = _setting(
+        0.5, "The share of episodes that are played against the pool.", at_least=0, at_most=1
+    )
+    per_policy: Any = _setting(None, 'Settings that differ by policy: {"NAME": {"lr": 1e-4}}.')
 
     # Networks
     hidden: tuple[int, ...] | None = _setting(
@@ -108,7 +122,9 @@ class PPOSettings:
 
     # Evaluation on eval_env
     eval_every: int = _setting(20_000, "Steps between evaluations on eval_env.", at_least=1)
-    eval_episodes: int = _setting(20, "Episodes in each evaluation.", at_least=1)
+    eval_episodes: int | None = _setting(
+        None, "Episodes in each evaluation. Default: 20, or 100 against an opponent.", at_least=1
+    )
     eval_max_steps: int | None = _setting(None, "Cut evaluation episodes here.", at_least=1)
     best_metric: str = _setting("return", 'Picks the best policy: "return" or a custom metric.')
     best_mode: Literal["max", "min"] = _setting("max", "Whether more or less of it is better.")
@@ -125,6 +141,14 @@ class PPOSettings:
         for setting in fields(self):
             object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
         object.__setattr__(self, "order", as_order(self.order))
+        if self.per_policy is not None:
+            tables = self.per_policy.values() if isinstance(self.per_policy, Mapping) else [None]
+            if not all(isinstance(table, Mapping) for table in tables):
+                raise SettingsError(
+                    f'per_policy is {self.per_policy!r}. Give {{"NAME": {{"lr": 1e-4}}}}.'
+                )
+            for name in self.per_policy:
+                self.of_policy(name)
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "PPOSettings":
@@ -133,6 +157,12 @@ class PPOSettings:
             if name not in names:
                 raise unknown_setting(name, names + ARGUMENTS)
         return cls(**values)
+
+    def of_policy(self, name: str) -> "PPOSettings":
+        own = (self.per_policy or {}).get(name, {})
+        for key in own.keys() & _OF_THE_RUN:
+            raise SettingsError(f"{key} holds for the whole run. Take it out of per_policy.")
+        return self.of({**vars(self), "per_policy": None, **own})
 
     def scheduled(self, steps: int) -> dict[str, float]:
         """`lr`, `clip` and `entropy_coef` after this many steps."""
@@ -163,7 +193,16 @@ ARGUMENTS = [
     "out",
     "callbacks",
     "progress",
+    "policies",
+    "frozen",
+    "eval_opponent",
 ]
+
+_OF_THE_RUN = {
+    *("num_envs", "rollout_steps", "critic", "self_play", "pool_size", "pool_every", "pool_share"),
+    *("per_policy", "eval_every", "eval_episodes", "eval_max_steps", "best_metric", "best_mode"),
+    *("save_seconds", "overwrite", "fast", "threads"),
+}
 
 # What Stable-Baselines3 and RLlib call our settings.
 _OTHER_NAMES = {
@@ -189,6 +228,9 @@ _OTHER_NAMES = {
     "fcnet_hiddens": "hidden",
     "total_timesteps": "total_steps",
     "verbose": "progress",
+    "policy_mapping_fn": "policies",
+    "opponent": "eval_opponent",
+    "central_critic": "critic",
 }
 
 

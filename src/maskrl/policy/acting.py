@@ -29,6 +29,15 @@ class Situation(NamedTuple):
     locate: Locate
     states: States = None
 
+    def take(self, rows: Sequence[int]) -> "Situation":
+        return self._replace(
+            features=self.features[rows],
+            flags=self.flags[rows],
+            observations=[self.observations[row] for row in rows] if self.observations else (),
+            locate=lambda row: self.locate(rows[row]),
+            states=None if self.states is None else self.states[rows],
+        )
+
     def walk(self) -> tuple[Walk, int]:
         """(a walk over these decisions, how many had an empty mask that was mended)."""
         spec = self.spec

@@ -53,6 +53,26 @@ class LegalSets:
         self.bounds[self.rows : self.rows + walk.size] = walk.bounds
         self._append(walk.legal.astype(np.float32))
 
+    def reserve(self, capacity: int) -> None:
+        """Make room for this many rows in all."""
+        if (more := capacity - len(self.counts)) > 0:
+            self.starts = np.pad(self.starts, (0, more * self.actions.choice_count))
+            self.counts = np.pad(self.counts, (0, more))
+            if self.bounds is not None:
+                self.bounds = np.pad(self.bounds, ((0, more), (0, 0), (0, 0)))
+
+    def take(self, rows: np.ndarray) -> "LegalSets":
+        """A new store with these rows alone."""
+        taken, parts = LegalSets(self.actions, len(rows)), self.actions.choice_count
+        sets = (rows[:, None] * parts + np.arange(parts)).ravel()
+        lengths = self.starts[sets + 1] - self.starts[sets]
+        np.cumsum(lengths, out=taken.starts[1:])
+        shifts = np.repeat(self.starts[sets] - taken.starts[:-1], lengths)
+        taken.words = np.concatenate([self.words[shifts + np.arange(len(shifts))], taken.words])
+        taken.rows, taken.counts = len(rows), self.counts[rows]
+        taken.bounds = None if self.bounds is None else self.bounds[rows]
+        return taken
+
     def bounds_of(self, rows: np.ndarray) -> np.ndarray:
         """(rows, numbers, 2)."""
         if self.bounds is not None:

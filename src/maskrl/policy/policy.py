@@ -1,5 +1,6 @@
 """`Policy`: raw observations in, elements of the action space out."""
 
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from maskrl.policy import acting, store
 from maskrl.policy.acting import Situation
 from maskrl.policy.engine import States
 from maskrl.policy.legal import LegalSets
-from maskrl.policy.model import Model
+from maskrl.policy.model import Arrays, Model
 from maskrl.policy.reading import read_many, read_one
 from maskrl.spec.arguments import whole_number
 from maskrl.spec.spec import Spec
@@ -117,13 +118,19 @@ class Policy:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a folder of JSON and safetensors, replacing a policy saved there."""
-        description = {**self._model.describe(), "spec": self._spec.to_json()}
-        store.write(Path(path).expanduser(), "policy", description, self._model.arrays())
+        store.write(Path(path).expanduser(), "policy", *self._saved())
 
     def __repr__(self) -> str:
         source = self._spec.source
         mask = f"mask from {source.name}" if source.masked else "no mask"
         return f"Policy({self.observation_space} -> {self.action_space}, {mask})"
+
+    def _saved(self) -> tuple[dict[str, Any], Arrays]:
+        return {**self._model.describe(), "spec": self._spec.to_json()}, self._model.arrays()
+
+    def _load(self, description: Mapping[str, Any], arrays: Arrays) -> None:
+        """Take the weights of another policy of this shape."""
+        self._model.load(arrays)
 
     def _choose(self, now: Situation, deterministic: bool) -> tuple[list[Any], States]:
         model, actions, count = self._model, now.spec.actions, len(now.flags)

@@ -17,7 +17,7 @@ _WRAP_IT = "This method takes many observations at once; put a single one in a l
 
 
 def read_one(spec: Spec, obs: Any, info: Any, mask: Any, on_empty: Any) -> Situation:
-    return _read(spec, (obs,), (info,), (mask,), on_empty, nowhere)
+    return read_rows(spec, (obs,), (info,), (mask,), on_empty, nowhere)
 
 
 def read_many(
@@ -38,10 +38,10 @@ def read_many(
     masks = (
         [None] * count if masks is None else mask_rows(masks, count, spec.actions.space, "mask=")
     )
-    return _read(spec, observations, infos, masks, on_empty, _in_batch, with_mask)
+    return read_rows(spec, observations, infos, masks, on_empty, _in_batch, with_mask)
 
 
-def _read(
+def read_rows(
     spec: Spec,
     observations: Sequence[Any],
     infos: Sequence[Any],
@@ -63,7 +63,7 @@ def _read(
             else:
                 spec.read_with_mask(obs, masks[row], features[row], flags[row])
     except UnexpectedTable as table:  # A joint mask is honoured also if training had none.
-        return _read(spec.with_table(table.parts), observations, infos, masks, on_empty, locate)
+        return read_rows(spec.with_table(table.parts), observations, infos, masks, on_empty, locate)
     except MaskRLError as error:
         if row == 0 and locate is _in_batch:
             error.args = (f"{error}\n{_WRAP_IT}",)

@@ -1,6 +1,6 @@
 """How many threads the matrix products use while training."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -17,8 +17,12 @@ HEAVY = 1_000_000
 
 
 @contextmanager
-def thread_limit(model: Model, threads: int | None) -> Iterator[None]:
+def thread_limit(models: Sequence[Model], threads: int | None) -> Iterator[None]:
     """NumPy's and PyTorch's pools both spin while idle, so only the one that works gets threads."""
+    if not models:
+        yield
+        return
+    model = max(models, key=lambda x: len(x.network.weights))
     trunk, before = model.network.actor, torch.get_num_threads()
     in_numpy = isinstance(model.engine, FastEngine) and runs_by_hand(trunk)
     is_heavy = sum(p.numel() for p in trunk.parameters()) > HEAVY or any(

@@ -1,6 +1,7 @@
 """A live bar on a terminal, and plain lines anywhere else."""
 
 import math
+import sys
 import time
 from datetime import timedelta
 
@@ -11,6 +12,11 @@ from maskrl.report.metrics import Row
 
 LINE_EVERY = 5.0
 """Seconds between plain lines."""
+
+
+def say(line: str) -> None:
+    """Tell the user what was found or assumed."""
+    print(f"maskrl: {line}", file=sys.stderr)
 
 
 class Display:
@@ -35,9 +41,12 @@ class Display:
     def _summary(self) -> str:
         speed = (self._steps - self._first) / max(time.monotonic() - self._started, 1e-9)
         latest, parts = self._latest, []
-        for label, name in [("return", "return"), ("eval", "eval/return")]:
-            if name in latest:
-                parts.append(f"{label} {latest[name]:.4g}")
+        if "eval/wins" in latest:  # The return of both sides together says nothing.
+            shares = (f"{x} {latest[f'eval/{x}']:.0%}" for x in ("wins", "draws", "losses"))
+            parts += [f"payoff {latest['eval/return']:+.3g}", " ".join(shares)]
+        else:
+            labels = [("return", "return"), ("eval", "eval/return")]
+            parts += [f"{label} {latest[name]:.4g}" for label, name in labels if name in latest]
         if speed:
             left = timedelta(seconds=math.ceil(max(self._last - self._steps, 0) / speed))
             parts += [f"{speed:,.0f} steps/s", f"{left} left"]

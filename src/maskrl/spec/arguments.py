@@ -4,9 +4,13 @@ import inspect
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from maskrl.errors import SettingsError
+
+_Value = TypeVar("_Value")
+PerPolicy: TypeAlias = _Value | dict[str, _Value]
+"""One value, or with several agents one for each policy's name."""
 
 
 def accepts(function: Callable[..., Any], count: int) -> bool:

@@ -34,6 +34,13 @@ class MaskGuard:
         is_malformed = ((flags != 0) & (flags != 1)).any(1)
         return np.flatnonzero(is_malformed | self._empty(flags).any(1)).tolist()
 
+    def waiting(self, flags: np.ndarray) -> np.ndarray:
+        """Whether each row is well formed and allows no action."""
+        if not flags.size:
+            return np.zeros(len(flags), bool)
+        empty: Any = self._empty(flags).any(1)
+        return empty & ((flags == 0) | (flags == 1)).all(1) if empty.any() else empty
+
     def mend(self, flags: np.ndarray, on_empty_mask: Any, name: str, remedy: str) -> None:
         """Fill the empty segments of a refused row, or raise what is wrong with it."""
         for index in np.flatnonzero((flags != 0) & (flags != 1)):

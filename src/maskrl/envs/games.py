@@ -1,0 +1,222 @@
+"""Environments with several agents, recognised by their interface and given a common one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gymnasium import Space, spaces
+
+from maskrl.errors import EnvError
+from maskrl.spec.spaces import describe
+
+Agent = Any
+UNSEEN: Any = object()
+"""Stands for a final observation that the environment did not give."""
+_ALL = "__all__"
+_ROLLS = ("possible_agents", "observation_spaces", "_agent_ids", "agents")
+"""The attributes that list agents, the most complete first."""
+
+
+class Turn(NamedTuple):
+    """What a reset or a step came to."""
+
+    due: Mapping[Agent, Any]
+    """The observations of the agents that may act now."""
+    infos: Mapping[Agent, Any]
+    rewards: Mapping[Agent, Any]
+    leaving: dict[Agent, tuple[bool, Any]]
+    """(whether it terminated, its final observation) for each agent that is flagged as done."""
+    over: bool = False
+    truncated: bool = False
+    """Whether agents with no flag of their own were cut short, if the episode is over."""
+
+
+class Game(ABC):
+    """One copy of an environment."""
+
+    takes_turns = False
+    """Whoever is due must move. Otherwise an agent with no legal action is waiting."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    @abstractmethod
+    def after_reset(self, result: Any) -> Turn: ...
+
+    @abstractmethod
+    def step(self, actions: dict[Agent, Any]) -> Turn: ...
+
+    @abstractmethod
+    def view_of(self, agent: Agent) -> Any:
+        """What an agent that is not due sees now, or `UNSEEN`."""
+
+    def possible_agents(self) -> list[Agent]:
+        """Those that the environment declares. Others may still join."""
+        for name in _ROLLS:
+            agents = getattr(self.env, name, None)
+            if agents is not None and len(agents):
+                return sorted(agents, key=str) if isinstance(agents, set) else list(agents)
+        return []
+
+    def spaces(self, agent: Agent) -> tuple[Space, Space]:
+        """(observation space, action space)."""
+        return self._space(agent, "observation"), self._space(agent, "action")
+
+    def _space(self, agent: Agent, what: str) -> Space:
+        env = self.env
+        found: Any = getattr(env, f"get_{what}_space", None) or getattr(env, f"{what}_space", None)
+        try:
+            if callable(found):
+                found = found(agent)
+            elif (by_agent := getattr(env, f"{what}_spaces", None)) is not None:
+                found = by_agent[agent]
+            elif isinstance(found, spaces.Dict) and agent in found.spaces:
+                found = found[agent]
+        except (KeyError, AssertionError):
+            found = None
+        if not isinstance(found, Space):
+            raise EnvError(
+                f"the {what} space of agent {agent!r} is {describe(found)}. Give it a Gymnasium "
+                f"space in {what}_spaces, or give all agents one {what}_space."
+            )
+        return found
+
+
+class Simultaneous(Game):
+    """Dicts by agent in and out: PettingZoo's parallel interface, and RLlib's `MultiAgentEnv`."""
+
+    def after_reset(self, result: Any) -> Turn:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
+            raise EnvError(
+                f"reset returned {describe(result)}. Return (observations, infos), two dicts by "
+                "agent."
+            )
+        self._gone: set[Agent] = set()
+        self._views = dict(result[0])
+        return Turn(self._listed(result[0]), result[1] or {}, {}, {})
+
+    def step(self, actions: dict[Agent, Any]) -> Turn:
+        result = self.env.step(actions)
+        try:
+            observations, rewards, terminated, truncated, infos = result
+            self._views.update(observations.items())
+            rewards.items()
+            flagged = [x for flags in (terminated, truncated) for x, done in flags.items() if done]
+        except (TypeError, ValueError, AttributeError):
+            raise EnvError(
+                "step must return (observations, rewards, terminations, truncations, infos), five "
+                "dicts by agent, but it returned "
+                f"{[describe(x) for x in result] if isinstance(result, tuple) else result}."
+            ) from None
+        leaving = {
+            agent: (bool(terminated.get(agent)), observations.get(agent, UNSEEN))
+            for agent in flagged
+            if agent != _ALL
+        }
+        self._gone.update(leaving)
+        due = self._listed(observations)
+        if leaving:
+            due = {agent: obs for agent, obs in due.items() if agent not in leaving}
+        if self._gone:
+            self._gone.difference_update(due)
+        if terminated.get(_ALL) or truncated.get(_ALL):
+            return Turn(observations, infos or {}, rewards, leaving, True, not terminated.get(_ALL))
+        over = not due and self._all_gone(_ALL in terminated or _ALL in truncated)
+        return Turn(due, infos or {}, rewards, leaving, over, any(truncated.values()))
+
+    def view_of(self, agent: Agent) -> Any:
+        return UNSEEN if agent in self._gone else self._views.get(agent, UNSEEN)
+
+    def _listed(self, observations: Mapping[Agent, Any]) -> Mapping[Agent, Any]:
+        """Without those that `agents` rules out. Only PettingZoo promises to keep that current."""
+        agents = getattr(self.env, "agents", None)
+        is_current = callable(getattr(self.env, "action_space", None))
+        if agents is None or not (is_current or self._gone) or list(observations) == agents:
+            return observations
+        listed = set(agents)
+        return {
+            agent: obs
+            for agent, obs in observations.items()
+            if agent in listed or not (is_current or agent in self._gone)
+        }
+
+    def _all_gone(self, has_all_key: bool) -> bool:
+        if has_all_key:
+            return self._gone >= {*self.possible_agents(), *self._views}
+        return self._gone >= set(getattr(self.env, "agents", self._views))
+
+
+class TurnBased(Game):
+    """PettingZoo's AEC interface.
+
+    Rewards are read from `rewards` after live moves alone. Some environments repeat them during
+    the closing `step(None)` calls, which `last()` would count again.
+    """
+
+    takes_turns = True
+
+    def after_reset(self, result: Any) -> Turn:
+        return self._turn()
+
+    def step(self, actions: dict[Agent, Any]) -> Turn:
+        (action,) = actions.values()
+        self.env.step(action)
+        return self._turn()
+
+    def view_of(self, agent: Agent) -> Any:
+        return self.env.observe(agent) if agent in self.env.agents else UNSEEN
+
+    def _turn(self) -> Turn:
+        env = self.env
+        rewards, infos = dict(env.rewards), dict(env.infos)
+        terminated, truncated = env.terminations, env.truncations
+        leaving = {}
+        if any(terminated.values()) or any(truncated.values()):
+            for agent in env.agents:
+                if terminated.get(agent):
+                    leaving[agent] = True, UNSEEN
+                elif truncated.get(agent):
+                    leaving[agent] = False, env.observe(agent)
+            self._see_off(set(leaving))
+        if (leaving or not terminated) and not env.agents:
+            return Turn({}, infos, rewards, leaving, True)
+        mover = env.agent_selection
+        due = {mover: env.observe(mover)}
+        return Turn(due, infos | {mover: env.infos.get(mover)}, rewards, leaving)
+
+    def _see_off(self, done: set[Agent]) -> None:
+        """Take the closing step of each agent that is done, as its turn comes."""
+        env = self.env
+        for _ in range(len(done) + 1):
+            if not env.agents or env.agent_selection not in done:
+                return
+            env.step(None)
+        raise EnvError(
+            f"agent {env.agent_selection!r} is done, but keeps its turn after step(None). Begin "
+            "step with PettingZoo's _was_dead_step for such an agent."
+        )
+
+
+def game_kind(env: Any) -> type[Game] | None:
+    """None for an environment with one agent."""
+    core = getattr(env, "unwrapped", env)
+    has_one_space = isinstance(getattr(env, "observation_space", None), Space)
+    if hasattr(type(env), "observe") and hasattr(type(env), "last") and not has_one_space:
+        return TurnBased
+    if hasattr(type(env), "get_agent_ids") or callable(getattr(env, "observation_space", None)):
+        return Simultaneous
+    if not any(hasattr(core, name) for name in _ROLLS):
+        return None
+    return None if has_one_space and _has_one_agent(env, core) else Simultaneous
+
+
+def _has_one_agent(env: Any, core: Any) -> bool:
+    """A lone controller of many robots has `agents` too. Only a reset tells the two apart."""
+    try:
+        obs = env.reset(seed=0)[0]
+        agents = Simultaneous(core).possible_agents()
+        is_by_agent = isinstance(obs, Mapping) and bool(obs) and all(x in agents for x in obs)
+    except Exception:  # The stream is about to meet the same fault, and knows where it is.
+        return True
+    space = env.observation_space
+    return not is_by_agent or (isinstance(space, spaces.Dict) and set(obs) == set(space.spaces))

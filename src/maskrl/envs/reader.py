@@ -1,0 +1,170 @@
+"""Reads what a seat is shown into rows, and says where when that fails."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maskrl.envs.detection import masks_differ
+from maskrl.errors import EnvError, MaskError, MaskRLError, NonFiniteError
+from maskrl.spec.mask_source import STANDARD_NAMES, MaskSource
+from maskrl.spec.spaces import describe, numeric
+from maskrl.spec.spec import Spec
+
+
+@dataclass(slots=True, eq=False)
+class Seat:
+    """Whoever makes one sequence of decisions: a copy of the environment, or an agent in one."""
+
+    index: int
+    env: Any
+    steps: int = 0
+    length: int = 0
+    total_reward: float = 0.0
+    seed: int | None = None
+    obs: Any = None
+    info: Any = None
+    notes: dict[str, Any] = field(default_factory=dict)
+    memory: np.ndarray | None = None
+    """What a recurrent policy remembers of this episode."""
+    agent: Any = None
+
+    def begin(self, seed: int | None) -> None:
+        self.seed, self.length, self.total_reward, self.notes = seed, 0, 0.0, {}
+        self.memory = None
+
+    @property
+    def place(self) -> str:
+        episode = "its episode" if self.seed is None else f"the episode with seed {self.seed}"
+        within = f"step {self.length} of" if self.length else "the reset of"
+        return f"environment {self.index}, step {self.steps} ({within} {episode})"
+
+
+class Decisions(NamedTuple):
+    """Who must decide now. The arrays have a row for each and are valid until the next step."""
+
+    seats: np.ndarray
+    features: np.ndarray
+    flags: np.ndarray
+
+
+class Reader(ABC):
+    """Seats that are all read by one spec. `Decisions.seats` are positions in `seats`."""
+
+    spec: Spec
+    seats: list[Any]
+
+    @abstractmethod
+    def decisions(self) -> Decisions: ...
+
+    @abstractmethod
+    def _attribute_of(self, seat: Any, name: str) -> Any:
+        """An attribute of the seat's environment, or its method's result."""
+
+    def _bind(self, spec: Spec) -> None:
+        self.spec, self._observed = spec, 0
+        self._twins = [spec.reading(twin) for twin in spec.source.twins]
+        self._expects_none = spec.source.place == "absent" and spec.actions.width > 0
+
+    def _make_room(self, count: int) -> None:
+        self._all = Decisions(np.arange(count), *self.spec.rows(count))
+        self._rows = list(zip(self._all.features, self._all.flags, strict=True))
+
+    def _observe(self, seat: Seat, obs: Any, info: Any, row: int) -> None:
+        """Make this the seat's next decision."""
+        seat.obs, seat.info = obs, info
+        try:
+            source = self.spec.source
+            from_env = self._from_env(seat, source) if source.place == "env" else None
+            self.spec.read(obs, info, *self._rows[row], from_env)
+            if self._twins:
+                self._compare_twins(seat, row)
+            if self._expects_none and info:
+                _refuse_late_mask(info)
+        except MaskRLError as error:
+            raise error.at(seat.place) from None
+
+    def _final_features(self, seat: Seat, obs: Any, info: Any, from_env: Any = None) -> np.ndarray:
+        """What to bootstrap from. `from_env` is a mask that was read before a reset."""
+        (final,), (flags,) = self.spec.rows(1)
+        try:
+            if self.spec.features_need_mask:
+                if from_env is None:
+                    from_env = self._from_env(seat, self.spec.source)
+                self.spec.read(obs, info, final, flags, from_env)
+            else:
+                self.spec.features.write(obs, final)
+        except MaskRLError as error:
+            raise error.at(seat.place) from None
+        return final
+
+    def _from_env(self, seat: Seat, source: MaskSource) -> Any:
+        """The mask if it is in the environment, else None."""
+        if source.place != "env":
+            return None
+        try:
+            mask = self._attribute_of(seat, str(source.keys[0]))
+        except Exception as error:
+            if not isinstance(error, MaskRLError):
+                error.add_note(f"maskrl: raised by {source.name} in {seat.place}.")
+            raise
+        if mask is None:
+            raise MaskError(f"{source.name} gave None. Give a mask for every decision.")
+        return mask
+
+    def _compare_twins(self, seat: Seat, row: int) -> None:
+        """First states often allow everything, so masks that agreed then may still differ."""
+        self._observed += 1
+        if self._observed > 2048 and self._observed % 61:
+            return
+        (features,), (flags,) = self.spec.rows(1)
+        for twin in self._twins:
+            twin.read(seat.obs, seat.info, features, flags, self._from_env(seat, twin.source))
+            if not np.array_equal(flags, self._rows[row][1], equal_nan=True):
+                raise masks_differ([self.spec.source, twin.source])
+
+
+def seeded_reset(seat: Seat, seed: int) -> Any:
+    """Start an episode in the seat's environment. Returns what its `reset` does."""
+    seat.begin(seed)
+    try:
+        return seat.env.reset(seed=seed)
+    except Exception as error:
+        if isinstance(error, TypeError) and "unexpected keyword argument" in str(error):
+            raise EnvError(f"{error}. Define it as reset(self, *, seed=None, options=None).").at(
+                seat.place
+            ) from error
+        error.add_note(f"maskrl: raised by reset in {seat.place}.")
+        raise
+
+
+def read_attribute(holder: Any, name: str) -> Any:
+    value = getattr(holder, name)
+    return value() if callable(value) else value
+
+
+def checked_reward(reward: Any) -> float:
+    if not isinstance(reward, float | int | np.floating | np.integer):
+        array = numeric(reward)
+        if array is None or array.size != 1:
+            raise EnvError(f"the reward is {describe(reward)}. Return one number.")
+        reward = array.item()
+    if not -3e38 < (reward := float(reward)) < 3e38:
+        shown = "NaN" if math.isnan(reward) else f"{reward} (not finite in float32)"
+        raise NonFiniteError(
+            f"the reward is {shown}. Look for a division by zero or an overflow where the "
+            "environment computes it."
+        )
+    return reward
+
+
+def _refuse_late_mask(info: Mapping[str, Any]) -> None:
+    for name in (*STANDARD_NAMES, "legal_actions", "valid_actions", "legal_moves"):
+        if name in info:
+            raise MaskError(
+                f'info["{name}"] appeared, but the first reset gave none, so no mask is in use. '
+                'Return it from reset too, or pass mask="none" to ignore it.'
+            )

@@ -1,0 +1,53 @@
+"""Ids in Gymnasium's and PettingZoo's registries."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
+
+from maskrl.errors import EnvError
+
+
+@dataclass(frozen=True)
+class Registered:
+    id: str
+
+    def __call__(self, **keywords: Any) -> Any:
+        if (interface := _in_pettingzoo(self.id)) is not None:
+            import pettingzoo
+
+            return pettingzoo.make(interface, self.id, **keywords)
+        try:
+            # Gymnasium's checker would repeat, as warnings, what is checked here on every step.
+            return gym.make(self.id, **{"disable_env_checker": True, **keywords})
+        except gym.error.Error as error:
+            extra = "/" in self.id and not importlib.util.find_spec("pettingzoo")
+            raise EnvError(
+                f"Cannot open {self.id!r}: {error}\nGive a registered Gymnasium or PettingZoo id, "
+                '"module:Name" or "file.py:Name".'
+                + ' For PettingZoo: pip install "maskrl[pettingzoo]".'
+                * extra
+            ) from error
+
+    def creator(self) -> Any:
+        entry = gym.registry[self.id].entry_point if self.id in gym.registry else None
+        return load_env_creator(entry) if isinstance(entry, str) else entry
+
+
+def is_registered(name: str) -> bool:
+    return name in gym.registry or _in_pettingzoo(name) is not None
+
+
+def _in_pettingzoo(name: str) -> Any:
+    """The interface that PettingZoo has this id under, or None. Parallel is the faster."""
+    if name in gym.registry or not importlib.util.find_spec("pettingzoo"):
+        return None
+    import pettingzoo
+
+    for interface in ("parallel", "aec"):
+        specs = getattr(pettingzoo, f"{interface}_registry", {})
+        if any(name in (x, x.replace("-v", "_v"), x.rpartition("-v")[0]) for x in specs):
+            return interface
+    return None

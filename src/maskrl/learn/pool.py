@@ -1,0 +1,53 @@
+"""The earlier policies that self-play is played against."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from maskrl.collect.team_collector import Rival
+from maskrl.learn.settings import PPOSettings
+from maskrl.policy.model import Arrays, under
+from maskrl.policy.team import Team
+
+
+class Pool:
+    """Keeps the latest. One plays all the episodes that begin in a rollout, so that its agents
+    share a forward pass."""
+
+    def __init__(self, team: Team, settings: PPOSettings) -> None:
+        self._team, self._settings = team, settings
+        self._rivals: list[Rival] = []
+        self._added_at = 0
+
+    def draw(self, steps: int, names: Iterable[str], rng: np.random.Generator) -> Rival | None:
+        """A rival for the rollout that begins after this many steps."""
+        every = self._settings.pool_every
+        if steps // every > self._added_at // every:
+            self._rivals = [*self._rivals, self._copy(names)][-self._settings.pool_size :]
+            self._added_at = steps
+        return self._rivals[rng.integers(len(self._rivals))] if self._rivals else None
+
+    def saved(self) -> tuple[dict[str, Any], Arrays]:
+        arrays = {
+            f"pool.{age}.{index}.{key}": array
+            for age, rival in enumerate(self._rivals)
+            for index, policy in enumerate(rival.policies.values())
+            for key, array in policy._model.arrays().items()
+        }
+        return {
+            "added_at": self._added_at,
+            "names": [list(x.policies) for x in self._rivals],
+        }, arrays
+
+    def load(self, document: Mapping[str, Any], arrays: Arrays) -> None:
+        self._added_at = document["added_at"]
+        for age, names in enumerate(document["names"]):
+            rival = self._copy(name for name in names if name not in self._team._frozen)
+            for name, policy in rival.policies.items():
+                policy._model.load(under(f"pool.{age}.{names.index(name)}", arrays))
+            self._rivals.append(rival)
+
+    def _copy(self, names: Iterable[str]) -> Rival:
+        return Rival({name: copy.deepcopy(self._team[name]) for name in names})

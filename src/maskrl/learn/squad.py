@@ -1,0 +1,209 @@
+"""Several agents in a run: a learner for each policy that is not frozen."""
+
+import copy
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from maskrl.collect.players import policy_spec
+from maskrl.collect.team_collector import TeamCollector
+from maskrl.envs.detection import FirstLook
+from maskrl.envs.games import Game
+from maskrl.envs.opening import Opened
+from maskrl.envs.overview import Overview
+from maskrl.envs.team_stream import Result
+from maskrl.errors import MaskRLError, SettingsError
+from maskrl.learn.building import new_model, new_spec
+from maskrl.learn.central import CentralLearner
+from maskrl.learn.learner import Learner
+from maskrl.learn.pool import Pool
+from maskrl.learn.trainee import DEFAULT_ROLLOUT, Harvest, Setup, Trainee, episode_row, mask_row
+from maskrl.policy.model import Arrays, under
+from maskrl.policy.policy import Policy
+from maskrl.policy.roster import Roster
+from maskrl.policy.scripts import Scripted, script_for
+from maskrl.policy.team import Team, script_of
+from maskrl.report.metrics import Row, mean_by_name
+from maskrl.report.progress import say
+from maskrl.spec.spec import Spec
+
+SHARED = "shared"
+
+
+class Squad(Trainee):
+    policy: Team
+    collector: TeamCollector
+
+    def __init__(self, opened: Opened, setup: Setup, seed: np.random.SeedSequence) -> None:
+        if isinstance(setup.restored, Policy):
+            raise SettingsError(f"The run trained one agent, and {opened.name} has several.")
+        self._setup, settings, code = setup, setup.settings, setup.code
+        self.policy = team = (
+            Team({}, Roster(code.policies), code.frozen or ())
+            if setup.restored is None
+            else setup.restored
+        )
+        self.learners, self.is_contest = {}, settings.self_play
+        self._may_be_contest = True
+        self._said: set[str] = set()
+        self._overview = None if settings.critic == "own" else Overview(settings.critic)
+        self._pool = Pool(team, settings)
+        for_collector, for_pool = seed.spawn(2)
+        self._rng = np.random.default_rng(for_pool)
+        self.collector = TeamCollector(
+            opened, team, self._enlist, setup.callbacks, for_collector, self._overview
+        )
+        self.collector.start(self._cast)
+        for name in team:
+            self._add_learner(name)
+        team.set_seed(setup.seed)
+        if self._overview is not None and settings.critic == "central":
+            sees = {"state": "env.state()", "joined": "all agents' observations"}
+            say(f"the central critic sees {sees[self._overview.kind]}.")
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every declared agent's policy has been made."""
+        return self._declared <= self.policy._members.keys()
+
+    def collect(self, steps: int, tick: Callable[[int], None]) -> Harvest:
+        settings = self._setup.settings
+        if settings.self_play:
+            rival = self._pool.draw(steps, self.learners, self._rng)
+            self.collector.face(rival, settings.pool_share)
+        size = DEFAULT_ROLLOUT * max(len(self.learners), 1)
+        rollouts, results, decisions = self.collector.collect(settings.rollout_steps, size, tick)
+        self._notice_contest(results)
+        row = mean_by_name(
+            episode_row(sum(x.returns.values()), x.length, x.metrics) for x in results
+        )
+        row |= self._returns_by_policy(results)
+        row |= self._by_policy({name: mask_row(rollout) for name, rollout in rollouts.items()})
+        return Harvest(rollouts, decisions, len(results), row)
+
+    def update(self, harvest: Harvest, steps: int, rng: np.random.Generator) -> Row:
+        rows = {}
+        for name, rollout in harvest.rollouts.items():
+            try:
+                rows[name] = self.learners[name].update(rollout, steps, rng)
+            except MaskRLError as error:
+                raise error.at(f"policy {name!r}") from None
+        return self._by_policy(rows)
+
+    def saved(self) -> tuple[dict[str, Any], Arrays]:
+        pool, arrays = self._pool.saved()
+        for index, learner in enumerate(self.learners.values()):
+            arrays |= {f"learner.{index}.{key}": x for key, x in learner.arrays().items()}
+        return {"learners": list(self.learners), "pool": pool, "contest": self.is_contest}, arrays
+
+    def load(self, document: Mapping[str, Any], arrays: Arrays) -> None:
+        for index, name in enumerate(document["learners"]):
+            if name in self.learners:
+                self.learners[name].load(under(f"learner.{index}", arrays))
+        self._pool.load(document["pool"], arrays)
+        self.is_contest |= document["contest"]
+
+    def _cast(self, game: Game) -> None:
+        """Settle who follows which policy, and refuse names that lead nowhere."""
+        setup, team, agents = self._setup, self.policy, game.possible_agents()
+        if setup.restored is None and setup.code.policies is None:
+            team._roster = _by_spaces(game)
+        self._has_rivals = len(agents) > 1
+        if setup.settings.self_play and not self._has_rivals:
+            raise SettingsError("self_play needs two or more agents in env.possible_agents.")
+        self._declared = {team._roster.name_of(agent) for agent in agents}
+        # A function may have other names for agents that the environment does not declare.
+        is_closed = bool(getattr(game.env, "possible_agents", None))
+        if names := team._roster.names or (self._declared if is_closed else ()):
+            setup.code.check_names(names)
+            for name in (setup.settings.per_policy or {}).keys() - set(names):
+                raise SettingsError(f"per_policy names {name!r}. The policies are {sorted(names)}.")
+            if team._frozen >= set(names):
+                raise SettingsError("Every policy is frozen. Leave one to learn, or use evaluate.")
+
+    def _enlist(self, name: str, look: FirstLook) -> Spec:
+        setup, members = self._setup, self.policy._members
+        settings, code = setup.settings.of_policy(name), setup.code.of(name)
+        member = members.get(name, (code.frozen or {}).get(name))
+        if name in members and name not in self.policy._frozen:
+            return setup.resumed_spec(self.policy[name], settings, code.mask, look)
+        if isinstance(member, Scripted):
+            script_of(name, member)
+            return policy_spec(member, code.mask, look)
+        if isinstance(member, Policy):
+            members[name] = copy.deepcopy(member)  # Its owner may go on training it.
+            spec = policy_spec(member, code.mask, look)
+            is_set = (
+                not isinstance(settings.on_empty_mask, str) or settings.on_empty_mask != "error"
+            )
+            return spec.tolerating(settings.on_empty_mask) if is_set else spec
+        spec = new_spec(settings, code.mask, code.rule, look, partial(self._say_once, name))
+        if member is not None:
+            members[name] = Scripted(spec, script_for(member))
+        else:
+            seed = self._seed_of(name)
+            members[name] = Policy(
+                new_model(settings, code.encoder, code.device, seed, spec), None, seed
+            )
+            self._add_learner(name)
+        return spec
+
+    def _add_learner(self, name: str) -> None:
+        if name not in self.learners and name not in self.policy._frozen:
+            own = self.policy[name]._model, self._setup.settings.of_policy(name)
+            self.learners[name] = (
+                Learner(*own)
+                if self._overview is None
+                else CentralLearner(*own, self._overview, self._seed_of(name) + 1)
+            )
+
+    def _seed_of(self, name: str) -> int:
+        return (self._setup.seed + zlib.crc32(name.encode())) % 2**62
+
+    def _say_once(self, name: str, line: str) -> None:
+        if line not in self._said:
+            say(f"for the policy {name!r}: {line}" if self._said else line)
+        self._said.add(line)
+
+    def _notice_contest(self, results: list[Result]) -> None:
+        """A game counts as zero-sum once one is decided, if all so far have summed to nothing."""
+        sizes = [sum(map(abs, result.returns.values())) for result in results]
+        self._may_be_contest &= self._has_rivals and all(
+            abs(sum(result.returns.values())) <= 1e-6 * size
+            for result, size in zip(results, sizes, strict=True)
+        )
+        self.is_contest |= self._may_be_contest and any(sizes)
+
+    def _returns_by_policy(self, results: list[Result]) -> Row:
+        """The mean return of an agent that the current policy played for."""
+        returns = defaultdict(list)
+        for result in results:
+            for agent, value in result.returns.items():
+                if result.lineup is None or agent in result.lineup.learning:
+                    returns[self.policy._roster.find(agent)].append(value)
+        return {f"policy/{name}/return": sum(x) / len(x) for name, x in returns.items() if name}
+
+    def _by_policy(self, rows: Mapping[str, Row]) -> Row:
+        """Their means under the usual names, and if several policies learn, each one's own."""
+        own = {f"policy/{name}/{key}": x for name, row in rows.items() for key, x in row.items()}
+        return mean_by_name(rows.values()) | (own if len(self.learners) > 1 else {})
+
+
+def _by_spaces(game: Game) -> Roster:
+    """One policy for all, or for each pair of spaces one named after its first agent."""
+    firsts: list[tuple[Any, str]] = []
+    names = {}
+    for agent in game.possible_agents():
+        spaces = game.spaces(agent)
+        names[agent] = next((name for other, name in firsts if other == spaces), str(agent))
+        if names[agent] == str(agent):
+            firsts.append((spaces, str(agent)))
+    if len(firsts) <= 1:
+        return Roster(SHARED)
+    listed = ", ".join(name for _, name in firsts)
+    say(f"agents with the same spaces share a policy, named after the first of them: {listed}.")
+    return Roster(names)

@@ -1,0 +1,137 @@
+"""What a run trains: one agent's policy here, and a team in `squad`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maskrl.collect.callbacks import Callbacks
+from maskrl.collect.collector import Collector, Running
+from maskrl.collect.players import policy_spec
+from maskrl.collect.rollout import Rollout
+from maskrl.envs.detection import FirstLook
+from maskrl.envs.opening import Opened
+from maskrl.errors import SettingsError
+from maskrl.learn.building import new_model, new_spec
+from maskrl.learn.learner import Learner
+from maskrl.learn.settings import PPOSettings
+from maskrl.policy.model import Arrays, under
+from maskrl.policy.policy import Policy
+from maskrl.policy.restoring import Code
+from maskrl.policy.team import Team
+from maskrl.report.metrics import Row, mean_by_name
+from maskrl.spec.spec import Spec
+
+DEFAULT_ROLLOUT = 2048
+
+
+@dataclass(frozen=True)
+class Setup:
+    settings: PPOSettings
+    code: Code
+    callbacks: Callbacks
+    seed: int
+    restored: Policy | Team | None = None
+    """What a resumed run goes on with."""
+    changed: Collection[str] = field(default_factory=set)
+    """The settings that were given on resuming."""
+
+    def resumed_spec(
+        self, policy: Policy, settings: PPOSettings, mask: Any, look: FirstLook
+    ) -> Spec:
+        spec = policy_spec(policy, mask, look)
+        if "on_empty_mask" in self.changed:
+            spec = spec.tolerating(settings.on_empty_mask)
+        policy._spec = policy._model.spec = spec
+        return spec
+
+
+class Harvest(NamedTuple):
+    rollouts: dict[str, Rollout]
+    steps: int
+    episodes: int
+    metrics: Row
+
+
+class Trainee(ABC):
+    policy: Any
+    collector: Running
+    learners: dict[str, Learner]
+    granule: int = 1
+    """Every rollout has a multiple of this many steps."""
+    is_contest: bool = False
+    """Agents play against each other, so their total return says nothing."""
+
+    @abstractmethod
+    def collect(self, steps: int, tick: Callable[[int], None]) -> Harvest:
+        """The rollouts that begin after this many steps."""
+
+    @abstractmethod
+    def update(self, harvest: Harvest, steps: int, rng: np.random.Generator) -> Row: ...
+
+    @abstractmethod
+    def saved(self) -> tuple[dict[str, Any], Arrays]:
+        """What resuming needs beside the policy."""
+
+    @abstractmethod
+    def load(self, document: Mapping[str, Any], arrays: Arrays) -> None: ...
+
+
+class Solo(Trainee):
+    collector: Collector
+
+    def __init__(self, opened: Opened, setup: Setup, seed: np.random.SeedSequence) -> None:
+        settings, code, restored = setup.settings, setup.code, setup.restored
+        code.check_one_agent(opened.name)
+        for name in ("critic", "self_play", "per_policy"):
+            if getattr(settings, name) != getattr(PPOSettings, name):
+                raise SettingsError(f"{name} is for several agents, and {opened.name} has one.")
+        if isinstance(restored, Team):
+            raise SettingsError(f"The run trained several agents, and {opened.name} has one.")
+        make_spec: Callable[[FirstLook], Spec] = partial(new_spec, settings, code.mask, code.rule)
+        if restored is not None:
+            make_spec = partial(setup.resumed_spec, restored, settings, code.mask)
+        self.collector = Collector(opened, make_spec, setup.callbacks, seed)
+        if restored is None:
+            spec = self.collector.spec
+            restored = Policy(new_model(settings, code.encoder, code.device, setup.seed, spec))
+        self.policy = restored
+        self.policy.set_seed(setup.seed)
+        self.learner = Learner(restored._model, settings)
+        self.learners = {"": self.learner}
+        self.granule = (settings.rollout_steps or -(-DEFAULT_ROLLOUT // opened.size)) * opened.size
+
+    def collect(self, steps: int, tick: Callable[[int], None]) -> Harvest:
+        rollout = self.collector.collect(self.policy._model, self.granule, tick)
+        row = mean_by_name(
+            episode_row(x.total_reward, x.length, x.metrics) for x in rollout.episodes
+        )
+        return Harvest({"": rollout}, len(rollout), len(rollout.episodes), row | mask_row(rollout))
+
+    def update(self, harvest: Harvest, steps: int, rng: np.random.Generator) -> Row:
+        return self.learner.update(harvest.rollouts[""], steps, rng)
+
+    def saved(self) -> tuple[dict[str, Any], Arrays]:
+        return {}, {f"learner.{name}": array for name, array in self.learner.arrays().items()}
+
+    def load(self, document: Mapping[str, Any], arrays: Arrays) -> None:
+        self.learner.load(under("learner", arrays))
+
+
+def episode_row(total_reward: float, length: int, metrics: Mapping[str, float]) -> Row:
+    custom = {f"custom/{name}": value for name, value in metrics.items()}
+    return {"return": total_reward, "length": length} | custom
+
+
+def mask_row(rollout: Rollout) -> Row:
+    actions, counts = rollout.legal.actions, rollout.legal.counts[: len(rollout)]
+    if not actions.width:
+        return {}
+    return {
+        "legal_share": float(counts.mean()) / actions.width,
+        "forced_share": float((counts == actions.choice_count).mean()),
+        "empty_masks": rollout.empty_masks,
+    }
