@@ -12,22 +12,25 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from importlib.metadata import version
 
 from benchmarks.contestants import CONTESTANTS, Contestant
 from benchmarks.workloads import WORKLOADS
+
+Maker = Callable[[], AbstractContextManager[Contestant]]
 
 # Each contestant's process keeps its trainer here between turns.
 _open = ExitStack()
 _mine: list[Contestant] = []
 
 
-def set_up(library: str, workload: str) -> None:
+def set_up(make: Maker) -> None:
     import torch
 
     torch.set_num_threads(1)
-    _mine.append(_open.enter_context(CONTESTANTS[library](WORKLOADS[workload])))
+    _mine.append(_open.enter_context(make()))
     _mine[0].iterate()
 
 
@@ -54,17 +57,19 @@ def time_acting(seconds: float) -> float:
 
 
 def race(
-    workload: str, libraries: list[str], timer: Callable[[float], float], turns: int, seconds: float
+    makers: dict[str, Maker], timer: Callable[[float], float], turns: int, seconds: float
 ) -> dict[str, list[float]]:
     """Each library's rate in each turn."""
+    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ[variable] = "1"
     with ExitStack() as stack:
         processes = {}
-        for library in libraries:
+        for library, make in makers.items():
             pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             processes[library] = stack.enter_context(pool)
             stack.callback(pool.submit, tear_down)
-            pool.submit(set_up, library, workload).result()
-        rates: dict[str, list[float]] = {library: [] for library in libraries}
+            pool.submit(set_up, make).result()
+        rates: dict[str, list[float]] = {library: [] for library in makers}
         for _ in range(turns):
             for library, pool in processes.items():
                 rates[library].append(pool.submit(timer, seconds).result())
@@ -88,21 +93,18 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5, help="the least for one turn")
     arguments = parser.parse_args()
-    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
-        os.environ[variable] = "1"
-
     libraries = ["maskrl", *arguments.peers]
     packages = ["torch", "numpy", *(x.replace("RLlib", "ray") for x in libraries)]
     print(f"Python {platform.python_version()},", ", ".join(f"{x} {version(x)}" for x in packages))
     headings = ["a second", *libraries, *(f"times {peer}" for peer in arguments.peers)]
     print("\n| " + " | ".join(headings) + " |\n" + "|---" * len(headings) + "|")
     for name in arguments.workloads:
-        if name == "act":
-            # RLlib has no one-call inference to time.
+        size, timer, racing = WORKLOADS.get(name), time_training, libraries
+        if name == "act":  # RLlib has no one-call inference to time.
+            size, timer = WORKLOADS["small"], time_acting
             racing = [library for library in libraries if library != "RLlib"]
-            rates = race("small", racing, time_acting, arguments.turns, arguments.seconds)
-        else:
-            rates = race(name, libraries, time_training, arguments.turns, arguments.seconds)
+        makers = {library: partial(CONTESTANTS[library], size) for library in racing}
+        rates = race(makers, timer, arguments.turns, arguments.seconds)
         print(row(name, rates, libraries), flush=True)
 
 

@@ -28,7 +28,7 @@ class Dispatch(gym.Env):
     def __init__(self, config: dict[str, Any] | None = None) -> None:
         self.possible_agents = [f"courier_{i}" for i in range((config or {}).get("couriers", 3))]
         one = spaces.Dict(
-            observations=spaces.Box(0, np.inf, (4 * ORDERS + 1,)),
+            observations=spaces.Box(0, np.inf, (4 * ORDERS,)),
             action_mask=spaces.Box(0, 1, (ORDERS + 1,), np.int8),
         )
         self.observation_spaces = dict.fromkeys(self.possible_agents, one)
@@ -37,55 +37,52 @@ class Dispatch(gym.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
         self.time = 0
-        self.place = {x: int(self.np_random.integers(STATIONS)) for x in self.possible_agents}
-        self.free_at = dict.fromkeys(self.possible_agents, 0)
+        self.place = self.np_random.integers(STATIONS, size=len(self.possible_agents))
+        self.free_at = np.zeros_like(self.place)
         self.start, self.end, self.fare, self.deadline = np.zeros((4, ORDERS), int)
         self._replace_lapsed()
         return self._observe(), {}
 
     def step(self, actions: dict[str, int]) -> Any:
-        rewards, masks = {}, {agent: self._mask(agent) for agent in actions}
+        rewards = {}
         for agent, order in actions.items():
-            if not masks[agent][order]:
+            i = self.possible_agents.index(agent)
+            if not self.masks[i, order]:
                 raise ValueError(f"{agent} may not take order {order}")
             if order != IDLE and self.deadline[order] > self.time:  # The first to ask gets it.
-                self.free_at[agent] = self.time + self._duration(agent)[order]
-                self.place[agent], self.deadline[order] = self.end[order], 0
+                self.free_at[i] = self.time + self.duration[i, order]
+                self.place[i], self.deadline[order] = self.end[order], 0
                 rewards[agent] = float(self.fare[order])
         self.time += 1
         self._replace_lapsed()
         return self._observe(), rewards, {"__all__": self.time == SHIFT}, {"__all__": False}, {}
 
     def _replace_lapsed(self) -> None:
-        lapsed, draw = self.deadline <= self.time, self.np_random.integers
-        self.start[lapsed], self.end[lapsed] = draw(STATIONS, size=(2, ORDERS))[:, lapsed]
-        self.fare[lapsed] = draw(1, 10, ORDERS)[lapsed]
-        self.deadline[lapsed] = self.time + draw(1, PATIENCE + 1, ORDERS)[lapsed]
-
-    def _duration(self, agent: str) -> np.ndarray:
-        return 1 + distance(self.place[agent], self.start) + distance(self.start, self.end)
-
-    def _mask(self, agent: str) -> np.ndarray:
-        in_time = self.time + distance(self.place[agent], self.start) <= self.deadline
-        return (np.append(in_time, True) & (self.free_at[agent] <= self.time)).astype(np.int8)
+        for order in np.flatnonzero(self.deadline <= self.time):
+            start, end, fare, wait = self.np_random.integers([STATIONS, STATIONS, 9, PATIENCE])
+            self.start[order], self.end[order] = start, end
+            self.fare[order], self.deadline[order] = 1 + fare, self.time + 1 + wait
 
     def _observe(self) -> dict[str, Any]:
-        observations = {}
-        for agent in self.possible_agents:
-            duration, left = self._duration(agent), self.deadline - self.time
-            features = [*self.fare, *duration, *self.fare / duration, *left, SHIFT - self.time]
-            observations[agent] = {
-                "observations": np.array(features, np.float32),
-                "action_mask": self._mask(agent),
-            }
-        return observations
+        approach = distance(self.place[:, None], self.start)
+        self.duration = 1 + approach + distance(self.start, self.end)
+        self.masks = np.ones((len(self.place), ORDERS + 1), np.int8)
+        self.masks[:, :ORDERS] = self.time + approach <= self.deadline
+        self.masks[self.free_at > self.time] = 0
+        features = np.empty((len(self.place), 4, ORDERS), np.float32)
+        features[:, 0], features[:, 1] = self.fare / self.duration, self.duration
+        features[:, 2], features[:, 3] = self.deadline - self.time, SHIFT - self.time
+        return {
+            agent: {"observations": features[i].ravel(), "action_mask": self.masks[i]}
+            for i, agent in enumerate(self.possible_agents)
+        }
 
 
 def greedy(observations: dict[str, Any]) -> dict[str, int]:
     """Each free courier in turn takes the best fare per minute that nobody has taken."""
     actions: dict[str, int] = {}
     for agent, obs in observations.items():
-        rates = np.append(obs["observations"][2 * ORDERS : 3 * ORDERS], 1e-9) * obs["action_mask"]
+        rates = np.append(obs["observations"][:ORDERS], 1e-9) * obs["action_mask"]
         rates[[order for order in actions.values() if order != IDLE]] = 0
         actions[agent] = int(rates.argmax())
     return actions
@@ -93,7 +90,7 @@ def greedy(observations: dict[str, Any]) -> dict[str, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600_000)
+    parser.add_argument("--steps", type=int, default=300_000)
     parser.add_argument("--out", default="runs/dispatch")
     arguments = parser.parse_args()
     maskrl.PPO(

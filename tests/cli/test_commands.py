@@ -187,3 +187,22 @@ def test_a_terminal_gets_a_live_bar_and_ctrl_c_saves(tmp_path):
     assert b"\r\x1b[2K" in shown and b"steps/s" in shown
     assert process.returncode == 130 and "Traceback" not in errors
     assert f"saved {maskrl.PPO.resume(tmp_path).steps:,} steps" in errors
+
+
+def test_a_game_trains_resumes_and_is_scored_by_seat(tmp_path):
+    flags = ["--self-play", "--eval-episodes", 4, *SMALL]
+    trained = result_of("train", "classic/tictactoe-v3", "--steps", 100, "--out", tmp_path, *flags)
+    assert result_of("train", "--resume", tmp_path, "--steps", 1)["steps"] == trained["steps"] + 64
+    result = result_of("eval", tmp_path, "--episodes", 10)
+    assert result["wins"] + result["draws"] + result["losses"] == 10
+    assert [own["episodes"] for own in result["by_seat"].values()] == [5, 5]
+    text = run("eval", tmp_path, "--opponent", tmp_path / "best", "--seat", "player_2").stdout
+    assert "as player_2" in text and "as player_1" not in text
+
+
+def test_a_team_takes_its_mapping_and_frozen_players_from_flags(tmp_path):
+    env, mapping = "tests.team_toys:Picks", '{"agent_0": "own", "agent_1": "bot"}'
+    flags = ["--policies", mapping, "--frozen", "bot=random", *SMALL]
+    metrics = result_of("train", env, "--steps", 1, "--out", tmp_path, *flags)["metrics"]
+    assert list(maskrl.load(tmp_path)) == ["own"] and "policy/bot/return" in metrics
+    assert "random" in result_of("eval", tmp_path, "--env", env, "--episodes", 2)

@@ -61,6 +61,10 @@ class Ledger:
             action = own["choices"], own["numbers"]
             batch = Batch(inputs, self._legal, np.arange(rows), *action, states)
             own["log_probs"][:] = model.engine.log_probs(batch)
+            if states is not None:
+                after = model.reference.states_after(inputs, states)
+                for seat, track in self._tracks.items():
+                    seat.memory = seat.memory if track.last < 0 else after[track.last]
 
     def decide(self, side: Side, rng: np.random.Generator) -> list[Any]:
         model, columns, due = self._model, self._columns, side.decisions()

@@ -13,21 +13,26 @@ from maskrl.policy.team import Team
 
 
 class Pool:
-    """Keeps the latest. One plays all the episodes that begin in a rollout, so that its agents
-    share a forward pass."""
+    """Spread over the whole run, from the untrained policy on, so that the learner keeps meeting
+    play that it has outgrown. One rival plays the episodes that begin in a rollout, so that its
+    agents share a forward pass."""
 
     def __init__(self, team: Team, settings: PPOSettings) -> None:
         self._team, self._settings = team, settings
         self._rivals: list[Rival] = []
-        self._added_at = 0
+        self._steps: list[int] = []
 
-    def draw(self, steps: int, names: Iterable[str], rng: np.random.Generator) -> Rival | None:
+    def draw(self, steps: int, names: Iterable[str], rng: np.random.Generator) -> Rival:
         """A rival for the rollout that begins after this many steps."""
         every = self._settings.pool_every
-        if steps // every > self._added_at // every:
-            self._rivals = [*self._rivals, self._copy(names)][-self._settings.pool_size :]
-            self._added_at = steps
-        return self._rivals[rng.integers(len(self._rivals))] if self._rivals else None
+        if not self._steps or steps // every > self._steps[-1] // every:
+            self._rivals.append(self._copy(names))
+            self._steps.append(steps)
+        while len(self._steps) > self._settings.pool_size:
+            gaps = np.subtract(self._steps[2:], self._steps[:-2])
+            crowded = 1 + int(gaps.argmin()) if len(gaps) else 0
+            del self._rivals[crowded], self._steps[crowded]
+        return self._rivals[rng.integers(len(self._rivals))]
 
     def saved(self) -> tuple[dict[str, Any], Arrays]:
         arrays = {
@@ -37,12 +42,12 @@ class Pool:
             for key, array in policy._model.arrays().items()
         }
         return {
-            "added_at": self._added_at,
+            "steps": self._steps,
             "names": [list(x.policies) for x in self._rivals],
         }, arrays
 
     def load(self, document: Mapping[str, Any], arrays: Arrays) -> None:
-        self._added_at = document["added_at"]
+        self._steps = document["steps"]
         for age, names in enumerate(document["names"]):
             rival = self._copy(name for name in names if name not in self._team._frozen)
             for name, policy in rival.policies.items():

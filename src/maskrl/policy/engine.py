@@ -144,6 +144,11 @@ class ReferenceEngine:
             raise non_finite_output(self._network, inputs)
         return values
 
+    @torch.no_grad()
+    def states_after(self, inputs: np.ndarray, states: np.ndarray) -> np.ndarray:
+        after = self._network.states_after(*self._read(inputs, states))
+        return states if after is None else after.cpu().numpy()
+
     def _optional(self, array: np.ndarray | None) -> Tensor | None:
         return None if array is None else self.tensor(array)
 
