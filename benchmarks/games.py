@@ -77,7 +77,7 @@ def nim_mistakes(policy: maskrl.Policy) -> tuple[int, int]:
     won = [heaps for heaps in POSITIONS if reduce(xor, heaps)]
     moves = policy.act_batch([nim_observation(heaps) for heaps in won])
     left = map(after_move, won, moves)
-    return sum(reduce(xor, heaps) != 0 for heaps in left), len(won)
+    return sum(bool(reduce(xor, heaps)) for heaps in left), len(won)
 
 
 @cache
@@ -110,15 +110,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     for seed in parser.parse_args().seeds:
-        team, seconds = trained(Nim, 400_000, seed, **SETTINGS)
+        team, seconds = trained(Nim, 600_000, seed, entropy_coef=0.4, pool_share=0.2)
         mistakes, positions = nim_mistakes(team["shared"])
         print(f"Nim, seed {seed}, {seconds:.0f} s: {mistakes} of {positions} won positions lost")
-        team, seconds = trained(TIC_TAC_TOE, 600_000, seed, **SETTINGS)
+        team, seconds = trained(TIC_TAC_TOE, 400_000, seed, entropy_coef=0.2)
         result = maskrl.evaluate(team, TIC_TAC_TOE, opponent=perfect_player, episodes=1000)
         print(f"Tic-tac-toe, seed {seed}, {seconds:.0f} s: {result}", flush=True)
 
-
-SETTINGS = {"hidden": (128, 128), "activation": "relu", "entropy_coef": 0.2, "lr": 2e-3}
 
 if __name__ == "__main__":
     main()

@@ -19,8 +19,7 @@ def main() -> None:
     ppo = maskrl.PPO(
         ENV,
         self_play=True,
-        hidden=(256, 256),
-        activation="relu",
+        gamma=0.9,  # A quick win counts for more, and a loss is put off.
         total_steps=arguments.steps,
         eval_every=50_000,
         seed=arguments.seed,

@@ -16,7 +16,7 @@ from maskrl.spec.rules import RuleArgument, as_rules
 from maskrl.spec.spec import Spec
 from maskrl.spec.structure import Structure
 
-DEFAULT_HIDDEN = (64, 64)
+DEFAULT_HIDDEN, SELF_PLAY_HIDDEN = (64, 64), (128, 128)
 
 
 def new_spec(
@@ -67,7 +67,8 @@ def new_model(
 ) -> Model:
     hidden = settings.hidden
     if hidden is None:
-        hidden = () if encoder is not None and not spec.features_need_mask else DEFAULT_HIDDEN
+        hidden = SELF_PLAY_HIDDEN if settings.self_play else DEFAULT_HIDDEN
+        hidden = () if encoder is not None and not spec.features_need_mask else hidden
     has_parts, wanted = len(spec.plan.order) > 1, settings.autoregressive
     if wanted is False and has_parts and spec.candidates:
         raise SettingsError(

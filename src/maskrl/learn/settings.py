@@ -18,6 +18,10 @@ _LIMITS = {
 }
 
 
+SELF_PLAY = {"activation": "relu", "lr": 2e-3, "entropy_coef": 0.1}
+"""With the usual defaults, both sides of a board game soon settle on a few lines of play."""
+
+
 def _setting(default: Any, text: str, **limits: float) -> Any:
     return field(default=default, metadata={"help": text, "limits": limits})
 
@@ -61,7 +65,9 @@ class PPOSettings:
     critic: Literal["own", "central", "state", "joined"] = _setting(
         "own", "What else a critic sees: env.state(), all observations, or the first that works."
     )
-    self_play: bool = _setting(False, "Play some episodes against a pool of earlier policies.")
+    self_play: bool = _setting(
+        False, "Meet a pool of earlier policies too, with defaults for games."
+    )
     pool_size: int = _setting(10, "The most earlier policies to keep.", at_least=1)
     pool_every: int = _setting(20_000, "Steps between additions to the pool.", at_least=1)
     pool_share: float = _setting(
@@ -156,7 +162,7 @@ class PPOSettings:
         for name in values:
             if name not in names:
                 raise unknown_setting(name, names + ARGUMENTS)
-        return cls(**values)
+        return cls(**{**(SELF_PLAY if values.get("self_play") is True else {}), **values})
 
     def of_policy(self, name: str) -> "PPOSettings":
         own = (self.per_policy or {}).get(name, {})
