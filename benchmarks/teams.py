@@ -121,6 +121,8 @@ def rllib(agents: int) -> Iterator[Contestant]:
                 grad_clip=GRADIENT_NORM,
                 use_kl_loss=False,
             )
+            # Its check compares the minibatch, in agent-steps, with steps of the environment.
+            .experimental(_validate_config=False)
             .debugging(seed=0, log_level="ERROR")
             .build_algo()
         )
