@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from maskrl._version import __version__ as __version__
 from maskrl.errors import (
     CheckpointError,
+    DataError,
     DeadEndError,
     EmptyMaskError,
     EnvError,
@@ -26,20 +27,29 @@ if TYPE_CHECKING:
     from maskrl import rules
     from maskrl.collect.callbacks import Callback
     from maskrl.collect.evaluation import evaluate
+    from maskrl.collect.recording import record
     from maskrl.collect.scores import Evaluation
+    from maskrl.data.dataset import Dataset, Episode
+    from maskrl.data.reading import read_dataset
     from maskrl.envs.events import EpisodeEnd, Step
     from maskrl.interop.load import load
+    from maskrl.learn.marwil import BC, MARWIL
     from maskrl.learn.ppo import PPO
     from maskrl.policy.policy import Policy
     from maskrl.policy.team import Team
 
 __all__ = [
+    "BC",
+    "MARWIL",
     "PPO",
     "Callback",
     "CheckpointError",
+    "DataError",
+    "Dataset",
     "DeadEndError",
     "EmptyMaskError",
     "EnvError",
+    "Episode",
     "EpisodeEnd",
     "Evaluation",
     "MaskError",
@@ -54,13 +64,19 @@ __all__ = [
     "Team",
     "evaluate",
     "load",
+    "read_dataset",
+    "record",
     "rules",
 ]
 
 # Imported on first use, so that `import maskrl` does not wait for PyTorch.
 _HOMES = {
+    "BC": "maskrl.learn.marwil",
+    "MARWIL": "maskrl.learn.marwil",
     "PPO": "maskrl.learn.ppo",
     "Callback": "maskrl.collect.callbacks",
+    "Dataset": "maskrl.data.dataset",
+    "Episode": "maskrl.data.dataset",
     "EpisodeEnd": "maskrl.envs.events",
     "Evaluation": "maskrl.collect.scores",
     "Policy": "maskrl.policy.policy",
@@ -68,6 +84,8 @@ _HOMES = {
     "Team": "maskrl.policy.team",
     "evaluate": "maskrl.collect.evaluation",
     "load": "maskrl.interop.load",
+    "read_dataset": "maskrl.data.reading",
+    "record": "maskrl.collect.recording",
 }
 
 

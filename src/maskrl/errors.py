@@ -1,5 +1,6 @@
 """The exceptions. Each message says where the fault is and what to do about it."""
 
+import sys
 from collections.abc import Callable
 from typing import Self
 
@@ -9,6 +10,11 @@ Locate = Callable[[int], str]
 
 def nowhere(row: int) -> str:
     return ""
+
+
+def say(line: str) -> None:
+    """Tell the user what was found or assumed, where that is no fault."""
+    print(f"maskrl: {line}", file=sys.stderr)
 
 
 class MaskRLError(Exception):
@@ -58,6 +64,10 @@ class NetworkError(NonFiniteError):
 
     row = 0
     """The first row of the batch that was affected."""
+
+
+class DataError(MaskRLError):
+    """Logged data cannot be read, or holds something that cannot be learnt from."""
 
 
 class CheckpointError(MaskRLError):

@@ -111,6 +111,7 @@ def test_any_script_pays_each_reward_once_and_starts_ratios_at_one(seed, setting
     [
         ({"due": "a", "pay": {"zed": 1}}, maskrl.EnvError, "reward for 'zed', which is not an"),
         ({"due": "a", "pay": {"b": np.nan}}, maskrl.NonFiniteError, "agent 'b' in environment 0"),
+        ({"due": "a", "terminate": ["all"]}, maskrl.EnvError, "end flag for 'all'"),
         ({"due": "z"}, maskrl.SettingsError, "Agent 'z' has no policy"),
     ],
 )
@@ -123,3 +124,22 @@ def test_an_environment_where_nobody_can_act_does_not_hang(monkeypatch):
     monkeypatch.setattr("maskrl.envs.team_stream.MOST_IDLE", 20)
     with pytest.raises(maskrl.EmptyMaskError, match="no agent has had a legal action for 20"):
         trainer(Play([{"waiting": "a"}] * 99)).learn(1)
+
+
+def test_an_agent_that_is_still_shown_after_terminating_is_paid_on_its_last_decision():
+    script = [
+        {"due": "ab"},
+        {"due": "b", "terminate": "a"},
+        {"due": "b", "waiting": "a"},
+        {"pay": {"a": 5}, "end": "terminate"},
+    ]
+    assert rollouts(script, 3, 1)[0][0, "a"] == (5, "ended")
+
+
+def test_an_episode_goes_on_between_agents_that_were_never_declared():
+    class Undeclared(Play):
+        possible_agents = ()
+
+    script = [{"due": "a"}, {"terminate": "a", "pay": {"a": 1}}, {"due": "b"}]
+    env = Undeclared([*script, {"pay": {"b": 2}, "end": "terminate"}])
+    assert maskrl.evaluate("random", env, episodes=2).returns == [3, 3]

@@ -190,3 +190,26 @@ def test_a_failed_update_leaves_every_policy_as_it_was():
     with pytest.raises(maskrl.NetworkError, match="policy 'agent_1'"):
         ppo.learn(1)
     assert same_weights(ppo.policy["agent_0"], before)
+
+
+def test_a_rule_and_a_mask_hold_for_a_frozen_policy(tmp_path):
+    old, rule = trainer(Duel).policy, {"B": lambda obs, picked: [0, 1, 1]}
+    settings = {"policies": "{agent}", "mask": lambda obs, info: [1, 1, obs != 2]}
+    trainer(Duel, frozen={"B": old}, rule=rule, **settings).learn(1).policy.save(tmp_path)
+    team = maskrl.load(tmp_path, rule=rule, mask=settings["mask"])
+    assert {team.act({"B": 0}, deterministic=False)["B"] for _ in range(50)} == {1, 2}
+
+
+def test_a_policy_that_has_not_appeared_yet_stays_frozen(tmp_path):
+    settings = {"rollout_steps": 1, "num_envs": 1, "out": tmp_path}
+
+    class Later(Cues):
+        def step(self, actions):
+            self.t = self.t or 1
+            return super().step(actions)
+
+    trainer(Later, frozen={"picker": "random"}, **settings).learn(1)
+    with pytest.raises(maskrl.SettingsError, match="frozen player 'picker'"):
+        maskrl.PPO.resume(tmp_path, Later)
+    resumed = maskrl.PPO.resume(tmp_path, Later, frozen={"picker": "random"})
+    assert list(resumed.policy) == ["recaller"]

@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -10,56 +11,77 @@ from typing import Any
 import click
 
 from maskrl.cli.values import pairs_of, value_of
-from maskrl.errors import MaskRLError
+from maskrl.errors import MaskRLError, say
 
 INTERRUPTED = 130
 
-_OPTIONS = [
-    click.option(
+_OPTIONS = {
+    "env": click.option(
         "--env", metavar="ENV", help="The environment: an id, module:Name or file.py:Name."
     ),
-    click.option(
+    "env-config": click.option(
         "--env-config",
         multiple=True,
         metavar="KEY=VALUE",
         help="For the environment's constructor. Repeat it, or give a JSON object.",
     ),
-    click.option(
+    "mask": click.option(
         "--mask",
         metavar="WHERE",
         help="obs.KEY, info.KEY or env.NAME, any of these after list:, tail, none, or a function "
         "as module:name. Default: detected.",
     ),
-    click.option("--encoder", metavar="MODULE:NAME", help="A torch.nn.Module or a factory of one."),
-    click.option(
+    "encoder": click.option(
+        "--encoder", metavar="MODULE:NAME", help="A torch.nn.Module or a factory of one."
+    ),
+    "callback": click.option(
         "--callback",
         "callbacks",
         multiple=True,
         metavar="MODULE:NAME",
         help="A callback. Repeatable.",
     ),
-    click.option("--rule", multiple=True, metavar="MODULE:NAME", help="A rule, or a list of them."),
-    click.option(
+    "rule": click.option(
+        "--rule", multiple=True, metavar="MODULE:NAME", help="A rule, or a list of them."
+    ),
+    "policies": click.option(
         "--policies",
         metavar="NAME",
-        help="Which policy each agent follows: one name for all, {agent} for one each, a JSON "
-        "object, or a function as module:name.",
+        help="Which policy each agent follows: one name for all, {agent} for one each, "
+        "AGENT=NAME,AGENT=NAME, or a function as module:name.",
     ),
-    click.option(
+    "frozen": click.option(
         "--frozen",
         multiple=True,
         metavar="NAME=PLAYER",
         help="A player that does not learn: a folder, random, or module:name. Repeatable.",
     ),
-    click.option("--device", metavar="DEVICE", help="Where the networks run. Default: cpu."),
-    click.option("--json", "as_json", is_flag=True, help="Print only the result, as JSON."),
-]
+    "device": click.option(
+        "--device", metavar="DEVICE", help="Where the networks run. Default: cpu."
+    ),
+    "json": click.option("--json", "as_json", is_flag=True, help="Print only the result, as JSON."),
+    "column": click.option(
+        "--column",
+        "columns",
+        multiple=True,
+        metavar="ROLE=NAME",
+        help="A log's column for obs, action, reward, mask and so on. Repeatable.",
+    ),
+    "skip-bad": click.option(
+        "--skip-bad", is_flag=True, help="Leave out bad rows, and count them."
+    ),
+}
+FOR_PLAYING = [name for name in _OPTIONS if name not in ("column", "skip-bad")]
+FOR_READING = ["env", "env-config", "mask", "column", "skip-bad", "json"]
 
 
-def shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+def shared_options(names: Sequence[str] = FOR_PLAYING) -> Callable[..., Any]:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for name in reversed(names):
+            command = _OPTIONS[name](command)
+        return command
+
+    return decorate
 
 
 def with_code(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,6 +104,8 @@ def with_code(values: Mapping[str, Any]) -> dict[str, Any]:
         values["mask"] = named(mask)
     if isinstance(policies := values.get("policies"), str):
         parsed = value_of(policies)
+        if "=" in policies and not isinstance(parsed, dict):
+            parsed = pairs_of("--policies", tuple(policies.split(",")))
         values["policies"] = (
             parsed if isinstance(parsed, dict) else named(policies) if ":" in policies else policies
         )
@@ -89,6 +113,11 @@ def with_code(values: Mapping[str, Any]) -> dict[str, Any]:
         given = values["frozen"]
         players = given if isinstance(given, dict) else pairs_of("--frozen", given)
         values["frozen"] = {name: player_of(str(who)) for name, who in players.items()}
+    if isinstance(columns := values.get("columns"), list | tuple):
+        pairs = [str(text).partition("=") for text in columns]
+        values["columns"] = {
+            role: name.split(",") if "," in name else name for role, _, name in pairs
+        }
     for name in values.keys() & {"opponent", "eval_opponent"}:
         values[name] = player_of(str(values[name]))
     return values
@@ -114,6 +143,8 @@ def reporting(as_json: bool) -> Iterator[Callable[[Mapping[str, Any], str], None
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))  # As `python -m` has it, for "module:Name".
     with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         if as_json:
             stack.enter_context(redirect_stdout(sys.stderr))
         try:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     help="With several agents: a folder, random, or module:name. Default: random in a contest.",
 )
 @click.option("--seat", "seats", multiple=True, metavar="AGENT", help="Play only here. Repeatable.")
-@shared_options
+@shared_options()
 def evaluate(
     folder: Path,
     episodes: int,
@@ -58,13 +58,13 @@ def evaluate(
             if opponent is None and not (is_contest or seats):
                 mine, random = (play(who, opened, contest) for who in (policy, "random"))
                 if not _is_zero_sum(random):
-                    result = {"env": name, **_as_json(mine), "random": _as_json(random)}
+                    result = {"env": name, **as_plain(mine), "random": as_plain(random)}
                     report(result, f"policy        {mine}\nrandom legal  {random}")
                     return
             mine = play(policy, opened, contest, opened_player(opponent or "random"), seats or None)
         against = flags["opponent"] or "random"
         lines = [f"against {against}: {mine}", *(f"as {k}: {v}" for k, v in mine.by_seat.items())]
-        report({"env": name, "opponent": against, **_as_json(mine)}, "\n".join(lines))
+        report({"env": name, "opponent": against, **as_plain(mine)}, "\n".join(lines))
 
 
 def recorded_env(folder: Path, env: str | None, config: Any) -> tuple[Any, Any, bool]:
@@ -73,11 +73,11 @@ def recorded_env(folder: Path, env: str | None, config: Any) -> tuple[Any, Any, 
     from maskrl.policy import store
 
     run = folder.resolve().parent if folder.resolve().name == "best" else folder
-    if not (run / "run.json").is_file():
+    saved = store.read_document(run, "run") if (run / "run.json").is_file() else {}
+    if not saved.get("env"):
         if env is None:
-            raise CheckpointError(f"{folder} holds a policy but no run. Pass --env to play it in.")
+            raise CheckpointError(f"{folder} names no environment. Pass --env to play it in.")
         return env, config, False
-    saved = store.read_document(run, "run")
     with store.understanding(run, "run"):
         return *reopen(saved["env"], env, config, "--env"), saved.get("contest", False)
 
@@ -87,14 +87,14 @@ def _is_zero_sum(result: "Evaluation") -> bool:
     return is_decided and all(abs(total) < 1e-9 for total in result.returns)
 
 
-def _as_json(result: "Evaluation") -> dict[str, Any]:
+def as_plain(result: "Evaluation") -> dict[str, Any]:
     outcomes = {"wins": result.wins, "draws": result.draws, "losses": result.losses}
     outcomes_and_rates = {
         **outcomes,
         "rates": result.rates,
         "rate_intervals": result.rate_intervals,
     }
-    by_seat = {str(seat): _as_json(own) for seat, own in result.by_seat.items()}
+    by_seat = {str(seat): as_plain(own) for seat, own in result.by_seat.items()}
     return {
         "mean_return": result.mean_return,
         "interval": [end if math.isfinite(end) else None for end in result.interval],

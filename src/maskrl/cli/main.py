@@ -3,11 +3,17 @@
 import click
 
 from maskrl._version import __version__
+from maskrl.cli.clone import clone
 from maskrl.cli.evaluate import evaluate
+from maskrl.cli.inspect import inspect
+from maskrl.cli.record import record
 from maskrl.cli.train import train
 
 
-@click.group(commands=[train, evaluate], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[train, clone, evaluate, record, inspect],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, prog_name="maskrl")
 def main() -> None:
     """Reinforcement learning where not every action is allowed."""

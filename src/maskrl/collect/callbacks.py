@@ -41,7 +41,7 @@ class Callbacks:
         self._warned: set[str] = set()
         if callbacks is not None:
             for callback in callbacks if isinstance(callbacks, Iterable) else [callbacks]:
-                self._add(callback() if isinstance(callback, type) else callback)
+                self.add(callback() if isinstance(callback, type) else callback)
 
     @property
     def wants_steps(self) -> bool:
@@ -78,7 +78,7 @@ class Callbacks:
         answers = [hook(trainer, dict(metrics)) for hook in self._hooks["on_update"]]
         return any(answers)
 
-    def _add(self, callback: Any) -> None:
+    def add(self, callback: Any) -> None:
         if not isinstance(callback, Callback):
             if not callable(callback):
                 raise SettingsError(

@@ -1,5 +1,6 @@
 """The terms of an evaluation, and playing it with one agent."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from maskrl.collect.callbacks import Callbacks
-from maskrl.collect.players import own_spec, player_for, policy_spec
+from maskrl.collect.players import Player, fitted, own_spec, player_for, policy_spec
 from maskrl.collect.scores import Evaluation
 from maskrl.envs.detection import FirstLook
 from maskrl.envs.opening import Opened
-from maskrl.envs.reader import Seat
+from maskrl.envs.reader import Decisions, Reader, Seat
 from maskrl.envs.seeding import GlobalRandomness, episode_seeds
 from maskrl.envs.stream import Ending
 from maskrl.envs.streams import stream_of
@@ -43,14 +44,16 @@ class Contest:
     binary_mask: BinaryMask = "pairs"
     structure: Structure = field(default_factory=Structure)
     on_empty_mask: Any = None
+    on_decisions: Callable[["Entrant", Reader, Decisions, list[Any]], None] | None = None
+    in_training: bool = False
+    """A random player then stands in for a policy whose agents training has not met yet."""
 
-    def spec_for(self, who: Any, like: Any, look: FirstLook) -> Spec:
-        model = next((x for x in (who, like) if isinstance(x, Policy | Scripted)), None)
-        if model is None:
-            spec = own_spec(self.mask, self.binary_mask, self.structure, look)
-        else:
-            spec = policy_spec(model, self.mask, look)
-        return spec if self.on_empty_mask is None else spec.tolerating(self.on_empty_mask)
+    def actions(self, entrant: "Entrant", seats: Reader, rng: np.random.Generator) -> list[Any]:
+        due = seats.decisions()
+        actions = entrant.play(seats, due, rng)
+        if self.on_decisions is not None:
+            self.on_decisions(entrant, seats, due, actions)
+        return actions
 
     def check_ends(self, seat: Seat) -> None:
         if self.max_steps is None and seat.length >= ENDLESS:
@@ -60,18 +63,46 @@ class Contest:
             ).at(seat.place)
 
 
+class Entrant:
+    """A player, fitted to the environment once that has shown itself."""
+
+    play: Player
+    look: FirstLook
+
+    def __init__(self, who: Any, like: Any, contest: Contest, greedy: bool, name: str = "") -> None:
+        self._who, self._like, self._contest = who, like, contest
+        self._seat = partial(player_for, deterministic=greedy and contest.deterministic, name=name)
+        self.play = self._seat(who)
+
+    def spec_for(self, look: FirstLook) -> Spec:
+        who, contest, self.look = self._who, self._contest, look
+        model = next((x for x in (who, self._like) if isinstance(x, Policy | Scripted)), None)
+        if model is None:
+            spec = own_spec(contest.mask, contest.binary_mask, contest.structure, look)
+        elif isinstance(model, Scripted):
+            spec = policy_spec(model, contest.mask, look)
+        else:
+            own = fitted(model, contest.mask, look)
+            spec, self.play = own._spec, self._seat(own) if model is who else self.play
+        return spec if contest.on_empty_mask is None else spec.tolerating(contest.on_empty_mask)
+
+
+def shares(episodes: int, copies: int) -> list[int]:
+    """Each copy owes a fixed share. Taking the first to finish would favour short episodes."""
+    return [(episodes + copies - 1 - index) // copies for index in range(copies)]
+
+
 def play_alone(who: Any, opened: Opened, contest: Contest) -> Evaluation:
-    player, episodes = player_for(who, contest.deterministic), contest.episodes
+    entrant, episodes = Entrant(who, contest.like, contest, greedy=True), contest.episodes
     for_episodes, for_player = np.random.SeedSequence(contest.seed).spawn(2)
     rng, seeds = np.random.default_rng(for_player), episode_seeds(for_episodes)
-    # Each copy owes a fixed share. Taking the first to finish would favour short episodes.
-    owed = [(episodes + opened.size - 1 - index) // opened.size for index in range(opened.size)]
+    owed = shares(episodes, opened.size)
     finished: list[Ending] = []
     with GlobalRandomness(next(seeds)).in_force():
         stream = stream_of(opened, seeds, contest.callbacks, contest.max_steps)
-        stream.start(partial(contest.spec_for, who, contest.like))
+        stream.start(entrant.spec_for)
         while len(finished) < episodes:
-            _, endings = stream.step(player(stream, stream.decisions(), rng))
+            _, endings = stream.step(contest.actions(entrant, stream, rng))
             for ending in endings:
                 if owed[ending.seat]:
                     owed[ending.seat] -= 1

@@ -63,22 +63,55 @@ def evaluate(
         seats: The agents that `policy` plays in turn against the opponent. An entry may be a list
             of agents that play together.
     """
-    episodes, seed = whole_number("episodes", episodes, 1), whole_number("seed", seed, 0)
-    max_steps = None if max_steps is None else whole_number("max_steps", max_steps, 1)
     policy, opponent = opened_player(policy), opened_player(opponent)
-    contest = Contest(
+    _structure(opponent, rule, order, joint_mask)
+    contest = contest_of(
+        policy,
         episodes,
         seed,
-        Callbacks(callbacks),
-        deterministic,
-        max_steps,
+        callbacks,
+        deterministic=deterministic,
         mask=mask,
+        max_steps=max_steps,
         binary_mask=binary_mask,
-        structure=_structure(policy, rule, order, joint_mask),
         on_empty_mask=on_empty_mask,
+        rule=rule,
+        order=order,
+        joint_mask=joint_mask,
     )
     with closing(open_envs(env, env_config, None)) as opened:
         return play(policy, opened, contest, opponent, seats)
+
+
+def contest_of(
+    who: Any,
+    episodes: int,
+    seed: int,
+    callbacks: CallbacksArgument,
+    *,
+    deterministic: bool = True,
+    mask: MaskArgument = None,
+    max_steps: int | None = None,
+    binary_mask: BinaryMask = "pairs",
+    on_empty_mask: Any = None,
+    rule: RuleArgument = None,
+    order: Sequence[str | int] | None = None,
+    joint_mask: bool | None = None,
+    **unknown: Any,
+) -> Contest:
+    for name in unknown:
+        raise SettingsError(f"There is no argument {name!r}. See help(maskrl.record).")
+    return Contest(
+        whole_number("episodes", episodes, 1),
+        whole_number("seed", seed, 0),
+        Callbacks(callbacks),
+        deterministic,
+        None if max_steps is None else whole_number("max_steps", max_steps, 1),
+        mask=mask,
+        binary_mask=binary_mask,
+        structure=_structure(who, rule, order, joint_mask),
+        on_empty_mask=on_empty_mask,
+    )
 
 
 def play(

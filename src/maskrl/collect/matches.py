@@ -1,14 +1,13 @@
 """An evaluation with several agents: one player for all of them, or seats against an opponent."""
 
+import warnings
 from collections.abc import Sequence
-from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from maskrl.collect.contest import Contest
-from maskrl.collect.players import Player, player_for
+from maskrl.collect.contest import Contest, Entrant
 from maskrl.collect.scores import Evaluation
 from maskrl.envs.games import Agent, Game
 from maskrl.envs.opening import Opened
@@ -38,10 +37,17 @@ def play_match(
         stream.restart()
         while len(results) < contest.episodes:
             for side in stream.due:
-                side.play(umpire.players[side](side, side.decisions(), rng))
+                side.play(contest.actions(umpire.entrants[side], side, rng))
             results += stream.step()
             contest.check_ends(stream.tables[0])
     results = results[: contest.episodes]
+    if cut := sum(x.truncated and not any(x.returns.values()) for x in results) * (
+        opponent is not None
+    ):
+        warnings.warn(
+            f"{cut} of {len(results)} games were truncated with no payoff, and count as draws.",
+            stacklevel=1,
+        )
     return _together(results) if opponent is None else _versus(results)
 
 
@@ -52,12 +58,14 @@ class _Umpire:
         self, who: Any, opponent: Any, seats: Sequence[Any] | None, contest: Contest
     ) -> None:
         self._who, self._opponent, self._contest = who, opponent, contest
-        self._like = next((x for x in (who, contest.like) if isinstance(x, Team | Policy)), None)
+        self._like = next(
+            (x for x in (who, contest.like, opponent) if isinstance(x, Team | Policy)), None
+        )
         self._wanted_seats, self._episodes = seats, 0
         self._seats: list[Seat] = []
         self._sides: dict[tuple[bool, str], Side] = {}
         self._side_by_agent: dict[tuple[bool, Agent], Side] = {}
-        self.players: dict[Side, Player] = {}
+        self.entrants: dict[Side, Entrant] = {}
 
     def lineup(self, game: Game) -> Seat | None:
         if self._opponent is None:
@@ -75,6 +83,8 @@ class _Umpire:
     def _side(self, agent: Agent, game: Game, is_own: bool) -> Side:
         like: Any = self._like
         who, name = self._who if is_own else self._opponent, "policy"
+        if isinstance(who, Team) and self._contest.in_training and is_own:
+            who = who if who._roster.name_of(agent) in who._members else "random"
         if isinstance(who, Team):
             name, who = who._member_for(agent)
         elif not isinstance(who, Policy):
@@ -85,10 +95,10 @@ class _Umpire:
             elif like is not None and like.action_space != game.spaces(agent)[1]:
                 like = None
         if (is_own, name) not in self._sides:
-            side = Side(name, partial(self._contest.spec_for, who, like))
             # Two greedy players would repeat one game, so the opponent draws its actions.
-            self.players[side] = player_for(who, self._contest.deterministic and is_own, name)
-            self._sides[is_own, name] = side
+            entrant = Entrant(who, like, self._contest, is_own, name)
+            self._sides[is_own, name] = side = Side(name, entrant.spec_for)
+            self.entrants[side] = entrant
         return self._sides[is_own, name]
 
     def _checked_seats(self, agents: list[Agent]) -> list[Seat]:

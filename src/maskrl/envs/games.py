@@ -1,10 +1,11 @@
 """Environments with several agents, recognised by their interface and given a common one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from gymnasium import Space, spaces
+import numpy as np
+from gymnasium import Env, Space, spaces
 
 from maskrl.errors import EnvError
 from maskrl.spec.spaces import describe
@@ -39,6 +40,8 @@ class Game(ABC):
 
     def __init__(self, env: Any) -> None:
         self.env = env
+        self.before_closing: Callable[[Turn], None] | None = None
+        """Sees a turn-based environment before the closing steps of agents that were cut short."""
 
     @abstractmethod
     def after_reset(self, result: Any) -> Turn: ...
@@ -50,9 +53,9 @@ class Game(ABC):
     def view_of(self, agent: Agent) -> Any:
         """What an agent that is not due sees now, or `UNSEEN`."""
 
-    def possible_agents(self) -> list[Agent]:
-        """Those that the environment declares. Others may still join."""
-        for name in _ROLLS:
+    def possible_agents(self, fixed: bool = False) -> list[Agent]:
+        """Those that the environment declares; unless `fixed`, else those that it has now."""
+        for name in _ROLLS[:2] if fixed else _ROLLS:
             agents = getattr(self.env, name, None)
             if agents is not None and len(agents):
                 return sorted(agents, key=str) if isinstance(agents, set) else list(agents)
@@ -70,13 +73,15 @@ class Game(ABC):
                 found = found(agent)
             elif (by_agent := getattr(env, f"{what}_spaces", None)) is not None:
                 found = by_agent[agent]
-            elif isinstance(found, spaces.Dict) and agent in found.spaces:
+            if isinstance(found, spaces.Dict) and any(
+                one in found.spaces for one in (agent, *self.possible_agents()[:1])
+            ):
                 found = found[agent]
         except (KeyError, AssertionError):
             found = None
         if not isinstance(found, Space):
             raise EnvError(
-                f"the {what} space of agent {agent!r} is {describe(found)}. Give it a Gymnasium "
+                f"the {what} space of agent {agent!r} is not declared. Give it a Gymnasium "
                 f"space in {what}_spaces, or give all agents one {what}_space."
             )
         return found
@@ -114,6 +119,8 @@ class Simultaneous(Game):
             if agent != _ALL
         }
         self._gone.update(leaving)
+        for agent in leaving:
+            self._views.pop(agent, None)
         due = self._listed(observations)
         if leaving:
             due = {agent: obs for agent, obs in due.items() if agent not in leaving}
@@ -142,7 +149,8 @@ class Simultaneous(Game):
 
     def _all_gone(self, has_all_key: bool) -> bool:
         if has_all_key:
-            return self._gone >= {*self.possible_agents(), *self._views}
+            fixed = self.possible_agents(fixed=True)
+            return bool(fixed) and self._gone >= {*fixed, *self._views}
         return self._gone >= set(getattr(self.env, "agents", self._views))
 
 
@@ -177,6 +185,8 @@ class TurnBased(Game):
                     leaving[agent] = True, UNSEEN
                 elif truncated.get(agent):
                     leaving[agent] = False, env.observe(agent)
+            if self.before_closing is not None and any(truncated.values()):
+                self.before_closing(Turn({}, infos, rewards, leaving))
             self._see_off(set(leaving))
         if (leaving or not terminated) and not env.agents:
             return Turn({}, infos, rewards, leaving, True)
@@ -203,20 +213,25 @@ def game_kind(env: Any) -> type[Game] | None:
     has_one_space = isinstance(getattr(env, "observation_space", None), Space)
     if hasattr(type(env), "observe") and hasattr(type(env), "last") and not has_one_space:
         return TurnBased
-    if hasattr(type(env), "get_agent_ids") or callable(getattr(env, "observation_space", None)):
+    is_rllibs = hasattr(type(env), "get_agent_ids") and any(hasattr(env, x) for x in _ROLLS)
+    if is_rllibs or callable(getattr(env, "observation_space", None)):
         return Simultaneous
-    if not any(hasattr(core, name) for name in _ROLLS):
-        return None
-    return None if has_one_space and _has_one_agent(env, core) else Simultaneous
+    has_roll = any(hasattr(core, name) for name in _ROLLS)
+    if not has_one_space:
+        return Simultaneous if has_roll else None
+    return Simultaneous if (has_roll or not isinstance(core, Env)) and _is_by_agent(env) else None
 
 
-def _has_one_agent(env: Any, core: Any) -> bool:
+def _is_by_agent(env: Any) -> bool:
     """A lone controller of many robots has `agents` too. Only a reset tells the two apart."""
     try:
-        obs = env.reset(seed=0)[0]
-        agents = Simultaneous(core).possible_agents()
-        is_by_agent = isinstance(obs, Mapping) and bool(obs) and all(x in agents for x in obs)
+        obs, space = env.reset(seed=0)[0], env.observation_space
+        if not isinstance(obs, Mapping):
+            return False
+        if isinstance(space, spaces.Dict):
+            return not obs.keys() & space.keys() and all(
+                isinstance(x, Mapping) for x in obs.values()
+            )
+        return all(space.shape is None or np.shape(x) == space.shape for x in obs.values())
     except Exception:  # The stream is about to meet the same fault, and knows where it is.
-        return True
-    space = env.observation_space
-    return not is_by_agent or (isinstance(space, spaces.Dict) and set(obs) == set(space.spaces))
+        return False

@@ -144,7 +144,7 @@ def holder_of(env: Any, name: str) -> Any:
 def _resolve(env: Any) -> Any:
     """An instance, or something to call for one."""
     if not isinstance(env, str):
-        return env
+        return getattr(env, "env", env) if inspect.ismodule(env) else env  # As PettingZoo's are.
     env_id = env
     if ":" in env and not is_registered(env):
         module, env_id = naming.module_of(env)

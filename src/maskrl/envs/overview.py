@@ -40,7 +40,7 @@ class Overview:
         table.overview = row
 
     def _lay_out(self, table: Table) -> None:
-        self.agents = table.game.possible_agents()
+        self.agents = table.game.possible_agents(fixed=True)
         space = None if self.kind == "joined" else self._state_space(table.env)
         self.kind = "joined" if space is None else "state"
         if space is None:

@@ -23,6 +23,8 @@ class Registered:
             # Gymnasium's checker would repeat, as warnings, what is checked here on every step.
             return gym.make(self.id, **{"disable_env_checker": True, **keywords})
         except gym.error.Error as error:
+            if (full := _with_namespace(self.id)) is not None:
+                raise EnvError(f"Cannot open {self.id!r}. Did you mean {full!r}?") from error
             extra = "/" in self.id and not importlib.util.find_spec("pettingzoo")
             raise EnvError(
                 f"Cannot open {self.id!r}: {error}\nGive a registered Gymnasium or PettingZoo id, "
@@ -38,6 +40,11 @@ class Registered:
 
 def is_registered(name: str) -> bool:
     return name in gym.registry or _in_pettingzoo(name) is not None
+
+
+def _with_namespace(name: str) -> str | None:
+    families = ("classic", "atari", "butterfly", "sisl")
+    return next((full for x in families if _in_pettingzoo(full := f"{x}/{name}")), None)
 
 
 def _in_pettingzoo(name: str) -> Any:

@@ -45,6 +45,8 @@ class AgentSeat(Seat):
     side: "Side"
     earned: float = 0.0
     """Since its latest decision."""
+    former: "AgentSeat | None" = None
+    """The id's previous seat, which takes its pay until this one decides."""
     has_left: bool = False
     is_over: bool = False
     """The whole episode has ended, so nothing more can be paid."""
@@ -139,6 +141,8 @@ class Side(Reader):
         """An action for each seat that is due, to be sent with the next step."""
         for seat, action in zip(self.seats, actions, strict=True):
             seat.table.actions[seat.agent] = action
+            if seat.former is not None:
+                seat.former.is_over, seat.former = True, None
 
     def cut_short(self, seat: AgentSeat, obs: Any, info: Any) -> None:
         seat.is_cut = True

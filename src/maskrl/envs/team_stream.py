@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from maskrl.envs.events import EpisodeEnd, Step
@@ -34,6 +35,7 @@ class Result(NamedTuple):
     """Of all who were present at some time, whether or not they acted."""
     metrics: dict[str, float]
     lineup: Any
+    truncated: bool
 
 
 class TeamStream:
@@ -57,6 +59,9 @@ class TeamStream:
         self._wants_steps = watcher.wants_steps
         self._called: dict[Side, None] = {}
         self._results: list[Result] = []
+        for table in self.tables if overview is not None else ():
+            assert overview is not None
+            table.game.before_closing = partial(overview.update, table)
 
     @property
     def due(self) -> list[Side]:
@@ -74,9 +79,9 @@ class TeamStream:
         self._dismiss()
         for table in self.tables:
             actions, table.actions = table.actions, {}
-            turn = self._step(table, actions)
             table.steps += 1
             table.length += 1
+            turn = self._step(table, actions)
             if table.length == self._max_steps and not turn.over:
                 turn = turn._replace(over=True, truncated=True)
             self._apply(table, turn, actions)
@@ -102,9 +107,9 @@ class TeamStream:
             result = seeded_reset(table, next(self._seeds))
             try:
                 turn = table.game.after_reset(result)
-                table.lineup = self._director.lineup(table.game)
             except MaskRLError as error:
                 raise error.at(table.place) from None
+            table.lineup = self._director.lineup(table.game)
             self._apply(table, turn, None)
             if not turn.over:
                 return
@@ -129,13 +134,14 @@ class TeamStream:
                     f"waiting and got none, but step raised {error!r}.\nEnd its episode there, "
                     "add an action that is always legal, or set on_empty_mask=<a fallback action>."
                 ).at(table.place) from error
-            error.add_note(f"maskrl: raised by step({actions!r}) after {table.place}.")
+            error.add_note(f"maskrl: raised by step({actions!r}) in {table.place}.")
             raise
 
     def _apply(self, table: Table, turn: Turn, actions: dict[Agent, Any] | None) -> None:
         seats, infos = table.seats, turn.infos
         table.due = turn.due
-        if self._overview is not None and (not turn.over or _cuts_someone(turn)):
+        was_seen = table.game.takes_turns and not turn.due
+        if self._overview is not None and (not turn.over or (_cuts_someone(turn) and not was_seen)):
             self._overview.update(table, turn)
         rewards = self._pay(table, turn)
         if self._wants_steps and actions is not None:
@@ -146,6 +152,8 @@ class TeamStream:
         for agent, (terminated, obs) in turn.leaving.items():
             if agent in seats:
                 self._leave(seats[agent], terminated, obs, infos.get(agent))
+            elif obs is UNSEEN and agent not in table.returns:
+                self._check_known(table, turn, agent, "an end flag")
         if turn.over:
             self._finish(table, turn)
             return
@@ -166,11 +174,12 @@ class TeamStream:
                 except MaskRLError as error:
                     raise error.at(f"agent {agent!r} in {table.place}") from None
             if (seat := seats.get(agent)) is not None:
+                seat = seat.former or seat
                 seat.earned += reward
                 if seat.has_left and reward:
                     self._note_late_pay(seat)
             elif agent not in returns:
-                self._check_known(table, turn, agent)
+                self._check_known(table, turn, agent, "a reward")
             paid[agent] = reward
             returns[agent] = returns.get(agent, 0.0) + reward
         return paid
@@ -186,13 +195,13 @@ class TeamStream:
                 stacklevel=1,
             )
 
-    def _check_known(self, table: Table, turn: Turn, agent: Agent) -> None:
+    def _check_known(self, table: Table, turn: Turn, agent: Agent, what: str) -> None:
         if agent in turn.due or table.game.view_of(agent) is not UNSEEN:
             return
         known = [*table.game.possible_agents(), *getattr(table.env, "agents", ()), *table.seats]
         if agent not in known and turn.leaving.get(agent, (True, UNSEEN))[1] is UNSEEN:
             raise EnvError(
-                f"there is a reward for {agent!r}, which is not an agent. The agents are "
+                f"there is {what} for {agent!r}, which is not an agent. The agents are "
                 f"{list(dict.fromkeys(known))[:20]}. Correct its id, or add it to possible_agents."
             ).at(table.place)
 
@@ -204,7 +213,7 @@ class TeamStream:
         except MaskRLError as error:
             raise error.at(f"agent {agent!r} in {table.place}") from None
         if (former := table.seats.get(agent)) is not None:
-            former.is_over = True  # From here on, what this id earns goes to its new seat.
+            seat.former = former.former or former
         table.seats[agent] = seat
         table.returns.setdefault(agent, 0.0)
         return seat
@@ -215,13 +224,14 @@ class TeamStream:
             if not terminated:
                 seat.side.cut_short(seat, obs, info)
                 seat.final_overview = seat.table.overview
+            seat.obs = seat.info = None
 
     def _finish(self, table: Table, turn: Turn) -> None:
         for agent, seat in table.seats.items():
             self._leave(
                 seat, not turn.truncated, turn.due.get(agent, UNSEEN), turn.infos.get(agent)
             )
-            seat.is_over = True
+            seat.is_over = (seat.former or seat).is_over = True
         is_cut = _cuts_someone(turn)
         metrics = self._watcher.episode_end(
             EpisodeEnd(
@@ -234,7 +244,9 @@ class TeamStream:
                 **self._about(table, turn),
             )
         )
-        self._results.append(Result(table.seed, table.length, table.returns, metrics, table.lineup))
+        self._results.append(
+            Result(table.seed, table.length, table.returns, metrics, table.lineup, is_cut)
+        )
 
     def _about(self, table: Table, turn: Turn) -> dict[str, Any]:
         last = {agent: obs for agent, (_, obs) in turn.leaving.items() if obs is not UNSEEN}

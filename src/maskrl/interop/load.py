@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from maskrl.errors import SettingsError
+from maskrl.errors import CheckpointError, SettingsError
 from maskrl.policy import store
 from maskrl.policy.encoders import EncoderArgument
 from maskrl.policy.restoring import Code, restore
@@ -51,7 +51,11 @@ def load(
 
 def opened_player(who: Any) -> Any:
     """What is saved there if `who` is a path; else `who`."""
-    return load(who) if isinstance(who, str | PathLike) and who != "random" else who
+    if not isinstance(who, str | PathLike) or who == "random":
+        return who
+    if not Path(who).expanduser().exists():
+        raise CheckpointError(f'{who} does not exist. Give a saved policy\'s folder, or "random".')
+    return load(who)
 
 
 def frozen_players(frozen: Any) -> Any:

@@ -1,12 +1,27 @@
 """Cuts a rollout into minibatches: of single decisions, or for memory of consecutive ones."""
 
+import sys
 from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
 
 from maskrl.collect.rollout import Rollout
+from maskrl.policy.decoder import item_width_for
 from maskrl.policy.engine import Batch
+from maskrl.policy.fast_engine import FastEngine
+from maskrl.policy.model import Model
+
+_MOST_LOGITS = 2**21
+"""In one pass of the PyTorch path, which keeps about a dozen tensors of that size."""
+
+
+def most_rows(model: Model) -> int:
+    """For `Batches.pieces`."""
+    if isinstance(model.engine, FastEngine):
+        return sys.maxsize
+    per_option = item_width_for(model.architecture.decoder_size) if model.spec.candidates else 1
+    return max(_MOST_LOGITS // ((model.spec.actions.width + 1) * per_option), 1)
 
 
 class Batches:

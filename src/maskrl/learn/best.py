@@ -13,7 +13,7 @@ from maskrl.collect.evaluation import play
 from maskrl.collect.scores import Evaluation
 from maskrl.envs.opening import Opened
 from maskrl.errors import MaskRLError, SettingsError
-from maskrl.learn.settings import PPOSettings
+from maskrl.learn.settings import Settings
 from maskrl.policy.model import Arrays
 from maskrl.report.metrics import Row
 
@@ -24,7 +24,7 @@ class BestKeeper:
     def __init__(
         self,
         opened: Opened | None,
-        settings: PPOSettings,
+        settings: Settings,
         callbacks: Callbacks,
         seed: int,
         opponent: Any = None,
@@ -82,7 +82,9 @@ class BestKeeper:
 
     def _play(self, policy: Any, opened: Opened, episodes: int) -> Evaluation:
         max_steps = self._settings.eval_max_steps
-        contest = Contest(episodes, self._seed, self._callbacks, max_steps=max_steps)
+        contest = Contest(
+            episodes, self._seed, self._callbacks, max_steps=max_steps, in_training=True
+        )
         try:
             return play(policy, opened, contest, self.opponent)
         except MaskRLError as error:

@@ -9,7 +9,6 @@ from gymnasium import spaces
 from maskrl.collect.rollout import Rollout
 from maskrl.envs.overview import Overview
 from maskrl.errors import nowhere
-from maskrl.learn.building import DEFAULT_HIDDEN
 from maskrl.learn.learner import Learner
 from maskrl.learn.settings import PPOSettings
 from maskrl.policy.legal import LegalSets
@@ -32,7 +31,7 @@ class CentralLearner(Learner):
         super().__init__(model, settings)
         spec, self._order = _critic_spec(model.spec, overview)
         architecture = Architecture(
-            model.architecture.hidden or DEFAULT_HIDDEN,
+            model.architecture.hidden or settings.default_hidden,
             settings.activation,
             share_encoder=True,
             normalize_obs=settings.normalize_obs,

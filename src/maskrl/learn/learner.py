@@ -1,8 +1,9 @@
 """One PPO update: a rollout in, better weights out."""
 
+import copy
 import math
-import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,19 +11,17 @@ import torch
 from maskrl.collect.rollout import Rollout
 from maskrl.errors import NetworkError
 from maskrl.learn.advantages import ReturnScale, generalized_advantages
-from maskrl.learn.batches import Batches
+from maskrl.learn.anchor import Anchor
+from maskrl.learn.batches import Batches, most_rows
 from maskrl.learn.losses import REPORTED, Coefficients, Targets, ppo_gradients, ppo_loss
 from maskrl.learn.optimizer import Adam
 from maskrl.learn.settings import PPOSettings
-from maskrl.policy.decoder import item_width_for
 from maskrl.policy.diagnose import non_finite_gradient
-from maskrl.policy.engine import Batch, States
+from maskrl.policy.engine import Batch
 from maskrl.policy.fast_engine import FastEngine
 from maskrl.policy.model import Arrays, Model, under
 from maskrl.report.metrics import Row
 
-_MOST_LOGITS = 2**21
-"""In one pass of the PyTorch path, which keeps about a dozen tensors of that size."""
 _KL = REPORTED.index("kl")
 _KL_MARGIN = 1.5
 """As in Stable-Baselines3, so that a `target_kl` tuned there means the same here."""
@@ -38,13 +37,13 @@ class Learner:
     def __init__(self, model: Model, settings: PPOSettings) -> None:
         self.model, self._settings = model, settings
         self._adam = Adam(model.network, model.fast)
-        spec = model.spec
-        per_row = (spec.actions.width + 1) * (
-            item_width_for(model.architecture.decoder_size) if spec.candidates else 1
-        )
-        is_dense = not isinstance(model.engine, FastEngine)
-        self._most_rows = max(_MOST_LOGITS // per_row, 1) if is_dense else sys.maxsize
+        self._most_rows = most_rows(model)
         self.return_scale = ReturnScale()
+        self._anchor: Anchor | None = None
+
+    def fine_tune(self) -> None:
+        """The model has been trained before."""
+        self._anchor = Anchor(self.model, self._settings)
 
     def update(
         self, rollout: Rollout, steps: int, rng: np.random.Generator, baseline: Values | None = None
@@ -57,18 +56,21 @@ class Learner:
         with np.errstate(all="ignore"):
             # Statistics stay as they were while acting until the update is over, so ratios start
             # at 1. The first rollout had none: its near-uniform policy scores it again.
-            is_first = model.normalizer.needs_data
+            is_first = model.normalizer.needs_data and self._anchor is None
             if is_first:
                 model.normalizer.update(rollout.features)
             inputs = model.normalizer.apply(rollout.features)
             batches = Batches(rollout, inputs, settings.minibatch_size, settings.memory_steps)
-            log_probs = self._rescored(batches, len(rollout)) if is_first else rollout.log_probs
-            targets = self._targets(rollout, inputs, log_probs, baseline)
+            log_probs = self._scores(model, batches, rollout) if is_first else rollout.log_probs
+            self._scale_values(rollout)
             scheduled = settings.scheduled(steps)
-            metrics = self._optimise(
-                batches, np.stack(targets, 1, dtype=np.float32), scheduled, rng
-            )
-            if not is_first:
+            targets = self._targets(rollout, inputs, log_probs, baseline)
+            if self._anchor is None:
+                metrics = self._optimise(batches, targets, scheduled, rng)
+            else:
+                again = partial(self._targets, rollout, inputs, log_probs, baseline)
+                metrics = self._anchored(rollout, batches, targets, again, steps, rng)
+            if not is_first and self._anchor is None:
                 model.normalizer.update(rollout.features)
             # The last step has not been tried yet. Weights that fail must not reach a checkpoint.
             self._check_weights(batches.take(np.arange(1)))
@@ -80,21 +82,68 @@ class Learner:
 
     def arrays(self) -> Arrays:
         scale = np.array([self.return_scale.count, self.return_scale.mean_square])
-        return {"return_scale": scale} | {f"adam.{k}": v for k, v in self._adam.arrays().items()}
+        parts = {
+            "adam": self._adam.arrays(),
+            "anchor": self._anchor.arrays() if self._anchor else {},
+        }
+        own = {f"{part}.{name}": x for part, arrays in parts.items() for name, x in arrays.items()}
+        return {"return_scale": scale} | own
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         self._adam.load(under("adam", arrays))
         self.return_scale = ReturnScale(*arrays["return_scale"].tolist())
+        if own := under("anchor", arrays):
+            self._anchor = Anchor(self.model, self._settings)
+            self._anchor.load(own)
+
+    def _anchored(
+        self,
+        rollout: Rollout,
+        batches: Batches,
+        targets: Targets,
+        fresh_targets: Callable[[], Targets],
+        steps: int,
+        rng: np.random.Generator,
+    ) -> Row:
+        """A rollout that reaches past the warm-up serves first the critic, and then both."""
+        anchor, settings, end = self._anchor, self._settings, steps + len(rollout)
+        assert anchor is not None
+        scheduled = settings.scheduled(steps)
+        if steps < settings.warmup_steps:
+            metrics = self._optimise(batches, targets, scheduled, rng, anchor.critic_only)
+            if end <= settings.warmup_steps:
+                return metrics | {"init_kl": 0.0}
+            targets = fresh_targets()
+        if not anchor.is_warm:  # Adam's first steps would be too long without its bias correction.
+            anchor.is_warm, self._adam.steps = True, 0
+            self._adam.moments.zero_()
+        if anchor.reference is None or not anchor.weight(end):
+            anchor.reference = None
+            return self._optimise(batches, targets, scheduled, rng)
+        reference = self._scores(anchor.reference, batches, rollout)
+        penalties = anchor.penalties(targets.log_probs, reference, end)
+        held = targets._replace(advantages=targets.advantages - penalties)
+        distance = {"init_kl": float((targets.log_probs - reference).mean())}
+        return self._optimise(batches, held, scheduled, rng) | distance
+
+    @torch.no_grad()
+    def _scale_values(self, rollout: Rollout) -> None:
+        """A trained critic keeps its predictions when it first takes this run's scale."""
+        model, scale = self.model, self.return_scale
+        was, is_new = model.value_scale, not scale.count
+        if self._settings.normalize_reward:
+            scale.update(rollout, self._settings.gamma)
+        model.value_scale = scale.value
+        if self._anchor is not None and is_new:
+            for parameter in model.network.value.parameters():
+                parameter.mul_(was / model.value_scale)
 
     def _targets(
         self, rollout: Rollout, inputs: np.ndarray, log_probs: np.ndarray, baseline: Values | None
     ) -> Targets:
         model, settings = self.model, self._settings
-        if settings.normalize_reward:
-            self.return_scale.update(rollout, settings.gamma)
-            model.value_scale = self.return_scale.value
-        values = self._values(inputs, rollout.states)
-        cut_values = self._values(model.normalizer.apply(rollout.cut_features), rollout.cut_states)
+        values = model.values(inputs, rollout.states)
+        cut_values = model.values(model.normalizer.apply(rollout.cut_features), rollout.cut_states)
         rewards = rollout.rewards / model.value_scale
         self.last_values = values, cut_values
         baseline = baseline or self.last_values
@@ -107,9 +156,15 @@ class Learner:
         return Targets(log_probs, values, advantages, returns)
 
     def _optimise(
-        self, batches: Batches, targets: np.ndarray, scheduled: Row, rng: np.random.Generator
+        self,
+        batches: Batches,
+        columns: Targets,
+        scheduled: Row,
+        rng: np.random.Generator,
+        trainable: torch.Tensor | None = None,
     ) -> Row:
         settings, network = self._settings, self.model.network
+        targets = np.stack(columns, 1, dtype=np.float32)
         coefficients = Coefficients(
             scheduled["clip"],
             settings.value_clip or math.inf,
@@ -125,6 +180,8 @@ class Learner:
             reports.append(self._accumulate(batches, minibatch, targets, coefficients))
             if reports[-1][_KL] > kl_limit and norms:
                 break
+            if trainable is not None:
+                network.gradients.mul_(trainable)
             norms.append(self._adam.step(scheduled["lr"], settings.max_grad_norm))
             if not math.isfinite(norms[-1] + reports[-1].sum()):
                 raise non_finite_gradient(network, minibatch.inputs)
@@ -162,20 +219,11 @@ class Learner:
         ]
         return reports[0] if len(pieces) == 1 else np.average(reports, 0, shares)
 
-    def _values(self, inputs: np.ndarray, states: States) -> np.ndarray:
-        """A few rows at a time, so that memory does not grow with the rollout."""
-        values, step = np.empty(len(inputs), np.float32), max(self._settings.minibatch_size, 256)
-        for rows in (slice(start, start + step) for start in range(0, len(inputs), step)):
-            values[rows] = self.model.engine.values(
-                inputs[rows], None if states is None else states[rows]
-            )
-        return values
-
-    def _rescored(self, batches: Batches, size: int) -> np.ndarray:
-        log_probs = np.empty(size, np.float32)
+    def _scores(self, model: Model, batches: Batches, rollout: Rollout) -> np.ndarray:
+        log_probs = np.empty(len(rollout), np.float32)
         for batch in batches.epoch(np.random.default_rng(0)):
             for piece in batches.pieces(batch, self._most_rows):
-                log_probs[piece.rows] = self.model.engine.log_probs(piece)
+                log_probs[piece.rows] = model.engine.log_probs(piece)
         return log_probs
 
     def _check_weights(self, sample: Batch) -> None:
@@ -192,8 +240,10 @@ class Learner:
         weights, moments = model.network.weights.clone(), adam.moments.clone()
         statistics = model.normalizer.state()
         numbers = adam.steps, model.value_scale, scale.count, scale.mean_square
+        anchor = copy.copy(self._anchor)
 
         def undo() -> None:
+            self._anchor = anchor
             model.network.weights.copy_(weights)
             adam.moments.copy_(moments)
             model.normalizer.load(statistics)

@@ -47,6 +47,8 @@ class PPO:
             `mask`, `rule` and `encoder` may be dicts by these names.
         frozen: Players that do not learn, by a policy's name: a `Policy`, its folder, `"random"`
             or a controller.
+        init: A `Policy` or `Team` to fine-tune, or its folder, or a dict of these by a policy's
+            name. It is copied, and gives the networks their shapes.
         device: Where the networks run.
         seed: The same seed gives the same run. Left out, one is drawn and kept in `seed`.
         out: A folder for checkpoints and `metrics.jsonl`.
@@ -69,6 +71,7 @@ class PPO:
         encoder: PerPolicy[EncoderArgument] = None,
         policies: PoliciesArgument = None,
         frozen: Mapping[str, Any] | None = None,
+        init: Any = None,
         device: str | torch.device = "cpu",
         seed: int | None = None,
         out: str | os.PathLike[str] | None = None,
@@ -77,7 +80,7 @@ class PPO:
         **settings: Any,
     ) -> None:
         code = Code(encoder, rule, mask, device, policies, frozen_players(frozen))
-        arguments = Arguments(env, env_config, eval_env, eval_opponent, code, callbacks)
+        arguments = Arguments(env, env_config, eval_env, eval_opponent, code, callbacks, init)
         folder = None if out is None else Path(out)
         self._begin(Run.start(arguments, settings, seed, folder), progress)
 

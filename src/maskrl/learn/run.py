@@ -14,18 +14,18 @@ import numpy as np
 from maskrl.collect.callbacks import Callbacks, CallbacksArgument
 from maskrl.envs.opening import Opened, open_envs, takes_config
 from maskrl.envs.record import Config, record_env, reopen
-from maskrl.errors import SettingsError
+from maskrl.errors import CheckpointError, SettingsError, say
 from maskrl.interop.load import opened_player
 from maskrl.learn.best import BestKeeper
 from maskrl.learn.run_folder import BEST, RunFolder
 from maskrl.learn.settings import PPOSettings
 from maskrl.learn.squad import Squad
+from maskrl.learn.starts import Starts
 from maskrl.learn.trainee import Setup, Solo, Trainee
 from maskrl.policy import store
 from maskrl.policy.model import under
 from maskrl.policy.restoring import Code, restore
 from maskrl.report.metrics import Row
-from maskrl.report.progress import say
 from maskrl.spec.arguments import whole_number
 from maskrl.spec.spaces import plain
 
@@ -48,6 +48,7 @@ class Arguments:
     eval_opponent: Any
     code: Code
     callbacks: CallbacksArgument
+    init: Any = None
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,7 @@ class Run:
             self.best = BestKeeper(self._open_eval(), self.settings, self.callbacks, self.seed)
             if arguments.eval_opponent is not None or self.trainee.is_contest:
                 self._face(arguments.eval_opponent)
-            if not isinstance(self.trainee, Squad) or self.trainee.is_complete:
-                self.best.check(self.policy)
+            self.best.check(self.policy)
             on_failure.pop_all()
 
     @classmethod
@@ -95,7 +95,9 @@ class Run:
         settings = PPOSettings.of(values)
         own_seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, 0)
         folder = None if out is None else RunFolder(out, settings.overwrite)
-        setup = Setup(settings, arguments.code, Callbacks(arguments.callbacks), own_seed)
+        code, callbacks = arguments.code, Callbacks(arguments.callbacks)
+        starts = Starts(arguments.init, code, settings, values)
+        setup = Setup(settings, code, callbacks, own_seed, None, set(values), starts)
         return cls(arguments, setup, Counts(), folder)
 
     @classmethod
@@ -105,8 +107,7 @@ class Run:
         path, code = path.expanduser(), arguments.code
         saved, arrays = store.read(path, "run")
         with store.understanding(path, "run"):
-            if saved["algorithm"] != "PPO":
-                raise ValueError(f"its algorithm is {saved['algorithm']!r}")
+            check_resumable(saved)
             settings = _resumed_settings(saved, values)
             env, config = reopen(saved["env"], arguments.env, arguments.env_config, "env= or --env")
             eval_env = arguments.eval_env
@@ -212,6 +213,13 @@ class Run:
             )
         self._records["eval_env"] = record_env(opened.name, config)
         return opened
+
+
+def check_resumable(saved: Mapping[str, Any]) -> None:
+    if saved["algorithm"] != "PPO":
+        raise CheckpointError(
+            f"This is a run of {saved['algorithm']}. Start from its policy with init= or --init."
+        )
 
 
 def _resumed_settings(saved: Mapping[str, Any], values: Mapping[str, Any]) -> PPOSettings:

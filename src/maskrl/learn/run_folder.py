@@ -86,12 +86,13 @@ class RunFolder:
                 if saved["id"] != self._id or saved["counts"]["steps"] > steps:
                     raise CheckpointError(
                         f"Another trainer has written to {self.path} since this one did. "
-                        "Continue from there with PPO.resume, or keep this one with policy.save."
+                        "Continue from there, or keep this one with policy.save."
                     )
             return
         marks = ["run.json", "policy.json", self._metrics.path.name, "best/policy.json"]
         if not self._overwrite and any((self.path / mark).exists() for mark in marks):
             raise CheckpointError(
-                f"{self.path} already holds a run or policy. Continue it with PPO.resume or "
-                "--resume, replace it with overwrite=True or --overwrite, or choose another folder."
+                f"{self.path} already holds a run or policy. Choose another folder, replace it "
+                "with overwrite=True or --overwrite, or continue a PPO run with PPO.resume or "
+                "--resume."
             )

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from maskrl.collect.players import policy_spec
+from maskrl.collect.players import fitted, policy_spec, roster_by_spaces
 from maskrl.collect.team_collector import TeamCollector
-from maskrl.envs.detection import FirstLook
+from maskrl.envs.detection import FirstLook, announce
 from maskrl.envs.games import Game
 from maskrl.envs.opening import Opened
 from maskrl.envs.overview import Overview
 from maskrl.envs.team_stream import Result
-from maskrl.errors import MaskRLError, SettingsError
+from maskrl.errors import MaskRLError, SettingsError, say
 from maskrl.learn.building import new_model, new_spec
 from maskrl.learn.central import CentralLearner
 from maskrl.learn.learner import Learner
@@ -27,11 +27,8 @@ from maskrl.policy.policy import Policy
 from maskrl.policy.roster import Roster
 from maskrl.policy.scripts import Scripted, script_for
 from maskrl.policy.team import Team, script_of
-from maskrl.report.metrics import Row, mean_by_name
-from maskrl.report.progress import say
+from maskrl.report.metrics import Row, by_policy, mean_by_name
 from maskrl.spec.spec import Spec
-
-SHARED = "shared"
 
 
 class Squad(Trainee):
@@ -64,11 +61,6 @@ class Squad(Trainee):
         if self._overview is not None and settings.critic == "central":
             sees = {"state": "env.state()", "joined": "all agents' observations"}
             say(f"the central critic sees {sees[self._overview.kind]}.")
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether every declared agent's policy has been made."""
-        return self._declared <= self.policy._members.keys()
 
     def collect(self, steps: int, tick: Callable[[int], None]) -> Harvest:
         settings = self._setup.settings
@@ -111,19 +103,39 @@ class Squad(Trainee):
         """Settle who follows which policy, and refuse names that lead nowhere."""
         setup, team, agents = self._setup, self.policy, game.possible_agents()
         if setup.restored is None and setup.code.policies is None:
-            team._roster = _by_spaces(game)
+            team._roster = self._roster_for(game)
+        for name in team._frozen - team._members.keys() - set(setup.code.frozen or ()):
+            raise SettingsError(
+                f"The frozen player {name!r} is not in the run. Pass frozen= again."
+            )
         self._has_rivals = len(agents) > 1
         if setup.settings.self_play and not self._has_rivals:
             raise SettingsError("self_play needs two or more agents in env.possible_agents.")
-        self._declared = {team._roster.name_of(agent) for agent in agents}
+        declared = {team._roster.name_of(agent) for agent in agents}
         # A function may have other names for agents that the environment does not declare.
         is_closed = bool(getattr(game.env, "possible_agents", None))
-        if names := team._roster.names or (self._declared if is_closed else ()):
+        if names := team._roster.names or (declared if is_closed else ()):
             setup.code.check_names(names)
+            if setup.starts is not None:
+                setup.starts.check_names(names)
             for name in (setup.settings.per_policy or {}).keys() - set(names):
                 raise SettingsError(f"per_policy names {name!r}. The policies are {sorted(names)}.")
             if team._frozen >= set(names):
                 raise SettingsError("Every policy is frozen. Leave one to learn, or use evaluate.")
+
+    def _roster_for(self, game: Game) -> Roster:
+        """That of `init`, if it knows the agents."""
+        agents, starts = game.possible_agents(), self._setup.starts
+        if starts and starts.team and all(map(starts.team._roster.find, agents)):
+            return starts.team._roster
+        roster = roster_by_spaces(game)
+        if len(names := roster.names or ()) > 1:
+            listed = ", ".join(sorted(names))
+            say(
+                "agents with the same spaces share a policy, named after the first of them: "
+                f"{listed}."
+            )
+        return roster
 
     def _enlist(self, name: str, look: FirstLook) -> Spec:
         setup, members = self._setup, self.policy._members
@@ -135,12 +147,18 @@ class Squad(Trainee):
             script_of(name, member)
             return policy_spec(member, code.mask, look)
         if isinstance(member, Policy):
-            members[name] = copy.deepcopy(member)  # Its owner may go on training it.
-            spec = policy_spec(member, code.mask, look)
-            is_set = (
-                not isinstance(settings.on_empty_mask, str) or settings.on_empty_mask != "error"
-            )
-            return spec.tolerating(settings.on_empty_mask) if is_set else spec
+            # A copy, since its owner may go on training it.
+            members[name] = own = copy.deepcopy(fitted(member, code.mask, look, code.rule))
+            if not isinstance(settings.on_empty_mask, str) or settings.on_empty_mask != "error":
+                own._spec = own._spec.tolerating(settings.on_empty_mask)
+            return own._spec
+        if member is None and setup.starts and (start := setup.starts.of(name)) is not None:
+            members[name] = policy = setup.started_from(start, name, look)
+            if code.mask is None:
+                self._say_once(name, announce(policy._spec))
+            self._add_learner(name)
+            self.learners[name].fine_tune()
+            return policy._spec
         spec = new_spec(settings, code.mask, code.rule, look, partial(self._say_once, name))
         if member is not None:
             members[name] = Scripted(spec, script_for(member))
@@ -188,22 +206,4 @@ class Squad(Trainee):
         return {f"policy/{name}/return": sum(x) / len(x) for name, x in returns.items() if name}
 
     def _by_policy(self, rows: Mapping[str, Row]) -> Row:
-        """Their means under the usual names, and if several policies learn, each one's own."""
-        own = {f"policy/{name}/{key}": x for name, row in rows.items() for key, x in row.items()}
-        return mean_by_name(rows.values()) | (own if len(self.learners) > 1 else {})
-
-
-def _by_spaces(game: Game) -> Roster:
-    """One policy for all, or for each pair of spaces one named after its first agent."""
-    firsts: list[tuple[Any, str]] = []
-    names = {}
-    for agent in game.possible_agents():
-        spaces = game.spaces(agent)
-        names[agent] = next((name for other, name in firsts if other == spaces), str(agent))
-        if names[agent] == str(agent):
-            firsts.append((spaces, str(agent)))
-    if len(firsts) <= 1:
-        return Roster(SHARED)
-    listed = ", ".join(name for _, name in firsts)
-    say(f"agents with the same spaces share a policy, named after the first of them: {listed}.")
-    return Roster(names)
+        return by_policy(rows, each_too=len(self.learners) > 1)

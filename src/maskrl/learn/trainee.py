@@ -3,21 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from maskrl.collect.callbacks import Callbacks
 from maskrl.collect.collector import Collector, Running
-from maskrl.collect.players import policy_spec
+from maskrl.collect.players import policy_spec, refitted
 from maskrl.collect.rollout import Rollout
-from maskrl.envs.detection import FirstLook
+from maskrl.envs.detection import FirstLook, announce
 from maskrl.envs.opening import Opened
-from maskrl.errors import SettingsError
+from maskrl.errors import SettingsError, say
 from maskrl.learn.building import new_model, new_spec
 from maskrl.learn.learner import Learner
 from maskrl.learn.settings import PPOSettings
+from maskrl.learn.starts import Starts
 from maskrl.policy.model import Arrays, under
 from maskrl.policy.policy import Policy
 from maskrl.policy.restoring import Code
@@ -37,7 +37,16 @@ class Setup:
     restored: Policy | Team | None = None
     """What a resumed run goes on with."""
     changed: Collection[str] = field(default_factory=set)
-    """The settings that were given on resuming."""
+    """The settings that were given in this call."""
+    starts: Starts | None = None
+
+    def started_from(self, start: Policy, name: str, look: FirstLook) -> Policy:
+        """A copy for this environment."""
+        settings, code = self.settings.of_policy(name), self.code.of(name)
+        policy = refitted(start, code.mask, look, code.rule, device=code.device, fast=settings.fast)
+        if "on_empty_mask" in self.changed:
+            policy._spec = policy._model.spec = policy._spec.tolerating(settings.on_empty_mask)
+        return policy
 
     def resumed_spec(
         self, policy: Policy, settings: PPOSettings, mask: Any, look: FirstLook
@@ -91,16 +100,28 @@ class Solo(Trainee):
                 raise SettingsError(f"{name} is for several agents, and {opened.name} has one.")
         if isinstance(restored, Team):
             raise SettingsError(f"The run trained several agents, and {opened.name} has one.")
-        make_spec: Callable[[FirstLook], Spec] = partial(new_spec, settings, code.mask, code.rule)
-        if restored is not None:
-            make_spec = partial(setup.resumed_spec, restored, settings, code.mask)
+        start = None if setup.starts is None else setup.starts.alone()
+
+        def make_spec(look: FirstLook) -> Spec:
+            if restored is not None:
+                self.policy = restored
+                return setup.resumed_spec(restored, settings, code.mask, look)
+            if start is None:
+                spec = new_spec(settings, code.mask, code.rule, look)
+                self.policy = Policy(
+                    new_model(settings, code.encoder, code.device, setup.seed, spec)
+                )
+            else:
+                self.policy = setup.started_from(start, "", look)
+                if code.mask is None:
+                    say(announce(self.policy._spec))
+            return self.policy._spec
+
         self.collector = Collector(opened, make_spec, setup.callbacks, seed)
-        if restored is None:
-            spec = self.collector.spec
-            restored = Policy(new_model(settings, code.encoder, code.device, setup.seed, spec))
-        self.policy = restored
         self.policy.set_seed(setup.seed)
-        self.learner = Learner(restored._model, settings)
+        self.learner = Learner(self.policy._model, settings)
+        if start is not None:
+            self.learner.fine_tune()
         self.learners = {"": self.learner}
         self.granule = (settings.rollout_steps or -(-DEFAULT_ROLLOUT // opened.size)) * opened.size
 

@@ -10,7 +10,7 @@ import torch
 from maskrl.errors import CheckpointError, SettingsError
 from maskrl.policy.decoder import Decoder
 from maskrl.policy.encoders import EncoderArgument, UserEncoder
-from maskrl.policy.engine import Engine, ReferenceEngine
+from maskrl.policy.engine import Engine, ReferenceEngine, States
 from maskrl.policy.fast_engine import FastEngine
 from maskrl.policy.network import ACTIVATIONS, Architecture, Network
 from maskrl.policy.normalizer import CandidateNormalizer, Normalizer
@@ -65,6 +65,15 @@ class Model:
         if not actions.number_count:
             return uniforms
         return np.hstack([uniforms, rng.standard_normal((rows, actions.number_count), np.float32)])
+
+    def values(self, inputs: np.ndarray, states: States) -> np.ndarray:
+        """The critic's outputs, a few rows at a time so that memory does not grow with them."""
+        values = np.empty(len(inputs), np.float32)
+        for rows in (slice(start, start + 512) for start in range(0, len(inputs), 512)):
+            values[rows] = self.engine.values(
+                inputs[rows], None if states is None else states[rows]
+            )
+        return values
 
     def describe(self) -> dict[str, Any]:
         """With `arrays`, all that is needed to build this model again, except its encoder."""

@@ -62,7 +62,7 @@ def restore(
         code.check_one_agent("this policy")
         return _policy(description, arrays, code, fast)
     entries = description["team"]
-    code.check_names([entry["name"] for entry in entries])
+    code.check_names([*(entry["name"] for entry in entries), *description["frozen"]])
     members: dict[str, Member] = {}
     for index, entry in enumerate(entries):
         name = entry["name"]
@@ -78,7 +78,7 @@ def restore(
                 members[name] = Scripted(spec, script if player is None else script_for(player))
         except MaskRLError as error:
             raise error.at(f"policy {name!r}") from None
-    frozen = {entry["name"] for entry in entries if entry["frozen"]} | set(code.frozen or ())
+    frozen = {*description["frozen"], *(code.frozen or ())}
     policies = description["policies"] if code.policies is None else code.policies
     return Team(members, Roster(policies), frozen)
 

@@ -8,8 +8,11 @@ from maskrl.spec.arguments import accepts
 from maskrl.spec.spaces import describe
 
 PoliciesArgument = str | Mapping[Any, str] | Callable[..., str] | None
+SHARED = "shared"
 EACH = "{agent}"
 """In one name for all, this stands for the agent's id."""
+MOST_SAVED = 10_000
+"""Of a function's answers. Some environments never use an agent's id twice."""
 
 
 class Roster:
@@ -50,15 +53,16 @@ class Roster:
                     f"policies= raised {error!r} for agent {agent!r}. Make it give a name from the "
                     "agent's id alone."
                 ) from error
+            if name is not None and len(self._names) >= MOST_SAVED:
+                return _checked(agent, name)
             if name is not None:
                 self._names[key] = _checked(agent, name)
         return self._names.get(key)
 
     def name_of(self, agent: Any) -> str:
         if (name := self.find(agent)) is None:
-            known = f" Those that have one: {', '.join(list(self._names)[:20])}." * bool(
-                self._names
-            )
+            shown = [*list(self._names)[:20], *["..."] * (len(self._names) > 20)]
+            known = f" Those that have one: {', '.join(shown)}." * bool(shown)
             raise SettingsError(
                 f"Agent {agent!r} has no policy.{known} Pass policies= to PPO, resume or load: one "
                 "name for all, a dict from agent to name, or a function that covers this agent."

@@ -158,7 +158,11 @@ class Team:
                 entry["policy"], own = member._saved()
                 arrays |= {f"{index}.{key}": array for key, array in own.items()}
             members.append(entry)
-        return {"team": members, "policies": self._roster.to_json()}, arrays
+        return {
+            "team": members,
+            "policies": self._roster.to_json(),
+            "frozen": sorted(self._frozen),
+        }, arrays
 
     def _load(self, description: Mapping[str, Any], arrays: Arrays) -> None:
         """Take the weights of the same team at another time, for the policies that learn."""
@@ -200,7 +204,8 @@ def script_of(name: str, member: Scripted) -> Script:
     if member.script is None:
         raise SettingsError(
             f"{name!r} was a controller in training, and a checkpoint holds no code. Pass it to "
-            f"load or resume as frozen={{{name!r}: controller}}, or leave its agents out."
+            f"load or resume as frozen={{{name!r}: controller}} (--frozen {name}=MODULE:NAME), "
+            "or leave its agents out."
         )
     return member.script
 

@@ -19,6 +19,14 @@ def mean_by_name(rows: Iterable[Mapping[str, float]]) -> Row:
     return {name: sum(found) / len(found) for name, found in values.items()}
 
 
+def by_policy(rows: Mapping[str, Row], each_too: bool) -> Row:
+    """The policies' means under the usual names, and if asked each one's own."""
+    own = {f"policy/{name}/{key}": x for name, row in rows.items() for key, x in row.items()}
+    return (next(iter(rows.values())) if len(rows) == 1 else mean_by_name(rows.values())) | (
+        own if each_too else {}
+    )
+
+
 class MetricsFile:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "metrics.jsonl"

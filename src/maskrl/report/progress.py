@@ -1,7 +1,6 @@
 """A live bar on a terminal, and plain lines anywhere else."""
 
 import math
-import sys
 import time
 from datetime import timedelta
 
@@ -12,11 +11,6 @@ from maskrl.report.metrics import Row
 
 LINE_EVERY = 5.0
 """Seconds between plain lines."""
-
-
-def say(line: str) -> None:
-    """Tell the user what was found or assumed."""
-    print(f"maskrl: {line}", file=sys.stderr)
 
 
 class Display:
@@ -41,6 +35,10 @@ class Display:
     def _summary(self) -> str:
         speed = (self._steps - self._first) / max(time.monotonic() - self._started, 1e-9)
         latest, parts = self._latest, []
+        if "epochs" in latest:
+            losses = [("loss", "policy_loss"), ("validation", "validation/policy_loss")]
+            parts.append(f"epoch {latest['epochs']}")
+            parts += [f"{label} {latest[name]:.4g}" for label, name in losses if name in latest]
         if "eval/wins" in latest:  # The return of both sides together says nothing.
             shares = (f"{x} {latest[f'eval/{x}']:.0%}" for x in ("wins", "draws", "losses"))
             parts += [f"payoff {latest['eval/return']:+.3g}", " ".join(shares)]

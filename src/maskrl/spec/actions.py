@@ -1,6 +1,6 @@
 """An action space compiled into parts: choices among n, then real numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,19 +90,30 @@ class ActionSpec:
 
     def encode(self, action: Any) -> tuple[np.ndarray, np.ndarray]:
         """One action as (choices, numbers). A choice that is not in the space becomes -1."""
-        choices = np.empty(self.choice_count, np.int64)
-        numbers = np.empty(self.number_count, np.float32)
+        values = {}
         for leaf in self.leaves:
-            name, parts = label("action", leaf.keys), leaf.parts
-            values = shaped(pick(action, leaf.keys, "action"), leaf.space.shape, name).ravel()
-            if not np.isfinite(values).all():
-                raise SpaceError(f"{name} is {values}. Give finite numbers.")
+            name = label("action", leaf.keys)
+            values[leaf.keys] = shaped(pick(action, leaf.keys, "action"), leaf.space.shape, name)
+            if not np.isfinite(values[leaf.keys]).all():
+                raise SpaceError(f"{name} is {values[leaf.keys].ravel()}. Give finite numbers.")
+        choices, numbers = self.encode_rows(1, values.__getitem__)
+        return choices[0], numbers[0]
+
+    def encode_rows(
+        self, count: int, column: Callable[[Keys], np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`encode` for many actions, given each leaf's values with a row for each."""
+        choices = np.empty((count, self.choice_count), np.int64)
+        numbers = np.empty((count, self.number_count), np.float32)
+        for leaf in self.leaves:
+            parts = leaf.parts
+            values = column(leaf.keys).reshape(count, parts.stop - parts.start)
             if leaf.discrete:
                 options = values - self.starts[parts]
                 inside = (options >= 0) & (options < self.sizes[parts]) & (options % 1 == 0)
-                choices[parts] = np.where(inside, options, -1)
+                choices[:, parts] = np.where(inside, options, -1)
             else:
-                numbers[parts] = (values - self.centre[parts]) / self.scale[parts]
+                numbers[:, parts] = (values - self.centre[parts]) / self.scale[parts]
         return choices, numbers
 
     def squash(self, parts: Sequence[int]) -> None:

@@ -42,13 +42,13 @@ class MaskForms:
         self._discrete = [leaf for leaf in actions.leaves if leaf.discrete]
         self.flat_size = sum(map(self._flat_size, self._discrete))
         """The length of a flat mask. It differs from the flags' where a bit has one entry."""
-        self._ready_shape = (actions.width,) if self.flat_size == self.width else None
+        self.ready_shape = (actions.width,) if self.flat_size == self.width else None
 
     def write(self, mask: Any, flags: np.ndarray, name: str, listed: bool = False) -> None:
         """Copy `mask`, which messages call `name`, into one row of flags."""
         if (
             type(mask) is np.ndarray
-            and mask.shape == self._ready_shape
+            and mask.shape == self.ready_shape
             and not listed
             and mask.dtype.kind in "biuf"
         ):

@@ -128,14 +128,19 @@ def to_json(rule: Rule) -> dict[str, Any]:
     return {"kind": "function", "name": getattr(function, "__name__", type(function).__name__)}
 
 
-def restore(saved: Sequence[Mapping[str, Any]], given: RuleArgument) -> tuple[Rule, ...]:
+def restore(
+    saved: Sequence[Mapping[str, Any]],
+    given: RuleArgument,
+    origin: str = "This policy was trained",
+    otherwise: str = "",
+) -> tuple[Rule, ...]:
     """The saved ready rules, and those given that are not among them."""
     rules = as_rules(given)
     names = [data["name"] for data in saved if data["kind"] == "function"]
     if len(names) > sum(not isinstance(rule, Ready) for rule in rules):
         raise SettingsError(
-            f"This policy was trained with the rule function {', '.join(names)}, and a checkpoint "
-            "holds no code. Pass it as rule=, or --rule on the command line."
+            f"{origin} with the rule function {', '.join(names)}, and its files hold no code. "
+            f"Pass it as rule=, or --rule on the command line{otherwise}."
         )
     ready = [
         _READY[data["kind"]](**{name: value for name, value in data.items() if name != "kind"})

@@ -1,7 +1,7 @@
 """Everything that a policy knows about its environment: spaces, and how to read a decision."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -40,9 +40,13 @@ class Spec:
         on_empty_mask: Any = "error",
         structure: Structure | None = None,
         mask_copy: int | None = None,
+        inferred: Sequence[str] = (),
     ) -> None:
         """`mask_copy` is how many flags the networks were made to read, if they exist already."""
         self.observation_space = observation_space
+        self.inferred = tuple(inferred)
+        """What was read off a log, and may give way to an environment's: any of "observation",
+        "action" and "mask"."""
         self.structure = structure = structure or Structure()
         self.actions = actions = ActionSpec(action_space)
         self.plan = Plan(actions, structure.rules, structure.order)
@@ -199,6 +203,7 @@ class Spec:
             "mask_copy": self.mask_copy,
             "on_empty_mask": spaces.plain(self.on_empty_mask),
             "structure": self.structure.to_json(),
+            "inferred": list(self.inferred),
         }
 
     @classmethod
@@ -212,6 +217,7 @@ class Spec:
             on_empty_mask=data["on_empty_mask"],
             structure=Structure.from_json(data["structure"], rule),
             mask_copy=data["mask_copy"],
+            inferred=data.get("inferred", ()),
         ).reading(MaskSource.from_json(data["mask"]))
 
     def _finish(self, obs: Any, features: np.ndarray, flags: np.ndarray) -> None:
@@ -237,6 +243,7 @@ class Spec:
             on_empty_mask=on_empty_mask,
             structure=structure,
             mask_copy=mask_copy,
+            inferred=self.inferred,
         ).reading(self.source)
 
     def _lay_out(self, observation_space: Space, mask_copy: int) -> FeatureSpec:

@@ -12,6 +12,7 @@ Narrow = Callable[[int], None]
 """Narrows what is legal for the part about to be picked. It is called for every part, in order."""
 Narrower = Callable[["Walk"], Narrow]
 """A rule bound to an action space. It may hold state for one walk in the function it returns."""
+_ROUNDING = 1e-4
 
 
 class Walk:
@@ -90,6 +91,26 @@ class Walk:
                         return part
         except DeadEndError:
             return self.order[self.done]
+        return None
+
+    def follow_all(self, choices: np.ndarray, numbers: np.ndarray) -> tuple[int, int] | None:
+        """Walk logged actions. Returns the (row, part) of the first that is illegal.
+
+        A number within rounding of its bound counts as on it.
+        """
+        for part in self:
+            number, unused = part - choices.shape[1], self.unused[:, part]
+            if number < 0:
+                options = self.options(part)
+                self.choices[:, part] = np.where(unused, options.argmax(1), choices[:, part])
+                is_legal = options[np.arange(self.size), self.choices[:, part]]
+            else:
+                limits, given = self.range(part), numbers[:, number]
+                self.numbers[:, number] = inside = given.clip(*limits.T)
+                size = np.abs(np.nan_to_num(limits, posinf=0, neginf=0)).max(1, initial=1)
+                is_legal = unused | (np.abs(given - inside) <= _ROUNDING * size)
+            if not is_legal.all():
+                return int(is_legal.argmin()), part
         return None
 
     def _check(self, part: int) -> None:

@@ -1,0 +1,26 @@
+"""`maskrl inspect`."""
+
+import warnings
+from typing import Any
+
+import click
+
+from maskrl.cli.common import FOR_READING, reporting, shared_options, with_code
+from maskrl.cli.values import pairs_of
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True)
+@shared_options(FOR_READING)
+def inspect(paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Describe logs: episodes, returns, spaces, masks, the use of actions, and problems."""
+    with reporting(as_json) as report:
+        from maskrl.data.reading import read_dataset
+        from maskrl.data.summary import summary_of, summary_text
+
+        values = with_code({name: value for name, value in flags.items() if value})
+        if "env_config" in values:
+            values["env_config"] = pairs_of("--env-config", values["env_config"])
+        with warnings.catch_warnings(action="ignore"):  # The summary lists them.
+            summary = summary_of(read_dataset(paths[0] if len(paths) == 1 else paths, **values))
+        report(summary, summary_text(summary))

@@ -1,0 +1,169 @@
+"""`record`: play episodes and keep them as a dataset."""
+
+import os
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskrl.collect.callbacks import Callback, CallbacksArgument
+from maskrl.collect.contest import Contest, Entrant, shares
+from maskrl.collect.evaluation import contest_of, play
+from maskrl.collect.players import roster_by_spaces
+from maskrl.collect.scores import Evaluation
+from maskrl.data.writing import Trajectory, Writer
+from maskrl.envs.events import EpisodeEnd, Step
+from maskrl.envs.opening import Opened, open_envs
+from maskrl.envs.reader import Decisions, Reader
+from maskrl.errors import DataError, SpaceError
+from maskrl.interop.load import opened_player
+from maskrl.policy.roster import Roster
+from maskrl.policy.team import Team
+
+_STEM = "episodes"
+
+
+def record(
+    policy: Any,
+    env: Any,
+    path: str | os.PathLike[str],
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    env_config: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    callbacks: CallbacksArgument = None,
+    **keywords: Any,
+) -> Evaluation:
+    """Play as `evaluate` does, and write the episodes as Parquet, with their masks and spaces.
+
+    Args:
+        path: A file whose name ends in `.parquet`, or a folder, which gets a file for each policy.
+            Nothing appears there until all episodes have been played.
+        overwrite: Replace a recording that is there.
+        **keywords: `deterministic`, `mask`, `rule` and others as for `evaluate`. No opponent.
+    """
+    policy = opened_player(policy)
+    contest = contest_of(policy, episodes, seed, callbacks, **keywords)
+    with closing(open_envs(env, env_config, None)) as opened:
+        return play_recorded(policy, opened, contest, Path(path), overwrite)
+
+
+def play_recorded(
+    who: Any, opened: Opened, contest: Contest, path: Path, overwrite: bool
+) -> Evaluation:
+    path = path.expanduser().absolute()
+    is_file = path.suffix == ".parquet" and not path.is_dir()
+    folder = path.parent if is_file else path
+    old = [path] * path.exists() if is_file else sorted(path.glob(f"{_STEM}*.parquet"))
+    if old and not overwrite:
+        raise DataError(
+            f"{old[0]} exists. Record to another path, or pass overwrite=True (--overwrite)."
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".recording-", dir=folder)
+    except OSError as error:
+        raise DataError(f"Cannot write to {path}: {error}. Choose another folder.") from error
+    with scratch:
+        with ExitStack() as stack:
+            recorder = _Recorder(who, opened, contest.episodes, Path(scratch.name), is_file, stack)
+            contest.callbacks.add(recorder)
+            result = play(who, opened, replace(contest, on_decisions=recorder.decided))
+            for writer in recorder.writers.values():
+                writer.flush()
+        written = {path if is_file else folder / x.name: x for x in Path(scratch.name).iterdir()}
+        for target, file in written.items():
+            file.replace(target)
+        for file in set(old) - written.keys():
+            file.unlink()
+    return result
+
+
+class _Recorder(Callback):
+    """A reward goes to its agent's latest decision, or to its first if it has yet to make one."""
+
+    def __init__(
+        self, who: Any, opened: Opened, episodes: int, folder: Path, is_file: bool, stack: ExitStack
+    ) -> None:
+        self._folder, self._is_file, self._stack = folder, is_file, stack
+        self._has_agents, self._count = opened.kind is not None, 0
+        self._roster: Roster | None = who._roster if isinstance(who, Team) else None
+        self._owed = shares(episodes, opened.size)
+        self.writers: dict[str | None, Writer] = {}
+        # By copy of the environment, for its running episode.
+        self._all: dict[int, list[tuple[Any, Writer, Trajectory]]] = defaultdict(list)
+        self._latest: dict[int, dict[Any, tuple[Any, Writer, Trajectory]]] = defaultdict(dict)
+        self._early: dict[int, dict[Any, float]] = defaultdict(dict)
+
+    def decided(self, entrant: Entrant, seats: Reader, due: Decisions, actions: list[Any]) -> None:
+        flags = due.flags.copy()
+        for row in seats.spec.guard.refused_rows(flags):
+            seats.spec.mend_live(flags[row])
+        for position, legal, action in zip(due.seats, flags.astype(np.int8), actions, strict=True):
+            seat = seats.seats[position]
+            latest = self._latest[seat.index]
+            if seat.agent not in latest or latest[seat.agent][0] is not seat:
+                writer = self._writer_for(seat, entrant, seats)
+                latest[seat.agent] = seat, writer, Trajectory(str(seat.agent))
+                self._all[seat.index].append(latest[seat.agent])
+            _, writer, trajectory = latest[seat.agent]
+            trajectory.observations.append(writer.observations.copy(seat.obs))
+            trajectory.actions.append(writer.actions.copy(action))
+            trajectory.flags.append(legal)
+            trajectory.rewards.append(self._early[seat.index].pop(seat.agent, 0.0))
+            trajectory.final = None
+
+    def on_step(self, step: Step) -> None:
+        latest, early = self._latest[step.index], self._early[step.index]
+        for agent, reward in step.rewards.items() if self._has_agents else [(None, step.reward)]:
+            if agent in latest:
+                latest[agent][2].rewards[-1] += reward
+            else:
+                early[agent] = early.get(agent, 0.0) + reward
+        for agent in step.observation.keys() & latest.keys() if self._has_agents else ():
+            if not latest[agent][0].has_left:
+                _keep_final(*latest[agent][1:], step.observation[agent])
+
+    def on_episode_end(self, episode: EpisodeEnd) -> None:
+        index = episode.index
+        played, _, _ = (x.pop(index, []) for x in (self._all, self._latest, self._early))
+        if not self._owed[index]:
+            return
+        for seat, writer, trajectory in played:
+            if not self._has_agents:
+                _keep_final(writer, trajectory, episode.observation)
+            trajectory.terminated = not seat.is_cut if self._has_agents else episode.terminated
+            trajectory.episode, trajectory.seed = self._count, episode.seed
+            writer.add(trajectory)
+        self._owed[index] -= 1
+        self._count += 1
+
+    def _writer_for(self, seat: Any, entrant: Entrant, seats: Reader) -> Writer:
+        name = None
+        if self._has_agents:
+            self._roster = self._roster or roster_by_spaces(seat.table.game)
+            name = self._roster.name_of(seat.agent)
+        if name not in self.writers:
+            if self._is_file and self.writers:
+                raise DataError("Each policy of a team gets its own file. Give a folder as path.")
+            own = (
+                ""
+                if name is None
+                else f"-{len(self.writers)}-{re.sub(r'[^A-Za-z0-9_]', '_', name)[:40]}"
+            )
+            spaces = entrant.look.observation_space, entrant.look.action_space
+            writer = Writer(self._folder / f"{_STEM}{own}.parquet", name, seats.spec, *spaces)
+            self.writers[name] = self._stack.enter_context(closing(writer))
+        return self.writers[name]
+
+
+def _keep_final(writer: Writer, trajectory: Trajectory, obs: Any) -> None:
+    with suppress(SpaceError), np.errstate(all="ignore"):  # After termination it may be anything.
+        trajectory.final = writer.observations.copy(obs)

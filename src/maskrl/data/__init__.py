@@ -1,0 +1,1 @@
+"""Logged decisions: a reader for each format, `Dataset`, and the writer."""

@@ -1,0 +1,154 @@
+"""RLlib's JSON batches, a JSON object of columns, a list of rows, and JSON Lines."""
+
+import io
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from maskrl.data import pickles
+from maskrl.data.chunk import CHUNK_ROWS, Chunk, Place, Skipped
+from maskrl.data.formats.text import encoding_of, head_of, open_bytes
+from maskrl.data.packed import is_packed, unpack
+from maskrl.data.roles import role_of
+from maskrl.errors import DataError
+
+
+def read_json(path: Path, skipped: Skipped, named: Mapping[str, Any]) -> Iterator[Chunk]:
+    rows: list[Any] = []
+    lines: list[int] = []
+    first_row = 0
+
+    def rows_so_far() -> Iterator[Chunk]:
+        nonlocal first_row
+        if rows:
+            place = Place(str(path), first_row, np.array(lines))
+            yield Chunk(columns_of_rows(rows, place), place, "JSON Lines")
+            first_row += len(rows)
+            del rows[:], lines[:]
+
+    with io.TextIOWrapper(open_bytes(path), encoding_of(head_of(path))) as file:
+        for line, document in _documents(file, path, skipped):
+            if _is_row(document, named):
+                rows.append(document)
+                lines.append(line)
+                yield from rows_so_far() if len(rows) == CHUNK_ROWS else ()
+                continue
+            yield from rows_so_far()
+            source = f"{path}, line {line}"
+            try:
+                chunks = list(_chunks(document, source, named))
+            except DataError as error:
+                skipped.line(source, str(error))
+            else:
+                yield from chunks
+        yield from rows_so_far()
+
+
+def columns_of_rows(rows: list[Any], place: Place) -> dict[str, Any]:
+    for row, value in enumerate(rows):
+        if not isinstance(value, Mapping):
+            raise DataError(f"{place.of(row)} is not an object. Give each step its columns' names.")
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def _documents(file: IO[str], path: Path, skipped: Skipped) -> Iterator[tuple[int, Any]]:
+    """(the line where it begins, its value) for each. One may also be spread over many lines."""
+    number, is_first = 0, True
+    while line := file.readline(pickles.MOST_BYTES):
+        number += 1
+        if len(line) == pickles.MOST_BYTES:
+            raise pickles.too_large().at(f"line {number}")
+        if not line.strip():
+            continue
+        try:
+            yield number, json.loads(line)
+        except json.JSONDecodeError as error:
+            if is_first and line.rstrip()[-1] in "[{,]}" and error.pos >= len(line.rstrip()):
+                yield from _spread("\n" * (number - 1) + line + file.read(pickles.MOST_BYTES))
+                return
+            skipped.line(f"{path}, line {number}", _not_json(error))
+        except RecursionError:
+            skipped.line(f"{path}, line {number}", "it is nested too deeply")
+        is_first = False
+
+
+def _spread(text: str) -> Iterator[tuple[int, Any]]:
+    if len(text) > pickles.MOST_BYTES:
+        raise pickles.too_large()
+    decoder, end, start, line = json.JSONDecoder(), 0, 0, 1
+    while (after := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]
+        line, start = line + text.count("\n", start, after), after
+        try:
+            document, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise DataError(f"line {error.lineno}: {_not_json(error)}. Correct it.") from None
+        yield line, document
+
+
+def _not_json(error: json.JSONDecodeError) -> str:
+    return f"it is cut short or is not JSON ({error.msg}, character {error.colno})"
+
+
+def _is_row(document: Any, named: Mapping[str, Any]) -> bool:
+    """One step has one reward. Without any reward, columns would all be lists of one length."""
+    if not isinstance(document, dict) or "policy_batches" in document or _wrapped(document):
+        return False
+    for role in ("reward", "done", "terminated", "t"):
+        for name, value in document.items():
+            if name == named.get(role) or role_of(name) == role:
+                is_one = isinstance(value, list) and len(value) == 1 and "type" not in document
+                if is_one:
+                    return any(
+                        isinstance(x, list | dict) and len(x) != 1 for x in document.values()
+                    )
+                return not (isinstance(value, list | dict) or is_packed(value))
+    return len({len(x) if isinstance(x, list) else -1 for x in document.values()} - {0}) != 1
+
+
+def _wrapped(document: dict[str, Any]) -> Any:
+    """The table inside an object that has no column of its own."""
+    if any(role_of(name) in ("obs", "action") for name in document):
+        return None
+    if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
+        return [dict(zip(document["columns"], row, strict=False)) for row in document["data"]]
+    lists = [x for x in document.values() if isinstance(x, list)]
+    return lists[0] if len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict) else None
+
+
+def _chunks(document: Any, source: str, named: Mapping[str, Any]) -> Iterator[Chunk]:
+    if isinstance(document, dict) and isinstance(document.get("policy_batches"), dict):
+        for policy, batch in document["policy_batches"].items():
+            place = Place(f"{source}, policy {policy!r}")
+            yield Chunk(_columns(batch), place, "RLlib JSON", policy=policy)
+    elif isinstance(document, dict) and not _wrapped(document):
+        kind = "RLlib JSON" if document.get("type") == "SampleBatch" else "JSON of columns"
+        yield Chunk(_columns(document), Place(source), kind)
+    elif isinstance(rows := _wrapped(document) if isinstance(document, dict) else document, list):
+        if rows and isinstance(rows[0], dict) and not _is_row(rows[0], named):
+            for index, episode in enumerate(rows):
+                yield from _chunks(episode, f"{source}, item {index}", named)
+        elif rows:
+            yield Chunk(columns_of_rows(rows, Place(source)), Place(source), "JSON of rows")
+    else:
+        raise DataError("it is neither an object nor a list")
+
+
+def _columns(batch: Any) -> dict[str, Any]:
+    if not isinstance(batch, dict):
+        raise DataError("a batch is not an object of columns")
+    columns = {}
+    for name, column in batch.items():
+        if is_packed(column):
+            try:
+                column = unpack(column)
+            except DataError as error:
+                raise error.at(f"column {name}") from None
+        elif isinstance(column, dict) and column and all(key.isdecimal() for key in column):
+            column = list(column.values())  # As pandas writes a column, by its index.
+        if isinstance(column, list | tuple | dict) or np.ndim(column):
+            columns[name] = column
+    return columns

@@ -1,0 +1,161 @@
+"""`read_dataset`."""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from maskrl.data.assembly import assemble
+from maskrl.data.chunk import Chunk, Declared, Skipped
+from maskrl.data.columns import as_list, fields_of, length_of
+from maskrl.data.dataset import Dataset
+from maskrl.data.intake import Intake, Labels, Roles
+from maskrl.data.masks import locate_mask
+from maskrl.data.packed import is_packed, unpack
+from maskrl.data.roles import ColumnsArgument, by_role, checked_columns
+from maskrl.data.sources import Sources
+from maskrl.data.summary import spaces_line
+from maskrl.data.table import Table
+from maskrl.envs.opening import open_envs
+from maskrl.envs.survey import Survey, survey
+from maskrl.errors import DataError, MaskRLError, SettingsError, say
+from maskrl.spec.mask_source import MaskArgument
+from maskrl.spec.spaces import describe
+
+SHARED = "shared"
+_ONLY_POLICY = "default_policy"
+"""What RLlib calls the policy of a single agent."""
+
+
+def read_dataset(
+    source: Any,
+    *,
+    env: Any = None,
+    env_config: Mapping[str, Any] | None = None,
+    observation_space: Space | None = None,
+    action_space: Space | None = None,
+    mask: MaskArgument = None,
+    columns: ColumnsArgument = None,
+    skip_bad: bool = False,
+) -> Dataset:
+    """Read logged steps, recognising their format. Nothing in them is run.
+
+    Args:
+        source: A file, folder or glob; a DataFrame, an Arrow table or a dict of arrays; or a list.
+        env: Gives the spaces and where the mask is, and so unflattens flat observations.
+        env_config: As for `PPO`.
+        observation_space, action_space: The same, without an environment. Spaces that neither the
+            user nor the file declares are inferred.
+        mask: As for `PPO`, if it is not called `action_mask`.
+        columns: Names for the roles that are not under a usual one, such as `{"obs": "sensors"}`.
+            A list of names is joined into a vector.
+        skip_bad: Leave out bad rows and lines, and report how many, in place of an error.
+    """
+    for name, space in [("observation_space", observation_space), ("action_space", action_space)]:
+        if not isinstance(space, Space | None):
+            raise SettingsError(f"{name} is {describe(space)}. Give a Gymnasium space.")
+    surveyed = None
+    if env is not None:
+        with closing(open_envs(env, env_config, None)) as opened:
+            surveyed = survey(opened, mask)
+    reading = _Reading(Declared(observation_space, action_space), surveyed, mask, columns, skip_bad)
+    sources = Sources(reading.skipped, reading.named)
+    for chunk in sources.chunks(source):
+        try:
+            reading.add(chunk)
+        except MaskRLError as error:
+            is_placed = chunk.place.source in str(error)
+            raise error if is_placed else error.at(chunk.place.source) from None
+    if sources.passed_over:
+        say(f"passed over files that hold no steps: {', '.join(sources.passed_over[:8])}.")
+    data = reading.finish(str(source) if not isinstance(source, Mapping) else "The dict")
+    for policy, table in data._tables.items():
+        whose = f" of {policy!r}" if policy else ""
+        say(f"read {len(table.lengths):,} episodes{whose}: {spaces_line(table)}.")
+    for problem in data.problems:
+        warnings.warn(problem, stacklevel=2)
+    return data
+
+
+class _Reading:
+    def __init__(
+        self,
+        given: Declared,
+        surveyed: Survey | None,
+        mask: MaskArgument,
+        columns: ColumnsArgument,
+        skip_bad: bool,
+    ) -> None:
+        self._given, self._surveyed, self._mask = given, surveyed, mask
+        self.named, self.skipped = checked_columns(columns), Skipped(skip_bad)
+        self._intakes: dict[str | None, Intake] = {}
+        self._formats: dict[str, None] = {}
+
+    def add(self, chunk: Chunk) -> None:
+        roles, unused = by_role(chunk.columns, self.named)
+        if not length_of(roles["action"][1]):
+            return
+        self._formats[chunk.format] = None
+        if "policy" not in roles:
+            self._intake(chunk.policy, chunk, roles, unused, 0).add(chunk, roles)
+            return
+        labels = Labels()
+        numbers, names = labels.of(roles["policy"][1]), [*map(str, labels.numbers), None]
+        for number in np.unique(numbers):
+            rows = np.flatnonzero(numbers == number)
+            intake = self._intake(names[number], chunk, roles, unused, rows[0])
+            intake.add(chunk, roles, None if len(rows) == len(numbers) else rows)
+
+    def finish(self, source: str) -> Dataset:
+        skipped, problems = self.skipped, list[str]()
+        is_rllib = any("RLlib" in name for name in self._formats)
+        tables: dict[str | None, Table] = {
+            name: assemble(intake, is_rllib, skipped, problems.append)
+            for name, intake in self._intakes.items()
+            if intake.rows
+        }
+        if not tables:
+            why = f"The first fault: {skipped.first}" if skipped.first else "Give a log with some."
+            raise DataError(f"{source[:200]} holds no sound steps. {why}")
+        if skipped.first:
+            counts = [(skipped.rows, "bad rows"), (skipped.lines, "unreadable lines or files")]
+            left_out = " and ".join(f"{count:,} {what}" for count, what in counts if count)
+            problems.append(f"Skipped {left_out}. The first: {skipped.first}")
+        (name, first), *others = tables.items()
+        if not others and name in (None, _ONLY_POLICY) and len(first.agents) <= 1:
+            tables = {None: first}
+        else:
+            tables = {name or SHARED: table for name, table in tables.items()}
+        return Dataset(tables, list(self._formats), problems, skipped.rows + skipped.lines)
+
+    def _intake(
+        self, policy: str | None, chunk: Chunk, roles: Roles, unused: dict[str, Any], row: int
+    ) -> Intake:
+        if policy not in self._intakes:
+            declared = self._declared(chunk, roles, row)
+            sample = roles | {"obs": (roles["obs"][0], _unpacked_sample(roles["obs"][1]))}
+            located = locate_mask(self._mask, sample, unused, declared)
+            self._intakes[policy] = Intake(declared, located, self.skipped)
+        return self._intakes[policy]
+
+    def _declared(self, chunk: Chunk, roles: Roles, row: int) -> Declared:
+        """The user's spaces come before the environment's, and those before the file's."""
+        own, given = chunk.declared, self._given
+        if self._surveyed is not None:
+            agent = as_list(roles["agent"][1])[row] if "agent" in roles else None
+            own = Declared(*self._surveyed.of(agent), own.recorded)
+        return own._replace(**{k: v for k, v in given._asdict().items() if v is not None})
+
+
+def _unpacked_sample(column: Any) -> Any:
+    """Enough of a column to show its keys."""
+    if isinstance(column, Mapping | tuple) or fields_of(column[:1]):
+        return column
+    (first,) = as_list(column[:1]) or [None]
+    try:
+        return [unpack(first)] if is_packed(first) else column[:64]
+    except DataError:
+        return column[:1]  # The intake is about to meet the same fault, and knows where it is.

@@ -1,0 +1,202 @@
+"""Seeded episodes, written as people write them, must read back the same."""
+
+import gzip
+import json
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from gymnasium import spaces
+
+import maskrl
+from maskrl.data import spool
+from tests.toys import Pick
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def steps(seed=0, episodes=4, interleave=False):
+    """Rows of a masked log. The last episode is unfinished."""
+    rng, rows = np.random.default_rng(seed), []
+    width, n = rng.integers(2, 13), int(rng.integers(3, 13))
+    for episode in range(episodes):
+        length = int(rng.integers(2, 7))
+        masks = (rng.random((length + 1, n)) < 0.6) | np.eye(n, dtype=bool)[rng.integers(n)]
+        seen = [
+            {
+                "x": (rng.integers(-99, 99, width) / 8 + 1 / 16).tolist(),
+                "action_mask": (1 * m).tolist(),
+            }
+            for m in masks
+        ]
+        for t in range(length):
+            is_end = t == length - 1 and episode < episodes - 1
+            rows.append(
+                {
+                    "episode": 10**17 + episode,
+                    "t": t,
+                    "obs": seen[t],
+                    "action": int(rng.choice(np.flatnonzero(masks[t]))),
+                    "reward": int(rng.integers(-9, 9)) / 4,
+                    "terminated": is_end and episode % 2 == 0,
+                    "truncated": is_end and episode % 2 == 1,
+                    "next_obs": seen[t + 1],
+                }
+            )
+    return sorted(rows, key=lambda row: row["t"]) if interleave else rows
+
+
+def dotted(rows):
+    flat = [{k: v for k, v in row.items() if not isinstance(v, dict)} for row in rows]
+    for row, own in zip(rows, flat, strict=True):
+        for name in ("obs", "next_obs"):
+            own |= {f"{name}.{k}.{i}": x for k, v in row[name].items() for i, x in enumerate(v)}
+    return pd.DataFrame(flat)
+
+
+def arrays(rows):
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    for name in ("obs", "next_obs"):
+        nested = columns.pop(name)
+        columns |= {f"{name}/{key}": [x[key] for x in nested] for key in nested[0]}
+    return {name: np.array(column) for name, column in columns.items()}
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+WRITERS = {
+    "a.parquet": lambda rows, path: pd.DataFrame(rows).to_parquet(path),
+    "b.parquet": lambda rows, path: dotted(rows).to_parquet(path, row_group_size=3),
+    "a.feather": lambda rows, path: pd.DataFrame(rows).to_feather(path),
+    "a.csv": lambda rows, path: dotted(rows).to_csv(path),
+    "cells.csv": lambda rows, path: pd.DataFrame(rows).to_csv(path, index=False),
+    "a.tsv.gz": lambda rows, path: dotted(rows).to_csv(path, sep="\t", index=False),
+    "a.jsonl": lambda rows, path: path.write_text(lines(rows)),
+    "a.jsonl.gz": lambda rows, path: path.write_bytes(gzip.compress(lines(rows).encode())),
+    "rows.json": lambda rows, path: path.write_text(json.dumps(rows, indent=1)),
+    "columns.json": lambda rows, path: path.write_text(
+        json.dumps({name: [row[name] for row in rows] for name in rows[0]})
+    ),
+    "pandas.json": lambda rows, path: pd.DataFrame(rows).to_json(path),
+    "a.npz": lambda rows, path: np.savez_compressed(path, **arrays(rows)),
+}
+
+
+def check(data, rows):
+    ids = list(dict.fromkeys(row["episode"] for row in rows))
+    assert len(data) == len(ids) and data.steps == len(rows)
+    for episode, name in zip(data, ids, strict=True):
+        own = [row for row in rows if row["episode"] == name]
+        assert list(episode.observations) == ["x"]
+        assert episode.observations["x"].tolist() == [row["obs"]["x"] for row in own]
+        assert episode.masks.tolist() == [row["obs"]["action_mask"] for row in own]
+        assert episode.actions.tolist() == [row["action"] for row in own]
+        assert episode.rewards.tolist() == [row["reward"] for row in own]
+        assert (episode.terminated, episode.truncated) == (
+            own[-1]["terminated"],
+            own[-1]["truncated"],
+        )
+        assert episode.final_observation["x"].tolist() == own[-1]["next_obs"]["x"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_file_reads_back(name, seed, tmp_path):
+    rows, path = steps(seed, interleave=seed % 2), tmp_path / "dös [1]" / name
+    path.parent.mkdir()
+    WRITERS[name](rows, path)
+    check(maskrl.read_dataset(path if seed < 2 else path.parent), rows)
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, dotted, pa.Table.from_pylist, arrays, list])
+def test_a_table_in_memory_reads_back(make):
+    check(maskrl.read_dataset(make(steps())), steps())
+
+
+def test_episodes_run_across_files_in_natural_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "MOST_IN_MEMORY", 100)
+    rows = steps(episodes=9)
+    for index in range(0, len(rows), 2):
+        without_ids = pd.DataFrame(rows[index : index + 2]).drop(columns=["episode", "t"])
+        without_ids.to_parquet(tmp_path / f"part-{index}.parquet")
+    (tmp_path / "params.json").write_text('{"lr": 1}')
+    for source in (tmp_path, tmp_path / "part-*.parquet"):
+        check(maskrl.read_dataset(source), rows)
+
+
+def test_other_names_are_given_with_columns():
+    frame = dotted(steps()).rename(columns={"action": "choice", "reward": "pay"})
+    with pytest.raises(maskrl.DataError, match=r'columns=\{"action"'):
+        maskrl.read_dataset(frame)
+    check(maskrl.read_dataset(frame, columns={"action": "choice", "reward": "pay"}), steps())
+
+
+def test_an_environment_unflattens_observations():
+    env = Pick(n=3)
+    seen = [env.reset(seed=seed)[0] for seed in range(8)]
+    table = {
+        "obs": np.array([spaces.flatten(env.observation_space, obs) for obs in seen]),
+        "actions": np.array([obs["x"].argmax() for obs in seen]),
+        "dones": np.ones(8, bool),
+    }
+    with pytest.warns(UserWarning, match="mask may be among"):
+        assert maskrl.read_dataset(table).inferred
+    data = maskrl.read_dataset(table, env=env)
+    assert not data.inferred and data.observation_space == env.observation_space
+    assert [x.masks[0].tolist() for x in data] == [obs["action_mask"].tolist() for obs in seen]
+
+
+def break_mask(row):
+    row["obs"] = row["obs"] | {"action_mask": list(row["obs"]["action_mask"])}
+    row["obs"]["action_mask"][row["action"]] = 0
+
+
+FAULTS = {
+    r"column reward: .*(NaN|missing)": lambda row: row.update(reward=float("nan")),
+    r"column action: .*missing": lambda row: row.update(action=None),
+    r"column obs\.x: .*shape": lambda row: row.update(obs=row["obs"] | {"x": [1.0]}),
+    r"column action: .*illegal under its own mask": break_mask,
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("name", ["a.jsonl", "columns.json", "a.parquet", "cells.csv"])
+def test_a_bad_row_is_named_or_on_request_skipped_and_counted(name, fault, tmp_path):
+    rows = steps()
+    FAULTS[fault](rows[5])
+    WRITERS[name](rows, tmp_path / name)
+    with pytest.raises(maskrl.DataError, match=rf"{name}, (line 1, )?row 5\b.*{fault}"):
+        maskrl.read_dataset(tmp_path / name)
+    with pytest.warns(UserWarning, match="Skipped 1 bad rows"):
+        data = maskrl.read_dataset(tmp_path / name, skip_bad=True)
+    assert (data.steps, data.skipped) == (len(rows) - 1, 1)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_cut_file_is_refused(name, tmp_path):
+    WRITERS[name](steps(), path := tmp_path / name)
+    path.write_bytes(path.read_bytes()[:-70])
+    with pytest.raises(maskrl.DataError, match=name):
+        maskrl.read_dataset(path)
+
+
+def test_nothing_to_read_is_an_error(tmp_path):
+    for source, fault in [("", "is empty"), ("x", "does not exist"), ("*.csv", "matches nothing")]:
+        with pytest.raises(maskrl.DataError, match=fault):
+            maskrl.read_dataset(tmp_path / source)
+
+
+def test_a_next_observation_that_differs_is_a_warning():
+    rows = steps()
+    rows[0]["next_obs"] = rows[0]["obs"]
+    with pytest.warns(UserWarning, match=r"next observation differs.*row 0"):
+        assert maskrl.read_dataset(rows).steps == len(rows)
+
+
+def test_forced_moves_alone_are_nothing_to_learn():
+    table = {"obs": np.eye(3), "action": np.arange(3), "action_mask": np.eye(3), "done": np.ones(3)}
+    with pytest.warns(UserWarning, match="nothing to learn"):
+        maskrl.read_dataset(table)
