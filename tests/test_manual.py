@@ -12,7 +12,7 @@ import maskrl
 from benchmarks import contestants
 from benchmarks.taxi import taxi_id
 from benchmarks.workloads import Workload
-from maskrl.learn.settings import PPOSettings
+from maskrl.learn.settings import MARWILSettings, PPOSettings
 from tests.toys import Pick, trainer
 
 ROOT = Path(__file__).parents[1]
@@ -58,6 +58,35 @@ def test_the_memory_example_runs(monkeypatch, capsys):
     assert capsys.readouterr().out.count("mean return") == 2
 
 
+def scores_of(capsys):
+    return {
+        k: float(x) for k, x in re.findall(r"(\w+) +mean return (\S+)", capsys.readouterr().out)
+    }
+
+
+def test_the_dispatch_example_beats_random(tmp_path, monkeypatch, capsys):
+    run_example("dispatch.py", "--steps", 20_000, "--out", tmp_path, monkeypatch=monkeypatch)
+    scores = scores_of(capsys)
+    assert scores["random"] < min(scores["policy"], scores["greedy"])
+
+
+def test_the_connect_four_example_plays_both_seats(monkeypatch, capsys):
+    run_example("connect_four.py", "--steps", 1, "--games", 4, monkeypatch=monkeypatch)
+    assert scores_of(capsys).keys() == {"seats", "player_0", "player_1"}
+
+
+def test_the_history_example_does_better_than_its_log(tmp_path, monkeypatch, capsys):
+    run_example("history.py", "--days", 1500, "--out", tmp_path, monkeypatch=monkeypatch)
+    scores = scores_of(capsys)
+    assert max(scores["BC"], scores["log"]) < scores["MARWIL"] < scores["optimum"]
+
+
+def test_the_ship_example_improves_twice(tmp_path, monkeypatch, capsys):
+    run_example("ship.py", "--steps", 20_000, "--out", tmp_path, monkeypatch=monkeypatch)
+    scores = scores_of(capsys)
+    assert scores["random"] < scores["log"] < scores["MARWIL"] < scores["PPO"]
+
+
 def test_the_nan_example_says_where(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match=r"environment 0, step 417 .*obs\[45\] is NaN"):
         run_example("nan_free_ppo.py", "--break-it", "--out", tmp_path, monkeypatch=monkeypatch)
@@ -70,15 +99,20 @@ def test_the_speed_benchmark_counts_whole_rollouts(library):
 
 
 def test_every_setting_is_in_the_manual_as_it_is_in_the_code():
-    for setting in fields(PPOSettings):
+    for setting in fields(PPOSettings) + fields(MARWILSettings):
         default = "" if setting.default is None else f"`{setting.default!r}` ".replace("'", '"')
         row = f"| `{setting.name}` | {default}| {setting.metadata['help']} |"
         assert row in text_of("docs/settings.md")
 
 
-def test_every_metric_and_public_name_is_in_the_manual():
+def test_every_metric_and_public_name_is_in_the_manual(tmp_path):
     manual = "".join(map(text_of, PAGES))
-    for name in trainer(Pick, eval_env=Pick).learn(1).metrics:
+    maskrl.record("random", Pick, tmp_path)
+    clone = maskrl.MARWIL(tmp_path).learn(1)
+    for name in (
+        clone.metrics
+        | trainer(Pick, eval_env=Pick, init=clone.policy, hidden=None).learn(1).metrics
+    ):
         assert f"`{name}`" in manual
     for module in (maskrl, maskrl.rules):
         assert all(getattr(module, name) and name in manual for name in module.__all__)

@@ -12,6 +12,7 @@ import pytest
 from torch import nn
 
 import maskrl
+from tests.team_toys import Picks
 from tests.toys import Pick
 
 STORED = Path(__file__).with_name("stored")
@@ -50,3 +51,21 @@ def test_a_stored_run_resumes(release, tmp_path):
     assert metrics["lr"] == pytest.approx(0.0055) and metrics["length"] == 4
     assert maskrl.evaluate(ppo.policy, Pick, episodes=20).mean_return == 5
     assert len((folder / "metrics.jsonl").read_text().splitlines()) == 5
+
+
+@pytest.mark.parametrize("release", sorted(STORED.iterdir()), ids=lambda path: path.name)
+def test_a_stored_team_acts_as_it_did_and_resumes(release, tmp_path):
+    folder = shutil.copytree(release / "team", tmp_path / "team")
+    assert maskrl.evaluate(maskrl.load(folder), Picks((3, 5)), episodes=20).mean_return == 10
+    ppo = maskrl.PPO.resume(folder, lambda: Picks((3, 5)), progress=False)
+    assert {"init_kl", "central/value_loss"} <= ppo.learn(1).metrics.keys()
+
+
+@pytest.mark.parametrize("release", sorted(STORED.iterdir()), ids=lambda path: path.name)
+def test_a_stored_recording_reads_whole(release):
+    data = maskrl.read_dataset(release / "recording")
+    assert list(data.by_policy) == ["agent_0", "agent_1"] and data.returns.tolist() == [5] * 4
+    for episode in data:
+        assert (episode.actions == episode.observations["x"].argmax(1)).all() and episode.terminated
+        assert episode.masks[range(5), episode.actions].all()
+        assert episode.final_observation["x"].sum() == 1

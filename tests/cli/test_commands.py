@@ -206,3 +206,33 @@ def test_a_team_takes_its_mapping_and_frozen_players_from_flags(tmp_path):
     metrics = result_of("train", env, "--steps", 1, "--out", tmp_path, *flags)["metrics"]
     assert list(maskrl.load(tmp_path)) == ["own"] and "policy/bot/return" in metrics
     assert "random" in result_of("eval", tmp_path, "--env", env, "--episodes", 2)
+
+
+def test_record_inspect_clone_and_fine_tune(tmp_path):
+    logs, clone, env = tmp_path / "logs", tmp_path / "clone", "tests.toys:Pick"
+    logged = result_of("record", "random", env, "--episodes", 300, "--out", logs)
+    summary = result_of("inspect", logs)
+    assert (summary["episodes"], summary["steps"], summary["problems"]) == (300, 1500, [])
+    assert summary["returns"]["mean"] == pytest.approx(logged["mean_return"])
+    assert summary["legal_share"] == pytest.approx(7 / 12, abs=0.02)
+    assert sum(summary["action_use"]["action"].values()) == 1500
+    assert "300 terminated" in run("inspect", logs).stdout
+    assert result_of("clone", logs, "--out", clone, "--gamma", 0)["metrics"]["epochs"] > 1
+    assert "Pass --env" in run("eval", clone).stderr
+    assert result_of("eval", clone, "--env", env)["mean_return"] == 5
+    assert "--init" in run("train", "--resume", clone).stderr
+    tuned = result_of("train", env, "--init", clone, "--steps", 1)
+    assert tuned["out"] == f"{clone}-ppo" and tuned["metrics"]["init_kl"] == 0
+    again = ["record", tuned["out"], env, "--episodes", 2, "--out", logs]
+    assert "--overwrite" in run(*again).stderr
+    assert result_of(*again, "--overwrite")["returns"] == [5, 5]
+
+
+def test_columns_and_bad_rows_from_the_command_line(tmp_path):
+    (log := tmp_path / "log.csv").write_text("a,b,move,done\n1,2,0,0\n3,x,1,0\n5,6,1,1\n")
+    columns = ["--column", "obs=a,b", "--column", "action=move"]
+    refused = run("inspect", log, *columns)
+    assert refused.exit_code == 1 and "row 1 (line 3)" in refused.stderr
+    assert result_of("inspect", log, *columns, "--skip-bad")["skipped"] == 1
+    cloned = run("clone", log, *columns, "--skip-bad", "--beta", 0, "--out", tmp_path / "run")
+    assert cloned.exit_code == 0 and "maskrl: warning: Skipped 1 bad rows" in cloned.stderr

@@ -183,6 +183,13 @@ def test_a_cut_file_is_refused(name, tmp_path):
         maskrl.read_dataset(path)
 
 
+def test_numbers_as_text_are_read_unless_they_are_ambiguous():
+    table = {"obs": [["1.5", "2"], ["3", "4"]], "action": [0, 1], "done": [0, 1]}
+    assert maskrl.read_dataset(table)[0].observations.tolist() == [[1.5, 2], [3, 4]]
+    with pytest.raises(maskrl.DataError, match=r"row 1, column reward: the value is '\(2.5\)'"):
+        maskrl.read_dataset(table | {"reward": ["1", "(2.5)"]})
+
+
 def test_nothing_to_read_is_an_error(tmp_path):
     for source, fault in [("", "is empty"), ("x", "does not exist"), ("*.csv", "matches nothing")]:
         with pytest.raises(maskrl.DataError, match=fault):

@@ -168,14 +168,18 @@ def _from_rows(rows: list[Any], name: str, faults: Faults, depth: int) -> Tree:
     shapes = Counter(None if array is None else array.shape for array in arrays)
     lengths = {len(row) if isinstance(row, list | tuple) else 0 for row in rows}
     if shapes.most_common(1)[0][0] is None and len(lengths) == 1 and min(lengths):
-        return to_tree(tuple(map(list, zip(*rows, strict=True))), name, faults, depth + 1)
+        parts = to_tree(tuple(map(list, zip(*rows, strict=True))), name, faults, depth + 1)
+        is_even = all(isinstance(x, np.ndarray) and x.shape == parts[0].shape for x in parts)
+        return np.stack(parts, 1) if is_even else parts
     shape = next((x for x, _ in shapes.most_common() if x is not None), ())
     fitting = [x if x is not None and x.shape == shape else None for x in arrays]
     faults.add(
         [row for row, array in enumerate(fitting) if array is None],
         name,
         lambda row: (
-            f"the value is {describe(rows[row])}, where other rows have "
+            f"the value is {describe(rows[row])}"
+            + " that is not all numbers" * (arrays[row] is None and isinstance(rows[row], list))
+            + ", where other rows have "
             + (f"numbers of shape {shape}" if shape else "one number")
         ),
     )
@@ -203,7 +207,7 @@ def parsed(value: Any) -> Any:
     for number in (int, float) if "_" not in text else ():
         with suppress(ValueError):
             return number(text)
-    if text[0] in "[({":
+    if text[0] in "[{" or (text[0] == "(" and "," in text):  # An accountant's (2.5) is negative.
         # As Python and NumPy print them: array([1., 2.], dtype=float32), or [1. 2.].
         text = _WRAPPERS.sub(lambda match: "(" * match[0].endswith("("), text)
         text = text if "," in text else re.sub(r"(?<=[\w.\]])\s+(?=[\w.\[-])", ",", text)

@@ -115,7 +115,7 @@ class Imitator:
         totals, norms, count = np.zeros(len(REPORTED)), 0.0, 0
         log_std = network.log_std.detach()
         network.gradients.zero_()
-        for batches, returns in self._windows(rng.permutation(self._training), self._size):
+        for batches, returns in self._windows(rng.permutation(self._training), self._size, rng):
             for minibatch in batches.epoch(rng):
                 for piece in batches.pieces(minibatch, self._most_rows):
                     share = len(piece.rows) / len(minibatch.rows)
@@ -163,11 +163,15 @@ class Imitator:
             "best_epoch": self.best_epoch,
         }
 
-    def _windows(self, pieces: np.ndarray, size: int) -> Iterator[tuple[Batches, np.ndarray]]:
+    def _windows(
+        self, pieces: np.ndarray, size: int, smoothing: np.random.Generator | None = None
+    ) -> Iterator[tuple[Batches, np.ndarray]]:
         """Minibatches, and each row's return by the critic as it is now."""
         model, settings = self.model, self._settings
         for window in self._examples.windows(pieces):
             inputs = model.normalizer.apply(window.features)
+            if smoothing is not None:
+                _smooth(window, settings.label_smoothing, smoothing)
             if model.network.state_width:
                 window = self._with_memories(window, inputs)
             values = np.zeros(len(window), np.float32)
@@ -189,3 +193,18 @@ class Imitator:
             rows = rows[~window.ended[rows]] + 1
             before[rows] = after[rows - 1]
         return replace(window, states=before, cut_states=after[window.cut_rows])
+
+
+def _smooth(window: Rollout, share: float, rng: np.random.Generator) -> None:
+    """In this share of the rows, one choice becomes a random legal one.
+
+    A clone of a deterministic controller would otherwise grow so sure that PPO never tried anything
+    else, and its flaws would stay for good.
+    """
+    actions = window.legal.actions
+    if actions.choice_count:
+        rows = np.flatnonzero(rng.random(len(window)) < share)
+        parts, own = rng.integers(actions.choice_count, size=len(rows)), np.arange(len(rows))
+        bounds, columns = window.legal.columns(rows)
+        picked = columns[rng.integers(bounds[own, parts], bounds[own, parts + 1])]
+        window.choices[rows, parts] = picked - actions.offsets[parts]

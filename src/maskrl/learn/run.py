@@ -18,7 +18,7 @@ from maskrl.errors import CheckpointError, SettingsError, say
 from maskrl.interop.load import opened_player
 from maskrl.learn.best import BestKeeper
 from maskrl.learn.run_folder import BEST, RunFolder
-from maskrl.learn.settings import PPOSettings
+from maskrl.learn.settings import FINE_TUNING, PPOSettings
 from maskrl.learn.squad import Squad
 from maskrl.learn.starts import Starts
 from maskrl.learn.trainee import Setup, Solo, Trainee
@@ -97,6 +97,8 @@ class Run:
         folder = None if out is None else RunFolder(out, settings.overwrite)
         code, callbacks = arguments.code, Callbacks(arguments.callbacks)
         starts = Starts(arguments.init, code, settings, values)
+        if starts.are_discrete:
+            settings = PPOSettings.of({**FINE_TUNING, **values})
         setup = Setup(settings, code, callbacks, own_seed, None, set(values), starts)
         return cls(arguments, setup, Counts(), folder)
 

@@ -11,6 +11,9 @@ from maskrl.spec.arguments import as_order
 
 SELF_PLAY = {"activation": "relu", "lr": 2e-3, "entropy_coef": 0.1}
 """With the usual defaults, both sides of a board game soon settle on a few lines of play."""
+FINE_TUNING = {"kl_coef": 0.1, "clip": 0.3}
+"""With the usual defaults, a good action that a clone rarely takes gains too slowly.
+Not for continuous parts, where a clone's narrow spread needs the shorter steps."""
 
 
 @dataclass(frozen=True)
@@ -185,7 +188,7 @@ class PPOSettings(Settings):
 
     # Fine-tuning
     warmup_steps: int = setting(
-        8192, "With init: steps in which only the critic learns.", at_least=0
+        4096, "With init: steps in which only the critic learns.", at_least=0
     )
     init_kl_coef: float = setting(
         0.5, "With init: first weight of the KL from that policy.", at_least=0
@@ -219,8 +222,14 @@ class MARWILSettings(Settings):
     )
     gae_lambda: float = setting(1.0, "Below 1, returns lean on the critic.", at_least=0, at_most=1)
     entropy_coef: float = setting(0.0, "Weight of the entropy bonus.", at_least=0)
+    label_smoothing: float = setting(
+        0.04,
+        "The share of choices swapped for a random legal one, so that PPO can explore.",
+        at_least=0,
+        at_most=1,
+    )
     min_log_std: float = setting(
-        -3.0, "The least log of a continuous part's spread, so that PPO can explore.", at_most=20
+        -3.0, "The least log of a continuous part's spread, for the same reason.", at_most=20
     )
     validation: float | None = setting(
         None,

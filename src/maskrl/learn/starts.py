@@ -34,6 +34,12 @@ class Starts:
         elif init is not None:
             self._for_all = opened
 
+    @property
+    def are_discrete(self) -> bool:
+        """Whether there are any, and none has a continuous part."""
+        policies = [self._for_all] if self._for_all else self._by_name.values()
+        return bool(policies) and not any(x._spec.actions.number_count for x in policies)
+
     def alone(self) -> Policy | None:
         if self._by_name:
             raise SettingsError(
