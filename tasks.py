@@ -53,7 +53,7 @@ def main() -> None:
         run("ruff", "format", "--check")
         run("mypy")
         run("lint-imports")
-        run("python", "-m", "pytest", "-q", "-n", "2", *arguments)
+        run("python", "-m", "pytest", "-q", "-n", "2", "--dist", "loadgroup", *arguments)
     elif task == ["bench"]:
         install("bench")
         run("python", "-m", "benchmarks.speed", *arguments)

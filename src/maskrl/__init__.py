@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from maskrl.data.reading import read_dataset
     from maskrl.envs.events import EpisodeEnd, Step
     from maskrl.interop.load import load
+    from maskrl.interop.onnx_export import export_onnx
+    from maskrl.interop.rllib_config import ConvertedConfig, from_rllib_config
     from maskrl.learn.marwil import BC, MARWIL
     from maskrl.learn.ppo import PPO
     from maskrl.policy.policy import Policy
@@ -44,6 +46,7 @@ __all__ = [
     "PPO",
     "Callback",
     "CheckpointError",
+    "ConvertedConfig",
     "DataError",
     "Dataset",
     "DeadEndError",
@@ -63,6 +66,8 @@ __all__ = [
     "Step",
     "Team",
     "evaluate",
+    "export_onnx",
+    "from_rllib_config",
     "load",
     "read_dataset",
     "record",
@@ -83,6 +88,9 @@ _HOMES = {
     "Step": "maskrl.envs.events",
     "Team": "maskrl.policy.team",
     "evaluate": "maskrl.collect.evaluation",
+    "ConvertedConfig": "maskrl.interop.rllib_config",
+    "export_onnx": "maskrl.interop.onnx_export",
+    "from_rllib_config": "maskrl.interop.rllib_config",
     "load": "maskrl.interop.load",
     "read_dataset": "maskrl.data.reading",
     "record": "maskrl.collect.recording",

@@ -4,16 +4,7 @@ import numpy as np
 import pytest
 
 import maskrl
-from benchmarks.ray_loopback import ray_on_loopback
 from tests.toys import Pick
-
-
-@pytest.fixture(scope="module")
-def ray():
-    with ray_on_loopback(cpus=2):
-        import ray
-
-        yield ray
 
 
 def played(seed, where="obs"):

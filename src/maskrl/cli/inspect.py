@@ -1,20 +1,28 @@
 """`maskrl inspect`."""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 import click
 
 from maskrl.cli.common import FOR_READING, reporting, shared_options, with_code
 from maskrl.cli.values import pairs_of
+from maskrl.interop.recognise import recognise
 
 
 @click.command()
 @click.argument("paths", nargs=-1, required=True)
 @shared_options(FOR_READING)
 def inspect(paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
-    """Describe logs: episodes, returns, spaces, masks, the use of actions, and problems."""
+    """Describe logs, or a checkpoint of maskrl, RLlib or sb3-contrib."""
     with reporting(as_json) as report:
+        if len(paths) == 1 and recognise(path := Path(paths[0]).expanduser())[0]:
+            from maskrl.interop import summary as checkpoint
+
+            found = checkpoint.summary_of(path)
+            report(found, checkpoint.summary_text(found))
+            return
         from maskrl.data.reading import read_dataset
         from maskrl.data.summary import summary_of, summary_text
 

@@ -8,7 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from click.core import ParameterSource
 
-from maskrl.cli.values import pairs_of, read_config, sizes_of, value_of
+from maskrl.cli.values import pairs_of, sizes_of, value_of
+from maskrl.interop.config_files import read_config
 from maskrl.learn.setting_fields import kind_of, unknown_setting
 from maskrl.learn.settings import Settings
 

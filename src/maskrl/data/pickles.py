@@ -85,11 +85,22 @@ class Unpickler(pickle._Unpickler):
         if isinstance(self.stack[-1], Call):
             self.stack[-1].state = state
 
+    def _load_newobj(self) -> None:
+        """A class that was pickled by value is itself a `Call`."""
+        arguments = self.stack.pop()
+        self.stack[-1] = self.stack[-1](*arguments)
+
+    def _load_newobj_ex(self) -> None:
+        self.stack.pop()
+        self._load_newobj()
+
     def _refuse_extension(self) -> None:
         raise ValueError("it uses the extension registry")
 
     dispatch[pickle.BYTEARRAY8[0]] = _load_bytearray
     dispatch[pickle.BUILD[0]] = _load_build
+    dispatch[pickle.NEWOBJ[0]] = _load_newobj
+    dispatch[pickle.NEWOBJ_EX[0]] = _load_newobj_ex
     dispatch.update(dict.fromkeys(pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _refuse_extension))
 
 

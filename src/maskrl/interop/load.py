@@ -1,4 +1,4 @@
-"""`load`: a policy or a team from a folder."""
+"""`load`: a policy or a team from a checkpoint of ours, RLlib's or sb3-contrib's."""
 
 from collections.abc import Mapping
 from os import PathLike
@@ -8,8 +8,12 @@ from typing import Any
 import torch
 
 from maskrl.errors import CheckpointError, SettingsError
+from maskrl.interop.recognise import recognise
+from maskrl.interop.rllib import read_rllib
+from maskrl.interop.sb3 import read_sb3
 from maskrl.policy import store
 from maskrl.policy.encoders import EncoderArgument
+from maskrl.policy.model import Arrays
 from maskrl.policy.restoring import Code, restore
 from maskrl.policy.roster import PoliciesArgument
 from maskrl.policy.team import Team
@@ -34,7 +38,8 @@ def load(
     again. For a team, `encoder`, `rule` and `mask` may be dicts by a policy's name.
 
     Args:
-        path: The folder given to `save`, or as `out=` to a trainer.
+        path: The folder given to `save`, or as `out=` to a trainer; an RLlib algorithm's folder or
+            one module's; or the zip of MaskablePPO.
         encoder: The custom encoder, if the policy was trained with one.
         rule: The rule functions, if it was trained with any, and any rules to add.
         mask: The mask function, if it was trained with one; or another place to read the mask.
@@ -43,17 +48,35 @@ def load(
         device: Where the networks run.
     """
     folder = Path(path).expanduser()
-    description, arrays = store.read(folder, "policy")
+    description, arrays, _ = read_checkpoint(folder)
     code = Code(encoder, rule, mask, device, policies, frozen_players(frozen))
     with store.understanding(folder, "policy"):
         return restore(description, arrays, code)
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Any], Arrays, dict[str, Any]]:
+    """(a description and arrays as we save them, what the checkpoint says about its run)."""
+    kind, found = recognise(path)
+    if kind is None:
+        inside = [x for x in path.iterdir() if recognise(x)[0]] if path.is_dir() else []
+        hint = f" There is one in {max(inside)}." if inside else ""
+        raise CheckpointError(
+            "Expected a folder with policy.json, an RLlib checkpoint's folder or a "
+            f"Stable-Baselines3 zip, but {path} {store.contents(path)}.{hint} Give what was passed "
+            "as out= or to save()."
+        )
+    if kind == "maskrl":
+        description, arrays = store.read(path, "policy")
+        return description, arrays, {"format": f"maskrl, format {description['format']}"}
+    policy, about = (read_rllib if kind == "RLlib" else read_sb3)(found)
+    return *policy._saved(), about
 
 
 def opened_player(who: Any) -> Any:
     """What is saved there if `who` is a path; else `who`."""
     if not isinstance(who, str | PathLike) or who == "random":
         return who
-    if not Path(who).expanduser().exists():
+    if not recognise(Path(who).expanduser())[1].exists():
         raise CheckpointError(f'{who} does not exist. Give a saved policy\'s folder, or "random".')
     return load(who)
 

@@ -162,8 +162,8 @@ class MARWIL:
 
     def _face(self, env: Any, config: Mapping[str, Any] | None, opponent: Any) -> None:
         self._env_record = opened = None
-        if env is None and (opponent is not None or config):
-            raise SettingsError("eval_opponent and env_config need an environment. Pass env=.")
+        if env is None and opponent is not None:
+            raise SettingsError("eval_opponent needs an environment. Pass env=.")
         if env is None and (self._callbacks.wants_ends or self._callbacks.wants_steps):
             warnings.warn("on_step and on_episode_end run in evaluations. Pass env=.", stacklevel=3)
         with ExitStack() as on_failure:

@@ -11,7 +11,7 @@ from maskrl.spec.arguments import as_order
 
 SELF_PLAY = {"activation": "relu", "lr": 2e-3, "entropy_coef": 0.1}
 """With the usual defaults, both sides of a board game soon settle on a few lines of play."""
-FINE_TUNING = {"kl_coef": 0.1, "clip": 0.3}
+FINE_TUNING = {"clip": 1.0}
 """With the usual defaults, a good action that a clone rarely takes gains too slowly.
 Not for continuous parts, where a clone's narrow spread needs the shorter steps."""
 

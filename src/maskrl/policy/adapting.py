@@ -38,10 +38,11 @@ def adapted(
     given = [
         x for x in rules.as_rules(rule) if not any(_is_same(x, y) for y in old.structure.rules)
     ]
+    cut_out = _cut_out(old, observation_space, source)
     spec = Spec(
-        _observation_space(old, observation_space, source),
+        _observation_space(old, observation_space, cut_out),
         action_space,
-        old.trained_source if old.trained_source.place == "tail" else source,
+        cut_out,
         binary_mask=old.binary_mask,
         mask_as_input=old.mask_as_input,
         on_empty_mask=old.on_empty_mask,
@@ -52,7 +53,8 @@ def adapted(
     encoder, arrays = model.network.actor.encoder, model.arrays()
     module = encoder.module if isinstance(encoder, UserEncoder) else None
     if not spec.actions.matches(old.actions):
-        if not isinstance(model.network.head, Layer) or old.mask_as_input or old.structure.tables:
+        is_plain = isinstance(model.network.head, Layer) and model.network.spread is None
+        if not is_plain or old.mask_as_input or old.structure.tables:
             raise _mismatch("action", old.actions.space, action_space)
         _move_head(arrays, old.actions, spec.actions, "action" in old.inferred)
     if (spec.actions.squashed.sum(), model.architecture.autoregressive and spec.plan.order) != (
@@ -69,6 +71,20 @@ def adapted(
     new = Model(spec, model.architecture, module, **placement)
     new.load(arrays)
     return Policy(new)
+
+
+def _cut_out(old: Spec, theirs: Space, source: MaskSource) -> MaskSource:
+    """What the networks do not read stays the same, wherever the mask now comes from."""
+    trained, node = old.trained_source, theirs
+    for key in trained.keys:
+        node = (children(node) or {}).get(key)  # type: ignore[assignment]
+    is_read = any(x.keys[: len(source.keys)] == source.keys for x in old.features.leaves)
+    is_there = trained.place == "obs" and node is not None
+    return (
+        trained
+        if trained.place == "tail" or is_there or (source.place == "obs" and is_read)
+        else source
+    )
 
 
 def _is_same(one: rules.Rule, other: rules.Rule) -> bool:

@@ -87,7 +87,7 @@ class _Pointer(nn.Module):
 
     def _with_extras(self, items: Tensor | None) -> Tensor:
         slots = cast(Tensor, items)
-        return torch.cat([slots, self.extras.expand(len(slots), -1, -1)], 1)
+        return torch.cat([slots, self.extras.expand(slots.shape[0], -1, -1)], 1)
 
 
 _Group = _Tokens | _Numbers | _Pointer

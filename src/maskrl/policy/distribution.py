@@ -13,6 +13,7 @@ from maskrl.spec.actions import ActionSpec
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 _EDGE = 1e-6
 """A squashed number on its bound is scored this share of the range inside it."""
+_STEP = 2.0**-23
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(32)
 
 
@@ -78,8 +79,7 @@ class Numbers:
         z = self._means if normals is None else self._means + normals * self._log_std.exp()
         inside = self._low + self._width * torch.sigmoid(2 * z)
         # A bound may be a float64 that was rounded outwards, so keep one float32 step inside it.
-        low = torch.where(self._low == 0, 0, self._low.nextafter(self._high))
-        high = torch.where(self._high == 0, 0, self._high.nextafter(self._low))
+        low, high = self._low + self._low.abs() * _STEP, self._high - self._high.abs() * _STEP
         return torch.where(self._squashed, inside.clamp(low, high), z).clamp(self._low, self._high)
 
     def _log_slope(self, z: Tensor) -> Tensor:

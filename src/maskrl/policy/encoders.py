@@ -43,7 +43,7 @@ class ImageEncoder(nn.Module):
         for (columns, shape, axis), stack in zip(self._images, self.stacks, strict=True):
             image = (
                 inputs[:, columns]
-                .reshape(len(inputs), *shape)
+                .reshape(inputs.shape[0], *shape)
                 .movedim((axis + 1, axis + 2), (-2, -1))
             )
             outputs.append(stack(image[:, None].flatten(1, -3)).flatten(1))
@@ -71,7 +71,7 @@ class UserEncoder(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         tensors = {}
         for leaf in self._features.leaves:
-            value = inputs[:, leaf.columns].reshape(len(inputs), *leaf.shape)
+            value = inputs[:, leaf.columns].reshape(inputs.shape[0], *leaf.shape)
             if leaf.kind == "category":
                 start = torch.from_numpy(self._features.least[leaf.columns]).to(inputs.device)
                 value = (value + start.reshape(leaf.shape)).long()
@@ -84,7 +84,7 @@ class UserEncoder(nn.Module):
             self._width = output.shape[1]
         if (
             not is_tensor
-            or output.shape != (len(inputs), self._width)
+            or output.shape != (inputs.shape[0], self._width)
             or output.dtype != torch.float32
         ):
             got = (

@@ -1,13 +1,11 @@
 """What acting and learning ask of a network, and the plain PyTorch way to answer."""
 
-from collections.abc import Generator
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from maskrl.policy.decoder import Decoder
 from maskrl.policy.diagnose import non_finite_output
 from maskrl.policy.distribution import Choices, Distribution, Numbers
 from maskrl.policy.legal import LegalSets
@@ -68,8 +66,7 @@ class ReferenceEngine:
         """(log-probabilities, entropies, values), under autograd."""
         actor, critic = self._read(batch.inputs, batch.states, batch.lengths, with_critic=True)
         action = self.tensor(batch.choices), self.tensor(batch.numbers)
-        outputs = self._network.outputs(actor, *action)
-        distribution = self._distribution(outputs, batch.inputs, batch.legal, batch.rows)
+        distribution = self._distribution(actor, action, batch.inputs, batch.legal, batch.rows)
         values = self._network.value(critic.hidden).squeeze(1)
         return distribution.log_prob(*action), distribution.entropy(), values
 
@@ -79,9 +76,7 @@ class ReferenceEngine:
     ) -> Drawn:
         readings = self._read(inputs, states)
         rows = np.arange(legal.rows - len(inputs), legal.rows)
-        distribution = self._distribution(
-            self._network.head(readings[0].hidden), inputs, legal, rows
-        )
+        distribution = self._distribution(readings[0], (), inputs, legal, rows)
         action = distribution.pick(self._optional(noise))
         return self._drawn(action, distribution, inputs, readings)
 
@@ -96,7 +91,8 @@ class ReferenceEngine:
     ) -> Drawn:
         """Pick each part under what the walk allows by then, and add that to `legal`."""
         readings, draws = self._read(inputs, states), self._optional(noise)
-        source, picked, outputs = self._in_turn(readings[0], walk), None, {}
+        source = self._network.in_turn(readings[0], walk.actions, walk.order)
+        log_std, picked, outputs = self._network.log_stds(readings[0]), None, {}
         for part in walk:
             outputs[part] = output = next(source) if picked is None else source.send(picked)
             if not output.isfinite().all():
@@ -112,14 +108,14 @@ class ReferenceEngine:
                 walk.choices[:, part] = picked.cpu().numpy()
             else:
                 bounds = self.tensor(walk.range(part))[:, None]
-                picked = Numbers(output, self._network.log_std[number], bounds).pick(draw)[:, 0]
+                picked = Numbers(output, log_std[..., number, None], bounds).pick(draw)[:, 0]
                 walk.numbers[:, number] = picked.cpu().numpy()
         legal.add(walk)
         distribution = Distribution(
             walk.actions,
             torch.cat([outputs[part] for part in sorted(outputs)], 1),
             self.tensor(walk.legal),
-            self._network.log_std,
+            log_std,
             self.tensor(walk.bounds),
         )
         action = self.tensor(walk.choices), self.tensor(walk.numbers)
@@ -131,10 +127,8 @@ class ReferenceEngine:
 
     @torch.no_grad()
     def probs(self, inputs: np.ndarray, legal: LegalSets) -> np.ndarray:
-        outputs = self._network.outputs(self._read(inputs, None)[0])
-        return (
-            self._distribution(outputs, inputs, legal, np.arange(legal.rows)).probs().cpu().numpy()
-        )
+        actor, rows = self._read(inputs, None)[0], np.arange(legal.rows)
+        return self._distribution(actor, (), inputs, legal, rows).probs().cpu().numpy()
 
     @torch.no_grad()
     def values(self, inputs: np.ndarray, states: States = None) -> np.ndarray:
@@ -162,15 +156,6 @@ class ReferenceEngine:
         optional = self._optional(states), self._optional(lengths)
         return self._network.read(self.tensor(inputs), *optional, with_critic)
 
-    def _in_turn(self, actor: Reading, walk: Walk) -> Generator[Tensor, Tensor, None]:
-        head, actions = self._network.head, walk.actions
-        if isinstance(head, Decoder):
-            yield from head.in_turn(actor.hidden, actor.items)
-            return
-        by_part = head(actor.hidden).split(actions.sizes.tolist() + [1] * actions.number_count, 1)
-        for part in walk.order:
-            yield by_part[part]
-
     def _drawn(
         self,
         action: tuple[Tensor, Tensor],
@@ -187,9 +172,15 @@ class ReferenceEngine:
         return Drawn(choices, numbers, log_probs, None if states is None else states.cpu().numpy())
 
     def _distribution(
-        self, outputs: Tensor, inputs: np.ndarray, legal: LegalSets, rows: np.ndarray
+        self,
+        actor: Reading,
+        action: tuple[Tensor, ...],
+        inputs: np.ndarray,
+        legal: LegalSets,
+        rows: np.ndarray,
     ) -> Distribution:
+        outputs = self._network.outputs(actor, *action)
         if not outputs.isfinite().all():
             raise non_finite_output(self._network, inputs)
         flags, bounds = self.tensor(legal.dense(rows)), self.tensor(legal.bounds_of(rows))
-        return Distribution(legal.actions, outputs, flags, self._network.log_std, bounds)
+        return Distribution(legal.actions, outputs, flags, self._network.log_stds(actor), bounds)

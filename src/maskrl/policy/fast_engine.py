@@ -114,7 +114,7 @@ class FastEngine:
             if self._critic is None:
                 self._value_backward(hidden, d_values, d_hidden, add=True)
             else:
-                d_critic = self._scratch("d_critic", *hidden.shape)
+                d_critic = self._scratch("d_critic", *critic_hidden.shape)
                 self._value_backward(critic_hidden, d_values, d_critic, add=False)
                 self._critic.backward(d_critic)
             self._actor.backward(d_hidden)

@@ -48,7 +48,7 @@ class FastTrunk(Protocol):
 
 
 def runs_by_hand(trunk: Trunk) -> bool:
-    return trunk.encoder is None and trunk.activation in ("tanh", "relu") and len(trunk.layers) > 0
+    return trunk.encoder is None and set(trunk.activations) in ({"tanh"}, {"relu"})
 
 
 def fast_trunk(trunk: Trunk) -> FastTrunk:
@@ -87,7 +87,7 @@ class _Mlp:
         self._table = None if trunk.table is None else Views.of(trunk.table)
         self._table_starts = trunk.table_starts.numpy()
         self._numbers = trunk.numbers
-        self._tanh = trunk.activation == "tanh"
+        self._tanh = trunk.activations[0] == "tanh"
         self._scratch = Scratch()
         self._kept: list[ndarray] = []
 

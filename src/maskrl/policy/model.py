@@ -12,7 +12,7 @@ from maskrl.policy.decoder import Decoder
 from maskrl.policy.encoders import EncoderArgument, UserEncoder
 from maskrl.policy.engine import Engine, ReferenceEngine, States
 from maskrl.policy.fast_engine import FastEngine
-from maskrl.policy.network import ACTIVATIONS, Architecture, Network
+from maskrl.policy.network import Architecture, Network
 from maskrl.policy.normalizer import CandidateNormalizer, Normalizer
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spec import Spec
@@ -134,10 +134,7 @@ class Model:
             )
         if description["encoder"] is None and encoder is not None:
             raise CheckpointError("This policy has no custom encoder. Leave encoder= out.")
-        network = description["network"]
-        architecture = Architecture(**{**network, "hidden": tuple(network["hidden"])})
-        if architecture.activation not in ACTIVATIONS:
-            raise ValueError(f"unknown activation {architecture.activation!r}")
+        architecture = Architecture.from_json(description["network"])
         spec = Spec.from_json(description["spec"], rule)
         for name, meaning in _meaning(spec).items():
             if description[name] != meaning and (name != "order" or architecture.autoregressive):
@@ -166,7 +163,7 @@ class Model:
         self.reference = ReferenceEngine(network)
         self.engine: Engine = self.reference
         if self.fast and not (
-            self._has_decoder or network.state_width or self.spec.structure.rules
+            self._has_decoder or network.state_width or network.spread or self.spec.structure.rules
         ):
             self.engine = FastEngine(network, self.spec.actions)
 

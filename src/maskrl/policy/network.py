@@ -1,10 +1,10 @@
 """The actor and the critic as PyTorch modules. These own the weights on every path."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from maskrl.errors import SettingsError
 from maskrl.policy.decoder import Decoder, Items, item_width_for
 from maskrl.policy.encoders import EncoderArgument, ImageEncoder, UserEncoder
 from maskrl.policy.memory import Memory
+from maskrl.spec.actions import ActionSpec
 from maskrl.spec.spec import Spec
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -22,6 +23,14 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "elu": functional.elu,
     "gelu": functional.gelu,
     "silu": functional.silu,
+    # These come only with imported checkpoints.
+    "leakyrelu": functional.leaky_relu,
+    "relu6": functional.relu6,
+    "selu": functional.selu,
+    "mish": functional.mish,
+    "sigmoid": torch.sigmoid,
+    "softplus": functional.softplus,
+    "linear": torch.clone,
 }
 
 
@@ -37,6 +46,23 @@ class Architecture:
     decoder_size: int = 128
     memory_size: int = 0
     """Of the LSTM; 0 for none."""
+
+    # What imported checkpoints may need.
+    critic_hidden: tuple[int, ...] | None = None
+    activations: tuple[str, ...] = ()
+    """One for each layer, if they differ."""
+    spread_limit: float = 0.0
+    """If not 0, a layer adds to `log_std`, by at most this much either way."""
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Architecture":
+        values: dict[str, Any] = {
+            k: tuple(x) if isinstance(x, list) else x for k, x in data.items()
+        }
+        architecture = cls(**values)
+        for name in {architecture.activation, *architecture.activations} - ACTIVATIONS.keys():
+            raise ValueError(f"unknown activation {name!r}")
+        return architecture
 
 
 class Reading(NamedTuple):
@@ -71,7 +97,10 @@ class Trunk(nn.Module):
 
     def __init__(self, spec: Spec, architecture: Architecture, encoder: EncoderArgument) -> None:
         super().__init__()
-        features, self.activation = spec.features, architecture.activation
+        features = spec.features
+        self.activations = architecture.activations or [architecture.activation] * len(
+            architecture.hidden
+        )
         self.items = (
             Items(
                 features.width, spec.candidates.features, item_width_for(architecture.decoder_size)
@@ -115,7 +144,7 @@ class Trunk(nn.Module):
             if depth == 0 and self.table is not None:
                 rows = inputs[:, self.categories].long() + self.table_starts
                 hidden = hidden + functional.embedding(rows, self.table).sum(1)
-            hidden = ACTIVATIONS[self.activation](hidden)
+            hidden = ACTIVATIONS[self.activations[depth]](hidden)
         if self.memory is not None:
             hidden, states = self.memory(hidden, states, lengths)
         return Reading(hidden, items, states)
@@ -148,8 +177,13 @@ class Network(nn.Module):
         self.log_std = nn.Parameter(torch.zeros(actions.number_count))
         self.critic: Trunk | None = None
         if not architecture.share_encoder:
-            self.critic = Trunk(spec, architecture, encoder)
-        self.value = Layer(self.actor.width, 1)
+            own = architecture.critic_hidden
+            self.critic = Trunk(
+                spec, architecture if own is None else replace(architecture, hidden=own), encoder
+            )
+        self.value = Layer((self.critic or self.actor).width, 1)
+        self._spread_limit = architecture.spread_limit
+        self.spread = Layer(self.actor.width, actions.number_count) if self._spread_limit else None
         self.weights = self.gradients = torch.empty(0)
 
         # Dropout and batch statistics would make an update score an action differently from how
@@ -189,6 +223,27 @@ class Network(nn.Module):
             choices = actor.hidden.new_zeros(len(actor.hidden), self._choice_count).long()
             numbers = actor.hidden.new_zeros(len(actor.hidden), len(self.log_std))
         return self.head(actor.hidden, actor.items, choices, numbers)
+
+    def in_turn(
+        self, actor: Reading, actions: ActionSpec, order: Sequence[int]
+    ) -> Generator[Tensor, Tensor, None]:
+        """Yields each part's outputs in order, and is sent the value picked for it."""
+        if isinstance(self.head, Decoder):
+            yield from self.head.in_turn(actor.hidden, actor.items)
+            return
+        by_part = self.head(actor.hidden).split(
+            actions.sizes.tolist() + [1] * actions.number_count, 1
+        )
+        for part in order:
+            yield by_part[part]
+
+    def log_stds(self, actor: Reading) -> Tensor:
+        """(numbers), or (rows, numbers) where the spread depends on the observation."""
+        if self.spread is None:
+            return self.log_std
+        return self.log_std + self.spread(actor.hidden).clamp(
+            -self._spread_limit, self._spread_limit
+        )
 
     @torch.no_grad()
     def initialise(self, log_std: float) -> None:

@@ -49,6 +49,10 @@ class Normalizer:
             raise self._features.fault(features[bad_row]).at(locate(bad_row))
         return inputs
 
+    def table(self) -> np.ndarray:
+        """Rows of least, most, shift, scale and clip, with a column for each feature."""
+        return self._table
+
     def update(self, features: np.ndarray) -> None:
         """Merge a batch into the statistics (Chan, Golub and LeVeque's pairwise update)."""
         if not self._tracked.any():
@@ -88,6 +92,10 @@ class CandidateNormalizer(Normalizer):
         others, items = self._split(features)
         block = self._items.apply(items).reshape(len(features), features.shape[1] - others.shape[1])
         return np.hstack([super().apply(others, locate), block])
+
+    def table(self) -> np.ndarray:
+        """With the columns of one candidate at the end."""
+        return np.hstack([self._table, self._items.table()])
 
     def update(self, features: np.ndarray) -> None:
         others, items = self._split(features)

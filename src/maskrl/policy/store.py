@@ -71,7 +71,7 @@ def read_document(folder: Path, kind: str) -> dict[str, Any]:
     path = folder / f"{kind}.json"
     if not path.is_file():
         raise CheckpointError(
-            f"Expected a folder with {path.name}, but {folder} {_contents(folder)}. Give the "
+            f"Expected a folder with {path.name}, but {folder} {contents(folder)}. Give the "
             f"folder that was passed as out={' or to save()' if kind == 'policy' else ''}."
         )
     with understanding(folder, kind):
@@ -153,7 +153,7 @@ def _remove_arrays(folder: Path, kind: str, keep: Path | None) -> None:
                 path.unlink()
 
 
-def _contents(folder: Path) -> str:
+def contents(folder: Path) -> str:
     if not folder.is_dir():
         return "is a file" if folder.exists() else "does not exist"
     names = sorted(path.name for path in folder.iterdir())

@@ -42,7 +42,7 @@ class Plan:
         self.named = {part for name in order or () for part in actions.find(name)}
         """The parts that the user has put in order."""
         for rule in self._all(rules.Bounds):
-            actions.squash(self._parts(rule.part, discrete=False))
+            actions.squash(self.parts_of(rule.part, discrete=False))
         for rule in self._all(rules.EndToken):
             self.optional.update(self._sentence(rule.part).parts[1:])
 
@@ -66,7 +66,9 @@ class Plan:
         for key, rule in self._by_sentence(rules.NoRepeat).items():
             found.append(Distinct(self._sentence(rule.part), can_end=key in ends))
         for rule in self._all(rules.Bounds):
-            found.append(narrowing.bounded(actions, features, self._parts(rule.part, False), rule))
+            found.append(
+                narrowing.bounded(actions, features, self.parts_of(rule.part, False), rule)
+            )
         found += [narrowing.batched(rule, features) for rule in self._all(rules.Batched)]
         found += [narrowing.function(rule) for rule in self._rules if callable(rule)]
         return found + [narrowing.placeholders] * bool(self._all(rules.OnlyIf))
@@ -105,10 +107,10 @@ class Plan:
         return found
 
     def _sentence(self, name: rules.PartName | None) -> Sentence:
-        parts = self._parts(name, discrete=True)
+        parts = self.parts_of(name, discrete=True)
         return Sentence.of(self._actions, parts, self._actions.name_of(parts))
 
-    def _parts(self, name: rules.PartName | None, discrete: bool) -> list[int]:
+    def parts_of(self, name: rules.PartName | None, discrete: bool) -> list[int]:
         """In the order of picking. With no name, all of that kind."""
         named = set(self.order if name is None else self._actions.find(name))
         parts = [

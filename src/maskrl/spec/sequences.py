@@ -42,28 +42,28 @@ class Grammar:
     def __init__(
         self, sentence: Sentence, automaton: rules.Automaton | None, end: rules.EndToken | None
     ) -> None:
-        self._sentence = sentence
+        self.sentence = sentence
         self._position = {part: position for position, part in enumerate(sentence.parts)}
         if automaton is None:
             table, accept = np.zeros((1, sentence.size), np.int64), np.ones(1, bool)
         else:
             table, accept = _checked(automaton, sentence)
         # Two more states: finished, and last of all dead, which -1 then indexes by itself.
-        self._finished = len(table)
-        self._accept = np.append(accept, [end is not None, False])
-        self._table = np.vstack([table, np.full((2, sentence.size), -1)])
-        self._pad = 0
+        self.finished = len(table)
+        self.accept = np.append(accept, [end is not None, False])
+        self.table = np.vstack([table, np.full((2, sentence.size), -1)])
+        self.pad = 0
         if end is not None:
             token = sentence.option(end.token)
-            self._pad = token if end.pad is None else sentence.option(end.pad)
-            may_end = accept | self._accept[table[:, token]]
-            self._table[:, self._pad] = -1
-            self._table[: len(table), token] = np.where(may_end, self._finished, -1)
-            self._table[self._finished, self._pad] = self._finished
-            self._accept[: len(table)] &= not end.required
+            self.pad = token if end.pad is None else sentence.option(end.pad)
+            may_end = accept | self.accept[table[:, token]]
+            self.table[:, self.pad] = -1
+            self.table[: len(table), token] = np.where(may_end, self.finished, -1)
+            self.table[self.finished, self.pad] = self.finished
+            self.accept[: len(table)] &= not end.required
 
         # Looking ahead needs only classes of tokens that act alike, and those are usually few.
-        self._by_class, classes = np.unique(self._table, axis=1, return_inverse=True)
+        self._by_class, classes = np.unique(self.table, axis=1, return_inverse=True)
         self._sorted = np.argsort(classes.ravel(), kind="stable")
         self._class_starts = np.searchsorted(
             classes.ravel()[self._sorted], range(classes.max() + 1)
@@ -77,7 +77,7 @@ class Grammar:
             )
 
     def __call__(self, walk: Walk) -> Narrow:
-        parts, rows = self._sentence.parts, np.arange(walk.size)[:, None]
+        parts, rows = self.sentence.parts, np.arange(walk.size)[:, None]
         viable = self._viable([walk.options(part) for part in parts])
         states = np.zeros(walk.size, np.int64)
 
@@ -86,21 +86,21 @@ class Grammar:
             if position is None:
                 return
             if position:
-                states[:] = self._table[states, walk.choices[:, parts[position - 1]]]
-            options, finished = walk.options(part), states == self._finished
-            options[finished, self._pad] = True
-            options &= viable[position + 1][rows, self._table[states]]
+                states[:] = self.table[states, walk.choices[:, parts[position - 1]]]
+            options, finished = walk.options(part), states == self.finished
+            options[finished, self.pad] = True
+            options &= viable[position + 1][rows, self.table[states]]
             walk.settled[:, part] |= finished
 
         return narrow
 
     def _viable(self, masks: list[np.ndarray]) -> list[np.ndarray]:
         """For each position and one more: (rows, states), true where acceptance is in reach."""
-        viable = [np.tile(self._accept, (len(masks[0]), 1))]
+        viable = [np.tile(self.accept, (len(masks[0]), 1))]
         for mask in reversed(masks):
             classes = np.logical_or.reduceat(mask[:, self._sorted], self._class_starts, axis=1)
             viable.append((viable[-1][:, self._by_class] & classes[:, None]).any(2))
-            viable[-1][:, self._finished] = self._accept[self._finished]  # Padding needs no leave.
+            viable[-1][:, self.finished] = self.accept[self.finished]  # Padding needs no leave.
         return viable[::-1]
 
 
@@ -108,7 +108,7 @@ class Distinct:
     """No repeats. Unless the sequence can end early, it leaves each later position a value."""
 
     def __init__(self, sentence: Sentence, can_end: bool) -> None:
-        self._parts, self._looks_ahead = sentence.parts, not can_end
+        self.parts, self._looks_ahead = sentence.parts, not can_end
         self._position = {part: position for position, part in enumerate(sentence.parts)}
         if len(sentence.parts) > sentence.size and not can_end:
             raise RuleError(
@@ -117,7 +117,7 @@ class Distinct:
             )
 
     def __call__(self, walk: Walk) -> Narrow:
-        masks = np.stack([walk.options(part) for part in self._parts], 1)
+        masks = np.stack([walk.options(part) for part in self.parts], 1)
         free, rows = np.ones_like(masks[:, 0]), np.arange(walk.size)
         # Where all positions share one mask, no value is better kept for later than another.
         uneven = np.flatnonzero((masks != masks[:, :1]).any((1, 2)) & self._looks_ahead)
@@ -127,7 +127,7 @@ class Distinct:
             if position is None:
                 return
             if position:
-                free[rows, walk.choices[:, self._parts[position - 1]]] = False
+                free[rows, walk.choices[:, self.parts[position - 1]]] = False
             options = walk.options(part)
             options &= free | walk.settled[:, part, None]
             if len(uneven):

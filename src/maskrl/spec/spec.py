@@ -173,6 +173,12 @@ class Spec:
         if self.features_need_mask:
             self._finish(obs, features, flags)
 
+    def read_with_flags(self, obs: Any, flags: np.ndarray, features: np.ndarray) -> None:
+        """Copy one observation whose flags are known."""
+        self.features.write(obs, features)
+        if self.features_need_mask:
+            self._finish(obs, features, flags)
+
     def mend_live(self, flags: np.ndarray) -> None:
         """Mend a refused row of a running episode, by the setting that was trained with."""
         self.guard.mend(flags, self.on_empty_mask, self._source_name, WHEN_TRAINING)

@@ -19,7 +19,7 @@ def episode_chunks(items: list[bytes], place: Place, skipped: Skipped) -> Iterat
     known: dict[str, Space | None] = {}
     for row, item in enumerate(items):
         try:
-            state = msgpack.unpackb(item, object_hook=_array, strict_map_key=False)
+            state = msgpack.unpackb(item, object_hook=array_of, strict_map_key=False)
             agents = dict(state["agent_episodes"]) if "agent_episodes" in state else {None: state}
             chunks = [
                 _chunk(own, state["id_"], agent, place.of(row), known)
@@ -54,7 +54,7 @@ def _chunk(
     own = [state.get(f"_{what}_space") for what in ("observation", "action")]
     for described in own:
         if repr(described) not in known:
-            known[repr(described)] = _space(described)
+            known[repr(described)] = space_of(described)
     declared = Declared(known[repr(own[0])], known[repr(own[1])])
     place = Place(f"{source}: its episode")
     return Chunk(columns, place, "RLlib Parquet of episodes", declared, state.get("module_id"))
@@ -66,7 +66,7 @@ def _items(buffer: dict[str, Any]) -> Any:
     return trees.take(data, own) if isinstance(data, dict) else data[own]
 
 
-def _array(node: dict[Any, Any]) -> Any:
+def array_of(node: dict[Any, Any]) -> Any:
     if b"nd" not in node or b"data" not in node:
         return node
     if (dtype := np.dtype(node[b"type"])).kind not in "biufUS":
@@ -75,7 +75,7 @@ def _array(node: dict[Any, Any]) -> Any:
     return array.reshape(node[b"shape"]) if node[b"nd"] else array[0]
 
 
-def _space(data: Any) -> Any:
+def space_of(data: Any) -> Any:
     """None for a kind that is not supported, which is then inferred."""
     match (data or {}).get("space"):
         case "discrete":
@@ -88,9 +88,9 @@ def _space(data: Any) -> Any:
             return spaces.Box(
                 _npy(data["low"]), _npy(data["high"]), dtype=np.dtype(data["dtype"]).type
             )
-        case "dict" if None not in (below := [_space(x) for x in data["spaces"].values()]):
+        case "dict" if None not in (below := [space_of(x) for x in data["spaces"].values()]):
             return spaces.Dict(list(zip(data["spaces"], below, strict=True)))
-        case "tuple" if None not in (below := [_space(x) for x in data["spaces"]]):
+        case "tuple" if None not in (below := [space_of(x) for x in data["spaces"]]):
             return spaces.Tuple(below)
     return None
 

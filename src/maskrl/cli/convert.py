@@ -1,0 +1,31 @@
+"""`maskrl convert`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from maskrl.cli.common import reporting, shared_options
+from maskrl.errors import SettingsError
+
+
+@click.command()
+@click.argument("config", type=Path)
+@click.option("--out", type=Path, metavar="FILE", help="Write the settings as JSON, for --config.")
+@click.option("--algorithm", metavar="NAME", help="PPO, MARWIL or BC. Default: by the config.")
+@shared_options(["json"])
+def convert(config: Path, out: Path | None, algorithm: str | None, as_json: bool) -> None:
+    """Turn an RLlib config in JSON or YAML into settings, and account for each of its keys."""
+    with reporting(as_json) as report:
+        from maskrl.interop.rllib_config import from_rllib_config
+
+        converted = from_rllib_config(config, algorithm=algorithm)
+        if out is not None:
+            settings = converted.settings | ({"beta": 0} if converted.algorithm == "BC" else {})
+            try:
+                with out.open("x", encoding="utf-8") as file:
+                    file.write(json.dumps(settings, indent=1, default=str) + "\n")
+            except OSError as error:
+                raise SettingsError(f"Cannot write {out}: {error}. Name a new file.") from error
+        report(asdict(converted), str(converted))

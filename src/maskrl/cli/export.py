@@ -1,0 +1,28 @@
+"""`maskrl export`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from maskrl.cli.common import reporting, shared_options, with_code
+from maskrl.errors import SettingsError
+
+
+@click.command()
+@click.argument("folder", type=Path, metavar="DIR")
+@click.argument("file", type=Path)
+@click.option("--policy", "name", metavar="NAME", help="Of a team. Default: each, to its own file.")
+@shared_options(["encoder", "rule", "json"])
+def export(folder: Path, file: Path, name: str | None, as_json: bool, **flags: Any) -> None:
+    """Write a policy as one ONNX file, with normalisation, masks and the greedy choice inside."""
+    with reporting(as_json) as report:
+        from maskrl.interop.load import load
+        from maskrl.interop.onnx_export import export_onnx
+        from maskrl.policy.team import Team
+
+        policy = load(folder, **with_code({key: value for key, value in flags.items() if value}))
+        if name is not None and not isinstance(policy, Team):
+            raise SettingsError(f"--policy is for a team, and {folder} holds one policy.")
+        files = [*map(str, export_onnx(policy if name is None else policy[name], file))]
+        report({"files": files}, f"Checked in onnxruntime, and wrote {', '.join(files)}")

@@ -1,0 +1,142 @@
+import base64
+import json
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from sb3_contrib import MaskablePPO, RecurrentPPO
+from stable_baselines3 import PPO
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from torch import nn
+
+import maskrl
+from tests.toys import Fixed, Pick, box, observations
+
+MIXED = spaces.Dict(
+    [("z", spaces.Discrete(3)), ("a", box(2, 2)), ("m", spaces.MultiDiscrete([2, 4]))]
+)
+
+
+def saved(model, folder):
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in model.policy.parameters():
+            parameter += 0.3 * torch.randn_like(parameter)
+    model.save(folder / "model")
+    return folder / "model.zip"
+
+
+@pytest.mark.parametrize(
+    ("observation_space", "action_space", "keywords"),
+    [
+        (box(4), spaces.Discrete(5), {}),
+        (spaces.Discrete(7), spaces.MultiDiscrete([2, 3]), {"activation_fn": nn.ReLU}),
+        (MIXED, spaces.MultiBinary(3), {"net_arch": {"pi": [9, 5, 7], "vf": [4]}}),
+        (box(3), spaces.Discrete(2), {"net_arch": []}),
+        *[
+            (box(3), spaces.Discrete(4), {"activation_fn": x})
+            for x in (nn.LeakyReLU, nn.GELU, nn.Sigmoid)
+        ],
+    ],
+)
+def test_maskable_ppo_gives_its_own_probabilities_and_values(
+    observation_space, action_space, keywords, tmp_path
+):
+    env, kind = (
+        Fixed(observation_space, action_space),
+        "MultiInput" if observation_space is MIXED else "Mlp",
+    )
+    model = MaskablePPO(f"{kind}Policy", env, policy_kwargs=keywords, device="cpu")
+    policy = maskrl.load(saved(model, tmp_path))
+    sizes = policy._spec.actions.sizes
+    for obs in observations(env, 5)[0]:
+        mask = np.concatenate([np.random.permutation(n) != 0 for n in sizes])
+        tensor = model.policy.obs_to_tensor(obs)[0]
+        theirs = model.policy.get_distribution(tensor, mask[None])
+        parts = getattr(theirs, "distributions", None) or [theirs.distribution]
+        probs = torch.cat([part.probs for part in parts], 1).detach()
+        np.testing.assert_allclose(policy.probs([obs], mask=[mask]), probs, atol=1e-5)
+        assert policy.value([obs])[0] == pytest.approx(
+            model.policy.predict_values(tensor).item(), abs=1e-4
+        )
+    with pytest.raises(maskrl.MaskError, match="mask="):
+        policy.act(obs)
+    env.action_masks = lambda: mask
+    assert (
+        maskrl.PPO(env, init=policy, rollout_steps=64, warmup_steps=0, progress=False)
+        .learn(1)
+        .steps
+        == 64
+    )
+
+
+@pytest.mark.parametrize("action_space", [box(2, low=-1, high=5), spaces.MultiBinary(3)])
+def test_plain_ppo_gives_its_own_actions_and_densities(action_space, tmp_path):
+    model = PPO("MlpPolicy", env := Fixed(box(3), action_space), device="cpu")
+    policy = maskrl.load(saved(model, tmp_path).with_suffix(""))
+    for obs in observations(env, 5)[0]:
+        np.testing.assert_allclose(
+            policy.act(obs), model.predict(obs, deterministic=True)[0], atol=1e-5
+        )
+        action = action_space.sample()
+        theirs = model.policy.evaluate_actions(
+            torch.tensor(obs[None]), torch.tensor(action[None]).float()
+        )
+        assert policy.log_prob(obs, action) == pytest.approx(theirs[1].item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("where", ["method", "info", "obs"])
+def test_it_is_an_ordinary_policy(where, tmp_path):
+    kind = "MultiInputPolicy" if where == "obs" else "MlpPolicy"
+    path = saved(MaskablePPO(kind, Pick(where), device="cpu"), tmp_path)
+    first = maskrl.evaluate(path, Pick(where))
+    maskrl.load(path).save(tmp_path / "ours")
+    assert maskrl.evaluate(tmp_path / "ours", Pick(where)) == first
+    tuned = maskrl.PPO(Pick, env_config={"where": where}, init=path, progress=False, seed=0)
+    assert maskrl.evaluate(tuned.policy, Pick(where)) == first
+    assert maskrl.evaluate(tuned.learn(30_000).policy, Pick(where)).mean_return > first.mean_return
+
+
+class Doubling(FlattenExtractor):
+    def forward(self, observations):
+        return 2 * observations
+
+
+def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path):
+    env = Fixed(box(3), spaces.Discrete(2))
+    scaled = VecNormalize(DummyVecEnv([lambda: env]))
+    for name, model in {
+        "Doubling": MaskablePPO(
+            "MlpPolicy", env, policy_kwargs={"features_extractor_class": Doubling}
+        ),
+        "Softsign": MaskablePPO("MlpPolicy", env, policy_kwargs={"activation_fn": nn.Softsign}),
+        "RecurrentActorCriticPolicy": RecurrentPPO("MlpLstmPolicy", env),
+        "VecNormalize": PPO("MlpPolicy", scaled, n_steps=8, batch_size=8).learn(8),
+    }.items():
+        with pytest.raises(maskrl.CheckpointError, match=f"model.zip: it uses .*{name}"):
+            maskrl.load(saved(model, tmp_path))
+
+
+def test_no_pickle_is_run_and_a_cut_zip_is_refused(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    path = saved(MaskablePPO("MlpPolicy", Pick("method")), tmp_path)
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(tmp_path / "bad.zip", "w") as target:
+        data = json.loads(source.read("data"))
+        data["observation_space"][":serialized:"] = base64.b64encode(pickle.dumps(Touch())).decode()
+        target.writestr("data", json.dumps(data))
+        target.writestr("policy.pth", source.read("policy.pth"))
+    with pytest.raises(maskrl.CheckpointError, match=r"io\.open"):
+        maskrl.load(tmp_path / "bad.zip")
+    assert not (tmp_path / "ran").exists()
+    with pytest.raises(maskrl.CheckpointError, match=r"There is one in .*model\.zip"):
+        maskrl.load(tmp_path)
+    path.write_bytes(path.read_bytes()[:9000])
+    with pytest.raises(maskrl.CheckpointError, match="cut short"):
+        maskrl.load(path)
