@@ -20,7 +20,7 @@ class Contestant:
 
 
 @contextmanager
-def maskrl(size: Workload) -> Iterator[Contestant]:
+def maskrl(size: Workload, workers: int = 0) -> Iterator[Contestant]:
     """With its defaults for guards and for normalisation, which the peers leave off."""
     from maskrl import PPO
 
@@ -41,6 +41,7 @@ def maskrl(size: Workload) -> Iterator[Contestant]:
         max_grad_norm=GRADIENT_NORM,
         kl_coef=0.0,
         threads=1,
+        workers=workers,
         seed=0,
         progress=False,
     ) as ppo:
@@ -50,15 +51,17 @@ def maskrl(size: Workload) -> Iterator[Contestant]:
 
 
 @contextmanager
-def sb3_contrib(size: Workload) -> Iterator[Contestant]:
+def sb3_contrib(size: Workload, workers: int = 0) -> Iterator[Contestant]:
+    """SubprocVecEnv has a process for each copy, so with workers there are that many copies."""
     from sb3_contrib import MaskablePPO
-    from stable_baselines3.common.vec_env import DummyVecEnv
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
     config = {"workload": size, "flat": True}
+    copies = workers or size.envs
     model = MaskablePPO(
         "MlpPolicy",
-        DummyVecEnv([lambda: Lookup(config)] * size.envs),
-        n_steps=size.rollout_steps,
+        (SubprocVecEnv if workers else DummyVecEnv)([lambda: Lookup(config)] * copies),
+        n_steps=size.rollout // copies,
         batch_size=size.minibatch,
         n_epochs=size.epochs,
         policy_kwargs={"net_arch": [size.hidden, size.hidden]},
@@ -75,12 +78,13 @@ def sb3_contrib(size: Workload) -> Iterator[Contestant]:
         lambda: model.learn(size.rollout, reset_num_timesteps=False).num_timesteps,
         lambda: model.predict(obs, action_masks=mask, deterministic=True),
     )
+    model.get_env().close()
 
 
 @contextmanager
-def rllib(size: Workload) -> Iterator[Contestant]:
-    """The new API stack with RLlib's own action-masking module, all in one process."""
-    with ray_on_loopback():
+def rllib(size: Workload, workers: int = 0) -> Iterator[Contestant]:
+    """The new API stack with RLlib's own action-masking module."""
+    with ray_on_loopback(cpus=workers + 1):
         from ray.rllib.algorithms.ppo import PPOConfig
         from ray.rllib.core.rl_module.rl_module import RLModuleSpec
         from ray.rllib.examples.rl_modules.classes.action_masking_rlm import (
@@ -95,7 +99,9 @@ def rllib(size: Workload) -> Iterator[Contestant]:
         algorithm = (
             PPOConfig()
             .environment(Lookup, env_config={"workload": size}, disable_env_checking=True)
-            .env_runners(num_env_runners=0, num_envs_per_env_runner=size.envs)
+            .env_runners(
+                num_env_runners=workers, num_envs_per_env_runner=size.envs // (workers or 1)
+            )
             .rl_module(
                 rl_module_spec=RLModuleSpec(ActionMaskingTorchRLModule, model_config=network)
             )

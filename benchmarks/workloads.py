@@ -1,5 +1,6 @@
 """The sizes that speed is measured at, and an environment so cheap that the trainer is timed."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,9 @@ class Workload:
     rollout_steps: int
     minibatch: int
     epochs: int
+    burn: float = 0.0
+    sleep: float = 0.0
+    """Seconds that each step computes for, and waits for."""
 
     @property
     def rollout(self) -> int:
@@ -58,6 +62,7 @@ class Lookup(gym.Env):
         self._masks[range(STATES), self._paying] = 1
         self._flat = config.get("flat", False)
         self._state = self._age = 0
+        self._burn, self._sleep = size.burn, size.sleep
         features = gym.spaces.Box(-np.inf, np.inf, (size.features,), np.float32)
         mask = gym.spaces.Box(0, 1, (size.actions,), np.int8)
         both = gym.spaces.Dict(observations=features, action_mask=mask)
@@ -75,6 +80,12 @@ class Lookup(gym.Env):
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict]:
         if not self._masks[self._state, action]:
             raise ValueError(f"action {action} is illegal in state {self._state}")
+        if self._burn:
+            end = time.thread_time() + self._burn
+            while time.thread_time() < end:
+                pass
+        if self._sleep:
+            time.sleep(self._sleep)
         reward = float(action == self._paying[self._state])
         self._state, self._age = (5 * self._state + 1) % STATES, self._age + 1
         return self._observation(), reward, self._age == EPISODE_LENGTH, False, {}

@@ -21,6 +21,7 @@ from maskrl.errors import (
     RuleError,
     SettingsError,
     SpaceError,
+    WorkerError,
 )
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ __all__ = [
     "SpaceError",
     "Step",
     "Team",
+    "WorkerError",
     "evaluate",
     "export_onnx",
     "from_rllib_config",

@@ -70,5 +70,9 @@ class DataError(MaskRLError):
     """Logged data cannot be read, or holds something that cannot be learnt from."""
 
 
+class WorkerError(MaskRLError):
+    """A worker raised, is stuck or keeps dying, or a cluster cannot be used."""
+
+
 class CheckpointError(MaskRLError):
     """A policy or run cannot be read from, or written to, a folder."""

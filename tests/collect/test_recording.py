@@ -126,7 +126,9 @@ def test_a_recording_is_replaced_only_on_request_and_only_by_a_whole_one(tmp_pat
     with pytest.raises(maskrl.MaskError):
         maskrl.record(lambda obs: 0, Pick, tmp_path, overwrite=True)
     assert len(maskrl.read_dataset(tmp_path)) == 2
+    (theirs := tmp_path / "episodes_2024.parquet").touch()
     maskrl.record("random", Pick, tmp_path, episodes=3, overwrite=True)
+    theirs.unlink()
     assert len(maskrl.read_dataset(tmp_path)) == 3 and len(list(tmp_path.iterdir())) == 1
 
 

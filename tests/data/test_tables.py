@@ -127,6 +127,19 @@ def test_episodes_run_across_files_in_natural_order(tmp_path, monkeypatch):
         check(maskrl.read_dataset(source), rows)
 
 
+def test_a_uri_is_read_through_arrows_file_system_and_named_in_errors(tmp_path):
+    rows, uri = steps(), tmp_path.as_uri()
+    WRITERS["a.jsonl"](rows, tmp_path / "a.jsonl")
+    for source in (uri, f"{uri}/a.jsonl", f"{uri}/*.jsonl"):
+        check(maskrl.read_dataset(source), rows)
+    rows[5]["action"] = None
+    WRITERS["a.jsonl"](rows, tmp_path / "a.jsonl")
+    with pytest.raises(maskrl.DataError, match=f"^{uri}/a.jsonl, row 5"):
+        maskrl.read_dataset(uri)
+    with pytest.raises(maskrl.DataError, match="holds no files"):
+        maskrl.read_dataset(f"{uri}/none")
+
+
 def test_other_names_are_given_with_columns():
     frame = dotted(steps()).rename(columns={"action": "choice", "reward": "pay"})
     with pytest.raises(maskrl.DataError, match=r'columns=\{"action"'):
@@ -207,3 +220,88 @@ def test_forced_moves_alone_are_nothing_to_learn():
     table = {"obs": np.eye(3), "action": np.arange(3), "action_mask": np.eye(3), "done": np.ones(3)}
     with pytest.warns(UserWarning, match="nothing to learn"):
         maskrl.read_dataset(table)
+
+
+def lengths(source, **keywords):
+    return [len(episode) for episode in maskrl.read_dataset(source, **keywords)]
+
+
+def test_ids_may_be_in_an_index_in_folders_names_or_said_once(tmp_path):
+    frame = dotted(rows := steps(interleave=True))
+    check(maskrl.read_dataset(frame.set_index(["episode", "t"])), rows)
+    frame.to_parquet(tmp_path / "parts", partition_cols=["episode"])
+    check(maskrl.read_dataset(tmp_path / "parts"), rows)
+    records = [
+        {
+            "episode_id": n,
+            "obs": [[0.5, 1]] * (n + 1),
+            "actions": [1] * n,
+            "rewards": [1] * n,
+            "terminated": n > 1,
+        }
+        for n in (1, 3)
+    ]
+    (tmp_path / "a.jsonl").write_text(lines(records))
+    assert [(len(x), x.terminated) for x in maskrl.read_dataset(tmp_path / "a.jsonl")] == [
+        (1, False),
+        (3, True),
+    ]
+
+
+@pytest.mark.parametrize("action", [[0.5, 0.3], {"rotate": 1, "thrust": [0.2]}])
+def test_lines_of_steps_are_not_taken_for_columns(action, tmp_path):
+    (tmp_path / "a.jsonl").write_text(lines([{"obs": {"pos": [0.1, 0.2]}, "action": action}] * 3))
+    with pytest.warns(UserWarning, match="Nothing marks"):
+        (episode,) = maskrl.read_dataset(tmp_path)
+    assert episode.observations["pos"].shape == (3, 2)
+
+
+def test_episodes_are_not_joined_in_silence(tmp_path):
+    rows = [{"obs": 0.5, "action": t % 2, "done": t == 2} for t in range(5)]
+    for day in (2, 10):
+        (tmp_path / f"day{day}_log.jsonl").write_text(lines(rows))
+    with pytest.warns(UserWarning, match=r"go on in another file, the first at .*day10"):
+        assert lengths(tmp_path) == [3, 5, 2]
+    (tmp_path / "cut.jsonl").write_text(lines(rows[:2]) + '{"obs": 0.5, "ac\n' + lines(rows))
+    with pytest.warns(UserWarning, match="Skipped"):
+        assert lengths(tmp_path / "cut.jsonl", skip_bad=True) == [2, 3, 2]
+
+
+def test_columns_go_to_the_keys_that_they_are_named_after():
+    table = {
+        "obs_speed": [1.5],
+        "obs_angle": [2.5],
+        "src": [0],
+        "dst": [2],
+        "done": [1],
+        "note": [1],
+    }
+    space = spaces.Dict(dst=spaces.Discrete(3), src=spaces.Discrete(3))
+    data = maskrl.read_dataset(table, action_space=space, columns={"action": ["src", "dst"]})
+    assert data[0].actions == {"src": [0], "dst": [2]} and data.unused_columns == ["note"]
+    assert data[0].observations == {"speed": [1.5], "angle": [2.5]}
+    with pytest.warns(UserWarning, match=r"obs_speed.*not used"):
+        maskrl.read_dataset(table | {"obs_0": [1.5], "action": [1]})
+
+
+def test_gyms_time_limit_is_a_truncation():
+    table = {"obs": [0.5] * 4, "action": [0, 1] * 2, "done": [0, 1] * 2}
+    data = maskrl.read_dataset(table | {"info": [{}, {"TimeLimit.truncated": True}, {}, {}]})
+    assert [x.truncated for x in data] == [True, False]
+
+
+def test_what_would_be_misread_is_refused(tmp_path):
+    table = {"obs": np.ones((9, 2)), "action": np.arange(9) % 3, "done": np.ones(9)}
+    masked, stray = table | {"action_mask": np.ones((9, 3))}, np.append(np.arange(8) % 3, -1)
+    (tmp_path / "a.csv").write_text('obs,action,done,note\n1,0,0,"5 inch\n2,1,0,a\n3,0,1,b\n')
+    for source, message in [
+        (tmp_path, "line 2, column note: a quote"),
+        ([table, masked], "it has masks, and the dict has none"),
+        (masked | {"action": stray}, "row 8, column action: -1 is not in"),
+        (table | {"next_obs": np.ones((9, 3))}, "next_obs has the keys and shapes"),
+        (table | {"action": ["left"] * 9}, "holds no numbers"),
+    ]:
+        with pytest.raises(maskrl.DataError, match=message):
+            maskrl.read_dataset(source)
+    with pytest.raises(maskrl.MaskError, match='"mask": "valid"'):
+        maskrl.read_dataset(table | {f"valid_{i}": np.ones(9) for i in range(3)})

@@ -40,6 +40,7 @@ CASES = {
         {"fcnet_activation": "relu", "post_fcnet_hiddens": [6]},
         {},
     ),
+    "old-128": ("PPO", spaces.Box(0, 99, (128,)), FIVE, {"fcnet_activation": "relu"}, {}),
     "old-box": ("PPO", NESTED, RANGE, {"vf_share_layers": True}, {}),
 }
 REFUSED = ["MeanStdFilter", "use_lstm", "OwnModule", "old-MeanStdFilter"]
@@ -94,6 +95,7 @@ def roughen(module):
 def answers(config, module, observation_space, action_space):
     """Rows of (observation, a drawn action, its log-probability, the greedy action, the value)."""
     import tree
+    from ray.rllib.models import ModelCatalog
     from ray.rllib.utils.numpy import flatten_inputs_to_1d_tensor
     from ray.rllib.utils.spaces import space_utils
 
@@ -102,7 +104,11 @@ def answers(config, module, observation_space, action_space):
     rows, env = [], Anything({"spaces": (observation_space, action_space)})
     for _ in range(8):
         obs = seen = env.reset()[0]
-        if observation_space is NESTED:
+        if hasattr(module, "dist_class") and observation_space.shape:
+            seen = np.float32(
+                ModelCatalog.get_preprocessor_for_space(observation_space).transform(obs)
+            )
+        elif observation_space is NESTED:
             seen = flatten_inputs_to_1d_tensor(obs, dict(NESTED), batch_axis=False)
 
         def batch(seen=seen):

@@ -23,6 +23,7 @@ OLD = {
     "model": {"custom_model": "mine", "fcnet_hiddens": [32, 32]},
 }
 SETTINGS = {
+    "workers": 16,
     "num_envs": 16,
     "rollout_steps": 100,
     "minibatch_size": 800,
@@ -42,10 +43,11 @@ def test_every_key_is_accounted_for_and_the_settings_train():
         "batch_mode",
         "num_gpus",
         "custom_model",
-        "num_workers",
     }
-    assert converted.left_out == ["framework"] and len(converted.carried) == 7
-    metrics = maskrl.PPO(Pick, progress=False, **converted.settings).learn(1).metrics
+    assert converted.left_out == ["framework"] and len(converted.carried) == 8
+    metrics = (
+        maskrl.PPO(Pick, progress=False, **converted.settings | {"workers": 0}).learn(1).metrics
+    )
     assert (metrics["steps"], metrics["minibatches"]) == (1600, 6)
 
 
@@ -64,7 +66,7 @@ def test_rllibs_own_objects_give_the_same():
     assert (
         settings.items() >= (SETTINGS | {"lr": 1e-3, "final_lr": 1e-5, "total_steps": 5000}).items()
     )
-    assert maskrl.PPO(Pick, progress=False, **settings).learn(1).steps == 1600
+    assert maskrl.PPO(Pick, progress=False, **settings | {"workers": 0}).learn(1).steps == 1600
     offline = maskrl.from_rllib_config(MARWILConfig().training(beta=0.5, vf_coeff=3))
     assert offline.settings.items() >= {"beta": 0.5, "value_coef": 1.5}.items()
     log = {"obs": [[0.0], [1.0]], "action": [0, 1], "reward": [0, 1], "done": [1, 1]}
@@ -88,3 +90,13 @@ def test_a_tune_experiment_converts_to_a_file_that_train_reads(tmp_path):
 def test_what_cannot_be_converted_is_refused(config, message):
     with pytest.raises(maskrl.SettingsError, match=message):
         maskrl.from_rllib_config(config)
+
+
+def test_one_key_does_not_change_the_meaning_of_another():
+    config = {
+        "lr": "3e-4",
+        "entropy_coeff": [[0, 0.01], [1000, 0]],
+        "env_config": {"config": {"seed": 5}},
+    }
+    settings = maskrl.from_rllib_config(config).settings
+    assert settings["lr"] == settings["final_lr"] == 3e-4 and "seed" not in settings

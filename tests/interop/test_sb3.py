@@ -37,6 +37,7 @@ def saved(model, folder):
         (spaces.Discrete(7), spaces.MultiDiscrete([2, 3]), {"activation_fn": nn.ReLU}),
         (MIXED, spaces.MultiBinary(3), {"net_arch": {"pi": [9, 5, 7], "vf": [4]}}),
         (box(3), spaces.Discrete(2), {"net_arch": []}),
+        (MIXED, spaces.Discrete(2), {"net_arch": []}),
         *[
             (box(3), spaces.Discrete(4), {"activation_fn": x})
             for x in (nn.LeakyReLU, nn.GELU, nn.Sigmoid)

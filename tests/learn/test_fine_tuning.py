@@ -133,3 +133,22 @@ def test_a_team_is_fine_tuned_by_name(critic, tmp_path):
         maskrl.PPO(env, init=team, policies={"agent_0": "x", "agent_1": "y"})
     one = maskrl.PPO(env, init={"x": team["agent_0"]}, policies={"agent_0": "x", "agent_1": "y"})
     assert same_weights(one.policy["x"], team["agent_0"])
+
+
+@pytest.mark.parametrize(
+    ("space", "column"),
+    [
+        (spaces.MultiDiscrete([3, 3]), [[0, 1], [2, 2]]),
+        (spaces.Discrete(4, start=1), [1, 3]),
+        (box(1), [0.5, -0.5]),
+        (spaces.Box(0, 20, (1,), np.int64), [0, 6]),
+        (spaces.Tuple([spaces.Discrete(9), spaces.Discrete(2)]), [[3, 0], [8, 1]]),
+    ],
+)
+def test_inferred_observations_give_way_in_every_copy_and_on_resuming(space, column, tmp_path):
+    def env():
+        return Fixed(space, spaces.Discrete(2))
+
+    first = maskrl.BC({"obs": column, "action": [0, 1], "done": [1, 1]}, **QUIET).learn(1).policy
+    maskrl.PPO(env, init=first, out=tmp_path, **SHORT).learn(1)
+    assert maskrl.PPO.resume(tmp_path, env, progress=False).learn(1).steps == 512

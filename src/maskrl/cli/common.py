@@ -151,8 +151,12 @@ def reporting(as_json: bool) -> Iterator[Callable[[Mapping[str, Any], str], None
             yield report
         except (MaskRLError, KeyboardInterrupt) as error:
             is_mistake = isinstance(error, MaskRLError)
-            headline = f"{type(error).__name__}: {error}" if is_mistake else "Interrupted."
+            headline = f"{_public_name(error)}: {error}" if is_mistake else "Interrupted."
             # Closing environments after Ctrl-C can raise it again, hiding the first one's notes.
             notes = [x for one in (error.__context__, error) for x in getattr(one, "__notes__", [])]
             click.echo("\n".join([headline, *notes]), err=True)
             sys.exit(1 if is_mistake else INTERRUPTED)
+
+
+def _public_name(error: BaseException) -> str:
+    return next(x.__name__ for x in type(error).__mro__ if x.__module__ == MaskRLError.__module__)

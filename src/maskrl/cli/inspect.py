@@ -8,6 +8,7 @@ import click
 
 from maskrl.cli.common import FOR_READING, reporting, shared_options, with_code
 from maskrl.cli.values import pairs_of
+from maskrl.errors import DataError
 from maskrl.interop.recognise import recognise
 
 
@@ -29,6 +30,13 @@ def inspect(paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
         values = with_code({name: value for name, value in flags.items() if value})
         if "env_config" in values:
             values["env_config"] = pairs_of("--env-config", values["env_config"])
-        with warnings.catch_warnings(action="ignore"):  # The summary lists them.
-            summary = summary_of(read_dataset(paths[0] if len(paths) == 1 else paths, **values))
+        try:
+            with warnings.catch_warnings(action="ignore"):  # The summary lists them.
+                summary = summary_of(read_dataset(paths[0] if len(paths) == 1 else paths, **values))
+        except DataError as error:
+            if inside := [x for x in Path(paths[0]).expanduser().glob("*") if recognise(x)[0]]:
+                error.add_note(
+                    f"There is a checkpoint in {max(inside)}. To describe it, give that."
+                )
+            raise
         report(summary, summary_text(summary))

@@ -23,6 +23,8 @@ FINE_TUNING_STEPS = 200_000
 @click.argument("names", nargs=-1, metavar="ENV")
 @click.option("--steps", type=value_of, metavar="N", help="Decisions to train for.")
 @click.option("--resume", is_flag=True, help="Continue the run in DIR.")
+@click.option("--workers", type=int, metavar="N", help="Processes that collect. Default: none.")
+@click.option("--cluster", metavar="ADDRESS", help="auto, or a Ray cluster to run the workers on.")
 @trainer_options
 @shared_options()
 @setting_options(PPOSettings)

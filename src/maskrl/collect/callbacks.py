@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from maskrl.envs.events import EpisodeEnd, Step
@@ -39,6 +40,8 @@ class Callbacks:
     def __init__(self, callbacks: CallbacksArgument) -> None:
         self._hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in _HOOKS}
         self._warned: set[str] = set()
+        self.first_index = 0
+        """In a worker: of its first copy of the environment, among those of all workers."""
         if callbacks is not None:
             for callback in callbacks if isinstance(callbacks, Iterable) else [callbacks]:
                 self.add(callback() if isinstance(callback, type) else callback)
@@ -55,12 +58,22 @@ class Callbacks:
     def wants_updates(self) -> bool:
         return bool(self._hooks["on_update"])
 
+    def for_workers(self) -> "Callbacks":
+        """Without `on_update`, whose owner need not be picklable."""
+        other = Callbacks(None)
+        other._hooks = self._hooks | {"on_update": []}
+        return other
+
     def step(self, step: Step) -> None:
+        if self.first_index:
+            step = replace(step, index=step.index + self.first_index)
         for hook in self._hooks["on_step"]:
             hook(step)
 
     def episode_end(self, episode: EpisodeEnd) -> dict[str, float]:
         metrics = {}
+        if self.first_index:
+            episode = replace(episode, index=episode.index + self.first_index)
         for hook in self._hooks["on_episode_end"]:
             result = hook(episode)
             if not isinstance(result, Mapping | None):

@@ -1,5 +1,6 @@
 """The training environments, kept running from one rollout to the next."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,7 +16,7 @@ from maskrl.policy.model import Model
 from maskrl.spec.spec import Spec
 
 
-class Running:
+class Running(ABC):
     """Knows whether the episodes that are under way can go on."""
 
     def __init__(self, opened: Opened, seed: np.random.SeedSequence) -> None:
@@ -25,6 +26,9 @@ class Running:
         self._randomness = GlobalRandomness(next(self._seeds))
         self._is_sound = True
         self._left_as: bytes | None = None
+
+    @abstractmethod
+    def steps_taken(self) -> int: ...
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -81,3 +85,6 @@ class Collector(Running):
     def collect(self, model: Model, size: int, tick: Callable[[int], None]) -> Rollout:
         with self._stepping(self._stream, self._stream.restart):
             return collect(model, self._stream, size, self._rng, tick)
+
+    def steps_taken(self) -> int:
+        return sum(seat.steps for seat in self._stream.seats)

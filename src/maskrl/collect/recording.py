@@ -17,7 +17,7 @@ from maskrl.collect.contest import Contest, Entrant, shares
 from maskrl.collect.evaluation import contest_of, play
 from maskrl.collect.players import roster_by_spaces
 from maskrl.collect.scores import Evaluation
-from maskrl.data.writing import Trajectory, Writer
+from maskrl.data.writing import Trajectory, Writer, is_recording
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.opening import Opened, open_envs
 from maskrl.envs.reader import Decisions, Reader
@@ -27,6 +27,7 @@ from maskrl.policy.roster import Roster
 from maskrl.policy.team import Team
 
 _STEM = "episodes"
+_OURS = re.compile(rf"{_STEM}(-\d+-\w*)?\.parquet")
 
 
 def record(
@@ -61,7 +62,14 @@ def play_recorded(
     path = path.expanduser().absolute()
     is_file = path.suffix == ".parquet" and not path.is_dir()
     folder = path.parent if is_file else path
-    old = [path] * path.exists() if is_file else sorted(path.glob(f"{_STEM}*.parquet"))
+    old = (
+        [path] * path.exists()
+        if is_file
+        else sorted(x for x in path.glob("*") if _OURS.fullmatch(x.name))
+    )
+    for file in old if not is_file else ():
+        if not is_recording(file):
+            raise DataError(f"{file} was not recorded by maskrl. Record to another folder.")
     if old and not overwrite:
         raise DataError(
             f"{old[0]} exists. Record to another path, or pass overwrite=True (--overwrite)."

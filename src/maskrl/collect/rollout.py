@@ -1,7 +1,7 @@
 """Runs the current policy in a stream and keeps what an update needs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -46,6 +46,22 @@ class Rollout:
 
     def __len__(self) -> int:
         return len(self.seats)
+
+
+def joined(rollouts: Sequence[Rollout]) -> Rollout:
+    """End to end, without their episodes. No two may have a seat in common."""
+    firsts = np.cumsum([0, *map(len, rollouts[:-1])])
+    arrays = {
+        name: np.concatenate([getattr(x, name) for x in rollouts])
+        for name, value in vars(rollouts[0]).items()
+        if isinstance(value, np.ndarray)
+    }
+    arrays["cut_rows"] += np.repeat(firsts, [len(x.cut_rows) for x in rollouts])
+    legal, empty = (
+        LegalSets.joined([x.legal for x in rollouts]),
+        sum(x.empty_masks for x in rollouts),
+    )
+    return replace(rollouts[0], legal=legal, episodes=[], empty_masks=empty, **arrays)
 
 
 def situation(stream: Reader, due: Decisions) -> Situation:

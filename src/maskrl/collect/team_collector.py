@@ -1,9 +1,10 @@
 """The training environments of several agents, and who plays in each episode."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +37,10 @@ class Rival:
     policies: Mapping[str, Policy]
     sides: dict[str, Side] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, team: Team, names: Iterable[str]) -> "Rival":
+        return cls({name: copy.deepcopy(team[name]) for name in names})
+
 
 class Lineup(NamedTuple):
     """The current policies play for the `learning` agents, and the rival for all others."""
@@ -46,7 +51,8 @@ class Lineup(NamedTuple):
 
 class Played(NamedTuple):
     rollouts: dict[str, Rollout]
-    results: list[Result]
+    results: list[Any]
+    """A `Result` for each episode that ended, or with one agent an `Ending`."""
     decisions: int
 
 
@@ -118,6 +124,9 @@ class TeamCollector(Running):
                 for side, ledger in self._ledgers.items()
             }
         return Played({k: v for k, v in closed.items() if v is not None}, results, decisions)
+
+    def steps_taken(self) -> int:
+        return sum(table.steps for table in self._stream.tables)
 
     def lineup(self, game: Game) -> Lineup | None:
         if self._on_first_reset is not None:

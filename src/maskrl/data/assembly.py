@@ -66,6 +66,12 @@ def _recovered(columns: dict[str, Any], intake: Intake) -> Located:
     legal = columns.pop("logits", None)
     is_flat = isinstance(obs, np.ndarray) and obs.ndim == 2
     if mask.in_log == "tail":
+        if isinstance(obs, dict) and declared.observation_space is not None:
+            raise MaskError(
+                "With a Dict space, flat observations are split in the order of its keys. Leave "
+                'mask="tail" '
+                "out, or pass action_space= in place of that space."
+            )
         if declared.action_space is None or not isinstance(obs, np.ndarray) or obs.ndim < 2:
             raise MaskError(
                 'mask="tail" needs flat observations, and the number of actions. Pass '
@@ -185,7 +191,10 @@ def _check_categories(table: Table, spec: Spec, rows: np.ndarray, faults: Faults
 def _note_gaps(table: Table, report: Report) -> None:
     columns, space = table.columns, table.action_space
     if not table.names.keys() & {"episode", "t", "terminated", "truncated", "done"}:
-        report('Nothing marks where episodes end. Name a column with columns={"done": ...}.')
+        report(
+            "Nothing marks where episodes end, so each file or record is one. Name a column with "
+            'columns={"done": ...}.'
+        )
     if "mask" in columns or table.source.place == "none":
         return
     obs = columns["obs"]
@@ -204,5 +213,6 @@ def _note_gaps(table: Table, report: Report) -> None:
         ):
             report(
                 "The observations are flat, and an action mask may be among their columns; nothing "
-                'in the log proves where. Pass env= or observation_space=, or mask="tail".'
+                'in the log proves where. Pass env= or observation_space=, or mask="tail" and '
+                "action_space=."
             )

@@ -55,10 +55,18 @@ class Skipped:
         self.is_allowed = is_allowed
         self.rows = self.lines = 0
         self.first = ""
+        self._places: set[str] = set()
 
     def line(self, place: str, fault: str) -> None:
         self.note(f"{place}: {fault}")
         self.lines += 1
+        self._places.add(place)
+
+    def gaps_before(self, place: Place, count: int) -> np.ndarray:
+        """Whether the line before each row was skipped. It may have ended an episode."""
+        if place.lines is None or not self._places:
+            return np.zeros(count, bool)
+        return np.array([f"{place.source}, line {x - 1}" in self._places for x in place.lines])
 
     def note(self, message: str) -> None:
         if not self.is_allowed:

@@ -27,7 +27,7 @@ def length_of(column: Any) -> int:
     if isinstance(column, Mapping | tuple):
         children = column.values() if isinstance(column, Mapping) else column
         return max(map(length_of, children), default=0)
-    return len(column)
+    return len(column) if hasattr(column, "__len__") else 1
 
 
 def fields_of(column: Any) -> dict[str, Any]:
@@ -171,6 +171,11 @@ def _from_rows(rows: list[Any], name: str, faults: Faults, depth: int) -> Tree:
         parts = to_tree(tuple(map(list, zip(*rows, strict=True))), name, faults, depth + 1)
         is_even = all(isinstance(x, np.ndarray) and x.shape == parts[0].shape for x in parts)
         return np.stack(parts, 1) if is_even else parts
+    if list(shapes) == [None] and len(rows) > 1:
+        raise DataError(
+            f"The column {name} holds no numbers, but values such as {describe(rows[0])}. Map "
+            "labels and dates to numbers, and write decimals with a point."
+        )
     shape = next((x for x, _ in shapes.most_common() if x is not None), ())
     fitting = [x if x is not None and x.shape == shape else None for x in arrays]
     faults.add(

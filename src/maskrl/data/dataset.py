@@ -48,6 +48,7 @@ class Dataset(Sequence[Episode]):
         """What was warned about."""
         self.skipped = skipped
         """The rows and lines that `skip_bad` left out."""
+        self.unused_columns: list[str] = []
 
     @property
     def steps(self) -> int:

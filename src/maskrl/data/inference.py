@@ -39,6 +39,16 @@ def observation_space_of(obs: Tree, good: np.ndarray, following: Tree = None) ->
 def action_space_of(actions: Tree, mask: Tree, good: np.ndarray) -> Space:
     """A choice reaches as far as its mask, or else as far as the log shows."""
     ranges = {keys: _range(array, good) for keys, array in trees.arrays_of(actions)}
+    if isinstance(actions, np.ndarray) and isinstance(mask, np.ndarray):
+        low, high, _ = ranges[()]
+        is_shifted = (
+            mask.ndim != 2 or actions.size != len(actions) or _is_shifted(actions, mask, low)
+        )
+        ranges[()] = (
+            np.floor(low) if is_shifted else np.zeros_like(low),
+            high,
+            True,
+        )  # It is masked.
     sizes = {
         keys: high.astype(np.int64) + 1 - np.minimum(low, 0).astype(np.int64)
         for keys, (low, high, is_choice) in ranges.items()
@@ -68,6 +78,16 @@ def as_space(tree: Any) -> Space:
     if isinstance(tree, dict):
         return spaces.Dict({key: as_space(tree[key]) for key in sorted(tree)})
     return spaces.Tuple(map(as_space, tree)) if isinstance(tree, tuple) else tree
+
+
+def _is_shifted(actions: np.ndarray, mask: np.ndarray, low: np.ndarray) -> bool:
+    """Whether the mask's first entry stands for a negative action, and not 0 beside a bad row."""
+    chosen, sample = actions[:4096].reshape(-1, 1).astype(np.int64), mask[:4096]
+    fits = [
+        ((chosen - start == np.arange(mask.shape[1])) & (sample != 0)).sum()
+        for start in (int(low.min()), 0)
+    ]
+    return bool(low.min() < 0 and fits[0] > fits[1])
 
 
 def _range(array: np.ndarray, good: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:

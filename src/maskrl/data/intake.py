@@ -13,11 +13,11 @@ from maskrl.data.chunk import Chunk, Declared, Faults, Place, Skipped
 from maskrl.data.columns import as_list, check_finite, fields_of, length_of, to_tree
 from maskrl.data.conforming import conformed
 from maskrl.data.masks import ILLEGAL_LOGIT, Located, listed_as_flags
-from maskrl.data.roles import stacked
+from maskrl.data.roles import Joined, stacked
 from maskrl.data.spool import Spool
 from maskrl.data.trees import Tree
 from maskrl.errors import DataError
-from maskrl.spec.spaces import Keys
+from maskrl.spec.spaces import Keys, children
 
 Roles = dict[str, tuple[str, Any]]
 _OPTIONAL = ("next_obs", "logits")
@@ -110,7 +110,10 @@ class Intake:
         if any(own[role] is None for role in own.keys() - _OPTIONAL) or not self._fits(own, faults):
             self._skipped.rows += count
             return
-        own["bad"] = np.zeros(count, bool)
+        own["bad"], own["after_gap"] = (
+            np.zeros(count, bool),
+            self._skipped.gaps_before(chunk.place, count),
+        )
         own["bad"][list(faults.rows)] = True
         self.places.add(self.rows, chunk.place, rows)
         self._pile(own if rows is None else trees.take(own, rows))
@@ -130,7 +133,10 @@ class Intake:
             array = stacked(to_tree(column, name, faults), name)
             array = np.zeros(count) if array is None else array
             if not isinstance(array, np.ndarray) or array.size != len(array):
-                raise DataError(f"The column {name} has several values a row. Give it one.")
+                raise DataError(
+                    f"The column {name} has several values a row. Give it one; several agents get "
+                    "a row each, and an agent column."
+                )
             own[role] = array = _of_length(array.ravel(), count, name)
             check_finite(array, name, faults)
             if role not in ("reward", "t"):
@@ -150,7 +156,8 @@ class Intake:
             self.declared,
             _NextFaults(faults, terminated),
         )
-        action = self._tree(*roles["action"], faults)
+        roles = _by_key(roles, declared)
+        action = self._tree(*roles["action"], faults, declared.action_space is None)
         if declared.action_space is not None and action is not None:
             action = conformed(action, declared.action_space, roles["action"][0], None, sort)
         obs, mask = self._observations(*roles["obs"], faults, sort)
@@ -159,6 +166,12 @@ class Intake:
             following, _ = self._observations(*roles["next_obs"], lenient, sort, with_mask=False)
         elif obs is not None and length_of(obs) == count + 1:
             following, obs = trees.take(obs, slice(1, None)), trees.take(obs, slice(-1))
+        shapes = [{k: x.shape[1:] for k, x in trees.arrays_of(tree)} for tree in (obs, following)]
+        if all(shapes) and shapes[0] != shapes[1]:
+            raise DataError(
+                f"The column {roles['next_obs'][0]} has the keys and shapes {shapes[1]}, but "
+                f"{roles['obs'][0]} has {shapes[0]}. Correct it, or drop it."
+            )
         own = {"obs": obs, "action": action, "next_obs": following}
         own["has_next"] = np.full(count, following is not None)
         own["has_next"][list(lenient.rows)] = False
@@ -175,8 +188,15 @@ class Intake:
                 _of_length(array, count, trees.dotted(self.names.get(role, role), keys))
         return own
 
-    def _tree(self, name: str, column: Any, faults: Faults) -> Tree:
+    def _tree(self, name: str, column: Any, faults: Faults, may_mix: bool = False) -> Tree:
+        """With `may_mix`, listed columns of whole numbers and of fractions stay apart."""
         tree = to_tree(column, name, faults)
+        if (
+            may_mix
+            and isinstance(column, Joined)
+            and len({x.dtype.kind == "f" for _, x in trees.arrays_of(tree)}) > 1
+        ):
+            tree = dict(zip(column.names, tree.values(), strict=True))
         tree = tree if self.declared.recorded else stacked(tree, name)
         check_finite(tree, name, faults)
         return None if any(node is None for node in _nodes(tree)) else tree
@@ -211,7 +231,11 @@ class Intake:
         source, where = self.mask.source, self.mask.in_log
         if where == "obs" or obs is None:
             return None
-        name, column = roles.get("mask" if where == "column" else "info", ("", None))
+        name, column = (
+            roles.get("mask", ("action_mask", None))
+            if where == "column"
+            else roles.get("info", ("info", None))
+        )
         if where == "info":
             for key in str(source.keys[0]).split("."):
                 name, column = (
@@ -235,7 +259,9 @@ class Intake:
 
     def _fits(self, own: dict[str, Any], faults: Faults) -> bool:
         """Whether the chunk has the columns and shapes of those before it."""
-        for role in (own.keys() | self._forms.keys()) - {"bad", "logits"} if self.rows else ():
+        for role in (
+            (own.keys() | self._forms.keys()) - {"bad", "after_gap", "logits"} if self.rows else ()
+        ):
             now = {keys: array.shape[1:] for keys, array in trees.arrays_of(own.get(role))}
             before = {keys: x.shape for (of, keys), x in self._spools.items() if of == role}
             if now != before and not (role == "next_obs" and not (now and before)):
@@ -266,6 +292,19 @@ class Intake:
                     spool.append(np.broadcast_to(blank, (self.rows, *array.shape[1:])))
                 spool.append(array)
         self.rows += count
+
+
+def _by_key(roles: Roles, declared: Declared) -> Roles:
+    """Listed columns that are named after a Dict's keys go to those, in whatever order."""
+    roles, listed = dict(roles), {role: getattr(x, "names", []) for role, (_, x) in roles.items()}
+    for role, like in [("obs", "obs"), ("next_obs", "obs"), ("action", "action")]:
+        space: Any = declared.action_space if role == "action" else declared.observation_space
+        if len(listed.get(role, ())) == len(listed[like]) and set(listed[like]) & set(
+            children(space) or ()
+        ):
+            name, column = roles[role]
+            roles[role] = name, dict(zip(listed[like], column.values(), strict=True))
+    return roles
 
 
 def _of_length(array: np.ndarray, count: int, name: str) -> np.ndarray:

@@ -9,6 +9,7 @@ from gymnasium import Space
 from maskrl.data import trees
 from maskrl.data.chunk import Declared, Faults
 from maskrl.data.columns import as_list, fields_of, parsed
+from maskrl.data.roles import NUMBERED
 from maskrl.errors import MaskError, MaskRLError
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.mask_forms import MaskForms
@@ -17,6 +18,8 @@ from maskrl.spec.spaces import Keys, children
 
 ILLEGAL_LOGIT = -1e6
 _LOOK_ALIKE = re.compile(r"mask|legal|(valid|avail\w*|allow\w*|feasible)_?(action|move)", re.I)
+_STEM = re.compile(r"valid|allow\w*|avail\w*|feasible", re.I)
+"""Of numbered columns."""
 
 
 class Located(NamedTuple):
@@ -62,13 +65,24 @@ def locate_mask(
             return Located(MaskSource("info", (name,)), "info", is_guess=own is not None)
     hints = [f'mask="{trees.dotted("obs", x)}"' for x in obs_keys if _LOOK_ALIKE.search(str(x[-1]))]
     hints += [f'mask="info.{key}"' for key in info_keys if _LOOK_ALIKE.search(key)]
-    hints += [f'columns={{"mask": "{name}"}}' for name in unused if _LOOK_ALIKE.search(name)]
+    stems = {x[1] for x in map(NUMBERED.fullmatch, unused) if x and _STEM.fullmatch(x[1])}
+    stems |= {
+        x[1] if (x := NUMBERED.fullmatch(name)) else name
+        for name in unused
+        if _LOOK_ALIKE.search(name)
+    }
+    hints += [f'columns={{"mask": "{name}"}}' for name in sorted(stems)]
     if hints and declared.recorded is None:
         raise MaskError(
             'The log has no "action_mask", but has something that looks like a mask. Pass '
             f'{" or ".join(hints)} if that marks what is legal, or mask="none" to learn without.'
         )
     return Located(own or MaskSource("absent"), "")
+
+
+def offers_mask(roles: dict[str, tuple[str, Any]]) -> bool:
+    in_info = fields_of(roles["info"][1]) if "info" in roles else {}
+    return "mask" in roles or any(name in in_info for name in STANDARD_NAMES)
 
 
 def listed_as_flags(

@@ -33,7 +33,7 @@ def episodes_of(
     del group
     ended = columns["terminated"] | columns["truncated"]
     if has_ids and t is not None:
-        _sort_by_step(rows, is_first, t, columns["bad"])
+        _sort_by_step(rows, is_first, t)
     if has_ids and is_rllib:
         keep = _without_copies(rows, is_first, columns, ended)
         if not keep.all():
@@ -49,6 +49,9 @@ def episodes_of(
     broken = _breaks(columns, rows) & ~is_first
     if not has_ids:  # One file's last episode may be unfinished.
         is_first |= broken & np.isin(rows, places.source_starts())
+        is_first |= columns["after_gap"][rows]
+    if t is None and "next_obs" not in columns and not is_rllib:
+        _check_seams(rows, is_first, places, has_ids or bool(ended.any()), report)
     bad = columns["bad"][rows]
     is_first[1:] |= bad[:-1]
     if (broken := np.flatnonzero(broken & ~is_first & ~bad)).size:
@@ -61,19 +64,37 @@ def episodes_of(
     return _as_first_logged(Order(rows, np.append(starts, len(rows))))
 
 
+def _check_seams(
+    rows: np.ndarray,
+    is_first: np.ndarray,
+    places: Places,
+    is_marked: bool,
+    report: Callable[[str], None],
+) -> None:
+    """Where nothing proves that an episode goes on in the next file. With no marks, none does."""
+    seams = np.flatnonzero(np.diff(np.searchsorted(places.source_starts(), rows, "right"))) + 1
+    if not is_marked:
+        is_first[seams] = True
+    elif len(seams := seams[~is_first[seams]]):
+        report(
+            f"{len(seams):,} episodes are taken to go on in another file, the first at "
+            f"{places.of(rows[seams[0]])}. If they do not, give each its own id."
+        )
+
+
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The ranges from each start, end to end."""
     return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
 
 
-def _sort_by_step(rows: np.ndarray, is_first: np.ndarray, t: np.ndarray, bad: np.ndarray) -> None:
+def _sort_by_step(rows: np.ndarray, is_first: np.ndarray, t: np.ndarray) -> None:
     """Except in a group where a step comes twice, whose id may have been used again."""
     if not ((t[rows[1:]] < t[rows[:-1]]) & ~is_first[1:]).any():
         return
     group = is_first.cumsum()
     in_order = rows[np.lexsort((t[rows], group))]
     twice = (t[in_order[1:]] == t[in_order[:-1]]) & ~is_first[1:]
-    sortable = ~np.isin(group, np.append(group[1:][twice], group[bad[rows]]))
+    sortable = ~np.isin(group, group[1:][twice])
     rows[sortable] = in_order[sortable]
 
 

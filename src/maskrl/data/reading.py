@@ -1,8 +1,10 @@
 """`read_dataset`."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,10 @@ from maskrl.data.chunk import Chunk, Declared, Skipped
 from maskrl.data.columns import as_list, fields_of, length_of
 from maskrl.data.dataset import Dataset
 from maskrl.data.intake import Intake, Labels, Roles
-from maskrl.data.masks import locate_mask
+from maskrl.data.masks import locate_mask, offers_mask
 from maskrl.data.packed import is_packed, unpack
-from maskrl.data.roles import ColumnsArgument, by_role, checked_columns
+from maskrl.data.remote import shown
+from maskrl.data.roles import ColumnsArgument, by_role, checked_columns, strays
 from maskrl.data.sources import Sources
 from maskrl.data.summary import spaces_line
 from maskrl.data.table import Table
@@ -26,6 +29,7 @@ from maskrl.spec.mask_source import MaskArgument
 from maskrl.spec.spaces import describe
 
 SHARED = "shared"
+_MAY_BE_DATA = re.compile(r"\.(txt|dat|gz|bz2|xz|zst|zip|pkl|npy|h5|hdf5|xlsx?)$", re.I)
 _ONLY_POLICY = "default_policy"
 """What RLlib calls the policy of a single agent."""
 
@@ -44,7 +48,8 @@ def read_dataset(
     """Read logged steps, recognising their format. Nothing in them is run.
 
     Args:
-        source: A file, folder or glob; a DataFrame, an Arrow table or a dict of arrays; or a list.
+        source: A file, folder or glob, also as a URI; a DataFrame, an Arrow table, a Ray dataset
+            or a dict of arrays; or a list of these.
         env: Gives the spaces and where the mask is, and so unflattens flat observations.
         env_config: As for `PPO`.
         observation_space, action_space: The same, without an environment. Spaces that neither the
@@ -69,12 +74,18 @@ def read_dataset(
         except MaskRLError as error:
             is_placed = chunk.place.source in str(error)
             raise error if is_placed else error.at(chunk.place.source) from None
-    if sources.passed_over:
-        say(f"passed over files that hold no steps: {', '.join(sources.passed_over[:8])}.")
-    data = reading.finish(str(source) if not isinstance(source, Mapping) else "The dict")
+    data = reading.finish(shown(str(source)) if not isinstance(source, Mapping) else "The dict")
     for policy, table in data._tables.items():
         whose = f" of {policy!r}" if policy else ""
         say(f"read {len(table.lengths):,} episodes{whose}: {spaces_line(table)}.")
+    if data.unused_columns:
+        say(f"columns not used: {', '.join(data.unused_columns[:20])}.")
+    if unread := [name for name in sources.passed_over if _MAY_BE_DATA.search(name)]:
+        data.problems.append(
+            f"Not read, for their suffix: {', '.join(unread[:8])}. Name each itself, or convert it."
+        )
+    elif sources.passed_over:
+        say(f"passed over {', '.join(sources.passed_over[:8])}.")
     for problem in data.problems:
         warnings.warn(problem, stacklevel=2)
     return data
@@ -93,12 +104,15 @@ class _Reading:
         self.named, self.skipped = checked_columns(columns), Skipped(skip_bad)
         self._intakes: dict[str | None, Intake] = {}
         self._formats: dict[str, None] = {}
+        self._unused: dict[str, None] = {}
+        self._firsts: dict[str | None, Chunk] = {}
 
     def add(self, chunk: Chunk) -> None:
         roles, unused = by_role(chunk.columns, self.named)
         if not length_of(roles["action"][1]):
             return
         self._formats[chunk.format] = None
+        self._unused |= dict.fromkeys(unused)
         if "policy" not in roles:
             self._intake(chunk.policy, chunk, roles, unused, 0).add(chunk, roles)
             return
@@ -124,12 +138,19 @@ class _Reading:
             counts = [(skipped.rows, "bad rows"), (skipped.lines, "unreadable lines or files")]
             left_out = " and ".join(f"{count:,} {what}" for count, what in counts if count)
             problems.append(f"Skipped {left_out}. The first: {skipped.first}")
+        if names := strays(self._unused):
+            problems.append(
+                f"The columns {names[:8]} are not used. To learn from them, list all of a role's "
+                'columns, as in columns={"obs": [...]}.'
+            )
         (name, first), *others = tables.items()
         if not others and name in (None, _ONLY_POLICY) and len(first.agents) <= 1:
             tables = {None: first}
         else:
             tables = {name or SHARED: table for name, table in tables.items()}
-        return Dataset(tables, list(self._formats), problems, skipped.rows + skipped.lines)
+        data = Dataset(tables, list(self._formats), problems, skipped.rows + skipped.lines)
+        data.unused_columns = [] if is_rllib else [x for x in self._unused if x != "seed"]
+        return data
 
     def _intake(
         self, policy: str | None, chunk: Chunk, roles: Roles, unused: dict[str, Any], row: int
@@ -139,7 +160,25 @@ class _Reading:
             sample = roles | {"obs": (roles["obs"][0], _unpacked_sample(roles["obs"][1]))}
             located = locate_mask(self._mask, sample, unused, declared)
             self._intakes[policy] = Intake(declared, located, self.skipped)
-        return self._intakes[policy]
+            self._firsts[policy] = replace(chunk, columns={})
+        intake, first = self._intakes[policy], self._firsts[policy]
+        if not intake.mask.in_log and intake.mask.source.place != "none" and offers_mask(roles):
+            raise DataError(
+                f"it has masks, and {first.place.source} has none. Read them apart, or pass "
+                'mask="none".'
+            )
+        spaces = first.declared[:2], chunk.declared[:2]
+        if (
+            self._surveyed is None
+            and self._given[:2] == (None, None)
+            and None not in (*spaces[0], *spaces[1])
+            and spaces[0] != spaces[1]
+        ):
+            raise DataError(
+                f"it has the spaces {spaces[1]}, and {first.place.source} has {spaces[0]}. Read "
+                "them apart, or say which hold with env=."
+            )
+        return intake
 
     def _declared(self, chunk: Chunk, roles: Roles, row: int) -> Declared:
         """The user's spaces come before the environment's, and those before the file's."""

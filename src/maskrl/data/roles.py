@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from maskrl.data.columns import fields_of
+from maskrl.data.columns import as_list, fields_of, parsed
 from maskrl.data.trees import Tree
 from maskrl.errors import DataError, SettingsError
 
@@ -32,7 +32,14 @@ NAMES = {
 }
 _ROLE_OF = {name: role for role, names in NAMES.items() for name in (role, *names.split())}
 _SECOND_CHOICE = {"state", "states", "agent_index", "step", "episodes", "timestep"}
-_NUMBERED = re.compile(r"(.*?[^\d_])_?(\d+)")
+_ABOUT_A_STEP = re.compile(r"prob|logp|mask|dist|space|^state_(in|out)")
+NUMBERED = re.compile(r"(.*?[^\d_])_?(\d+)")
+
+
+class Joined(dict[str, Any]):
+    """Columns that the user has listed for one role, by position."""
+
+    names: list[str]
 
 
 def checked_columns(columns: ColumnsArgument) -> dict[str, Any]:
@@ -65,7 +72,8 @@ def by_role(
         if isinstance(name, str):
             found[role] = name, _named(name, columns, nested)
         else:
-            listed = {str(i): _named(one, columns, nested) for i, one in enumerate(name)}
+            listed = Joined({str(i): _named(one, columns, nested) for i, one in enumerate(name)})
+            listed.names = list(name)
             found[role] = f"[{', '.join(name)}]", listed
     taken = {x for name in named.values() for x in ([name] if isinstance(name, str) else name)}
     unused = {}
@@ -80,13 +88,41 @@ def by_role(
             )
         else:
             found[own] = name, nested[name]
+    for role in {"obs", "action"} - found.keys():
+        if keyed := _prefixed(unused, role):
+            found[role] = role, {key: unused.pop(name) for name, key in keyed.items()}
+    if "truncated" not in found and (cut := _time_limit(unused, found.get("info", ("", {}))[1])):
+        found["truncated"] = "TimeLimit.truncated", cut
     for role in ("obs", "action"):
         if role not in found:
             raise DataError(
                 f"There is no column for the {role} among {list(nested)[:30]}. Name it with "
-                f'columns={{"{role}": "NAME"}} (--column {role}=NAME).'
+                f'columns={{"{role}": "NAME"}} (--column {role}=NAME), or give a list of names.'
             )
     return found, unused
+
+
+def strays(unused: Mapping[str, Any]) -> list[str]:
+    """Unused columns that look like a part of the observation or the action."""
+    return [name for role in ("obs", "action") for name in _prefixed(unused, role)]
+
+
+def _prefixed(unused: Mapping[str, Any], role: str) -> dict[str, str]:
+    """ "obs_speed" has the key "speed"."""
+    parts = {name: name.partition("_") for name in unused}
+    return {
+        name: key
+        for name, (stem, _, key) in parts.items()
+        if key and role_of(stem) == role and not _ABOUT_A_STEP.search(f"{stem}_{key}")
+    }
+
+
+def _time_limit(unused: dict[str, Any], info: Any) -> list[bool]:
+    """How Gym and Stable-Baselines3 tell that a done episode was only cut."""
+    fields = fields_of(info)
+    column = fields_of(unused.pop("TimeLimit", fields.get("TimeLimit", {}))).get("truncated")
+    column = fields.get("TimeLimit.truncated") if column is None else column
+    return [] if column is None else [parsed(x) == 1 for x in as_list(column)]
 
 
 def stacked(tree: Tree, name: str) -> Tree:
@@ -113,7 +149,7 @@ def _nested(columns: Mapping[str, Any], stems: set[str]) -> dict[str, Any]:
     branches: set[int] = {id(nested)}
     for name, column in columns.items():
         keys = [key.strip() for key in re.split(r"[./\[\]]+", str(name)) if key.strip()] or [""]
-        numbered = _NUMBERED.fullmatch(keys[0])
+        numbered = NUMBERED.fullmatch(keys[0])
         if numbered and (role_of(numbered[1]) or numbered[1] in stems):
             keys[:1] = numbered.groups()
         node = nested

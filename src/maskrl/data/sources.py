@@ -3,17 +3,23 @@
 import glob
 import json
 import re
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 
+from maskrl.data import remote
 from maskrl.data.chunk import CHUNK_ROWS, Chunk, Place, Skipped
+from maskrl.data.columns import length_of
 from maskrl.data.formats.arrow_file import arrow_chunks, read_arrow, read_parquet
 from maskrl.data.formats.csv_file import read_csv
 from maskrl.data.formats.json_file import columns_of_rows, read_json
@@ -33,18 +39,26 @@ class Sources:
     def __init__(self, skipped: Skipped, named: Mapping[str, Any]) -> None:
         self._skipped, self._named = skipped, named
         self.passed_over: list[str] = []
-        """Files in a folder that hold no steps."""
+        """Files in a folder that are not read: for their suffix, or as settings beside the data."""
 
     def chunks(self, source: Any) -> Iterator[Chunk]:
-        if isinstance(source, str | PathLike):
+        if remote.is_uri(source):
+            yield from self._downloaded(source)
+        elif remote.is_ray_dataset(source):
+            tables = remote.ray_tables(source)
+            for first in tables:
+                batches = (x for table in chain([first], tables) for x in table.to_batches())
+                yield from arrow_chunks(
+                    batches, first.schema, "the Ray dataset", "Ray Data", self._skipped
+                )
+        elif isinstance(source, str | PathLike):
             for path, is_named in self._paths(source):
                 yield from self._of_path(path, is_named)
         elif isinstance(source, pa.Table | pa.RecordBatch):
             batches = pa.table(source).to_batches(CHUNK_ROWS)
             yield from arrow_chunks(batches, source.schema, "the table", "Arrow", self._skipped)
         elif hasattr(source, "columns") and hasattr(source, "to_numpy"):
-            columns = {str(name): source[name].to_numpy() for name in source.columns}
-            yield Chunk(columns, Place("the DataFrame"), "DataFrame")
+            yield Chunk(_of_frame(source), Place("the DataFrame"), "DataFrame")
         elif isinstance(source, Mapping):
             columns = {str(k): v for k, v in source.items() if hasattr(v, "__len__")}
             yield Chunk(_with_arrays(columns), Place("the dict"), "dict of arrays")
@@ -58,6 +72,18 @@ class Sources:
                 f"Cannot read {describe(source)}. Give a file, folder or glob, a DataFrame, an "
                 "Arrow table, a dict of arrays, or a list of these."
             )
+
+    def _downloaded(self, uri: str) -> Iterator[Chunk]:
+        """Messages name the URI, not the copy."""
+        with tempfile.TemporaryDirectory(prefix="maskrl-") as folder:
+            path, origin = remote.download(uri, Path(folder))
+            try:
+                for chunk in self.chunks(path):
+                    place = chunk.place._replace(source=chunk.place.source.replace(folder, origin))
+                    yield replace(chunk, place=place)
+            except MaskRLError as error:
+                raise type(error)(str(error).replace(folder, origin)) from None
+            self._skipped.first = self._skipped.first.replace(folder, origin)
 
     def _paths(self, source: str | PathLike[str]) -> list[tuple[Path, bool]]:
         """(path, whether it was named itself and so must hold steps)."""
@@ -95,7 +121,7 @@ class Sources:
             if not is_named and path.suffix == ".json" and self._is_sidecar(path):
                 self.passed_over.append(path.name)
                 return
-            yield from chunks
+            yield from (_with_partitions(chunk, path) for chunk in chunks)
         except MaskRLError as error:
             raise error if str(path) in str(error) else error.at(str(path)) from None
         except (*_DAMAGE, pa.ArrowException) as error:
@@ -135,9 +161,33 @@ class Sources:
 
 
 def _natural(path: Path) -> list[Any]:
-    """So that part-2 comes before part-10. Long runs of digits are hashes, and sort as text."""
-    pieces = re.split(r"(?<![0-9A-Za-z])(\d{1,12})(?![0-9A-Za-z])|(\d{1,12})(?=\.)", str(path))
-    return [x.zfill(12) if i % 3 else x for i, x in enumerate(pieces) if x is not None]
+    """So that part2 comes before part10. Long words are hashes, and sort as text."""
+    words = re.findall(r"[0-9A-Za-z]{16,}|\d+|.", str(path))
+    return [word.zfill(16) if word.isdecimal() else word for word in words]
+
+
+def _of_frame(frame: Any) -> dict[str, Any]:
+    """With the named levels of its index, and None for pandas' own missing value."""
+    levels = [
+        x
+        for x in getattr(getattr(frame, "index", None), "names", ())
+        if x and x not in frame.columns
+    ]
+    frame = frame.reset_index(levels) if levels else frame
+    return {
+        str(name): column.to_numpy(object, na_value=None)
+        if getattr(column, "hasnans", False) and not isinstance(column.dtype, np.dtype)
+        else column.to_numpy()
+        for name, column in ((name, frame[name]) for name in frame.columns)
+    }
+
+
+def _with_partitions(chunk: Chunk, path: Path) -> Chunk:
+    """A partitioned table has some columns only in its folders' names, such as agent=a."""
+    for name, equals, value in (part.partition("=") for part in path.parent.parts):
+        if equals and role_of(name) in ("agent", "episode", "policy") and name not in chunk.columns:
+            chunk.columns[name] = [unquote(value)] * length_of(chunk.columns)
+    return chunk
 
 
 def _is_step(item: Any) -> bool:

@@ -18,11 +18,17 @@ def spaces_line(table: Table) -> str:
         for what in ("observation", "action")
     )
     mask = f"the mask is {table.names['mask']}" if "mask" in table.columns else "no mask"
-    return f"observations {observations}, actions {actions}; {mask}"
+    rewards = "; no rewards" * ("reward" not in table.columns)
+    return f"observations {observations}, actions {actions}; {mask}{rewards}"
 
 
 def summary_of(data: Dataset) -> dict[str, Any]:
-    head = {"format": data.format, "problems": data.problems, "skipped": data.skipped}
+    head = {
+        "format": data.format,
+        "problems": data.problems,
+        "skipped": data.skipped,
+        "unused_columns": data.unused_columns,
+    }
     if None in data._tables:
         return head | _totals(data) | _of_table(data._tables[None])
     own = {name: _totals(x) | _of_table(x._tables[name]) for name, x in data.by_policy.items()}
@@ -34,6 +40,9 @@ def summary_text(summary: dict[str, Any]) -> str:
     for name, own in summary.get("policies", {None: summary}).items():
         lines += [] if name is None else [f"\npolicy        {name}, for {own['agents']}"]
         lines += _lines(own)
+    lines += [f"not used      {', '.join(summary['unused_columns'])}"] * bool(
+        summary["unused_columns"]
+    )
     return "\n".join(lines + [f"problem       {x}" for x in summary["problems"] or ["none"]])
 
 
@@ -66,6 +75,7 @@ def _of_table(table: Table) -> dict[str, Any]:
         "observation_space": str(table.observation_space),
         "action_space": str(table.action_space),
         "inferred": [what for what in table.inferred if what != "mask"],
+        "has_rewards": "reward" in table.columns,
         "agents": [str(agent) for agent in table.agents],
         "mask": table.names["mask"] if "mask" in table.columns else None,
         "legal_share": float(legal / steps / actions.width) if has_flags else None,
@@ -89,6 +99,7 @@ def _lines(own: dict[str, Any]) -> list[str]:
         f"steps         {own['steps']:,}",
         "returns       " + ", ".join(f"{name} {x:.4g}" for name, x in own["returns"].items()),
     ]
+    lines[-1] = lines[-1] if own["has_rewards"] else "returns       none: there is no reward column"
     for what in ("observation", "action"):
         lines.append(f"{what:14}{own[f'{what}_space']}{' (inferred)' * (what in own['inferred'])}")
     lines.append(f"mask          {own['mask'] or 'none'}")

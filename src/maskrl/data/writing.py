@@ -13,6 +13,7 @@ from gymnasium import Space
 
 from maskrl._version import __version__
 from maskrl.data.formats.arrow_file import FORMAT, HEADER
+from maskrl.errors import SpaceError
 from maskrl.spec import spaces
 from maskrl.spec.spaces import Keys, children, label, leaves, pick, shaped
 from maskrl.spec.spec import Spec
@@ -30,12 +31,17 @@ class Layout:
         self._leaves = dict(leaves(space, name, skip)) or dict(leaves(space, name))
 
     def copy(self, value: Any) -> Leaves:
-        return [
-            shaped(pick(value, keys, self._name), leaf.shape, label(self._name, keys)).astype(
-                leaf.dtype
+        copies = []
+        for keys, leaf in self._leaves.items():
+            array = shaped(
+                pick(value, keys, self._name), leaf.shape, name := label(self._name, keys)
             )
-            for keys, leaf in self._leaves.items()
-        ]
+            copies.append(array.astype(leaf.dtype))
+            if array.dtype != leaf.dtype and leaf.dtype.kind != "f" and (copies[-1] != array).any():
+                raise SpaceError(
+                    f"{name} is {array}, which does not fit {leaf}. Correct its space."
+                )
+        return copies
 
     def column(self, rows: list[Leaves]) -> pa.Array:
         arrays = {
@@ -152,6 +158,13 @@ class Writer:
                 finals
             ),
         }
+
+
+def is_recording(path: Path) -> bool:
+    try:
+        return HEADER in (pyarrow.parquet.read_schema(path).metadata or {})
+    except (OSError, pa.ArrowException):
+        return False
 
 
 def _as_lists(array: np.ndarray) -> pa.Array:

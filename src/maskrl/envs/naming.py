@@ -52,6 +52,7 @@ def _from_file(path: Path) -> ModuleType:
         sys.path.append(str(path.parent))  # The file may import its neighbours.
     spec: Any = importlib.util.spec_from_file_location(name, path)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    vars(module)["__maskrl_renamed__"] = name != path.stem
     try:
         spec.loader.exec_module(module)
     except BaseException:

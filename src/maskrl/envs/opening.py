@@ -3,8 +3,8 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
@@ -58,8 +58,20 @@ class EnvConfig(dict[str, Any]):
     worker_index = num_workers = vector_index = 0
 
 
+class Share(NamedTuple):
+    """Which of a run's copies a process builds. Workers count from 1, as in RLlib."""
+
+    worker: int = 0
+    workers: int = 0
+    first: int = 0
+
+
 def open_envs(
-    env: Any, config: Mapping[str, Any] | None, count: int | None, default_count: int = 1
+    env: Any,
+    config: Mapping[str, Any] | None,
+    count: int | None,
+    default_count: int = 1,
+    share: Share = Share(),  # noqa: B008
 ) -> Opened:
     """`count` copies, or if it is None `default_count`, or as many as an instance holds.
 
@@ -79,12 +91,10 @@ def open_envs(
     opened = Opened([], name, borrowed=False)
     try:
         while (index := len(opened.envs)) < (count or default_count):
-            made = _construct(source, name, config or {}, index)
+            made = _construct(source, name, config or {}, index, share)
             if not index:
                 opened = Opened([], name, False, _kind_of(made, name))
-                if opened.kind is not None and not opened.kind.takes_turns:
-                    agents = len(opened.kind(made).possible_agents()) or 1
-                    default_count = min(default_count, max(_AGENTS_AT_ONCE // agents, 1))
+                default_count = default_copies(replace(opened, envs=[made]), default_count)
             if index and core(made) is core(opened.envs[0]):
                 opened = Opened(opened.envs[:1], name, True, opened.kind)
                 break
@@ -100,9 +110,22 @@ def open_envs(
         raise
 
 
+def default_copies(opened: Opened, most: int) -> int:
+    if opened.kind is None or opened.kind.takes_turns:
+        return most
+    agents = len(opened.kind(opened.envs[0]).possible_agents()) or 1
+    return min(most, max(_AGENTS_AT_ONCE // agents, 1))
+
+
+def portable(env: Any) -> Any:
+    """What another process can open, though it has not run the user's script."""
+    source = _resolve(env)
+    return source.with_spec() if isinstance(source, Registered) else source
+
+
 def takes_config(env: Any) -> bool:
     """False for an instance, and for a factory that has no parameter but `index`."""
-    return isinstance(env, str) or (
+    return isinstance(env, str | Registered) or (
         not is_instance(env) and bool(_parameters(env).keys() - {"index"})
     )
 
@@ -122,8 +145,8 @@ def layers(env: Any) -> list[Any]:
 
 
 def name_of(env: Any) -> str:
-    if isinstance(env, str):
-        return env
+    if isinstance(env, str | Registered):
+        return env if isinstance(env, str) else env.id
     kind = env if hasattr(env, "__qualname__") else type(core(env))
     name = f"{kind.__module__}:{kind.__qualname__}"
     if is_instance(env):
@@ -155,7 +178,9 @@ def _resolve(env: Any) -> Any:
     return Registered(env_id)
 
 
-def _construct(source: Callable[..., Any], name: str, config: Mapping[str, Any], index: int) -> Any:
+def _construct(
+    source: Callable[..., Any], name: str, config: Mapping[str, Any], index: int, share: Share
+) -> Any:
     try:
         registered = isinstance(source, Registered)
         parameters = _parameters(source.creator() if isinstance(source, Registered) else source)
@@ -166,9 +191,10 @@ def _construct(source: Callable[..., Any], name: str, config: Mapping[str, Any],
         ):
             packed = EnvConfig(config)
             packed.vector_index = index
+            packed.worker_index, packed.num_workers = share.worker, share.workers
             keywords = {single.name: packed}
         if "index" in parameters and "index" not in config and not registered:
-            keywords["index"] = index
+            keywords["index"] = share.first + index
         return source(**keywords)
     except MaskRLError:
         raise

@@ -1,7 +1,7 @@
 """Ids in Gymnasium's and PettingZoo's registries."""
 
 import importlib.util
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
@@ -13,8 +13,19 @@ from maskrl.errors import EnvError
 @dataclass(frozen=True)
 class Registered:
     id: str
+    spec: Any = None
+    """Gymnasium's entry, for a process in which the id has not been registered."""
+
+    def with_spec(self) -> "Registered":
+        versions = [x for x in gym.registry.values() if self.id in (x.id, x.id.rpartition("-v")[0])]
+        if not versions:
+            return self
+        spec = max(versions, key=lambda x: x.version or 0)
+        return Registered(spec.id, replace(spec, entry_point=Registered(spec.id).creator()))
 
     def __call__(self, **keywords: Any) -> Any:
+        if self.spec is not None:
+            gym.registry[self.id] = self.spec
         if (interface := _in_pettingzoo(self.id)) is not None:
             import pettingzoo
 
@@ -34,7 +45,8 @@ class Registered:
             ) from error
 
     def creator(self) -> Any:
-        entry = gym.registry[self.id].entry_point if self.id in gym.registry else None
+        spec = self.spec or gym.registry.get(self.id)
+        entry = None if spec is None else spec.entry_point
         return load_env_creator(entry) if isinstance(entry, str) else entry
 
 

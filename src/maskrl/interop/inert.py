@@ -15,6 +15,10 @@ from maskrl.errors import CheckpointError, MaskRLError
 _DAMAGE = (LookupError, ValueError, TypeError, AttributeError, OSError, EOFError, RecursionError)
 
 
+class Unfaithful(CheckpointError):
+    """The checkpoint is sound, but holds something that is not reproduced here."""
+
+
 def loads(content: bytes) -> Any:
     try:
         return Unpickler(content, any_name=True).load()
@@ -58,7 +62,7 @@ def space_of(call: Any) -> Space:
 
 
 def unfaithful(what: str) -> CheckpointError:
-    return CheckpointError(
+    return Unfaithful(
         f"it uses {what}, which cannot be reproduced from the checkpoint. Record the policy with "
         "maskrl.record(controller, ...) where its own library runs, and learn from that with BC."
     )
@@ -71,7 +75,9 @@ def reading(path: Path, expected: str) -> Iterator[None]:
         yield
     except MaskRLError as error:
         placed = str(error) if str(error).startswith(str(path)) else f"{path}: {error}"
-        raise CheckpointError(placed) from None
+        raise (type(error) if isinstance(error, CheckpointError) else CheckpointError)(
+            placed
+        ) from None
     except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
         raise CheckpointError(
             f"{path} is missing, cut short or not {expected} ({type(error).__name__}: {error}). "

@@ -11,7 +11,6 @@ from maskrl.interop.onnx_graph import EMPTY, MASK, STATE_IN, STATE_OUT, Graph, n
 from maskrl.policy import acting
 from maskrl.policy.acting import Situation
 from maskrl.policy.policy import Policy
-from maskrl.spec.sequences import Distinct
 from maskrl.spec.spaces import Keys, assemble, pick, whole_range
 
 BATCH_SIZES = (1, 7, 33)
@@ -96,10 +95,7 @@ def _difference(graph: Graph, policy: Policy, now: Situation, results: dict[str,
     except MaskError:
         return "" if results[EMPTY] else "an action where there is no legal one"
     if results[EMPTY]:
-        may_be_stuck = (
-            any(isinstance(x, Distinct) for x in now.spec.narrowers) and now.spec.source.masked
-        )
-        return "" if may_be_stuck else f"no action, and the policy {wanted}"
+        return f"no action, and the policy {wanted}"
     by_keys = {
         x.keys: results[name] for x, name in zip(actions.leaves, graph.action_names, strict=True)
     }

@@ -45,6 +45,8 @@ def export_onnx(policy: Any, path: str | PathLike[str]) -> list[Path]:
     policy, path = opened_player(policy), Path(path).expanduser()
     if not isinstance(policy, Policy | Team):
         raise SettingsError(f"Cannot export {describe(policy)}. Give a Policy, a Team or a folder.")
+    if path.exists() and path.suffix != ".onnx":
+        raise SettingsError(f"{path} exists, and is no .onnx file. Name one, such as policy.onnx.")
     policies = {name: policy[name] for name in policy} if isinstance(policy, Team) else {"": policy}
     contents: dict[Path, bytes] = {}
     for name, own in policies.items():

@@ -28,6 +28,15 @@ def name_of(keys: Keys, root: str) -> str:
     return ".".join(map(str, keys if keys and isinstance(keys[0], str) else (root, *keys)))
 
 
+def _inwards(bounds: np.ndarray, sign: int) -> np.ndarray:
+    """As float32 that a Box of float64 still contains."""
+    with np.errstate(all="ignore"):
+        near = bounds.astype(np.float32)
+        return np.where(
+            sign * (near - bounds) < 0, np.nextafter(near, np.float32(sign * np.inf)), near
+        )
+
+
 class Graph(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -85,7 +94,15 @@ class Graph(nn.Module):
         has_none = ~(is_sound & is_legal)
 
         centre, scale, low, high = torch.tensor(
-            np.array([actions.centre, actions.scale, actions.low, actions.high], np.float32)
+            np.array(
+                [
+                    actions.centre,
+                    actions.scale,
+                    _inwards(actions.low, 1),
+                    _inwards(actions.high, -1),
+                ],
+                np.float32,
+            )
         )
         choices = (
             torch.where(has_none[:, None], -1, choices) + torch.tensor(actions.starts)

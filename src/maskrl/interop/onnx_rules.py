@@ -6,6 +6,7 @@ of `Plan.narrowers`, in the same order, and every export is checked against thos
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from maskrl.spec.sequences import Distinct, Grammar
 from maskrl.spec.spec import Spec
 
 Narrow = Callable[[int], None]
+_MOST_SEARCHED = 10
 
 
 @dataclass
@@ -41,6 +43,12 @@ def check_exportable(spec: Spec) -> None:
                 f"The rule {rules.to_json(rule)['name']} is Python code, which a graph cannot "
                 "hold. Train with a joint mask or ready rules in its place, or serve with "
                 "maskrl.load."
+            )
+    for one in spec.narrowers if spec.source.masked else ():
+        if isinstance(one, Distinct) and one.looks_ahead and len(one.parts) > _MOST_SEARCHED:
+            raise RuleError(
+                "Under masks, NoRepeat searches ahead for a value for each later position, which a "
+                f"graph can do for at most {_MOST_SEARCHED} positions. Serve with maskrl.load."
             )
 
 
@@ -141,16 +149,28 @@ def _grammar(grammar: Grammar, turn: Turn) -> Narrow:
 
 
 def _distinct(distinct: Distinct, turn: Turn) -> Narrow:
-    """Without the search that keeps a value for each later position. If the likeliest values lead
-    to no dead end, they are what that search would have left."""
+    """By Hall's theorem, a value can be spared unless some k later positions would be left with
+    fewer than k values between them."""
+    masks = torch.stack([turn.options[part] for part in distinct.parts], 1).float()
 
     def narrow(part: int) -> None:
-        if part in distinct.parts[1:]:
-            earlier = [turn.picked[x] for x in distinct.parts[: distinct.parts.index(part)]]
-            values = torch.arange(turn.options[part].shape[1])
-            free = ~(torch.stack(earlier, 1)[..., None] == values).any(1)
-            free = free | turn.settled[part][:, None] if part in turn.settled else free
-            turn.options[part] = turn.options[part] & free
+        if part not in distinct.parts:
+            return
+        position, free = distinct.parts.index(part), torch.ones_like(turn.options[part])
+        for earlier in distinct.parts[:position]:
+            free = free & ~_one_hot(turn.picked[earlier], free.shape[1])
+        options = turn.options[part] & (
+            free | turn.settled[part][:, None] if part in turn.settled else free
+        )
+        if (
+            distinct.looks_ahead
+            and 0 < (later := len(distinct.parts) - position - 1) < _MOST_SEARCHED
+        ):
+            subsets = torch.tensor(list(product([0.0, 1.0], repeat=later)))
+            values = (subsets @ (masks[:, position + 1 :] * free[:, None])).clamp(max=1)
+            left = values.sum(2, keepdim=True) - values - subsets.sum(1)[:, None]
+            options = options & (left.amin(1) >= 0)
+        turn.options[part] = options
 
     return narrow
 

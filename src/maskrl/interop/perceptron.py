@@ -1,7 +1,7 @@
 """Another tool's fully connected actor and critic, as a `Policy` that computes the same."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -66,12 +66,29 @@ class Perceptron:
     spread_limit: float = NO_LIMIT
     is_rescaled: bool = False
     """A bounded Box's outputs run from -1 to 1."""
+    as_ram: Collection[Keys] = ()
+    """Leaves that are read as x / 128 - 1."""
 
     def policy(self) -> Policy:
         if not self.actor:
             raise CheckpointError("it holds no weights for an actor.")
         if any(leaf.kind == "image" for leaf in self.spec.features.leaves):
             raise unfaithful("images")
+        for leaf in self.spec.actions.leaves:
+            if np.any(getattr(leaf.space, "start", 0)):
+                raise unfaithful(f"{leaf.space}, whose start its library ignores")
+        is_plain = (
+            list(self.inputs) == [()]
+            and not self.as_ram
+            and not self.spec.features.width - self.spec.features.number_columns.stop
+        )
+        if len(self.actor) == 1 >= len(self.critic) and not is_plain:  # Our first layer sorts them.
+            self.actor, self.critic = (
+                x and [*x, Dense(np.eye(len(x[0].bias)), 0 * x[0].bias)]
+                for x in (self.actor, self.critic)
+            )
+        elif 1 in (len(self.actor), len(self.critic)) and not is_plain:
+            raise unfaithful("keys or categories with no hidden layer in one of its two networks")
         *trunk, head = self.actor
         blank = Dense(np.zeros((1, head.weight.shape[1])), np.zeros(1))
         if not self.critic:
@@ -107,14 +124,16 @@ class Perceptron:
             arrays[f"{name}.layers.{depth}.weight"] = layer.weight
             arrays[f"{name}.layers.{depth}.bias"] = layer.bias
         if layers:
-            arrays[f"{name}.layers.0.weight"], table = self._by_feature(layers[0].weight)
+            numbers, table, shift = self._by_feature(layers[0].weight)
+            arrays |= {
+                f"{name}.layers.0.weight": numbers,
+                f"{name}.layers.0.bias": layers[0].bias + shift,
+            }
             arrays |= {f"{name}.table": table.T} if table.size else {}
-        elif list(self.inputs) != [leaf.keys for leaf in self.spec.features.leaves]:
-            raise unfaithful("keys in another order, and no hidden layer")
         return arrays
 
-    def _by_feature(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(the columns for numbers, those for categories), in the order of our features."""
+    def _by_feature(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
+        """(columns for numbers, those for categories, a shift), in the order of our features."""
         leaves, sizes = {leaf.keys: leaf for leaf in self.spec.features.leaves}, []
         for leaf in (leaves[keys] for keys in self.inputs):
             low, high = (
@@ -124,6 +143,8 @@ class Perceptron:
         if sum(sizes) != weight.shape[1]:
             raise unfaithful(f"a step that turns {sum(sizes)} features into {weight.shape[1]}")
         pieces = dict(zip(self.inputs, np.split(weight, np.cumsum(sizes)[:-1], 1), strict=True))
+        shift = -sum(pieces[keys].sum(1, float) for keys in self.as_ram)
+        pieces |= {keys: pieces[keys] / 128 for keys in self.as_ram}
         numbers, table = (
             np.hstack(
                 [
@@ -133,7 +154,7 @@ class Perceptron:
             )
             for own in (False, True)
         )
-        return numbers, table
+        return numbers, table, shift
 
     def _head(self, head: Dense) -> Arrays:
         actions = self.spec.actions

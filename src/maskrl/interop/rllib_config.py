@@ -1,6 +1,7 @@
 """An RLlib PPO or MARWIL config as our settings, with an account of each key."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -24,6 +25,7 @@ _SECTIONS = {
         "debugging",
     ),
 }
+_RLLIBS_LR = 5e-5
 # Ours, then RLlib's names for it, newest first.
 _SAME = {
     "gamma": "gamma",
@@ -51,6 +53,8 @@ _OTHERWISE = {
     "env": "it is PPO's first argument: an id, a class or a factory",
     "input_ input": "the logs are MARWIL's first argument",
     "callbacks_class callbacks": "port them to maskrl.Callback",
+    "_rl_module_spec rl_module_spec": "masks need no module. Only a lone module's model_config is "
+    "read; pass each policy's own in per_policy",
     "multiagent policy_mapping_fn": "pass the mapping as policies=",
     "moving_average_sqd_adv_norm_start moving_average_sqd_adv_norm_update_rate": "the norm starts "
     "from the data, and moves at advantage_norm_rate",
@@ -101,7 +105,9 @@ def from_rllib_config(config: Any, *, algorithm: str | None = None) -> Converted
         raise SettingsError(
             f"The config is {describe(config)}. Give a dict, or a JSON or YAML file."
         )
-    experiments = [x for x in config.values() if isinstance(x, Mapping) and "config" in x]
+    experiments = [
+        x for x in config.values() if isinstance(x, Mapping) and {"run", "config"} <= x.keys()
+    ]
     if len(experiments) > 1:
         raise SettingsError(f"The config has the experiments {list(config)}. Give one of them.")
     keys = _flat(experiments[0] if experiments else config)
@@ -120,6 +126,9 @@ def _flat(config: Mapping[str, Any]) -> dict[str, Any]:
     for name in sorted(config.keys() & _SECTIONS, key=lambda x: "model_config" in x):
         section = config[name]
         keys |= _flat(section if isinstance(section, Mapping) else getattr(section, "__dict__", {}))
+    spec = keys.get("_rl_module_spec", keys.get("rl_module_spec"))
+    if (own := getattr(spec, "model_config", None)) is not None:
+        keys |= _flat({"model_config": own})
     return keys
 
 
@@ -159,6 +168,9 @@ class _Conversion:
         """The first of these keys that has a value, or "". Older names beside it stay left out."""
         key = next((name for name in names.split() if self._keys.get(name) is not None), "")
         value = self._keys.pop(key, None)
+        if isinstance(value, str):
+            with suppress(ValueError):  # YAML 1.1 takes 1e-4 for text.
+                value = float(value)
         is_search = isinstance(value, Mapping) and "grid_search" in value
         if (
             is_search
@@ -184,7 +196,8 @@ class _Conversion:
         (_, first), (steps, last) = value[0], value[-1]
         total = self.result.settings.setdefault("total_steps", max(int(steps), 1))
         self.result.settings[f"final_{ours}"] = last
-        self._carry(ours, key, first, f"it goes in a straight line to {last} at step {total}")
+        dropped = ", without the points between" * (len(value) > 2)
+        self._carry(ours, key, first, f"it goes straight to {last} at step {total}{dropped}")
 
     def _network(self) -> None:
         name = str(self._keys.get("fcnet_activation")).lower().replace("swish", "silu")
@@ -201,24 +214,28 @@ class _Conversion:
                 by[1] not in (None, "global_norm")
             )
             self._carry("max_grad_norm", "grad_clip", self._take("grad_clip")[1], difference)
+            self._keys.pop("grad_clip", None)
 
     def _batches(self) -> None:
         workers_key, workers = self._take("num_env_runners num_rollout_workers num_workers", True)
         each_key, each = self._take("num_envs_per_env_runner num_envs_per_worker", True)
         copies = max(int(workers or 1), 1) * int(each or 1) if workers_key or each_key else 16
-        for key in (workers_key, each_key):
-            self._carry("num_envs", key, copies, "that is the total over all workers")
+        self._carry("workers", workers_key, workers)
+        self._carry("num_envs", each_key, copies, "that is the total over all workers")
         key, batch = self._take(
             "train_batch_size_per_learner _train_batch_size_per_learner train_batch_size"
         )
         if key:
             self.result.settings["num_envs"] = copies
-            steps = -(-whole_number(key, batch, 1) // copies)
+            learners = self._keys.get("num_learners") if "per_learner" in key else 1
+            steps = -(-whole_number(key, batch, 1) * int(learners or 1) // copies)
             self._carry("rollout_steps", key, steps)
             self.result.carried[key] += f", for each of {copies} copies"
 
     def _ppo_loss(self) -> None:
         self._scheduled("entropy_coeff", "entropy_coef")
+        if "total_steps" in (settings := self.result.settings):  # Ours would decay unasked.
+            settings.setdefault("final_lr", settings.setdefault("lr", _RLLIBS_LR))
         self._carry(
             "value_coef", *self._take("vf_loss_coeff"), "the error is in normalised rewards"
         )

@@ -119,6 +119,16 @@ def old_stack(folder: Path) -> Policy:
     activation = model.get(
         "fcnet_activation" if model.get("fcnet_hiddens") else "post_fcnet_activation"
     )
+    if any(name.startswith(("flatten", "one_hot", "post_fc_stack")) for name in weights.left):
+        raise unfaithful("the old stack's ComplexInputNetwork")
+    # RLlib's preprocessor takes anything of this shape for an Atari's memory.
+    as_ram = [
+        keys
+        for keys, leaf in leaves(observations, "obs")
+        if leaf.shape == (128,) and not config.get("_disable_preprocessor_api")
+    ]
+    if is_masked and ("action_mask",) in as_ram:
+        raise unfaithful("a mask of 128, which the old stack's preprocessor rescales")
     trunk = weights.layers(f"{prefix}_hidden_layers", activation)
     own_trunk = weights.layers(f"{prefix}_value_branch_separate", activation)
     perceptron = Perceptron(
@@ -128,6 +138,7 @@ def old_stack(folder: Path) -> Policy:
         (own_trunk or trunk) + weights.layers(f"{prefix}_value_branch"),
         weights.left.pop(f"{prefix}_append_free_log_std.log_std", None),
         is_rescaled=bool(config.get("normalize_actions", True)),
+        as_ram=as_ram,
     )
     weights.check_all_used()
     return perceptron.policy()

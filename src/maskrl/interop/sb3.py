@@ -92,15 +92,8 @@ def _check_plain(data: dict[str, Any], keywords: dict[str, Any]) -> None:
         raise unfaithful(f"the features extractor {name_of(extractor)}")
     if data.get("use_sde"):
         raise unfaithful("state-dependent exploration (use_sde)")
-    seen, original = (pickles.plain_value(_value(data, f"_last{x}_obs")) for x in ("", "_original"))
-    if original is not None:
-        pairs = (
-            [(seen[key], original[key]) for key in seen]
-            if isinstance(seen, dict)
-            else [(seen, original)]
-        )
-        if not all(np.array_equal(*pair) for pair in pairs):
-            raise unfaithful("VecNormalize on its observations")
+    if data.get("_last_original_obs") is not None:
+        raise unfaithful("VecNormalize, of which the zip holds neither statistics nor settings")
 
 
 def _value(data: dict[str, Any], name: str) -> Any:

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from maskrl.interop.inert import Unfaithful
 from maskrl.interop.load import read_checkpoint
+from maskrl.interop.recognise import recognise
 from maskrl.policy import store
 from maskrl.policy.model import Arrays, under
 from maskrl.spec import spaces
@@ -11,7 +13,14 @@ from maskrl.spec.mask_source import MaskSource
 
 
 def summary_of(path: Path) -> dict[str, Any]:
-    description, arrays, about = read_checkpoint(path)
+    try:
+        description, arrays, about = read_checkpoint(path)
+    except Unfaithful as error:
+        folders = [
+            x.parent for name in ("module_state.*", "policy_state.*") for x in path.rglob(name)
+        ]
+        names = sorted(x.name for x in folders if x.name != "rl_module")
+        return {"format": recognise(path)[0], "policy_names": names, "cannot_be_loaded": str(error)}
     about.pop("policy_ids", None)
     with store.understanding(path, "policy"):
         if (path / "run.json").is_file():

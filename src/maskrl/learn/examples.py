@@ -28,6 +28,7 @@ class Examples:
 
     def __init__(self, tables: Sequence[Table], model: Model) -> None:
         self._model, self._spools = model, defaultdict[str, Spool](Spool)
+        self.has_rewards = all("reward" in table.columns for table in tables)
         self._spools["starts"].append(np.zeros(1, np.int64))
         for table in tables:
             for rows in blocks(table.order.rows, model.spec):

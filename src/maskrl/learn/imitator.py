@@ -44,7 +44,7 @@ class Imitator:
         if is_new:
             prime(model, examples.windows(self._training), settings)
         # BC's critic is there for fine-tuning, and must not pull on layers that the actor uses.
-        has_say = settings.beta > 0 or model.network.critic is not None
+        has_say = examples.has_rewards and (settings.beta > 0 or model.network.critic is not None)
         self._coefficients = Coefficients(
             settings.beta, settings.max_weight, settings.value_coef * has_say, settings.entropy_coef
         )

@@ -1,6 +1,5 @@
 """The earlier policies that self-play is played against."""
 
-import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,7 +25,7 @@ class Pool:
         """A rival for the rollout that begins after this many steps."""
         every = self._settings.pool_every
         if not self._steps or steps // every > self._steps[-1] // every:
-            self._rivals.append(self._copy(names))
+            self._rivals.append(Rival.of(self._team, names))
             self._steps.append(steps)
         while len(self._steps) > self._settings.pool_size:
             gaps = np.subtract(self._steps[2:], self._steps[:-2])
@@ -49,10 +48,7 @@ class Pool:
     def load(self, document: Mapping[str, Any], arrays: Arrays) -> None:
         self._steps = document["steps"]
         for age, names in enumerate(document["names"]):
-            rival = self._copy(name for name in names if name not in self._team._frozen)
+            rival = Rival.of(self._team, (x for x in names if x not in self._team._frozen))
             for name, policy in rival.policies.items():
                 policy._model.load(under(f"pool.{age}.{names.index(name)}", arrays))
             self._rivals.append(rival)
-
-    def _copy(self, names: Iterable[str]) -> Rival:
-        return Rival({name: copy.deepcopy(self._team[name]) for name in names})

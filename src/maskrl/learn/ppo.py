@@ -49,7 +49,9 @@ class PPO:
             or a controller.
         init: A `Policy` or `Team` to fine-tune, or its folder, or a dict of these by a policy's
             name. It is copied, and gives the networks their shapes.
-        device: Where the networks run.
+        workers: How many processes collect rollouts. Default: none, so that all runs in this one.
+        cluster: "auto" or a Ray cluster's address, to run the workers there as actors.
+        device: Where the networks learn.
         seed: The same seed gives the same run. Left out, one is drawn and kept in `seed`.
         out: A folder for checkpoints and `metrics.jsonl`.
         callbacks: `maskrl.Callback`s, or functions from an episode's end to metrics.
@@ -72,6 +74,8 @@ class PPO:
         policies: PoliciesArgument = None,
         frozen: Mapping[str, Any] | None = None,
         init: Any = None,
+        workers: int | None = None,
+        cluster: str | None = None,
         device: str | torch.device = "cpu",
         seed: int | None = None,
         out: str | os.PathLike[str] | None = None,
@@ -80,7 +84,9 @@ class PPO:
         **settings: Any,
     ) -> None:
         code = Code(encoder, rule, mask, device, policies, frozen_players(frozen))
-        arguments = Arguments(env, env_config, eval_env, eval_opponent, code, callbacks, init)
+        arguments = Arguments(
+            env, env_config, eval_env, eval_opponent, code, callbacks, workers, cluster, init
+        )
         folder = None if out is None else Path(out)
         self._begin(Run.start(arguments, settings, seed, folder), progress)
 
@@ -98,6 +104,8 @@ class PPO:
         encoder: PerPolicy[EncoderArgument] = None,
         policies: PoliciesArgument = None,
         frozen: Mapping[str, Any] | None = None,
+        workers: int | None = None,
+        cluster: str | None = None,
         device: str | torch.device = "cpu",
         out: str | os.PathLike[str] | None = None,
         callbacks: CallbacksArgument = None,
@@ -112,7 +120,9 @@ class PPO:
         and `path` stays as it is.
         """
         code = Code(encoder, rule, mask, device, policies, frozen_players(frozen))
-        arguments = Arguments(env, env_config, eval_env, eval_opponent, code, callbacks)
+        arguments = Arguments(
+            env, env_config, eval_env, eval_opponent, code, callbacks, workers, cluster
+        )
         folder = None if out is None else Path(out)
         trainer = cls.__new__(cls)
         trainer._begin(Run.resume(Path(path), arguments, settings, folder), progress)
@@ -162,7 +172,7 @@ class PPO:
         return self
 
     def close(self) -> None:
-        """Close the environments that this trainer opened. The policy stays usable."""
+        """End the workers and environments that this trainer opened. The policy stays usable."""
         if not self._closed:
             self._closed = True
             self._run.close()
@@ -182,9 +192,7 @@ class PPO:
         """One rollout and its update. Weights, counts and metrics move together or not at all."""
         run, started = self._run, time.perf_counter()
         before, metrics_before = run.counts, self._metrics
-        harvest = run.trainee.collect(
-            before.steps, lambda rows: display.advance(before.steps + rows)
-        )
+        harvest = run.collect(lambda rows: display.advance(before.steps + rows))
         undoings = [learner.snapshot() for learner in run.trainee.learners.values()]
         try:
             losses = run.trainee.update(harvest, before.steps, run.rng)

@@ -3,8 +3,8 @@
 import math
 import secrets
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,15 +21,14 @@ from maskrl.learn.run_folder import BEST, RunFolder
 from maskrl.learn.settings import FINE_TUNING, PPOSettings
 from maskrl.learn.squad import Squad
 from maskrl.learn.starts import Starts
-from maskrl.learn.trainee import Setup, Solo, Trainee
+from maskrl.learn.trainee import DEFAULT_ENVS, Harvest, Setup, Solo, Trainee
+from maskrl.learn.workers import Workers, wanted
 from maskrl.policy import store
 from maskrl.policy.model import under
 from maskrl.policy.restoring import Code, restore
 from maskrl.report.metrics import Row
 from maskrl.spec.arguments import whole_number
 from maskrl.spec.spaces import plain
-
-DEFAULT_ENVS = 16
 
 _FIXED_AT_START = (
     *("hidden", "activation", "share_encoder", "mask_as_input", "normalize_obs", "log_std"),
@@ -48,6 +47,8 @@ class Arguments:
     eval_opponent: Any
     code: Code
     callbacks: CallbacksArgument
+    workers: int | None
+    cluster: str | None
     init: Any = None
 
 
@@ -74,9 +75,14 @@ class Run:
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             env, config = arguments.env, arguments.env_config
-            self._opened = opened = self._open(env, config, self.settings.num_envs, DEFAULT_ENVS)
-            kind = Solo if opened.kind is None else Squad
-            self.trainee: Trainee = kind(opened, setup, for_collector)
+            count = wanted(arguments.workers, arguments.cluster)
+            with ExitStack() as probing:
+                if count == 0:
+                    opened = self._open(env, config, self.settings.num_envs, DEFAULT_ENVS)
+                else:
+                    opened = probing.enter_context(closing(open_envs(env, config, None)))
+                self._opened, kind = opened, Solo if opened.kind is None else Squad
+                self.trainee: Trainee = kind(opened, setup, for_collector)
             self.policy = self.trainee.policy
             self._records: dict[str, Any] = {
                 "env": record_env(opened.name, config),
@@ -86,6 +92,11 @@ class Run:
             if arguments.eval_opponent is not None or self.trainee.is_contest:
                 self._face(arguments.eval_opponent)
             self.best.check(self.policy)
+            self._workers = None
+            if count != 0:
+                own = env, config, opened, setup, self.trainee, counts.steps
+                self._workers = Workers(count, arguments.cluster, *own)
+                self._closing.callback(self._workers.close)
             on_failure.pop_all()
 
     @classmethod
@@ -140,6 +151,12 @@ class Run:
                 run.best.restore(run.policy, *store.read(path / BEST, "policy"))
             on_failure.pop_all()
         return run
+
+    def collect(self, tick: Callable[[int], None]) -> Harvest:
+        rival = self.trainee.rival(self.counts.steps)
+        harvest = self.trainee.harvest((self._workers or self.trainee).play(rival, tick))
+        harvest.metrics.update({} if self._workers is None else self._workers.metrics)
+        return harvest
 
     def evaluate(self, is_last: bool) -> Row:
         """If an evaluation is due. That of a contest is the only score it has, so comes at once."""

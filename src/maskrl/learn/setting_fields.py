@@ -38,6 +38,8 @@ _OTHER_NAMES = {
     "net_arch": "hidden",
     "fcnet_hiddens": "hidden",
     "total_timesteps": "total_steps",
+    "num_workers": "workers",
+    "num_env_runners": "workers",
     "verbose": "progress",
     "policy_mapping_fn": "policies",
     "opponent": "eval_opponent",

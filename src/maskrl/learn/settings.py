@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from maskrl.errors import SettingsError
 from maskrl.learn.setting_fields import checked, setting, unknown_setting
-from maskrl.spec.arguments import as_order
+from maskrl.spec.arguments import as_order, is_number
 
 SELF_PLAY = {"activation": "relu", "lr": 2e-3, "entropy_coef": 0.1}
 """With the usual defaults, both sides of a board game soon settle on a few lines of play."""
@@ -186,6 +186,14 @@ class PPOSettings(Settings):
         None, "entropy_coef at total_steps. Default: unchanged.", at_least=0
     )
 
+    # Workers
+    worker_timeout: float = setting(60.0, "Seconds that a worker may go without a step.", above=0)
+    max_restarts: int = setting(10, "How many lost workers are replaced, in all.", at_least=0)
+    cluster_timeout: float = setting(
+        30.0, "Seconds to wait for a cluster's answer, and for room on it.", above=0
+    )
+    worker_resources: Any = setting(None, 'What each actor reserves. Default: {"CPU": 1}.')
+
     # Fine-tuning
     warmup_steps: int = setting(
         4096, "With init: steps in which only the critic learns.", at_least=0
@@ -196,6 +204,16 @@ class PPOSettings(Settings):
     init_kl_steps: int = setting(
         30_000, "With init: the step by which that weight has faded to 0.", at_least=0
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        needs = {} if self.worker_resources is None else self.worker_resources
+        if not isinstance(needs, Mapping) or not all(
+            is_number(x) and x >= 0 for x in needs.values()
+        ):
+            raise SettingsError(
+                f'worker_resources is {needs!r}. Give amounts, such as {{"CPU": 2}}.'
+            )
 
     @property
     def default_hidden(self) -> tuple[int, ...]:
@@ -258,10 +276,13 @@ ARGUMENTS = [
     "frozen",
     "eval_opponent",
     "init",
+    "workers",
+    "cluster",
 ]
 
 _OF_THE_RUN = {
     *("num_envs", "rollout_steps", "critic", "self_play", "pool_size", "pool_every", "pool_share"),
     *("per_policy", "eval_every", "eval_episodes", "eval_max_steps", "best_metric", "best_mode"),
     *("save_seconds", "overwrite", "fast", "threads", "validation", "patience"),
+    *("worker_timeout", "max_restarts", "cluster_timeout", "worker_resources"),
 }

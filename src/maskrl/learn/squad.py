@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from maskrl.collect.players import fitted, policy_spec, roster_by_spaces
-from maskrl.collect.team_collector import TeamCollector
+from maskrl.collect.team_collector import Played, Rival, TeamCollector
 from maskrl.envs.detection import FirstLook, announce
 from maskrl.envs.games import Game
 from maskrl.envs.opening import Opened
@@ -26,7 +26,7 @@ from maskrl.policy.model import Arrays, under
 from maskrl.policy.policy import Policy
 from maskrl.policy.roster import Roster
 from maskrl.policy.scripts import Scripted, script_for
-from maskrl.policy.team import Team, script_of
+from maskrl.policy.team import Member, Team, script_of
 from maskrl.report.metrics import Row, by_policy, mean_by_name
 from maskrl.spec.spec import Spec
 
@@ -58,17 +58,32 @@ class Squad(Trainee):
         for name in team:
             self._add_learner(name)
         team.set_seed(setup.seed)
-        if self._overview is not None and settings.critic == "central":
+        if self._overview is not None and settings.critic == "central" and not setup.workers:
             sees = {"state": "env.state()", "joined": "all agents' observations"}
             say(f"the central critic sees {sees[self._overview.kind]}.")
 
-    def collect(self, steps: int, tick: Callable[[int], None]) -> Harvest:
+    def rival(self, steps: int) -> Rival | None:
+        is_wanted = self._setup.settings.self_play
+        return self._pool.draw(steps, self.learners, self._rng) if is_wanted else None
+
+    def play(self, rival: Rival | None, tick: Callable[[int], None]) -> Played:
         settings = self._setup.settings
-        if settings.self_play:
-            rival = self._pool.draw(steps, self.learners, self._rng)
-            self.collector.face(rival, settings.pool_share)
-        size = DEFAULT_ROLLOUT * max(len(self.learners), 1)
-        rollouts, results, decisions = self.collector.collect(settings.rollout_steps, size, tick)
+        self.collector.face(rival, settings.pool_share)
+        size = DEFAULT_ROLLOUT * max(len(self.learners), 1) // max(self._setup.workers, 1)
+        return self.collector.collect(settings.rollout_steps, size, tick)
+
+    def adopt(self, name: str, member: Member) -> None:
+        setup, team = self._setup, self.policy
+        if name not in team._members:
+            is_learnt = isinstance(member, Policy) and name not in team._frozen
+            own = member._on(setup.code.device, setup.settings.fast) if is_learnt else member  # type: ignore[union-attr]
+            team._members[name] = own
+            self._add_learner(name)
+            if is_learnt and setup.starts and setup.starts.of(name) is not None:
+                self.learners[name].fine_tune()
+
+    def harvest(self, played: Played) -> Harvest:
+        rollouts, results, decisions = played
         self._notice_contest(results)
         row = mean_by_name(
             episode_row(sum(x.returns.values()), x.length, x.metrics) for x in results
@@ -178,12 +193,14 @@ class Squad(Trainee):
                 if self._overview is None
                 else CentralLearner(*own, self._overview, self._seed_of(name) + 1)
             )
+            if self._setup.on_enlisted is not None:
+                self._setup.on_enlisted(name)
 
     def _seed_of(self, name: str) -> int:
         return (self._setup.seed + zlib.crc32(name.encode())) % 2**62
 
     def _say_once(self, name: str, line: str) -> None:
-        if line not in self._said:
+        if line not in self._said and not self._setup.workers:
             say(f"for the policy {name!r}: {line}" if self._said else line)
         self._said.add(line)
 

@@ -11,6 +11,7 @@ from maskrl.collect.callbacks import Callbacks
 from maskrl.collect.collector import Collector, Running
 from maskrl.collect.players import policy_spec, refitted
 from maskrl.collect.rollout import Rollout
+from maskrl.collect.team_collector import Played, Rival
 from maskrl.envs.detection import FirstLook, announce
 from maskrl.envs.opening import Opened
 from maskrl.errors import SettingsError, say
@@ -21,11 +22,15 @@ from maskrl.learn.starts import Starts
 from maskrl.policy.model import Arrays, under
 from maskrl.policy.policy import Policy
 from maskrl.policy.restoring import Code
-from maskrl.policy.team import Team
+from maskrl.policy.team import Member, Team
 from maskrl.report.metrics import Row, mean_by_name
 from maskrl.spec.spec import Spec
 
-DEFAULT_ROLLOUT = 2048
+DEFAULT_ENVS, DEFAULT_ROLLOUT = 16, 2048
+
+
+def default_steps(copies: int) -> int:
+    return -(-DEFAULT_ROLLOUT // copies)
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,10 @@ class Setup:
     changed: Collection[str] = field(default_factory=set)
     """The settings that were given in this call."""
     starts: Starts | None = None
+    workers: int = 0
+    """How many there are, if this is one of them."""
+    on_enlisted: Callable[[str], None] | None = None
+    """Told the name of each learner that is added."""
 
     def started_from(self, start: Policy, name: str, look: FirstLook) -> Policy:
         """A copy for this environment."""
@@ -74,9 +83,20 @@ class Trainee(ABC):
     is_contest: bool = False
     """Agents play against each other, so their total return says nothing."""
 
+    def rival(self, steps: int) -> Rival | None:
+        """Who to meet in the rollouts that begin after this many steps."""
+        return None
+
     @abstractmethod
-    def collect(self, steps: int, tick: Callable[[int], None]) -> Harvest:
-        """The rollouts that begin after this many steps."""
+    def play(self, rival: Rival | None, tick: Callable[[int], None]) -> Played:
+        """Collect. With workers, this runs in each of them, and all else in the trainer."""
+
+    def adopt(self, name: str, member: Member) -> None:
+        """Take on a member that a worker has made."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def harvest(self, played: Played) -> Harvest: ...
 
     @abstractmethod
     def update(self, harvest: Harvest, steps: int, rng: np.random.Generator) -> Row: ...
@@ -123,14 +143,16 @@ class Solo(Trainee):
         if start is not None:
             self.learner.fine_tune()
         self.learners = {"": self.learner}
-        self.granule = (settings.rollout_steps or -(-DEFAULT_ROLLOUT // opened.size)) * opened.size
+        self.granule = (settings.rollout_steps or default_steps(opened.size)) * opened.size
 
-    def collect(self, steps: int, tick: Callable[[int], None]) -> Harvest:
+    def play(self, rival: Rival | None, tick: Callable[[int], None]) -> Played:
         rollout = self.collector.collect(self.policy._model, self.granule, tick)
-        row = mean_by_name(
-            episode_row(x.total_reward, x.length, x.metrics) for x in rollout.episodes
-        )
-        return Harvest({"": rollout}, len(rollout), len(rollout.episodes), row | mask_row(rollout))
+        return Played({"": rollout}, rollout.episodes, len(rollout))
+
+    def harvest(self, played: Played) -> Harvest:
+        rollouts, endings, decisions = played
+        row = mean_by_name(episode_row(x.total_reward, x.length, x.metrics) for x in endings)
+        return Harvest(rollouts, decisions, len(endings), row | mask_row(rollouts[""]))
 
     def update(self, harvest: Harvest, steps: int, rng: np.random.Generator) -> Row:
         return self.learner.update(harvest.rollouts[""], steps, rng)

@@ -22,7 +22,7 @@ from maskrl.spec.spec import Spec
 
 UNSEEN_LOGIT = -4.0
 """An option that the log never showed starts this far below the mean logit of its part."""
-_ADVICE = "Use the environment that it was made for, or read the log with env=."
+_ADVICE = "Use the environment that it was made for, or if it is a clone, clone with env=."
 
 
 def adapted(
@@ -57,6 +57,13 @@ def adapted(
         if not is_plain or old.mask_as_input or old.structure.tables:
             raise _mismatch("action", old.actions.space, action_space)
         _move_head(arrays, old.actions, spec.actions, "action" in old.inferred)
+        if (
+            old.source.masked
+            and old.actions.width != spec.actions.width
+            and old.actions.choice_count == 1
+            and not old.source.listed
+        ):
+            raise _mismatch("action", old.actions.space, action_space)  # The mask told its size.
     if (spec.actions.squashed.sum(), model.architecture.autoregressive and spec.plan.order) != (
         old.actions.squashed.sum(),
         model.architecture.autoregressive and old.plan.order,
@@ -103,6 +110,13 @@ def _observation_space(old: Spec, theirs: Space, source: MaskSource) -> Space:
     is_bare = len(mine) == len(found) == 1 and (() in mine or () in found)
     if is_bare and (skip or own_skip) and {"observation", "mask"} & set(old.inferred):
         mine = dict(zip(found, mine.values(), strict=True))  # The mask came beside it, or went.
+    is_numbers = isinstance(theirs, spaces.Tuple) and all(x.shape == () for x in theirs)
+    if (
+        is_numbers
+        and "observation" in old.inferred
+        and old.observation_space.shape == (len(found),)
+    ):
+        return old.observation_space  # A log has a tuple of numbers as a vector.
     if mine.keys() != found.keys():
         raise _mismatch("observation", old.observation_space, theirs)
     own = {
@@ -128,6 +142,10 @@ def _leaf(keys: Keys, mine: Any, theirs: Any, is_inferred: bool) -> Space:
     if is_inferred and isinstance(mine, spaces.Discrete):
         if isinstance(theirs, spaces.Discrete) and theirs.start >= mine.start:
             return spaces.Discrete(max(mine.n, theirs.start + theirs.n))
+        is_one = isinstance(theirs, spaces.Box | spaces.MultiBinary) and np.prod(theirs.shape) == 1
+        low, high = (np.ravel(getattr(theirs, x, y))[0] for x, y in [("low", 0), ("high", 1)])
+        if is_one and low >= 0 and high < 2**16:
+            return spaces.Discrete(max(mine.n, int(high) + 1))
     elif is_inferred or not (isinstance(mine, categories) or isinstance(theirs, categories)):
         if mine.shape == theirs.shape or np.prod(mine.shape) == 1 == np.prod(theirs.shape):
             return mine

@@ -1,6 +1,6 @@
 """Legality as data: which options each decision had, stored compactly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -72,6 +72,23 @@ class LegalSets:
         taken.rows, taken.counts = len(rows), self.counts[rows]
         taken.bounds = None if self.bounds is None else self.bounds[rows]
         return taken
+
+    @classmethod
+    def joined(cls, stores: Sequence["LegalSets"]) -> "LegalSets":
+        """Of stores that are full, as `take` leaves them."""
+        whole = cls(stores[0].actions, 0)
+        firsts = np.cumsum([0, *(x.starts[-1] for x in stores[:-1])])
+        whole.starts = np.concatenate(
+            [[0], *(x.starts[1:] + first for x, first in zip(stores, firsts, strict=True))]
+        )
+        whole.words = np.concatenate([*(x.words[: x.starts[-1]] for x in stores), whole.words])
+        whole.counts, whole.rows = (
+            np.concatenate([x.counts for x in stores]),
+            sum(x.rows for x in stores),
+        )
+        if any(x.bounds is not None for x in stores):
+            whole.bounds = np.concatenate([x.bounds_of(np.arange(x.rows)) for x in stores])
+        return whole
 
     def bounds_of(self, rows: np.ndarray) -> np.ndarray:
         """(rows, numbers, 2)."""

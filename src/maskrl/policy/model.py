@@ -1,23 +1,27 @@
 """A policy's working parts, from rows of features and flags to actions."""
 
+import copy
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
 
-from maskrl.errors import CheckpointError, SettingsError
+from maskrl.errors import CheckpointError, NetworkError, SettingsError, nowhere
 from maskrl.policy.decoder import Decoder
 from maskrl.policy.encoders import EncoderArgument, UserEncoder
 from maskrl.policy.engine import Engine, ReferenceEngine, States
 from maskrl.policy.fast_engine import FastEngine
+from maskrl.policy.legal import LegalSets
 from maskrl.policy.network import Architecture, Network
 from maskrl.policy.normalizer import CandidateNormalizer, Normalizer
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spec import Spec
 
 Arrays = dict[str, np.ndarray]
+Snapshot = tuple[np.ndarray, Arrays]
 
 
 class Model:
@@ -74,6 +78,36 @@ class Model:
                 inputs[rows], None if states is None else states[rows]
             )
         return values
+
+    def snapshot(self) -> Snapshot:
+        """All that learning changes about acting."""
+        return self.network.weights.cpu().numpy().copy(), self.normalizer.state()
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.network.weights.copy_(torch.from_numpy(snapshot[0]))
+        self.normalizer.load(snapshot[1])
+
+    def on(self, device: str | torch.device, fast: bool) -> "Model":
+        """A copy."""
+        other = copy.deepcopy(self)
+        other.device = _usable(device)
+        other.fast = fast and other.device.type == "cpu"
+        other.network.to(other.device)
+        other._connect()
+        return other
+
+    def warm_up(self) -> None:
+        """Compile or load the kernels that acting needs."""
+        features, flags = self.spec.rows(1)
+        features[:] = 0
+        features[:, : self.spec.features.width] = self.spec.features.least.clip(
+            0, self.spec.features.most
+        )
+        inputs, legal = self.normalizer.apply(features), LegalSets(self.spec.actions, 1)
+        legal.admit(flags, lambda row: None, nowhere)
+        if isinstance(self.engine, FastEngine):
+            with suppress(NetworkError):  # An encoder need not make sense of zeros.
+                self.engine.choose(inputs, legal, self.noise(np.random.default_rng(0), 1))
 
     def describe(self) -> dict[str, Any]:
         """With `arrays`, all that is needed to build this model again, except its encoder."""

@@ -128,6 +128,10 @@ class Policy:
     def _saved(self) -> tuple[dict[str, Any], Arrays]:
         return {**self._model.describe(), "spec": self._spec.to_json()}, self._model.arrays()
 
+    def _on(self, device: Any, fast: bool) -> "Policy":
+        """A copy."""
+        return Policy(self._model.on(device, fast), self._spec)
+
     def _load(self, description: Mapping[str, Any], arrays: Arrays) -> None:
         """Take the weights of another policy of this shape."""
         self._model.load(arrays)

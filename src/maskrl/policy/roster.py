@@ -21,9 +21,9 @@ class Roster:
     def __init__(self, policies: PoliciesArgument) -> None:
         self._pattern = policies if isinstance(policies, str) else None
         self._function = policies if callable(policies) else None
-        self._names: dict[str, str] = {}
+        self.answers: dict[str, str] = {}
         if isinstance(policies, Mapping):
-            self._names = {str(agent): _checked(agent, name) for agent, name in policies.items()}
+            self.answers = {str(agent): _checked(agent, name) for agent, name in policies.items()}
         elif not (policies is None or self._pattern or _argument_count(self._function)):
             raise SettingsError(
                 f"policies= is {describe(policies)}. Give one name for all agents, a dict from "
@@ -35,13 +35,13 @@ class Roster:
         """Every name that can come up, or None if that cannot be known."""
         if self._function is not None or EACH in (self._pattern or ""):
             return None
-        return {self._pattern} if self._pattern else set(self._names.values())
+        return {self._pattern} if self._pattern else set(self.answers.values())
 
     def find(self, agent: Any) -> str | None:
         key = str(agent)
         if self._pattern is not None:
             return self._pattern.replace(EACH, key)
-        if key not in self._names and self._function is not None:
+        if key not in self.answers and self._function is not None:
             # RLlib's mapping functions take the episode too, and older ones the worker.
             arguments = [agent, None, None][: _argument_count(self._function)]
             try:
@@ -53,15 +53,15 @@ class Roster:
                     f"policies= raised {error!r} for agent {agent!r}. Make it give a name from the "
                     "agent's id alone."
                 ) from error
-            if name is not None and len(self._names) >= MOST_SAVED:
+            if name is not None and len(self.answers) >= MOST_SAVED:
                 return _checked(agent, name)
             if name is not None:
-                self._names[key] = _checked(agent, name)
-        return self._names.get(key)
+                self.answers[key] = _checked(agent, name)
+        return self.answers.get(key)
 
     def name_of(self, agent: Any) -> str:
         if (name := self.find(agent)) is None:
-            shown = [*list(self._names)[:20], *["..."] * (len(self._names) > 20)]
+            shown = [*list(self.answers)[:20], *["..."] * (len(self.answers) > 20)]
             known = f" Those that have one: {', '.join(shown)}." * bool(shown)
             raise SettingsError(
                 f"Agent {agent!r} has no policy.{known} Pass policies= to PPO, resume or load: one "
@@ -71,7 +71,7 @@ class Roster:
 
     def to_json(self) -> str | dict[str, str]:
         """A `policies=` that gives the same answers for the agents seen so far."""
-        return self._pattern or dict(self._names)
+        return self._pattern or dict(self.answers)
 
     def __deepcopy__(self, memo: Any) -> "Roster":
         return self

@@ -108,7 +108,7 @@ class Distinct:
     """No repeats. Unless the sequence can end early, it leaves each later position a value."""
 
     def __init__(self, sentence: Sentence, can_end: bool) -> None:
-        self.parts, self._looks_ahead = sentence.parts, not can_end
+        self.parts, self.looks_ahead = sentence.parts, not can_end
         self._position = {part: position for position, part in enumerate(sentence.parts)}
         if len(sentence.parts) > sentence.size and not can_end:
             raise RuleError(
@@ -120,7 +120,7 @@ class Distinct:
         masks = np.stack([walk.options(part) for part in self.parts], 1)
         free, rows = np.ones_like(masks[:, 0]), np.arange(walk.size)
         # Where all positions share one mask, no value is better kept for later than another.
-        uneven = np.flatnonzero((masks != masks[:, :1]).any((1, 2)) & self._looks_ahead)
+        uneven = np.flatnonzero((masks != masks[:, :1]).any((1, 2)) & self.looks_ahead)
 
         def narrow(part: int) -> None:
             position = self._position.get(part)

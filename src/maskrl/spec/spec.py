@@ -187,7 +187,7 @@ class Spec:
         """Refuse an environment whose spaces a network made for this spec cannot serve."""
         if not self.actions.matches(ActionSpec(action_space)):
             mine, theirs, what = self.actions.space, action_space, "action"
-        elif not self.features.matches(self._lay_out(observation_space, 0)) or (
+        elif not self._reads(self._lay_out(observation_space, 0)) or (
             self.candidates and self.candidates.slots_of(observation_space) != self.candidates.slots
         ):
             mine, theirs, what = self.observation_space, observation_space, "observation"
@@ -225,6 +225,12 @@ class Spec:
             mask_copy=data["mask_copy"],
             inferred=data.get("inferred", ()),
         ).reading(MaskSource.from_json(data["mask"]))
+
+    def _reads(self, theirs: FeatureSpec) -> bool:
+        """What was inferred from a log has been matched already, and is checked on every step."""
+        if "observation" in self.inferred:
+            return theirs.width == self.features.width - self.mask_copy
+        return self.features.matches(theirs)
 
     def _finish(self, obs: Any, features: np.ndarray, flags: np.ndarray) -> None:
         """Write the features that depend on the mask."""

@@ -65,6 +65,7 @@ def read_csv(path: Path, skipped: Skipped) -> Iterator[Chunk]:
             lines = np.arange(line + 1, line + 1 + len(batch) + len(misfits))
             lines = lines[~np.isin(lines, list(misfits))][: len(batch)]
             line = int(lines[-1]) if len(lines) else line
+            _check_quotes(batch, lines, delimiter)
             filled = _filled(batch)
             if filled.any():
                 batch = batch if filled.all() else batch.filter(filled)
@@ -101,3 +102,16 @@ def _filled(batch: pa.RecordBatch) -> np.ndarray:
         if not filled.all():
             filled |= pc.utf8_length(pc.utf8_trim_whitespace(column)).to_numpy() > 0
     return filled
+
+
+def _check_quotes(batch: pa.RecordBatch, lines: np.ndarray, delimiter: str) -> None:
+    """A quote that is never closed turns the rows after it into one cell."""
+    mark = re.escape(delimiter)
+    like_a_row = rf"\n([^\n{mark}]*{mark}){{{min(batch.num_columns - 1, 50)}}}"
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if pc.any(pc.match_substring(column, "\n")).as_py():
+            for row in np.flatnonzero(pc.match_substring_regex(column, like_a_row)):
+                raise DataError(
+                    f"line {lines[row]}, column {name}: a quote there is not closed, and takes in "
+                    "the rows after it. Close or remove it."
+                )

@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from maskrl.data import pickles
 from maskrl.data.chunk import CHUNK_ROWS, Chunk, Place, Skipped
+from maskrl.data.columns import length_of
 from maskrl.data.formats.text import encoding_of, head_of, open_bytes
 from maskrl.data.packed import is_packed, unpack
 from maskrl.data.roles import role_of
@@ -30,8 +32,10 @@ def read_json(path: Path, skipped: Skipped, named: Mapping[str, Any]) -> Iterato
             del rows[:], lines[:]
 
     with io.TextIOWrapper(open_bytes(path), encoding_of(head_of(path))) as file:
-        for line, document in _documents(file, path, skipped):
-            if _is_row(document, named):
+        documents, was_row = _documents(file, path, skipped), None
+        head = list(islice(documents, 2))
+        for line, document in chain(head, documents):
+            if was_row := _is_row(document, named, was_row, is_alone=len(head) == 1):
                 rows.append(document)
                 lines.append(line)
                 yield from rows_so_far() if len(rows) == CHUNK_ROWS else ()
@@ -93,26 +97,45 @@ def _not_json(error: json.JSONDecodeError) -> str:
     return f"it is cut short or is not JSON ({error.msg}, character {error.colno})"
 
 
-def _is_row(document: Any, named: Mapping[str, Any]) -> bool:
-    """One step has one reward. Without any reward, columns would all be lists of one length."""
+def _is_row(
+    document: Any, named: Mapping[str, Any], was_row: bool | None = None, is_alone: bool = False
+) -> bool:
+    """Whether it is one step, and not columns. In doubt it is like the one before it."""
     if not isinstance(document, dict) or "policy_batches" in document or _wrapped(document):
         return False
-    for role in ("reward", "done", "terminated", "t"):
-        for name, value in document.items():
-            if name == named.get(role) or role_of(name) == role:
-                is_one = isinstance(value, list) and len(value) == 1 and "type" not in document
-                if is_one:
-                    return any(
-                        isinstance(x, list | dict) and len(x) != 1 for x in document.values()
-                    )
-                return not (isinstance(value, list | dict) or is_packed(value))
-    return len({len(x) if isinstance(x, list) else -1 for x in document.values()} - {0}) != 1
+    names = {name: role for role, name in named.items() if isinstance(name, str)}
+    own = {names.get(name) or role_of(name): _ends(x) for name, x in document.items()}
+    obs, rest = own.get("obs", []), [*own.get("action", []), *own.get("reward", [])]
+    values = (obs + rest) or [x for ends in own.values() for x in ends]
+    if document.get("type") == "SampleBatch" or any(map(is_packed, values)):
+        return False
+    if not all(isinstance(x, list) for x in values):
+        return True
+    lengths = {len(x) for x in rest}
+    if "reward" in own and lengths != {1} and len(lengths) == 1:
+        return False
+    if was_row is not None:
+        return was_row
+    if len(lengths) > 1 or any(len(x) - min(lengths, default=0) not in (0, 1) for x in obs):
+        return "reward" not in own or len(own["reward"][0]) == 1
+    return not is_alone and not any(isinstance(y, list | dict) for x in obs for y in x[:1])
+
+
+def _ends(value: Any) -> list[Any]:
+    """What is inside nested objects. One that pandas has keyed by its index counts as a list."""
+    if not isinstance(value, dict):
+        return [value]
+    if value and all(key.isdecimal() for key in value):
+        return [list(value.values())]
+    return [x for child in value.values() for x in _ends(child)]
 
 
 def _wrapped(document: dict[str, Any]) -> Any:
     """The table inside an object that has no column of its own."""
     if any(role_of(name) in ("obs", "action") for name in document):
         return None
+    if document and all(key.isdecimal() and isinstance(x, dict) for key, x in document.items()):
+        return list(document.values())
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         return [dict(zip(document["columns"], row, strict=False)) for row in document["data"]]
     lists = [x for x in document.values() if isinstance(x, list)]
@@ -151,4 +174,12 @@ def _columns(batch: Any) -> dict[str, Any]:
             column = list(column.values())  # As pandas writes a column, by its index.
         if isinstance(column, list | tuple | dict) or np.ndim(column):
             columns[name] = column
+    count = max(
+        (length_of(x) for name, x in columns.items() if role_of(name) == "action"), default=0
+    )
+    for name in batch.keys() - columns.keys():  # Said once, of the whole episode.
+        if role_of(name) in ("episode", "agent", "policy"):
+            columns[name] = [batch[name]] * count
+        elif role_of(name) in ("terminated", "truncated", "done") and count:
+            columns[name] = [False] * (count - 1) + [batch[name]]
     return columns

@@ -1,0 +1,186 @@
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+import maskrl
+from maskrl import rules
+from tests.team_toys import Duel, Picks
+from tests.toys import Fixed, Pick, box, same_weights, trainer, weights
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+
+
+def workers():
+    return {x.pid for x in multiprocessing.active_children() if "maskrl" in x.name}
+
+
+def test_workers_learn_persist_repeat_resume_and_end(tmp_path):
+    def env(index):
+        made = Pick(offset=1000)
+        made.lock, made.index = threading.Lock(), index
+        return made
+
+    def about(episode):
+        assert episode.index == episode.env.index
+        own = {"pid": os.getpid(), "seed": episode.env.seeds[0], "threads": torch.get_num_threads()}
+        return {f"{name}{episode.index}": value for name, value in own.items()}
+
+    settings = {"workers": 2, "num_envs": 5, "rollout_steps": 50, "lr": 0.01, "callbacks": about}
+    with trainer(env, out=tmp_path, **settings) as ppo:
+        pids, metrics = workers(), ppo.learn(2500).metrics
+        assert (ppo.steps, metrics["worker_restarts"]) == (2500, 0) and metrics["return"] > 3.5
+        assert {metrics[f"custom/pid{i}"] for i in range(5)} == pids == workers() and len(pids) == 2
+        assert len({metrics[f"custom/seed{i}"] for i in range(5)}) == 5
+        assert metrics["custom/threads4"] == 1 and weights(ppo.policy)["normalizer.count"] == 2500
+    assert not workers()
+    with trainer(env, **settings) as again:
+        assert same_weights(again.learn(1000).learn(1500).policy, ppo.policy)
+    with maskrl.PPO.resume(tmp_path, env, workers=1, lr=0, progress=False) as resumed:
+        metrics = resumed.learn(1).metrics  # Stale statistics would show as a distance.
+        assert metrics["kl"] < 1e-9 and metrics["return"] > 3.5
+
+
+def test_a_vector_environment_with_rules_memory_and_an_encoder():
+    action = spaces.Dict(order=spaces.MultiDiscrete([4] * 3), spend=box(1, low=0, high=5))
+
+    def env():
+        return gym.vector.SyncVectorEnv([lambda: Fixed(box(2, low=0, high=3), action)] * 2)
+
+    rule = [rules.NoRepeat("order"), rules.Bounds("spend", high="obs.0"), lambda obs, chosen: None]
+    with trainer(
+        env, workers=2, rule=rule, memory="lstm", encoder=lambda: nn.Linear(2, 4), lr=0
+    ) as ppo:
+        assert ppo.learn(200).metrics["kl"] < 1e-8 and ppo.steps >= 200
+
+
+def test_a_team_with_a_central_critic_and_a_frozen_controller():
+    names = {"agent_0": "a", "agent_1": "b", "agent_2": "script"}
+    frozen = {"script": lambda env, agent: env.best[agent]}
+    settings = {"policies": names, "frozen": frozen, "critic": "central", "lr": 0.01}
+    with trainer(lambda: Picks((3, 5, 4)), workers=2, **settings) as ppo:
+        assert ppo.learn(8000).metrics["return"] > 13.5 and list(ppo.policy) == ["a", "b"]
+
+
+def test_self_play_with_a_policy_that_only_workers_have_met(tmp_path):
+    class Uneven(Duel):
+        def observation_space(self, agent):
+            return spaces.Discrete(3 if agent == "A" else 4)
+
+    settings = {"policies": lambda agent: agent.lower(), "self_play": True, "pool_every": 500}
+    with trainer(Uneven, workers=2, out=tmp_path, lr=0.02, **settings) as ppo:
+        assert list(ppo.policy) == ["a"]
+        ppo.learn(5000)
+    team = maskrl.load(tmp_path)
+    assert [team.act({"B": shown})["B"] for shown in (0, 1)] == [0, 1]
+
+
+@posix_only
+def test_a_killed_worker_is_replaced_until_the_limit():
+    with trainer(Pick, workers=2, lr=0.01, max_restarts=1) as ppo:
+        os.kill(first := min(workers()), signal.SIGKILL)
+        with pytest.warns(UserWarning, match=r"died \(exit code -9\).*1 of max_restarts=1"):
+            metrics = ppo.learn(3072).metrics
+        assert (metrics["worker_restarts"], metrics["dropped_rollouts"], ppo.steps) == (1, 1, 3072)
+        assert metrics["return"] > 4 and len(workers() - {first}) == 2
+        os.kill(min(workers()), signal.SIGKILL)
+        with pytest.raises(maskrl.WorkerError, match="max_restarts=1 is used up"):
+            ppo.learn(1)
+    assert not workers()
+
+
+def test_the_users_exception_arrives_at_once_with_its_traceback():
+    def divides(env, obs, reward):
+        return obs, 1 / 0
+
+    def env(index):
+        return Pick(spoil=divides if index else lambda *_: time.sleep(1e6))
+
+    with trainer(env, workers=2, num_envs=2) as ppo, pytest.raises(ZeroDivisionError) as caught:
+        ppo.learn(1)
+    assert isinstance(caught.value, maskrl.WorkerError) and not workers()
+    assert all(
+        x in str(caught.value) for x in ("Worker 1", "in divides", "division by zero", "workers=0")
+    )
+
+
+def test_a_nan_keeps_its_class_and_a_stuck_step_shows_where():
+    def spoil(env, obs, reward):
+        while env.steps == 20:
+            time.sleep(1)
+        return obs, np.nan if env.n == 3 else reward
+
+    with (
+        trainer(lambda: Pick(n=3, spoil=spoil), workers=1) as ppo,
+        pytest.raises(maskrl.NonFiniteError, match="worker 0: environment 0, step 1 "),
+    ):
+        ppo.learn(1)
+    with trainer(lambda: Pick(spoil=spoil), workers=1, worker_timeout=3) as ppo:
+        with pytest.raises(maskrl.WorkerError, match=r"(?s)stuck for 3 seconds.*in spoil"):
+            ppo.learn(10_000)
+        assert ppo.steps == 256 and not workers()
+
+
+def test_what_cannot_work_is_refused():
+    lock = threading.Lock()
+    for env, keywords, message in [
+        (Pick(), {}, "env is one instance"),
+        (Pick, {"num_envs": 1}, "at least one each"),
+        (Pick, {"callbacks": lambda episode: {"held": lock.locked()}}, "callbacks cannot be sent"),
+    ]:
+        with pytest.raises(maskrl.SettingsError, match=message):
+            trainer(env, workers=2, **keywords)
+
+
+SCRIPT = """
+import multiprocessing, sys, time
+import gymnasium as gym
+import maskrl
+from tests.toys import Pick
+
+class Slow(Pick):
+    def step(self, action):
+        time.sleep(1e6 * (self.steps > 150))
+        return super().step(action)
+
+gym.register("Slow-v0", "__main__:Slow")
+ppo = maskrl.PPO("Slow-v0", workers=2, progress=False).learn(1)
+print(*(x.pid for x in multiprocessing.active_children()), flush=True)
+ppo.learn(int(sys.argv[1]))
+"""
+
+
+@posix_only
+@pytest.mark.parametrize("how", [None, "SIGINT", "SIGKILL"])
+def test_no_worker_outlives_a_script_that_has_no_main_guard(how, tmp_path):
+    (script := tmp_path / "train.py").write_text(SCRIPT)
+    variables = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
+    }
+    command = [sys.executable, script, "1" if how else "0"]
+    with subprocess.Popen(
+        command, env=variables, stdout=subprocess.PIPE, start_new_session=True
+    ) as parent:
+        pids = [int(pid) for pid in parent.stdout.readline().split()]
+        if how:
+            time.sleep(0.5)
+            (os.killpg if how == "SIGINT" else os.kill)(parent.pid, getattr(signal, how))
+        assert (parent.wait(60) == 0) == (how is None) and len(pids) == 2
+    deadline = time.monotonic() + 30
+    while any(
+        x.pid in pids and x.info["status"] != "zombie" for x in psutil.process_iter(["status"])
+    ):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
