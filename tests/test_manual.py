@@ -87,6 +87,19 @@ def test_the_ship_example_improves_twice(tmp_path, monkeypatch, capsys):
     assert scores["random"] < scores["log"] < scores["MARWIL"] < scores["PPO"]
 
 
+@pytest.mark.parametrize("name", ["leduc", "othello", "chess", "knapsack", "job_shop"])
+def test_the_gallery_runs(name, monkeypatch, capsys):
+    run_example("gallery.py", name, "--steps", 200, monkeypatch=monkeypatch)
+    shown = capsys.readouterr().out
+    assert re.search(r"(wins .*|policy: \d.*|illegal move: 0.0)\n", shown)
+
+
+def test_the_scheduler_example_runs(tmp_path, monkeypatch, capsys):
+    small = "--episodes", 2, "--steps", 1, "--samples", 1
+    run_example("scheduler.py", *small, "--out", tmp_path, monkeypatch=monkeypatch)
+    assert re.search(r"rule +1\d{3}, 1\d{3}\n  policy +1\d{3}", capsys.readouterr().out)
+
+
 def test_the_nan_example_says_where(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match=r"environment 0, step 417 .*obs\[45\] is NaN"):
         run_example("nan_free_ppo.py", "--break-it", "--out", tmp_path, monkeypatch=monkeypatch)

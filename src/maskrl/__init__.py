@@ -27,8 +27,11 @@ from maskrl.errors import (
 if TYPE_CHECKING:
     from maskrl import rules
     from maskrl.collect.callbacks import Callback
+    from maskrl.collect.checking import check_env
     from maskrl.collect.evaluation import evaluate
+    from maskrl.collect.findings import EnvCheck, Problem
     from maskrl.collect.recording import record
+    from maskrl.collect.sampling import BestEpisode, best_of
     from maskrl.collect.scores import Evaluation
     from maskrl.data.dataset import Dataset, Episode
     from maskrl.data.reading import read_dataset
@@ -45,6 +48,7 @@ __all__ = [
     "BC",
     "MARWIL",
     "PPO",
+    "BestEpisode",
     "Callback",
     "CheckpointError",
     "ConvertedConfig",
@@ -52,6 +56,7 @@ __all__ = [
     "Dataset",
     "DeadEndError",
     "EmptyMaskError",
+    "EnvCheck",
     "EnvError",
     "Episode",
     "EpisodeEnd",
@@ -61,12 +66,15 @@ __all__ = [
     "NetworkError",
     "NonFiniteError",
     "Policy",
+    "Problem",
     "RuleError",
     "SettingsError",
     "SpaceError",
     "Step",
     "Team",
     "WorkerError",
+    "best_of",
+    "check_env",
     "evaluate",
     "export_onnx",
     "from_rllib_config",
@@ -93,6 +101,11 @@ _HOMES = {
     "ConvertedConfig": "maskrl.interop.rllib_config",
     "export_onnx": "maskrl.interop.onnx_export",
     "from_rllib_config": "maskrl.interop.rllib_config",
+    "check_env": "maskrl.collect.checking",
+    "EnvCheck": "maskrl.collect.findings",
+    "Problem": "maskrl.collect.findings",
+    "BestEpisode": "maskrl.collect.sampling",
+    "best_of": "maskrl.collect.sampling",
     "load": "maskrl.interop.load",
     "read_dataset": "maskrl.data.reading",
     "record": "maskrl.collect.recording",

@@ -85,3 +85,30 @@ def test_the_mask_can_be_read_from_another_place():
 def test_an_environment_with_other_spaces_is_refused():
     with pytest.raises(maskrl.SpaceError, match="observation space"):
         maskrl.evaluate(trainer(Pick).policy, Pick("info"))
+
+
+def test_a_baseline_plays_the_same_episodes_and_the_difference_is_paired():
+    def twice(episode):
+        return {"twice": 2 * episode.total_reward}
+
+    def last_legal(mask):
+        return np.flatnonzero(mask)[-1]
+
+    result = maskrl.evaluate("random", Pick, baseline=last_legal, callbacks=twice, episodes=30)
+    assert result.baseline.returns == maskrl.evaluate(last_legal, Pick, episodes=30).returns
+    paired = stats.ttest_rel(result.returns, result.baseline.returns).confidence_interval()
+    assert result.difference.interval == pytest.approx(paired, abs=1e-3)
+    assert result.difference.interval_of("twice") == pytest.approx(2 * np.array(paired), abs=2e-3)
+
+
+@pytest.mark.parametrize("mode", ["max", "min"])
+def test_best_of_returns_actions_that_earn_its_score_again(mode):
+    policy, env = trainer(Pick).policy, Pick()
+    best = maskrl.best_of(policy, Pick, 40, seed=7, mode=mode)
+    assert len(best.scores) == 40 and best.total_reward == {"max": max, "min": min}[mode](
+        best.scores
+    )
+    assert min(best.scores) < max(best.scores)
+    obs, _ = env.reset(seed=7)
+    assert maskrl.best_of(policy, Pick, 1, seed=7).actions[0] == policy.act(obs)
+    assert sum(env.step(action)[1] for action in best.actions) == best.total_reward

@@ -89,16 +89,16 @@ def test_what_cannot_be_opened_is_explained(env, config, words):
         trainer(env, env_config=config)
 
 
-def test_older_gym_interfaces_are_explained():
-    class FourValues(Pick):
+def test_a_step_or_reset_of_no_known_form_is_explained():
+    class NoInfo(Pick):
         def step(self, action):
             return super().step(action)[:4]
 
-    class NoInfo(Pick):
+    class ThreeValues(Pick):
         def reset(self, *, seed=None, options=None):
-            return super().reset(seed=seed)[0]
+            return *super().reset(seed=seed), 0
 
-    for env, words in [(FourValues, "terminated, truncated"), (NoInfo, r"\(observation, info\)")]:
+    for env, words in [(NoInfo, "terminated, truncated"), (ThreeValues, r"\(observation, info\)")]:
         with pytest.raises(maskrl.EnvError, match=words):
             trainer(env).learn(1)
 
@@ -145,3 +145,25 @@ def test_an_instance_used_by_a_callback_is_reset(use):
     with trainer(lambda: env, num_envs=1, callbacks=Meddle()) as ppo:
         assert ppo.learn(320).steps == 320
     assert not env.closed
+
+
+class OldGym(Pick):
+    def __init__(self):
+        super().__init__("method", truncate=True)
+
+    def reset(self):
+        return super().reset()[0]
+
+    def step(self, action):
+        obs, reward, _, truncated, _ = super().step(action)
+        return obs, reward, truncated, {"TimeLimit.truncated": truncated}
+
+
+def test_a_reset_without_seed_or_info_and_a_step_of_four_are_accepted():
+    def ending(episode):
+        return {"cut": episode.truncated and not episode.terminated}
+
+    assert trainer(OldGym, callbacks=ending).learn(1).metrics["custom/cut"] == 1
+    assert maskrl.evaluate("random", OldGym) == maskrl.evaluate(
+        "random", gym.wrappers.OrderEnforcing(OldGym())
+    )

@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 import maskrl
-from tests.toys import Fixed, Pick, box, observations, same_weights, trainer, weights
+from tests.toys import Fixed, Pick, box, observations, roughened, same_weights, trainer, weights
 
 
 @pytest.fixture(scope="module")
@@ -139,3 +139,15 @@ def test_threads_can_share_a_policy(policy):
     batch, _ = observations(Pick(), 2000)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(policy.act, batch)) == policy.act_batch(batch).tolist()
+
+
+def test_explain_shows_what_was_allowed_and_how_likely():
+    policy, (obs, _) = roughened(trainer(Pick).policy), Pick().reset(seed=3)
+    lines, probs = policy.explain(obs).splitlines(), policy.probs([obs])[0]
+    assert lines[2] == f"action: {obs['action_mask'].sum()} of 6 allowed"
+    assert lines[3].split()[:3] == ["*", str(probs.argmax()), f"{probs.max():.1%}"]
+    assert lines[-1].endswith(", ".join(map(str, np.flatnonzero(probs == 0))))
+    action = spaces.Dict(order=spaces.MultiDiscrete([3, 3]), spend=box(1, low=0, high=9))
+    rule = [maskrl.rules.NoRepeat("order"), maskrl.rules.Bounds("spend", high="obs.0")]
+    text = trainer(Fixed(box(1, low=0), action), rule=rule).policy.explain([0.5])
+    assert 'action["order"][1]: 2 of 3 allowed' in text and "allowed from 0 to 0.5" in text

@@ -118,7 +118,7 @@ def with_code(values: Mapping[str, Any]) -> dict[str, Any]:
         values["columns"] = {
             role: name.split(",") if "," in name else name for role, _, name in pairs
         }
-    for name in values.keys() & {"opponent", "eval_opponent"}:
+    for name in values.keys() & {"opponent", "eval_opponent", "baseline"}:
         values[name] = player_of(str(values[name]))
     return values
 

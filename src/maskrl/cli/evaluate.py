@@ -2,6 +2,7 @@
 
 import math
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import click
 
 from maskrl.cli.common import reporting, shared_options, with_code
 from maskrl.cli.values import pairs_of
-from maskrl.errors import CheckpointError
+from maskrl.errors import CheckpointError, SettingsError
 
 if TYPE_CHECKING:
     from maskrl.collect.scores import Evaluation
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     help="With several agents: a folder, random, or module:name. Default: random in a contest.",
 )
 @click.option("--seat", "seats", multiple=True, metavar="AGENT", help="Play only here. Repeatable.")
+@click.option("--baseline", metavar="PLAYER", help="Compare with this player. Default: random.")
+@click.option("--video", type=Path, metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
 @shared_options()
 def evaluate(
     folder: Path,
@@ -38,6 +41,7 @@ def evaluate(
     env: str | None,
     env_config: tuple[str, ...],
     as_json: bool,
+    video: Path | None,
     **flags: Any,
 ) -> None:
     """Score a policy beside a random legal player on the same episodes, or against an opponent."""
@@ -45,22 +49,38 @@ def evaluate(
         from maskrl.collect.callbacks import Callbacks
         from maskrl.collect.contest import Contest
         from maskrl.collect.evaluation import play
+        from maskrl.collect.filming import film
         from maskrl.envs.opening import open_envs
         from maskrl.interop.load import load, opened_player
 
         values = with_code({name: value for name, value in flags.items() if value})
         callbacks, opponent = Callbacks(values.pop("callbacks", None)), values.pop("opponent", None)
+        baseline = opened_player(values.pop("baseline", "random"))
         policy = load(folder, **values)
         config = pairs_of("--env-config", env_config) if env_config else None
         name, config, is_contest = recorded_env(folder.expanduser(), env, config)
         contest = Contest(episodes, seed, callbacks, not sample, max_steps, like=policy)
+        if video is not None:
+            rival = opened_player(opponent or ("random" if is_contest or seats else None))
+            film(policy, name, config, contest, video, rival, seats or None)
         with closing(open_envs(name, config, None)) as opened:
             if opponent is None and not (is_contest or seats):
-                mine, random = (play(who, opened, contest) for who in (policy, "random"))
-                if not _is_zero_sum(random):
-                    result = {"env": name, **as_plain(mine), "random": as_plain(random)}
-                    report(result, f"policy        {mine}\nrandom legal  {random}")
+                mine, other = (play(who, opened, contest) for who in (policy, baseline))
+                if not _is_zero_sum(other):
+                    key = "baseline" if flags["baseline"] else "random"
+                    result = {"env": name, **as_plain(mine), key: as_plain(other)}
+                    lines = [
+                        f"policy        {mine}",
+                        f"{'baseline' if flags['baseline'] else 'random legal':14}{other}",
+                    ]
+                    if flags["baseline"] and not opened.is_vector:
+                        difference = replace(mine, baseline=other).difference
+                        result["difference"] = as_plain(difference)
+                        lines.append(f"difference    {difference}")
+                    report(result, "\n".join(lines))
                     return
+            if flags["baseline"]:
+                raise SettingsError("In a contest, name the other player with --opponent.")
             mine = play(policy, opened, contest, opened_player(opponent or "random"), seats or None)
         against = flags["opponent"] or "random"
         lines = [f"against {against}: {mine}", *(f"as {k}: {v}" for k, v in mine.by_seat.items())]

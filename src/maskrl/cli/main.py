@@ -3,17 +3,19 @@
 import click
 
 from maskrl._version import __version__
+from maskrl.cli.check import check, replay
 from maskrl.cli.clone import clone
 from maskrl.cli.convert import convert
 from maskrl.cli.evaluate import evaluate
 from maskrl.cli.export import export
 from maskrl.cli.inspect import inspect
 from maskrl.cli.record import record
+from maskrl.cli.report import report
 from maskrl.cli.train import train
 
 
 @click.group(
-    commands=[train, clone, evaluate, record, inspect, export, convert],
+    commands=[train, clone, evaluate, record, inspect, check, replay, report, export, convert],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="maskrl")

@@ -7,7 +7,8 @@ import click
 
 from maskrl.cli.common import player_of, reporting, shared_options, with_code
 from maskrl.cli.evaluate import as_plain, recorded_env
-from maskrl.cli.values import pairs_of, value_of
+from maskrl.cli.settings import playing_options
+from maskrl.cli.values import pairs_of
 from maskrl.errors import SettingsError
 
 _FOR_LOADING = {"encoder", "rule", "mask", "policies", "frozen", "device"}
@@ -22,10 +23,7 @@ _FOR_LOADING = {"encoder", "rule", "mask", "policies", "frozen", "device"}
 @click.option("--sample", is_flag=True, help="Draw actions in place of taking the likeliest.")
 @click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Cut episodes here.")
 @click.option("--overwrite", is_flag=True, help="Replace a recording at PATH.")
-@click.option("--on-empty-mask", type=value_of, metavar="VALUE", help="As for train.")
-@click.option("--binary-mask", metavar="FORM", help="As for train.")
-@click.option("--order", type=value_of, metavar="VALUE", help="As for train.")
-@click.option("--joint-mask/--no-joint-mask", default=None, help="As for train.")
+@playing_options
 @shared_options()
 def record(
     player: str,

@@ -30,6 +30,14 @@ _TRAINER_OPTIONS = [
 ]
 
 
+def playing_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The settings that say what is legal, for commands that do not train."""
+    names = "on_empty_mask", "binary_mask", "order", "joint_mask"
+    for setting in reversed([x for x in fields(Settings) if x.name in names]):
+        command = _option(setting)(command)
+    return command
+
+
 def trainer_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in reversed(_TRAINER_OPTIONS):
         command = option(command)
@@ -64,7 +72,7 @@ def _option(setting: Field) -> Callable[..., Any]:
     if setting.default is not None:
         text += f" Default: {setting.default}."
     if kind is bool:
-        return click.option(f"--{flag}/--no-{flag}", help=text)
+        return click.option(f"--{flag}/--no-{flag}", default=None, help=text)
     if get_origin(kind) is Literal or kind is str:
         choice = click.Choice(get_args(kind)) if get_args(kind) else str
         return click.option(f"--{flag}", type=choice, help=text)

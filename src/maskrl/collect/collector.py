@@ -1,15 +1,17 @@
 """The training environments, kept running from one rollout to the next."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
 from maskrl.collect.callbacks import Callbacks
 from maskrl.collect.rollout import Rollout, collect
+from maskrl.envs import traces
 from maskrl.envs.detection import FirstLook
 from maskrl.envs.opening import Opened
+from maskrl.envs.reader import Seat
 from maskrl.envs.seeding import GlobalRandomness, episode_seeds
 from maskrl.envs.streams import fingerprint, stream_of, take_over
 from maskrl.policy.model import Model
@@ -27,8 +29,13 @@ class Running(ABC):
         self._is_sound = True
         self._left_as: bytes | None = None
 
+    @property
     @abstractmethod
-    def steps_taken(self) -> int: ...
+    def copies(self) -> Sequence[Seat]:
+        """One for each copy of the environment."""
+
+    def steps_taken(self) -> int:
+        return sum(seat.steps for seat in self.copies)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -57,7 +64,12 @@ class Running(ABC):
                 self._is_sound = False
                 restart()
             self._is_sound = False  # An exception can leave some copies a step ahead.
-            yield
+            try:
+                yield
+            except Exception as error:
+                if not self.opened.is_vector:
+                    traces.attach(error, self.copies, self.opened.first_index)
+                raise
             self._is_sound = True
 
     def _fingerprint(self) -> bytes | None:
@@ -86,5 +98,6 @@ class Collector(Running):
         with self._stepping(self._stream, self._stream.restart):
             return collect(model, self._stream, size, self._rng, tick)
 
-    def steps_taken(self) -> int:
-        return sum(seat.steps for seat in self._stream.seats)
+    @property
+    def copies(self) -> Sequence[Seat]:
+        return self._stream.seats

@@ -1,8 +1,9 @@
 """The terms of an evaluation, and playing it with one agent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -45,8 +46,21 @@ class Contest:
     structure: Structure = field(default_factory=Structure)
     on_empty_mask: Any = None
     on_decisions: Callable[["Entrant", Reader, Decisions, list[Any]], None] | None = None
+    reset_seed: int | None = None
+    """For every episode, in place of one each."""
+    global_seed: int | None = None
+    """For `random` and `np.random`, in place of one derived from `seed`."""
     in_training: bool = False
     """A random player then stands in for a policy whose agents training has not met yet."""
+
+    def randomness(self) -> tuple[np.random.Generator, Iterator[int], GlobalRandomness]:
+        """(for the players, the episodes' seeds, for environments that use global generators)."""
+        for_episodes, for_players = np.random.SeedSequence(self.seed).spawn(2)
+        seeds = episode_seeds(for_episodes)
+        own = next(seeds)
+        if self.reset_seed is not None:
+            seeds = repeat(self.reset_seed)
+        return np.random.default_rng(for_players), seeds, GlobalRandomness(self.global_seed or own)
 
     def actions(self, entrant: "Entrant", seats: Reader, rng: np.random.Generator) -> list[Any]:
         due = seats.decisions()
@@ -70,7 +84,7 @@ class Entrant:
     look: FirstLook
 
     def __init__(self, who: Any, like: Any, contest: Contest, greedy: bool, name: str = "") -> None:
-        self._who, self._like, self._contest = who, like, contest
+        self._who, self._like, self._contest, self.name = who, like, contest, name
         self._seat = partial(player_for, deterministic=greedy and contest.deterministic, name=name)
         self.play = self._seat(who)
 
@@ -94,11 +108,10 @@ def shares(episodes: int, copies: int) -> list[int]:
 
 def play_alone(who: Any, opened: Opened, contest: Contest) -> Evaluation:
     entrant, episodes = Entrant(who, contest.like, contest, greedy=True), contest.episodes
-    for_episodes, for_player = np.random.SeedSequence(contest.seed).spawn(2)
-    rng, seeds = np.random.default_rng(for_player), episode_seeds(for_episodes)
+    rng, seeds, globally = contest.randomness()
     owed = shares(episodes, opened.size)
     finished: list[Ending] = []
-    with GlobalRandomness(next(seeds)).in_force():
+    with globally.in_force():
         stream = stream_of(opened, seeds, contest.callbacks, contest.max_steps)
         stream.start(entrant.spec_for)
         while len(finished) < episodes:
@@ -115,4 +128,5 @@ def play_alone(who: Any, opened: Opened, contest: Contest) -> Evaluation:
         [ending.length for ending in finished],
         [ending.seed for ending in finished],
         mean_by_name(ending.metrics for ending in finished),
+        episode_metrics=[ending.metrics for ending in finished],
     )

@@ -11,6 +11,7 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 from maskrl.collect.hosting import Failure, Handle, Lost
+from maskrl.envs import traces
 from maskrl.errors import MaskRLError, WorkerError
 
 _POLL, _TO_CLOSE = 0.25, 5.0
@@ -89,7 +90,9 @@ class Crew:
             else:
                 if isinstance(reply := pickle.loads(content), Failure):
                     _stop([member])
-                    raise _as_error(reply, member.index)
+                    error = _as_error(reply, member.index)
+                    setattr(error, traces.ATTRIBUTE, reply.trace)
+                    raise error
                 if member.is_ready:
                     replies[member.index] = reply
                     self.bytes_received += len(content)

@@ -39,6 +39,7 @@ def evaluate(
     joint_mask: bool | None = None,
     opponent: Any = None,
     seats: Sequence[Any] | None = None,
+    baseline: Any = None,
 ) -> Evaluation:
     """Play `episodes` episodes. The same seed gives every player the same episodes.
 
@@ -62,6 +63,7 @@ def evaluate(
             `policy` plays for all agents, and a return is the sum of theirs.
         seats: The agents that `policy` plays in turn against the opponent. An entry may be a list
             of agents that play together.
+        baseline: Any kind of player, to play the same episodes. See `Evaluation.difference`.
     """
     policy, opponent = opened_player(policy), opened_player(opponent)
     _structure(opponent, rule, order, joint_mask)
@@ -80,7 +82,18 @@ def evaluate(
         joint_mask=joint_mask,
     )
     with closing(open_envs(env, env_config, None)) as opened:
+        if baseline is not None:
+            return compare(policy, opened_player(baseline), opened, contest, opponent, seats)
         return play(policy, opened, contest, opponent, seats)
+
+
+def compare(who: Any, baseline: Any, opened: Opened, contest: Contest, *against: Any) -> Evaluation:
+    """A player without masks and rules of its own takes those of the other."""
+    if opened.is_vector:
+        raise SettingsError("A vector environment does not repeat its episodes. Give a single one.")
+    like = next((x for x in (who, baseline) if isinstance(x, Policy | Team)), None)
+    own, other = (play(x, opened, replace(contest, like=like), *against) for x in (who, baseline))
+    return replace(own, baseline=other)
 
 
 def contest_of(
@@ -100,7 +113,7 @@ def contest_of(
     **unknown: Any,
 ) -> Contest:
     for name in unknown:
-        raise SettingsError(f"There is no argument {name!r}. See help(maskrl.record).")
+        raise SettingsError(f"There is no argument {name!r}. The arguments are as for evaluate.")
     return Contest(
         whole_number("episodes", episodes, 1),
         whole_number("seed", seed, 0),

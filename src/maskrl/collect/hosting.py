@@ -28,6 +28,7 @@ class Failure(NamedTuple):
     """The exception's class, if it can be pickled."""
     message: str
     traceback: str
+    trace: Any
 
 
 class Lost(Exception):
@@ -70,7 +71,11 @@ class Host:
             kind = None
             with suppress(Exception):
                 kind = cloudpickle.dumps(type(error))
-            return pickle.dumps(Failure(kind, str(error), traceback.format_exc()))
+            return pickle.dumps(
+                Failure(
+                    kind, str(error), traceback.format_exc(), getattr(error, "maskrl_trace", None)
+                )
+            )
 
     def status(self) -> Status:
         """Called from another thread. While starting, each import counts as progress."""

@@ -11,7 +11,6 @@ from maskrl.collect.contest import Contest, Entrant
 from maskrl.collect.scores import Evaluation
 from maskrl.envs.games import Agent, Game
 from maskrl.envs.opening import Opened
-from maskrl.envs.seeding import GlobalRandomness, episode_seeds
 from maskrl.envs.side import Side
 from maskrl.envs.streams import take_over
 from maskrl.envs.team_stream import Result, TeamStream
@@ -27,11 +26,10 @@ Seat = tuple[Agent, ...]
 def play_match(
     who: Any, opened: Opened, contest: Contest, opponent: Any, seats: Sequence[Any] | None
 ) -> Evaluation:
-    for_episodes, for_players = np.random.SeedSequence(contest.seed).spawn(2)
-    rng, seeds = np.random.default_rng(for_players), episode_seeds(for_episodes)
+    rng, seeds, globally = contest.randomness()
     umpire = _Umpire(who, opponent, seats, contest)
     results: list[Result] = []
-    with GlobalRandomness(next(seeds)).in_force():
+    with globally.in_force():
         stream = TeamStream(opened.games()[:1], umpire, seeds, contest.callbacks, contest.max_steps)
         take_over(stream, opened)
         stream.restart()
@@ -126,6 +124,7 @@ def _scored(results: list[Result], returns: list[float], **more: Any) -> Evaluat
         [result.length for result in results],
         [result.seed for result in results],
         mean_by_name(result.metrics for result in results),
+        episode_metrics=[result.metrics for result in results],
         **more,
     )
 

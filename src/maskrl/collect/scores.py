@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from maskrl.errors import SettingsError
+from maskrl.report.metrics import mean_by_name
+
 _NORMAL = 1.959964
 """The 97.5% quantile."""
 
@@ -24,6 +27,25 @@ class Evaluation:
     """Against an opponent: 1 for a win, 0 for a draw and -1 for a loss."""
     by_seat: dict[Any, "Evaluation"] = field(default_factory=dict)
     """With several agents: each one's own results, over the episodes that it was evaluated in."""
+    episode_metrics: list[dict[str, float]] = field(default_factory=list)
+    baseline: "Evaluation | None" = None
+    """Another player's results on the same episodes."""
+
+    @property
+    def difference(self) -> "Evaluation":
+        """These returns and metrics less the baseline's, episode by episode. So its intervals are
+        paired, and leave out how much the episodes differ from each other."""
+        if (other := self.baseline) is None:
+            raise SettingsError("There is nothing to compare with. Pass baseline= to evaluate.")
+        pairs = zip(self.episode_metrics, other.episode_metrics, strict=True)
+        metrics = [{name: x[name] - y[name] for name in x if name in y} for x, y in pairs]
+        return Evaluation(
+            np.subtract(self.returns, other.returns).tolist(),
+            np.subtract(self.lengths, other.lengths).tolist(),
+            self.seeds,
+            mean_by_name(metrics),
+            episode_metrics=metrics,
+        )
 
     @property
     def mean_return(self) -> float:
@@ -32,11 +54,13 @@ class Evaluation:
     @property
     def interval(self) -> tuple[float, float]:
         """Student's 95% confidence interval for the mean return; unbounded for one episode."""
-        count = len(self.returns)
-        if count < 2:
-            return -math.inf, math.inf
-        half = _student_t(count - 1) * float(np.std(self.returns, ddof=1)) / math.sqrt(count)
-        return self.mean_return - half, self.mean_return + half
+        return _interval(self.returns)
+
+    def interval_of(self, metric: str) -> tuple[float, float]:
+        """The same for a custom metric's mean."""
+        if metric not in self.metrics:
+            raise SettingsError(f"There is no metric {metric!r}, only {list(self.metrics)}.")
+        return _interval([own[metric] for own in self.episode_metrics if metric in own])
 
     @property
     def wins(self) -> int:
@@ -74,7 +98,14 @@ class Evaluation:
         return (
             f"mean return {self.mean_return:.2f} (95% interval {low:.2f} to {high:.2f}, "
             f"{len(self.returns)} episodes){rates}{metrics}"
-        )
+        ) + ("" if self.baseline is None else f"\nless the baseline: {self.difference}")
+
+
+def _interval(values: list[float]) -> tuple[float, float]:
+    if (count := len(values)) < 2:
+        return -math.inf, math.inf
+    half = _student_t(count - 1) * float(np.std(values, ddof=1)) / math.sqrt(count)
+    return float(np.mean(values)) - half, float(np.mean(values)) + half
 
 
 def _wilson(hits: int, count: int) -> tuple[float, float]:

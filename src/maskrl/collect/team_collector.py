@@ -1,7 +1,7 @@
 """The training environments of several agents, and who plays in each episode."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from maskrl.envs.detection import FirstLook
 from maskrl.envs.games import Agent, Game
 from maskrl.envs.opening import Opened
 from maskrl.envs.overview import Overview
+from maskrl.envs.reader import Seat
 from maskrl.envs.side import Side
 from maskrl.envs.streams import take_over
 from maskrl.envs.team_stream import Result, TeamStream
@@ -125,8 +126,9 @@ class TeamCollector(Running):
             }
         return Played({k: v for k, v in closed.items() if v is not None}, results, decisions)
 
-    def steps_taken(self) -> int:
-        return sum(table.steps for table in self._stream.tables)
+    @property
+    def copies(self) -> Sequence[Seat]:
+        return self._stream.tables
 
     def lineup(self, game: Game) -> Lineup | None:
         if self._on_first_reset is not None:

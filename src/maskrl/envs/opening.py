@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from maskrl.envs import naming
 from maskrl.envs.games import Game, game_kind
+from maskrl.envs.old_gym import without_checks
 from maskrl.envs.registries import Registered, is_registered
 from maskrl.errors import EnvError, MaskRLError, SettingsError
 from maskrl.spec.spaces import describe
@@ -29,6 +30,8 @@ class Opened:
     """The user holds the instance, so may touch it between calls, and closes it."""
     kind: type[Game] | None = None
     """The interface, if there are several agents."""
+    first_index: int = 0
+    """What a factory got as `index` for the first copy."""
 
     @property
     def is_vector(self) -> bool:
@@ -86,7 +89,7 @@ def open_envs(
                 "env_config cannot reach an environment that is already built. "
                 "Pass its class, id or factory in place of the instance."
             )
-        return _counted(Opened([source], name, True, _kind_of(source, name)), count)
+        return _counted(Opened([without_checks(source)], name, True, _kind_of(source, name)), count)
 
     opened = Opened([], name, borrowed=False)
     try:
@@ -104,7 +107,7 @@ def open_envs(
             opened.envs.append(made)
             if opened.is_vector:
                 break
-        return _counted(opened, count)
+        return _counted(replace(opened, first_index=share.first), count)
     except BaseException:
         opened.close()
         raise
@@ -195,7 +198,7 @@ def _construct(
             keywords = {single.name: packed}
         if "index" in parameters and "index" not in config and not registered:
             keywords["index"] = share.first + index
-        return source(**keywords)
+        return without_checks(source(**keywords))
     except MaskRLError:
         raise
     except Exception as error:

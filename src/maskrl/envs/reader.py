@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maskrl.envs.detection import masks_differ
+from maskrl.envs.old_gym import reset
 from maskrl.errors import EnvError, MaskError, MaskRLError, NonFiniteError
 from maskrl.spec.mask_source import STANDARD_NAMES, MaskSource
 from maskrl.spec.spaces import describe, numeric
 from maskrl.spec.spec import Spec
+
+LONGEST_TRAIL = 100_000
 
 
 @dataclass(slots=True, eq=False)
@@ -31,8 +34,13 @@ class Seat:
     memory: np.ndarray | None = None
     """What a recurrent policy remembers of this episode."""
     agent: Any = None
+    trail: list[Any] = field(default_factory=list)
+    """This episode's actions, up to `LONGEST_TRAIL`."""
+    before: tuple[int | None, list[Any]] = (None, [])
+    """The seed and trail of the episode before."""
 
     def begin(self, seed: int | None) -> None:
+        self.before, self.trail = (self.seed, self.trail), []
         self.seed, self.length, self.total_reward, self.notes = seed, 0, 0.0, {}
         self.memory = None
 
@@ -131,12 +139,13 @@ def seeded_reset(seat: Seat, seed: int) -> Any:
     """Start an episode in the seat's environment. Returns what its `reset` does."""
     seat.begin(seed)
     try:
-        return seat.env.reset(seed=seed)
+        return reset(seat.env, seed)
     except Exception as error:
         if isinstance(error, TypeError) and "unexpected keyword argument" in str(error):
-            raise EnvError(f"{error}. Define it as reset(self, *, seed=None, options=None).").at(
-                seat.place
-            ) from error
+            raise EnvError(
+                f"{error}. Define it as reset(self, *, seed=None, options=None), or take its "
+                "wrappers off."
+            ).at(seat.place) from error
         error.add_note(f"maskrl: raised by reset in {seat.place}.")
         raise
 

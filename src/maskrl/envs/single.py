@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from maskrl.envs.detection import FirstLook
+from maskrl.envs.old_gym import with_info, with_truncation
 from maskrl.envs.opening import holder_of, layers
-from maskrl.envs.reader import Decisions, Seat, read_attribute, seeded_reset
+from maskrl.envs.reader import LONGEST_TRAIL, Decisions, Seat, read_attribute, seeded_reset
 from maskrl.envs.stream import Ending, Stream, Watcher
 from maskrl.errors import EnvError, MaskRLError
 from maskrl.spec.spaces import describe
@@ -41,13 +42,17 @@ class SingleStream(Stream):
     def step(self, actions: list[Any]) -> tuple[list[float], list[Ending]]:
         rewards, endings = [], []
         for seat, action in zip(self.seats, actions, strict=True):
+            if seat.length < LONGEST_TRAIL:
+                seat.trail.append(action)
             try:
                 result = seat.env.step(action)
             except Exception as error:
                 error.add_note(f"maskrl: raised by step({action!r}) after {seat.place}.")
                 raise
             try:
-                obs, reward, terminated, truncated, info = result
+                obs, reward, terminated, truncated, info = (
+                    result if len(result) == 5 else with_truncation(result)
+                )
                 ended = bool(terminated or truncated)
             except (TypeError, ValueError):
                 raise EnvError(
@@ -76,12 +81,10 @@ class SingleStream(Stream):
 
     def _reset(self, seat: Seat, seed: int) -> tuple[Any, Any]:
         result = seeded_reset(seat, seed)
-        if not (
-            isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)
-        ):
+        if (pair := with_info(result, seat.env.observation_space)) is None:
             message = f"reset returned {describe(result)}. Return (observation, info)."
             raise EnvError(message).at(seat.place)
-        return result
+        return pair
 
     def _attribute_of(self, seat: Seat, name: str) -> Any:
         if (holder := self._holders.get((seat.index, name))) is None:

@@ -40,6 +40,8 @@ class Learner:
         self._most_rows = most_rows(model)
         self.return_scale = ReturnScale()
         self._anchor: Anchor | None = None
+        self._usage = np.zeros((2, model.spec.actions.width), np.int64)
+        """How often each option has been legal, and how often chosen."""
 
     def fine_tune(self) -> None:
         """The model has been trained before."""
@@ -78,7 +80,7 @@ class Learner:
             metrics["explained_variance"] = (
                 1 - float((targets.returns - targets.values).var()) / variance
             )
-        return metrics | scheduled
+        return metrics | scheduled | self._count_usage(rollout)
 
     def arrays(self) -> Arrays:
         scale = np.array([self.return_scale.count, self.return_scale.mean_square])
@@ -87,14 +89,25 @@ class Learner:
             "anchor": self._anchor.arrays() if self._anchor else {},
         }
         own = {f"{part}.{name}": x for part, arrays in parts.items() for name, x in arrays.items()}
-        return {"return_scale": scale} | own
+        return {"return_scale": scale, "usage": self._usage} | own
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         self._adam.load(under("adam", arrays))
         self.return_scale = ReturnScale(*arrays["return_scale"].tolist())
+        if "usage" in arrays and arrays["usage"].shape == self._usage.shape:
+            self._usage = arrays["usage"]
         if own := under("anchor", arrays):
             self._anchor = Anchor(self.model, self._settings)
             self._anchor.load(own)
+
+    def _count_usage(self, rollout: Rollout) -> Row:
+        actions = rollout.legal.actions
+        legal, most_entropy = rollout.legal.tally(len(rollout))
+        chosen = np.bincount(
+            (rollout.choices + actions.offsets[:-1]).ravel(), minlength=actions.width
+        )
+        self._usage = self._usage + np.stack([legal, chosen])
+        return {} if actions.number_count else {"max_entropy": most_entropy}
 
     def _anchored(
         self,
@@ -240,10 +253,10 @@ class Learner:
         weights, moments = model.network.weights.clone(), adam.moments.clone()
         statistics = model.normalizer.state()
         numbers = adam.steps, model.value_scale, scale.count, scale.mean_square
-        anchor = copy.copy(self._anchor)
+        anchor, usage = copy.copy(self._anchor), self._usage
 
         def undo() -> None:
-            self._anchor = anchor
+            self._anchor, self._usage = anchor, usage
             model.network.weights.copy_(weights)
             adam.moments.copy_(moments)
             model.normalizer.load(statistics)

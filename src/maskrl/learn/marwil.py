@@ -30,6 +30,7 @@ from maskrl.policy.encoders import EncoderArgument
 from maskrl.policy.restoring import Code
 from maskrl.policy.roster import PoliciesArgument
 from maskrl.policy.threads import thread_limit
+from maskrl.report import board
 from maskrl.report.metrics import Row, by_policy
 from maskrl.report.progress import Display, display_for
 from maskrl.spec.arguments import PerPolicy, whole_number
@@ -81,6 +82,7 @@ class MARWIL:
         self._settings = own = MARWILSettings.of(settings)
         self.seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, 0)
         self._folder = None if out is None else RunFolder(Path(out), own.overwrite)
+        board.check_wanted(own.tensorboard, out)
         self._callbacks, self._progress = Callbacks(callbacks), progress
         self._rng = np.random.default_rng(self.seed)
         self._counts: dict[str, Any] = {"steps": 0, "epochs": 0, "seconds": 0.0}
@@ -127,7 +129,7 @@ class MARWIL:
         epochs = whole_number("epochs", epochs, 0)
         with ExitStack() as stack:
             if self._folder is not None:
-                stack.enter_context(self._folder.held(self.steps))
+                stack.enter_context(self._folder.held(self.steps, self._settings.tensorboard))
             stack.enter_context(thread_limit([x.model for x in imitators], self._settings.threads))
             display = display_for(self._progress, self.steps, self.steps + epochs * size)
             stack.enter_context(closing(display))

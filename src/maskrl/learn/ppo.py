@@ -228,7 +228,7 @@ class PPO:
             raise SettingsError("This trainer is closed. Continue its run with PPO.resume.")
         with ExitStack() as stack:
             if run.folder is not None:
-                stack.enter_context(run.folder.held(self.steps))
+                stack.enter_context(run.folder.held(self.steps, run.settings.tensorboard))
             stack.enter_context(run.trainee.collector.in_use())
             models = [learner.model for learner in run.trainee.learners.values()]
             stack.enter_context(thread_limit(models, run.settings.threads))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from maskrl.collect.callbacks import Callbacks, CallbacksArgument
+from maskrl.collect.replaying import leave_failure
 from maskrl.envs.opening import Opened, open_envs, takes_config
 from maskrl.envs.record import Config, record_env, reopen
 from maskrl.errors import CheckpointError, SettingsError, say
@@ -26,6 +27,7 @@ from maskrl.learn.workers import Workers, wanted
 from maskrl.policy import store
 from maskrl.policy.model import under
 from maskrl.policy.restoring import Code, restore
+from maskrl.report import board
 from maskrl.report.metrics import Row
 from maskrl.spec.arguments import whole_number
 from maskrl.spec.spaces import plain
@@ -67,6 +69,7 @@ class Run:
         self.settings, self.seed, self.callbacks = setup.settings, setup.seed, setup.callbacks
         self.counts, self.folder, self._arguments = counts, folder, arguments
         self._saved_at = -math.inf
+        board.check_wanted(self.settings.tensorboard, folder)
         # With the step count mixed in, a resumed run does not replay its first episodes.
         for_collector, for_updates = np.random.SeedSequence([self.seed, counts.steps]).spawn(2)
         self.rng = np.random.default_rng(for_updates)
@@ -154,7 +157,14 @@ class Run:
 
     def collect(self, tick: Callable[[int], None]) -> Harvest:
         rival = self.trainee.rival(self.counts.steps)
-        harvest = self.trainee.harvest((self._workers or self.trainee).play(rival, tick))
+        try:
+            harvest = self.trainee.harvest((self._workers or self.trainee).play(rival, tick))
+        except Exception as error:
+            specs = [learner.model.spec for learner in self.trainee.learners.values()]
+            leave_failure(
+                error, self._records["env"], specs, self.folder.path if self.folder else None
+            )
+            raise
         harvest.metrics.update({} if self._workers is None else self._workers.metrics)
         return harvest
 

@@ -13,6 +13,7 @@ from maskrl.policy import store
 from maskrl.policy.model import Arrays
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
+from maskrl.report.board import Board
 from maskrl.report.metrics import MetricsFile, Row
 
 BEST = "best"
@@ -28,10 +29,11 @@ class RunFolder:
         self._id = resumed_id or uuid.uuid4().hex
         self._overwrite = overwrite
         self._is_ours = resumed_id is not None
+        self._board: Board | None = None
         self._check()
 
     @contextmanager
-    def held(self, steps: int) -> Iterator[None]:
+    def held(self, steps: int, with_board: bool = False) -> Iterator[None]:
         """Keep other trainers out. `steps` is how far this one has come."""
         with store.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -46,8 +48,11 @@ class RunFolder:
             self._check(steps)
             if self._is_ours:
                 self._metrics.rewind(steps)
+            self._board = Board(self.path, steps) if with_board else None
             yield
         finally:
+            if self._board is not None:
+                self._board.close()
             lock.release()
 
     def log(self, row: Row, again: bool = False) -> None:
@@ -55,6 +60,8 @@ class RunFolder:
         if again:
             self._metrics.rewind(int(row["steps"]) - 1)
         self._metrics.append(row)
+        if self._board is not None and not again:
+            self._board.log(row)
 
     def save(self, policy: Policy | Team, document: Mapping[str, Any], arrays: Arrays) -> None:
         """The run holds its own copy of the weights, so each file pair is whole by itself."""

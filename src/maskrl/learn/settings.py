@@ -85,6 +85,7 @@ class Settings:
 
     # Saving and speed
     save_seconds: float = setting(30.0, "Seconds between checkpoints under out.", at_least=0)
+    tensorboard: bool = setting(False, "Also log to out/tensorboard.")
     overwrite: bool = setting(False, "Replace a run that out already holds.")
     fast: bool = setting(True, "Use the CPU kernels. If off, the plain PyTorch path runs.")
     threads: int | None = setting(
@@ -283,6 +284,6 @@ ARGUMENTS = [
 _OF_THE_RUN = {
     *("num_envs", "rollout_steps", "critic", "self_play", "pool_size", "pool_every", "pool_share"),
     *("per_policy", "eval_every", "eval_episodes", "eval_max_steps", "best_metric", "best_mode"),
-    *("save_seconds", "overwrite", "fast", "threads", "validation", "patience"),
+    *("save_seconds", "tensorboard", "overwrite", "fast", "threads", "validation", "patience"),
     *("worker_timeout", "max_restarts", "cluster_timeout", "worker_resources"),
 }

@@ -21,13 +21,13 @@ from maskrl.learn.building import new_model, new_spec
 from maskrl.learn.central import CentralLearner
 from maskrl.learn.learner import Learner
 from maskrl.learn.pool import Pool
-from maskrl.learn.trainee import DEFAULT_ROLLOUT, Harvest, Setup, Trainee, episode_row, mask_row
+from maskrl.learn.trainee import DEFAULT_ROLLOUT, Harvest, Setup, Trainee, episodes_row, mask_row
 from maskrl.policy.model import Arrays, under
 from maskrl.policy.policy import Policy
 from maskrl.policy.roster import Roster
 from maskrl.policy.scripts import Scripted, script_for
 from maskrl.policy.team import Member, Team, script_of
-from maskrl.report.metrics import Row, by_policy, mean_by_name
+from maskrl.report.metrics import Row, by_policy
 from maskrl.spec.spec import Spec
 
 
@@ -85,9 +85,7 @@ class Squad(Trainee):
     def harvest(self, played: Played) -> Harvest:
         rollouts, results, decisions = played
         self._notice_contest(results)
-        row = mean_by_name(
-            episode_row(sum(x.returns.values()), x.length, x.metrics) for x in results
-        )
+        row = episodes_row([(sum(x.returns.values()), x.length, x.metrics) for x in results])
         row |= self._returns_by_policy(results)
         row |= self._by_policy({name: mask_row(rollout) for name, rollout in rollouts.items()})
         return Harvest(rollouts, decisions, len(results), row)

@@ -151,7 +151,7 @@ class Solo(Trainee):
 
     def harvest(self, played: Played) -> Harvest:
         rollouts, endings, decisions = played
-        row = mean_by_name(episode_row(x.total_reward, x.length, x.metrics) for x in endings)
+        row = episodes_row([(x.total_reward, x.length, x.metrics) for x in endings])
         return Harvest(rollouts, decisions, len(endings), row | mask_row(rollouts[""]))
 
     def update(self, harvest: Harvest, steps: int, rng: np.random.Generator) -> Row:
@@ -164,9 +164,17 @@ class Solo(Trainee):
         self.learner.load(under("learner", arrays))
 
 
-def episode_row(total_reward: float, length: int, metrics: Mapping[str, float]) -> Row:
-    custom = {f"custom/{name}": value for name, value in metrics.items()}
-    return {"return": total_reward, "length": length} | custom
+def episodes_row(episodes: list[tuple[float, int, Mapping[str, float]]]) -> Row:
+    """From each one's return, length and custom metrics."""
+    if not episodes:
+        return {}
+    returns, lengths, custom = zip(*episodes, strict=True)
+    row = {
+        "return": sum(returns) / len(returns),
+        "return_std": float(np.std(returns)),
+        "length": sum(lengths) / len(lengths),
+    }
+    return row | {f"custom/{name}": value for name, value in mean_by_name(custom).items()}
 
 
 def mask_row(rollout: Rollout) -> Row:

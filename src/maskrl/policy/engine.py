@@ -131,6 +131,16 @@ class ReferenceEngine:
         return self._distribution(actor, (), inputs, legal, rows).probs().cpu().numpy()
 
     @torch.no_grad()
+    def along(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """(each option's probability given the action's earlier parts, the spreads)."""
+        actor, action = (
+            self._read(batch.inputs, batch.states)[0],
+            (self.tensor(batch.choices), self.tensor(batch.numbers)),
+        )
+        probs = self._distribution(actor, action, batch.inputs, batch.legal, batch.rows).probs()
+        return probs.cpu().numpy(), self._network.log_stds(actor).exp().cpu().numpy().ravel()
+
+    @torch.no_grad()
     def values(self, inputs: np.ndarray, states: States = None) -> np.ndarray:
         critic = self._read(inputs, states, with_critic=True)[1]
         values = self._network.value(critic.hidden).squeeze(1).cpu().numpy()

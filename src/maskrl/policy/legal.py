@@ -125,6 +125,17 @@ class LegalSets:
         )
         return bounds, columns[:size]
 
+    def tally(self, count: int) -> tuple[np.ndarray, float]:
+        """Of the first rows: (how often each option was legal, the mean of the most entropy)."""
+        actions, logs = self.actions, 0.0
+        totals = np.zeros(actions.width + actions.number_count, np.int64)
+        pieces = int(self.counts[:count].sum()) // 2**20 + 1
+        for rows in np.array_split(np.arange(count), min(pieces, count)):
+            bounds, columns = self.columns(rows)
+            totals += np.bincount(columns, minlength=len(totals))
+            logs += float(np.log(np.diff(bounds[:, :-1])).sum())
+        return totals[: actions.width], logs / count
+
     def dense(self, rows: np.ndarray) -> np.ndarray:
         """These rows as booleans of shape (rows, options)."""
         bounds, columns = self.columns(rows)

@@ -12,6 +12,7 @@ from maskrl.errors import SettingsError, SpaceError
 from maskrl.policy import acting, store
 from maskrl.policy.acting import Situation
 from maskrl.policy.engine import States
+from maskrl.policy.explaining import explain
 from maskrl.policy.legal import LegalSets
 from maskrl.policy.model import Arrays, Model
 from maskrl.policy.reading import read_many, read_one
@@ -112,6 +113,10 @@ class Policy:
         """
         return self.episode().log_prob(obs, action, info, mask=mask)
 
+    def explain(self, obs: Any, info: Any = None, *, mask: Any = None) -> str:
+        """A table to print: what is allowed here, and how likely each option is."""
+        return self.episode().explain(obs, info, mask=mask)
+
     def episode(self) -> "EpisodePolicy":
         """An object with the same `act`, for one episode."""
         return EpisodePolicy(self)
@@ -179,3 +184,8 @@ class EpisodePolicy:
         """As `Policy.log_prob`, for the step that `act` would take next. Changes no memory."""
         now = read_one(self._policy._spec, obs, info, mask, "error")
         return acting.log_prob(self._policy._model, now._replace(states=self._states), action)
+
+    def explain(self, obs: Any, info: Any = None, *, mask: Any = None) -> str:
+        """As `Policy.explain`, for the step that `act` would take next. Changes no memory."""
+        now = read_one(self._policy._spec, obs, info, mask, "error")
+        return explain(self._policy._model, now._replace(states=self._states))

@@ -1,0 +1,34 @@
+"""`maskrl report`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from maskrl.cli.common import reporting, shared_options
+from maskrl.errors import SettingsError
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, type=Path)
+@click.option("--out", type=Path, metavar="FILE", help="Default: report.html in the first run.")
+@shared_options(["json"])
+def report(runs: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
+    """Write one self-contained HTML page on a run, or on several side by side."""
+    with reporting(as_json) as show:
+        if find_spec("matplotlib") is None:
+            raise SettingsError('A report needs Matplotlib: pip install "maskrl[report]"')
+        from maskrl.policy import store
+        from maskrl.report.page import page
+        from maskrl.report.runs import read_runs
+
+        out = (out or runs[0] / "report.html").expanduser()
+        if out.exists() and out.suffix not in (".html", ".htm"):
+            raise SettingsError(
+                f"{out} exists, and is no .html file. Name one, such as report.html."
+            )
+        content = page(read_runs(runs)).encode()
+        with store.writing(out.parent):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            store.replace_file(out, content)
+        show({"out": str(out)}, f"Wrote {out}")

@@ -1,0 +1,186 @@
+"""`check_env`: play legal actions for a few seconds, and say what is wrong."""
+
+import re
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from maskrl.collect.callbacks import Callbacks
+from maskrl.collect.contest import Contest
+from maskrl.collect.evaluation import contest_of, play
+from maskrl.collect.findings import EnvCheck, Problem
+from maskrl.collect.watch import Enough, Watch, unbounded
+from maskrl.envs.old_gym import takes_seed
+from maskrl.envs.opening import Opened, layers, open_envs
+from maskrl.errors import EnvError, SettingsError
+from maskrl.spec.arguments import is_number, whole_number
+
+_ENDLESS = 10_000
+_RESTARTS, _COMPARED = 20, 300
+"""How often play begins anew after an error, and the steps in which two plays must agree."""
+
+
+def check_env(
+    env: Any,
+    *,
+    env_config: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    steps: int = 20_000,
+    seconds: float = 3.0,
+    **keywords: Any,
+) -> EnvCheck:
+    """Play random legal actions, until `steps` or `seconds` have passed.
+
+    Args:
+        env: As for `PPO`.
+        **keywords: `mask`, `rule`, `on_empty_mask`, `binary_mask`, `order` and `joint_mask`, as
+            they will be given to `PPO`.
+    """
+    if not (is_number(seconds) and seconds > 0):
+        raise SettingsError(f"seconds is {seconds!r}. Give a number above 0.")
+    contest = contest_of("random", 10**9, seed, None, **keywords)
+    watch = Watch(whole_number("steps", steps, 1), seconds)
+    watch.overtime = 2 * seconds
+    with closing(open_envs(env, env_config, None)) as opened:
+        problems = _explore(opened, contest, watch)
+        notes = _notes(watch, opened)
+        problems += map(Problem.of, watch.faults.values())
+        problems += _endless(watch, opened, notes)
+        if watch.counts["steps"]:
+            problems += _unrepeatable(opened, env, env_config, contest, seconds / 6, notes)
+    return EnvCheck(problems, notes, _found(watch))
+
+
+def _watched(opened: Opened, contest: Contest, watch: Watch) -> None:
+    with suppress(Enough):
+        play(
+            "random",
+            opened,
+            replace(contest, callbacks=Callbacks(watch), on_decisions=watch.decided),
+        )
+
+
+def _explore(opened: Opened, contest: Contest, watch: Watch) -> list[Problem]:
+    """The earliest problem of each kind."""
+    problems: dict[str, Problem] = {}
+    for attempt in range(_RESTARTS):
+        try:
+            _watched(opened, replace(contest, seed=contest.seed + attempt), watch)
+        except SettingsError:
+            raise
+        except Exception as error:
+            problem = Problem.of(error)
+            kind = re.sub(r"[\W\d]+|'.*?'", "", re.sub(r"\(.*\)", "", problem.cause))[:40]
+            if kind not in problems or (problem.step or 0) < (problems[kind].step or 0):
+                problems[kind] = problem
+        if watch.is_over:
+            break
+    return list(problems.values())
+
+
+def _endless(watch: Watch, opened: Opened, notes: list[str]) -> list[Problem]:
+    length, seed = watch.longest
+    has_limit = any(hasattr(x, "_max_episode_steps") for x in layers(opened.envs[0]))
+    if (
+        length >= _ENDLESS / opened.size
+        and length > 50 * max(watch.lengths, default=0)
+        and not has_limit
+    ):
+        remedy = "End it, or wrap the environment in gymnasium.wrappers.TimeLimit."
+        return [Problem(f"an episode has not ended after {length:,} steps.", remedy, seed, length)]
+    if watch.is_over and not watch.lengths:
+        notes.append(f"No episode ended in {length:,} steps. Check for longer to see if one does.")
+    return []
+
+
+def _unrepeatable(
+    opened: Opened, env: Any, config: Any, contest: Contest, seconds: float, notes: list[str]
+) -> list[Problem]:
+    """The global generators differ between the plays, so that only the seed can make them agree."""
+
+    def trail(where: Opened, global_seed: int) -> list[tuple[bytes, str]]:
+        watch = Watch(_COMPARED, seconds)
+        watch.trail = []
+        with suppress(Exception):  # It has been reported.
+            _watched(where, replace(contest, global_seed=global_seed), watch)
+        return watch.trail
+
+    def parting(other: list[tuple[bytes, str]], message: str) -> list[Problem]:
+        place = next((x[1] for x, y in zip(first, other, strict=False) if x[0] != y[0]), None)
+        return [] if place is None else [Problem.of(EnvError(message).at(place))]
+
+    first = trail(opened, 1)
+    if problems := parting(
+        trail(opened, 2),
+        "the same seed and actions gave another episode, so reset ignores its seed. Call "
+        "super().reset(seed=seed), draw only from self.np_random, and reset all state.",
+    ):
+        return problems
+    if opened.borrowed:
+        notes.append(
+            "This is one instance. Pass its class or factory to compare two constructions."
+        )
+        return []
+    with closing(open_envs(env, config, None)) as second:
+        return parting(
+            trail(second, 3),
+            "two constructions differ under the same seed, so every copy and every evaluation is "
+            "another problem. Draw in reset, or use a factory that fixes what the constructor "
+            "draws.",
+        )
+
+
+def _notes(watch: Watch, opened: Opened) -> list[str]:
+    notes = []
+    for name, values in watch.values.items():
+        spec, actions = values.spec, values.spec.actions
+        if len(never := np.flatnonzero(watch.legal[name] == 0)):
+            parts = np.searchsorted(actions.offsets, never[:8], "right") - 1
+            shown = [
+                f"{actions.part_name(p)} = {x - actions.offsets[p] + actions.starts[p]}"
+                for p, x in zip(parts, never, strict=False)
+            ]
+            notes.append(
+                "Never legal here: "
+                f"{', '.join(shown)}{f', and {len(never) - 8:,} more' * (len(never) > 8)}."
+            )
+        if names := unbounded(spec):
+            notes.append(f"Unbounded Box: {', '.join(names)}. Bounds let its values be checked.")
+        if actions.width and not (spec.source.masked or spec.structure.rules):
+            notes.append("No action mask was found. If there is one, name it with mask=.")
+    if watch.reused:
+        notes.append(
+            f"Reused in place: {', '.join(sorted(watch.reused))}. maskrl copies it; other tools "
+            "may not."
+        )
+    if watch.counts["steps"] and not watch.counts["paid"]:
+        notes.append("Random play was never rewarded, so learning may have nothing to go on.")
+    if not takes_seed(type(opened.envs[0])):  # type: ignore[arg-type]
+        notes.append(
+            "reset takes no seed, so random, np.random and env.seed are seeded in its place."
+        )
+    return list(dict.fromkeys(notes))
+
+
+def _found(watch: Watch) -> dict[str, str | float]:
+    specs, counts = [x.spec for x in watch.values.values()], watch.counts
+    if not specs:
+        return {}
+
+    def joined(texts: Any) -> str:
+        return "; ".join(dict.fromkeys(map(str, texts)))
+
+    found: dict[str, str | float] = {
+        "observation_space": joined(x.observation_space for x in specs),
+        "action_space": joined(x.actions.space for x in specs),
+        "mask": joined(x.source.name if x.source.masked else "none" for x in specs),
+        "steps": counts["steps"],
+        "episodes": len(watch.lengths),
+    }
+    found |= {"legal_share": counts["legal"] / counts["options"]} if counts["options"] else {}
+    return found | (
+        {"steps_per_second": counts["steps"] / watch.env_seconds} if watch.env_seconds else {}
+    )

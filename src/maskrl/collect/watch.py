@@ -1,0 +1,175 @@
+"""What the checker looks for in each decision, and the tallies that it keeps."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from maskrl.collect.callbacks import Callback
+from maskrl.collect.contest import Entrant
+from maskrl.envs.events import EpisodeEnd, Step
+from maskrl.envs.reader import Decisions, Reader, Seat
+from maskrl.errors import MaskRLError, SpaceError
+from maskrl.spec.spaces import label, leaves, pick
+from maskrl.spec.spec import Spec
+
+WILD = 1e6
+"""From here float32 loses the differences that a policy has to see, or one reward outweighs all."""
+
+
+class WildValue(MaskRLError):
+    pass
+
+
+class Enough(Exception):
+    """Ends the play."""
+
+
+class Values:
+    """One spec's observations against their space."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self._features = spec, spec.features
+        self._low, self._high = spec.features.least.copy(), spec.features.most.copy()
+        for leaf in self._features.leaves:
+            if leaf.kind != "category":
+                for ends, name, bit in [(self._low, "low", 0), (self._high, "high", 1)]:
+                    own = np.ravel(getattr(leaf.space, name, bit)).astype(float)
+                    ends[leaf.columns] = (own + (2 * bit - 1) * 1e-6 * (np.abs(own) + 1)).clip(
+                        -3e38, 3e38
+                    )
+        self._quiet = np.maximum(self._low, 1 - WILD), np.minimum(self._high, WILD - 1)
+        for quiet, ends in zip(self._quiet, (self._low, self._high), strict=True):
+            quiet[self._features.category_columns] = ends[self._features.category_columns]
+
+    def unusable(self, row: np.ndarray) -> MaskRLError | None:
+        """What training would stop for."""
+        features = self._features
+        is_inside = ((row >= features.least) & (row <= features.most)).all()
+        return (
+            None
+            if is_inside and not (row[features.category_columns] % 1).any()
+            else features.fault(row)
+        )
+
+    def fault(self, row: np.ndarray) -> MaskRLError | None:
+        row, features = row[: self._features.width], self._features
+        is_quiet = ((row >= self._quiet[0]) & (row <= self._quiet[1])).all()
+        if is_quiet and not (row[features.category_columns] % 1).any():
+            return None
+        if (fault := self.unusable(row)) is not None:
+            return fault
+        outside = (row < self._low) | (row > self._high)
+        column = int(outside.argmax() if outside.any() else np.abs(row).argmax())
+        leaf = next(x for x in features.leaves if x.columns.start <= column < x.columns.stop)
+        index = tuple(map(int, np.unravel_index(column - leaf.columns.start, leaf.shape)))
+        value = f"{label('obs', leaf.keys, index)} is {row[column]:g}"
+        if outside.any():
+            return SpaceError(
+                f"{value}, which is not in {leaf.space}. Correct the value or the space."
+            )
+        return WildValue(f"{value}, which is wildly large. Rescale it, or subtract its offset.")
+
+
+class Watch(Callback):
+    """Faults that training would not stop for are collected. The others are raised."""
+
+    def __init__(self, steps: int, seconds: float) -> None:
+        self._most, self._deadline = steps, time.monotonic() + seconds
+        self.overtime = 0.0
+        """Seconds more, for as long as no episode has ended."""
+        self.faults: dict[str, MaskRLError] = {}
+        self.values: dict[str, Values] = {}
+        self.legal: dict[str, np.ndarray] = {}
+        self.reused: set[str] = set()
+        self.counts: Counter[str] = Counter()
+        self.lengths: list[int] = []
+        self.longest: tuple[int, int | None] = 0, None
+        """(the most steps of an episode, its seed)."""
+        self.trail: list[tuple[bytes, str]] | None = None
+        self.env_seconds = self._sent_at = 0.0
+        self._seats: dict[int, Seat] = {}
+        self._arrays: dict[Any, list[tuple[str, np.ndarray, np.ndarray]]] = {}
+
+    def decided(self, entrant: Entrant, seats: Reader, due: Decisions, actions: list[Any]) -> None:
+        spec, name = seats.spec, entrant.name
+        if name not in self.values:
+            self.values[name], self.legal[name] = Values(spec), np.zeros(spec.actions.width)
+        flags = due.flags[:, : spec.actions.width]
+        self.legal[name] += flags.sum(0)
+        self.counts.update(decisions=len(flags), options=flags.size, legal=int(flags.sum()))
+        for position, row, own in zip(due.seats, due.features, due.flags, strict=True):
+            seat = seats.seats[position]
+            self._seats[seat.index] = table = getattr(seat, "table", seat)
+            self._note(self.values[name].fault(row), seat)
+            self.longest = max(self.longest, (table.length, table.seed), key=lambda x: x[0])
+            if self.trail is not None:
+                self.trail.append((row.tobytes() + own.tobytes(), table.place))
+            elif self.counts["decisions"] < 200:
+                self._look_for_reuse(seat, spec)
+        self._sent_at = time.perf_counter()
+
+    def on_step(self, step: Step) -> None:
+        now = time.perf_counter()
+        self.env_seconds, self._sent_at = self.env_seconds + now - (self._sent_at or now), 0.0
+        self.counts.update(steps=1, paid=any(step.rewards.values()) or bool(step.reward))
+        if (seat := self._seats.get(step.index)) is not None:
+            if (size := max(map(abs, [step.reward, *step.rewards.values()]))) >= WILD:
+                self._note(
+                    WildValue(
+                        f"the reward is {size:g} in size, which is wildly large. Rescale it."
+                    ),
+                    seat,
+                )
+            if self.trail is not None:
+                self.trail.append((repr((step.reward, step.rewards)).encode(), seat.place))
+        if self.is_over:
+            raise Enough
+
+    def on_episode_end(self, episode: EpisodeEnd) -> None:
+        self.lengths.append(episode.length)
+        if not (episode.terminated or episode.returns) and episode.index in self._seats:
+            (values,) = self.values.values()
+            (row,), _ = values.spec.rows(1)
+            values.spec.features.write(episode.observation, row)
+            self._note(values.fault(row), self._seats[episode.index])
+
+    @property
+    def is_over(self) -> bool:
+        overtime = self.overtime * (not self.lengths)
+        return self.counts["steps"] >= self._most or time.monotonic() > self._deadline + overtime
+
+    def _note(self, fault: MaskRLError | None, seat: Seat) -> None:
+        if (
+            fault is not None
+            and (key := f"{type(fault)}{str(fault).partition(' is ')[0].partition('[')[0]}")
+            not in self.faults
+        ):
+            self.faults[key] = fault.at(seat.place)
+
+    def _look_for_reuse(self, seat: Seat, spec: Spec) -> None:
+        """An array that was handed out, and has since changed."""
+        for name, array, was in self._arrays.get((seat.index, seat.agent), ()):
+            if not np.array_equal(array, was, equal_nan=True):
+                self.reused.add(name)
+        self._arrays[seat.index, seat.agent] = [(k, x, x.copy()) for k, x in _arrays_of(seat, spec)]
+
+
+def _arrays_of(seat: Seat, spec: Spec) -> Iterator[tuple[str, np.ndarray]]:
+    found = [(label("obs", x.keys), pick(seat.obs, x.keys, "obs")) for x in spec.features.leaves]
+    if spec.source.place in ("obs", "info"):
+        found.append((spec.source.name, spec.source.fetch(seat.obs, seat.info, 0)))
+    return ((name, x) for name, x in found if isinstance(x, np.ndarray) and x.dtype.kind in "biuf")
+
+
+def unbounded(spec: Spec) -> list[str]:
+    found = [("obs", x.keys, x.space) for x in spec.features.leaves]
+    found += [("action", keys, leaf) for keys, leaf in leaves(spec.actions.space, "action")]
+    return [
+        label(root, keys)
+        for root, keys, x in found
+        if isinstance(x, spaces.Box) and not x.is_bounded()
+    ]
