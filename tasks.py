@@ -55,7 +55,7 @@ def main() -> None:
         run("lint-imports")
         run("python", "-m", "pytest", "-q", "-n", "2", "--dist", "loadgroup", *arguments)
     elif task == ["bench"]:
-        install("bench")
+        install("bench,jax")
         run("python", "-m", "benchmarks.speed", *arguments)
     else:
         sys.exit(__doc__)

@@ -1,5 +1,6 @@
 """Each library's masked PPO, set up alike: separate tanh actor and critic, no early stopping."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,11 @@ from benchmarks.ray_loopback import ray_on_loopback
 from benchmarks.workloads import Lookup, Workload
 
 LR, CLIP, ENTROPY, GRADIENT_NORM = 3e-4, 0.2, 0.01, 0.5
+
+
+def threads() -> int:
+    """As `race` has set it for this process."""
+    return int(os.environ.get("OMP_NUM_THREADS", 1))
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ def maskrl(size: Workload, workers: int = 0) -> Iterator[Contestant]:
         entropy_coef=ENTROPY,
         max_grad_norm=GRADIENT_NORM,
         kl_coef=0.0,
-        threads=1,
+        threads=threads(),
         workers=workers,
         seed=0,
         progress=False,

@@ -1,4 +1,4 @@
-"""Steps a second for collection plus update, beside sb3-contrib and RLlib, on one thread.
+"""Steps a second for collection plus update, beside sb3-contrib and RLlib, and two yardsticks.
 
 For each workload, every library is set up and warmed in a process of its own. They then take
 turns, so that a slow spell of the machine falls on all of them. The median turn counts.
@@ -16,9 +16,11 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from importlib.metadata import version
 
-from benchmarks.contestants import CONTESTANTS, Contestant
+from benchmarks.ceilings import jax_program, matrix_products
+from benchmarks.contestants import CONTESTANTS, Contestant, threads
 from benchmarks.workloads import WORKLOADS
 
+ALL = CONTESTANTS | {"JAX": jax_program, "products": matrix_products}
 Maker = Callable[[], AbstractContextManager[Contestant]]
 
 # Each contestant's process keeps its trainer here between turns.
@@ -29,7 +31,7 @@ _mine: list[Contestant] = []
 def set_up(make: Maker) -> None:
     import torch
 
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads())
     _mine.append(_open.enter_context(make()))
     _mine[0].iterate()
 
@@ -57,11 +59,15 @@ def time_acting(seconds: float) -> float:
 
 
 def race(
-    makers: dict[str, Maker], timer: Callable[[float], float], turns: int, seconds: float
+    makers: dict[str, Maker],
+    timer: Callable[[float], float],
+    turns: int,
+    seconds: float,
+    threads: int = 1,
 ) -> dict[str, list[float]]:
     """Each library's rate in each turn."""
     for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
-        os.environ[variable] = "1"
+        os.environ[variable] = str(threads)
     with ExitStack() as stack:
         processes = {}
         for library, make in makers.items():
@@ -80,31 +86,36 @@ def row(name: str, rates: dict[str, list[float]], libraries: list[str]) -> str:
     cells = [f"{statistics.median(rates[x]):,.0f}" if x in rates else "" for x in libraries]
     for peer in libraries[1:]:
         ratios = [a / b for a, b in zip(rates["maskrl"], rates.get(peer, []), strict=False)]
-        spread = ratios and f"{statistics.median(ratios):.1f} ({min(ratios):.1f}-{max(ratios):.1f})"
+        spread = ratios and f"{statistics.median(ratios):.3g} ({min(ratios):.3g}-{max(ratios):.3g})"
         cells.append(spread or "")
     return "| " + " | ".join([name, *cells]) + " |"
 
 
 def main() -> None:
-    names, peers = [*WORKLOADS, "act"], list(CONTESTANTS)[1:]
+    names, peers = [*WORKLOADS, "act"], list(ALL)[1:]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5, help="the least for one turn")
+    parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
     libraries = ["maskrl", *arguments.peers]
-    packages = ["torch", "numpy", *(x.replace("RLlib", "ray") for x in libraries)]
+    packages = [
+        "torch",
+        "numpy",
+        *(x.replace("RLlib", "ray") for x in libraries if x != "products"),
+    ]
     print(f"Python {platform.python_version()},", ", ".join(f"{x} {version(x)}" for x in packages))
     headings = ["a second", *libraries, *(f"times {peer}" for peer in arguments.peers)]
     print("\n| " + " | ".join(headings) + " |\n" + "|---" * len(headings) + "|")
     for name in arguments.workloads:
         size, timer, racing = WORKLOADS.get(name), time_training, libraries
-        if name == "act":  # RLlib has no one-call inference to time.
+        if name == "act":  # The others have no one-call inference to time.
             size, timer = WORKLOADS["small"], time_acting
-            racing = [library for library in libraries if library != "RLlib"]
-        makers = {library: partial(CONTESTANTS[library], size) for library in racing}
-        rates = race(makers, timer, arguments.turns, arguments.seconds)
+            racing = [library for library in libraries if library in ("maskrl", "sb3-contrib")]
+        makers = {library: partial(ALL[library], size) for library in racing}
+        rates = race(makers, timer, arguments.turns, arguments.seconds, arguments.threads)
         print(row(name, rates, libraries), flush=True)
 
 

@@ -1,0 +1,47 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  # Everything, at the pinned versions.
+  pinned:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python tasks.py test
+
+  # The installed package with the newest dependencies, without the peers that some platforms lack.
+  platforms:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, macos-latest, windows-latest]
+        python: ["3.11", "3.13"]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 40
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python -m pip install .
+      - run: python examples/taxi.py
+      - run: python -m pip install ".[pettingzoo]" pandas psutil pytest scipy
+      - run: >-
+          python -m pytest -q tests/spec tests/policy tests/cli tests/test_stored.py
+          tests/data/test_tables.py tests/data/test_packed.py tests/collect/test_recording.py
+          tests/learn/test_run_folder.py tests/learn/test_fine_tuning.py tests/learn/test_workers.py
