@@ -102,7 +102,7 @@ class LegalSets:
         if self.rows + len(flags) > len(self.counts):
             raise IndexError("more rows than the store was made for")
         while (
-            added := _pack(
+            added := pack(
                 flags, self.actions.offsets, self.rows, self.starts, self.counts, self.words
             )
         ) < 0:
@@ -145,7 +145,7 @@ class LegalSets:
 
 
 @kernel
-def _pack(
+def pack(
     flags: np.ndarray,
     offsets: np.ndarray,
     first_row: int,

@@ -14,9 +14,11 @@ from maskrl.policy.decoder import Decoder
 from maskrl.policy.encoders import EncoderArgument, UserEncoder
 from maskrl.policy.engine import Engine, ReferenceEngine, States
 from maskrl.policy.fast_engine import FastEngine
+from maskrl.policy.fast_trunk import runs_by_hand
 from maskrl.policy.legal import LegalSets
 from maskrl.policy.network import Architecture, Network
 from maskrl.policy.normalizer import CandidateNormalizer, Normalizer
+from maskrl.policy.one_step import OneStep
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spec import Spec
 
@@ -96,7 +98,7 @@ class Model:
         other._connect()
         return other
 
-    def warm_up(self) -> None:
+    def warm_up(self, is_single: bool = False) -> None:
         """Compile or load the kernels that acting needs."""
         features, flags = self.spec.rows(1)
         features[:] = 0
@@ -104,6 +106,8 @@ class Model:
             0, self.spec.features.most
         )
         inputs, legal = self.normalizer.apply(features), LegalSets(self.spec.actions, 1)
+        if is_single and self.one_step is not None:
+            self.one_step.choose(features, flags, LegalSets(self.spec.actions, 1), None)
         legal.admit(flags, lambda row: None, nowhere)
         if isinstance(self.engine, FastEngine):
             with suppress(NetworkError):  # An encoder need not make sense of zeros.
@@ -183,7 +187,9 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         """Views do not survive copying or pickling, so the engine is made anew."""
         return {
-            name: value for name, value in vars(self).items() if name not in ("engine", "reference")
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("engine", "reference", "one_step")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -196,10 +202,13 @@ class Model:
         self._has_decoder = isinstance(network.head, Decoder)
         self.reference = ReferenceEngine(network)
         self.engine: Engine = self.reference
+        self.one_step: OneStep | None = None
         if self.fast and not (
             self._has_decoder or network.state_width or network.spread or self.spec.structure.rules
         ):
             self.engine = FastEngine(network, self.spec.actions)
+            if runs_by_hand(network.actor):
+                self.one_step = OneStep(network, self.normalizer, self.spec.actions)
 
 
 def _meaning(spec: Spec) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class Normalizer:
     def apply(self, features: np.ndarray, locate: Locate = nowhere) -> np.ndarray:
         """The networks' input. Raises if a value is not finite or not a valid category."""
         inputs = np.empty(features.shape, np.float32)
-        bad_row = _apply(features, self._table, self._features.category_columns.start, inputs)
+        bad_row = normalise(features, self._table, self._features.category_columns.start, inputs)
         if bad_row >= 0:
             raise self._features.fault(features[bad_row]).at(locate(bad_row))
         return inputs
@@ -116,7 +116,7 @@ class CandidateNormalizer(Normalizer):
 
 
 @kernel
-def _apply(features: np.ndarray, table: np.ndarray, first_category: int, out: np.ndarray) -> int:
+def normalise(features: np.ndarray, table: np.ndarray, first_category: int, out: np.ndarray) -> int:
     """Returns the first row that is not sound, or -1."""
     least, most, shift, scale, clip = table[0], table[1], table[2], table[3], table[4]
     for row in range(len(features)):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from maskrl.errors import SettingsError, SpaceError
+from maskrl.errors import MaskRLError, SettingsError, SpaceError
 from maskrl.policy import acting, store
 from maskrl.policy.acting import Situation
 from maskrl.policy.engine import States
@@ -58,6 +58,8 @@ class Policy:
         on_empty_mask: Any = "error",
     ) -> Any:
         """The likeliest legal action, or with `deterministic=False` a random draw."""
+        if (action := self._at_once(obs, info, mask, deterministic)) is not None:
+            return action
         self._check_memoryless()
         return self._choose(read_one(self._spec, obs, info, mask, on_empty_mask), deterministic)[0][
             0
@@ -140,6 +142,23 @@ class Policy:
     def _load(self, description: Mapping[str, Any], arrays: Arrays) -> None:
         """Take the weights of another policy of this shape."""
         self._model.load(arrays)
+
+    def _at_once(self, obs: Any, info: Any, mask: Any, deterministic: bool) -> Any:
+        """None unless the policy is plain and the decision sound."""
+        model, spec = self._model, self._spec
+        if model.one_step is None or spec.narrowers:
+            return None
+        features, flags = spec.rows(1)
+        try:
+            if mask is None:
+                spec.read(obs, info, features[0], flags[0])
+            else:
+                spec.read_with_mask(obs, mask, features[0], flags[0])
+        except MaskRLError:
+            return None
+        noise = None if deterministic else model.noise(self._rng, 1)
+        drawn = model.one_step.choose(features, flags, None, noise)
+        return None if drawn is None else spec.actions.decode(drawn.choices, drawn.numbers)[0]
 
     def _choose(self, now: Situation, deterministic: bool) -> tuple[list[Any], States]:
         model, actions, count = self._model, now.spec.actions, len(now.flags)
