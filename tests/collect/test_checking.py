@@ -1,4 +1,6 @@
 import json
+import os
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -11,6 +13,7 @@ import maskrl
 from benchmarks.taxi import taxi_id
 from examples.dispatch import Dispatch
 from maskrl.cli.main import main
+from maskrl.collect import checking
 from tests.team_toys import Picks
 from tests.toys import Fixed, Pick, box, trainer
 
@@ -56,7 +59,7 @@ FAULTS = {
     "is NaN": (at_step_3(lambda obs, r: (obs | {"x": obs["x"] * np.nan}, r)), 3),
     "the reward is inf": (at_step_3(lambda obs, r: (obs, np.inf)), 3),
     "1e+09, which is wildly large": (at_step_3(lambda obs, r: (obs | {"x": obs["x"] * 1e9}, r)), 3),
-    "the reward is 1e+08": (at_step_3(lambda obs, r: (obs, -1e8)), 3),
+    "the reward is -1e+08": (at_step_3(lambda obs, r: (obs, -1e8)), 3),
     "which is not in Box": (Narrow, 3),
     "reset ignores its seed": (Global, 1),
     "two constructions differ": (lambda: Pick(offset=np.random.random()), 0),
@@ -78,8 +81,87 @@ def test_a_reset_that_drops_its_seed_a_dead_end_and_an_endless_episode():
         env, rule=lambda obs, chosen: [chosen != (1,)] * 2, **BRIEF
     ).problems
     assert "after choosing (1,)" in problem.cause
-    (problem,) = maskrl.check_env(Pick(length=-1), steps=10_500, seconds=60).problems
+    (problem,) = maskrl.check_env(Pick(length=-1), steps=2600, seconds=60).problems
     assert "has not ended" in problem.cause
+
+
+def test_a_slow_constructor_does_not_use_up_the_time():
+    def env():
+        time.sleep(0.5)
+        return Lying()
+
+    assert "was allowed" in maskrl.check_env(env, seconds=0.1).problems[0].cause
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs an alarm signal")
+def test_a_stuck_step_is_a_problem(monkeypatch):
+    maskrl.check_env(Pick, steps=10)
+    monkeypatch.setattr(checking, "_PATIENCE", 2)
+    (problem,) = maskrl.check_env(at_step_3(lambda obs, r: time.sleep(99)), seconds=1).problems
+    assert "stood still" in problem.cause and __file__ in problem.cause and problem.step == 2
+
+
+def test_errors_from_different_lines_are_kept_apart():
+    def spoil(env, obs, reward):
+        if env.np_random.random() < 0.5:
+            raise ValueError("invalid action: machine busy")
+        raise ValueError("invalid action: job done")
+
+    assert len(maskrl.check_env(lambda: Pick(spoil=spoil), **BRIEF).problems) == 2
+
+
+def test_a_long_episode_and_a_single_licence_are_no_problems():
+    held = []
+
+    class Licensed(Pick):
+        def __init__(self):
+            assert not held
+            held.append(super().__init__(length=10_500))
+
+        def close(self):
+            held.clear()
+
+    result = maskrl.check_env(Licensed, steps=10_100, seconds=60)
+    assert result.problems == [] and "second copy" not in str(result)
+
+
+def test_a_mask_at_the_tail_is_suggested():
+    assert 'try mask="tail"' in str(maskrl.check_env(Tailed, steps=50))
+    assert "tail" not in str(maskrl.check_env("CartPole-v1", steps=50))
+
+
+class Tailed(gym.Env):
+    observation_space, action_space = box(4), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return np.float32([0.3, 0.5, 1, 0]), {}
+
+    def step(self, action):
+        return self.reset()[0], 1.0, True, False, {}
+
+
+def test_an_older_environment_under_a_time_limit_keeps_its_kind_of_generator():
+    class Old(gym.Env):
+        observation_space, action_space = spaces.Discrete(9), spaces.Discrete(2)
+
+        def __init__(self):
+            self.np_random = np.random.RandomState()
+
+        def reset(self):
+            return self.np_random.randint(9)
+
+        def step(self, action):
+            return self.reset(), 1.0, False, {}
+
+    result = maskrl.check_env(lambda: gym.wrappers.TimeLimit(Old(), 10), steps=100, seconds=30)
+    assert result.problems == [] and result.found["episodes"] == 9
+
+
+def test_comparing_on_episodes_that_do_not_repeat_warns():
+    with pytest.warns(match="two different episodes"):
+        maskrl.evaluate("random", Global, baseline=lambda mask: int(mask.argmax()), episodes=20)
+    with pytest.warns(match="two different episodes"):
+        maskrl.best_of("random", Unseeded, 4)
 
 
 def open_spiel():
@@ -95,7 +177,7 @@ def open_spiel():
         *("classic/connect_four-v3", "classic/leduc_holdem-v4", open_spiel, Dispatch, Picks),
         lambda: gym.make_vec(taxi_id(), 2),
     ],
-    ids=str,
+    ids=lambda env: getattr(env, "__name__", env),
 )
 def test_no_false_alarm(env):
     result = maskrl.check_env(env, steps=600, seconds=30)
@@ -149,6 +231,15 @@ class Fragile(Pick):
         return obs, *rest
 
 
+class Scaling(Fixed):
+    def __init__(self):
+        super().__init__(box(1), box(1))
+
+    def step(self, action):
+        action *= 10
+        raise KeyError(f"got {action}")
+
+
 class FragileTeam(Picks):
     def step(self, actions):
         if self.t == 3 and len(set(actions.values())) == 1:
@@ -162,6 +253,7 @@ class FragileTeam(Picks):
         *((Fragile, {"how": how}, 0) for how in ("raise", "nan", "last")),
         (Fragile, {}, 2),
         (FragileTeam, {}, 0),
+        (Scaling, {}, 0),
     ],
 )
 def test_an_error_in_training_is_replayed(env, config, workers, tmp_path):

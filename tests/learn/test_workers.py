@@ -116,6 +116,16 @@ def test_the_users_exception_arrives_at_once_with_its_traceback():
     )
 
 
+def test_a_factory_finds_an_id_that_was_registered_here_and_sys_exit_is_an_error(monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Quits-v0", lambda: Pick(spoil=lambda *_: sys.exit(0)))
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    with (
+        trainer(lambda: gym.make("Quits-v0", disable_env_checker=True), workers=1) as ppo,
+        pytest.raises(maskrl.WorkerError, match="SystemExit: 0"),
+    ):
+        ppo.learn(1)
+
+
 def test_a_nan_keeps_its_class_and_a_stuck_step_shows_where():
     def spoil(env, obs, reward):
         while env.steps == 20:

@@ -57,7 +57,7 @@ def replay(
                 pdb.post_mortem(error.__traceback__)
             raise
         raise EnvError(
-            f"The same seed and actions did not bring the error back. It was:\n{was}\nEither it "
-            "has been mended, or the environment depends on more than its seed, which `maskrl "
-            "check` shows."
+            "The same seed and actions did not bring the error back. Either it has been mended, or "
+            "the environment depends on more than its seed, such as on random or np.random, which "
+            f"all copies share. Try `maskrl check`. The error was:\n{was}"
         )

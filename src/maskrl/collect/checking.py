@@ -1,6 +1,7 @@
 """`check_env`: play legal actions for a few seconds, and say what is wrong."""
 
 import re
+import traceback
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -12,15 +13,24 @@ from maskrl.collect.callbacks import Callbacks
 from maskrl.collect.contest import Contest
 from maskrl.collect.evaluation import contest_of, play
 from maskrl.collect.findings import EnvCheck, Problem
-from maskrl.collect.watch import Enough, Watch, unbounded
+from maskrl.collect.patience import Stuck, patience
+from maskrl.collect.watch import Enough, Trail, Watch, unbounded
 from maskrl.envs.old_gym import takes_seed
 from maskrl.envs.opening import Opened, layers, open_envs
-from maskrl.errors import EnvError, SettingsError
+from maskrl.errors import EnvError, MaskRLError, SettingsError
 from maskrl.spec.arguments import is_number, whole_number
 
-_ENDLESS = 10_000
+_ENDLESS, _OVERTIME, _PATIENCE = 10_000, 4, 30.0
 _RESTARTS, _COMPARED = 20, 300
 """How often play begins anew after an error, and the steps in which two plays must agree."""
+_IGNORES_SEED = (
+    "the same seed and actions gave another episode, so reset ignores its seed. Call "
+    "super().reset(seed=seed), draw only from self.np_random, and reset all state."
+)
+_DIFFERS = (
+    "two constructions differ under the same seed, so every copy and every evaluation is another "
+    "problem. Draw in reset, or use a factory that fixes what the constructor draws."
+)
 
 
 def check_env(
@@ -41,44 +51,68 @@ def check_env(
     """
     if not (is_number(seconds) and seconds > 0):
         raise SettingsError(f"seconds is {seconds!r}. Give a number above 0.")
+    keywords.setdefault("max_steps", 10**9)
     contest = contest_of("random", 10**9, seed, None, **keywords)
-    watch = Watch(whole_number("steps", steps, 1), seconds)
-    watch.overtime = 2 * seconds
+    watch = Watch(whole_number("steps", steps, 1), seconds, _OVERTIME)
     with closing(open_envs(env, env_config, None)) as opened:
-        problems = _explore(opened, contest, watch)
+        errors = _explore(opened, contest, watch)
         notes = _notes(watch, opened)
-        problems += map(Problem.of, watch.faults.values())
+        problems = [Problem.of(x) for x in (*errors, *watch.faults.values())]
         problems += _endless(watch, opened, notes)
-        if watch.counts["steps"]:
-            problems += _unrepeatable(opened, env, env_config, contest, seconds / 6, notes)
+        if not watch.counts["steps"] or any(isinstance(x, Stuck) for x in errors):
+            return EnvCheck(problems, notes, _found(watch))
+        first, second = (_trail(opened, contest, seconds, x) for x in (1, 2))
+    if parted := _parting(first, second, _IGNORES_SEED):
+        problems += parted
+    elif opened.borrowed:
+        notes.append(
+            "This is one instance. Pass its class or factory to compare two constructions."
+        )
+    else:
+        try:
+            with closing(open_envs(env, env_config, None)) as again:
+                problems += _parting(first, _trail(again, contest, seconds, 3), _DIFFERS)
+        except EnvError as error:
+            notes.append(f"A second copy could not be built, so train with num_envs=1. {error}")
     return EnvCheck(problems, notes, _found(watch))
 
 
 def _watched(opened: Opened, contest: Contest, watch: Watch) -> None:
-    with suppress(Enough):
-        play(
-            "random",
-            opened,
-            replace(contest, callbacks=Callbacks(watch), on_decisions=watch.decided),
-        )
+    with suppress(Enough), patience(max(_PATIENCE, watch.seconds)) as moved:
+
+        def decided(*decision: Any) -> None:
+            moved()
+            watch.decided(*decision)
+
+        play("random", opened, replace(contest, callbacks=Callbacks(watch), on_decisions=decided))
 
 
-def _explore(opened: Opened, contest: Contest, watch: Watch) -> list[Problem]:
-    """The earliest problem of each kind."""
-    problems: dict[str, Problem] = {}
+def _explore(opened: Opened, contest: Contest, watch: Watch) -> list[Exception]:
+    """The earliest error of each kind."""
+    errors: dict[object, Exception] = {}
     for attempt in range(_RESTARTS):
         try:
             _watched(opened, replace(contest, seed=contest.seed + attempt), watch)
         except SettingsError:
             raise
         except Exception as error:
-            problem = Problem.of(error)
-            kind = re.sub(r"[\W\d]+|'.*?'", "", re.sub(r"\(.*\)", "", problem.cause))[:40]
-            if kind not in problems or (problem.step or 0) < (problems[kind].step or 0):
-                problems[kind] = problem
+            kind = _kind(error)
+            errors[kind] = min(
+                errors.get(kind, error), error, key=lambda x: Problem.of(x).step or 0
+            )
+            if isinstance(error, Stuck):
+                break
         if watch.is_over:
             break
-    return list(problems.values())
+    return list(errors.values())
+
+
+def _kind(error: Exception) -> object:
+    if isinstance(error, MaskRLError):
+        cause = re.sub(r"\(.*\)", "", Problem.of(error).cause)
+        return re.sub(r"[\W\d]+|'.*?'", "", cause)[:40]
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return type(error), last.filename, last.lineno
 
 
 def _endless(watch: Watch, opened: Opened, notes: list[str]) -> list[Problem]:
@@ -89,48 +123,28 @@ def _endless(watch: Watch, opened: Opened, notes: list[str]) -> list[Problem]:
         and length > 50 * max(watch.lengths, default=0)
         and not has_limit
     ):
-        remedy = "End it, or wrap the environment in gymnasium.wrappers.TimeLimit."
+        remedy = (
+            "End it, or wrap the environment in gymnasium.wrappers.TimeLimit. If it is meant to be "
+            "longer, raise steps and seconds."
+        )
         return [Problem(f"an episode has not ended after {length:,} steps.", remedy, seed, length)]
     if watch.is_over and not watch.lengths:
         notes.append(f"No episode ended in {length:,} steps. Check for longer to see if one does.")
     return []
 
 
-def _unrepeatable(
-    opened: Opened, env: Any, config: Any, contest: Contest, seconds: float, notes: list[str]
-) -> list[Problem]:
+def _trail(opened: Opened, contest: Contest, seconds: float, global_seed: int) -> Trail:
     """The global generators differ between the plays, so that only the seed can make them agree."""
+    watch = Watch(_COMPARED, seconds / 6)
+    watch.trail = []
+    with suppress(Exception):  # It has been reported.
+        _watched(opened, replace(contest, global_seed=global_seed), watch)
+    return watch.trail
 
-    def trail(where: Opened, global_seed: int) -> list[tuple[bytes, str]]:
-        watch = Watch(_COMPARED, seconds)
-        watch.trail = []
-        with suppress(Exception):  # It has been reported.
-            _watched(where, replace(contest, global_seed=global_seed), watch)
-        return watch.trail
 
-    def parting(other: list[tuple[bytes, str]], message: str) -> list[Problem]:
-        place = next((x[1] for x, y in zip(first, other, strict=False) if x[0] != y[0]), None)
-        return [] if place is None else [Problem.of(EnvError(message).at(place))]
-
-    first = trail(opened, 1)
-    if problems := parting(
-        trail(opened, 2),
-        "the same seed and actions gave another episode, so reset ignores its seed. Call "
-        "super().reset(seed=seed), draw only from self.np_random, and reset all state.",
-    ):
-        return problems
-    if opened.borrowed:
-        notes.append(
-            "This is one instance. Pass its class or factory to compare two constructions."
-        )
-        return []
-    with closing(open_envs(env, config, None)) as second:
-        return parting(
-            trail(second, 3),
-            "two constructions differ under the same seed, so every copy and every evaluation is "
-            "another problem. Draw in reset, or use a factory that fixes what the constructor "
-            "draws.",
-        )
+def _parting(first: Trail, second: Trail, message: str) -> list[Problem]:
+    place = next((x[1] for x, y in zip(first, second, strict=False) if x[0] != y[0]), None)
+    return [] if place is None else [Problem.of(EnvError(message).at(place))]
 
 
 def _notes(watch: Watch, opened: Opened) -> list[str]:
@@ -150,7 +164,11 @@ def _notes(watch: Watch, opened: Opened) -> list[str]:
         if names := unbounded(spec):
             notes.append(f"Unbounded Box: {', '.join(names)}. Bounds let its values be checked.")
         if actions.width and not (spec.source.masked or spec.structure.rules):
-            notes.append("No action mask was found. If there is one, name it with mask=.")
+            tail = f' The last {actions.width} values were always 0 or 1: try mask="tail".'
+            notes.append(
+                "No action mask was found. If there is one, name it with mask=."
+                + tail * watch.binary_tail
+            )
     if watch.reused:
         notes.append(
             f"Reused in place: {', '.join(sorted(watch.reused))}. maskrl copies it; other tools "
@@ -160,8 +178,12 @@ def _notes(watch: Watch, opened: Opened) -> list[str]:
         notes.append("Random play was never rewarded, so learning may have nothing to go on.")
     if not takes_seed(type(opened.envs[0])):  # type: ignore[arg-type]
         notes.append(
-            "reset takes no seed, so random, np.random and env.seed are seeded in its place."
+            "reset takes no seed, so random, np.random and env.seed are seeded in its place. "
+            "Copies share the first two, so an episode that draws from them after its reset does "
+            "not replay."
         )
+    if len(watch.lengths) > 4 and len(watch.beginnings) == 1:
+        notes.append("Every seed gave the same first observation.")
     return list(dict.fromkeys(notes))
 
 

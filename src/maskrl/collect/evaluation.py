@@ -8,6 +8,7 @@ from typing import Any
 from maskrl.collect.callbacks import Callbacks, CallbacksArgument
 from maskrl.collect.contest import Contest, play_alone
 from maskrl.collect.matches import play_match
+from maskrl.collect.repeats import Repeats
 from maskrl.collect.scores import Evaluation
 from maskrl.envs.opening import Opened, open_envs
 from maskrl.errors import SettingsError
@@ -92,7 +93,8 @@ def compare(who: Any, baseline: Any, opened: Opened, contest: Contest, *against:
     if opened.is_vector:
         raise SettingsError("A vector environment does not repeat its episodes. Give a single one.")
     like = next((x for x in (who, baseline) if isinstance(x, Policy | Team)), None)
-    own, other = (play(x, opened, replace(contest, like=like), *against) for x in (who, baseline))
+    contest = replace(contest, like=like, on_decisions=Repeats())
+    own, other = (play(x, opened, contest, *against) for x in (who, baseline))
     return replace(own, baseline=other)
 
 

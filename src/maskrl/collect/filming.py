@@ -86,5 +86,9 @@ class _Camera(Callback):
             with store.writing(self._path.parent):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._writer = self._stack.enter_context(imageio.get_writer(self._path, **options))
+        if self._path.suffix == ".mp4":  # Its codec needs even sides.
+            frame = np.pad(
+                frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge"
+            )
         self._writer.append_data(frame.astype(np.uint8))
         self.frames += 1

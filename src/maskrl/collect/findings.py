@@ -62,4 +62,5 @@ class EnvCheck:
         lines = [f"{name.replace('_', ' '):19}{value}" for name, value in shown.items()]
         lines += [f"{'note':19}{note}" for note in self.notes]
         lines += [f"{'PROBLEM':19}" + str(x).replace("\n", "\n" + " " * 19) for x in self.problems]
-        return "\n".join(lines + ["No problems found."] * (not self.problems))
+        doubt = "" if self.found.get("episodes") else ", but no episode was played to its end"
+        return "\n".join(lines + [f"No problems found{doubt}."] * (not self.problems))

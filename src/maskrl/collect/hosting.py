@@ -35,6 +35,10 @@ class Lost(Exception):
     """The worker has died."""
 
 
+class Stop(SystemExit):
+    """The worker was told to end, unlike an environment that calls `sys.exit`."""
+
+
 class Handle(Protocol):
     """The near side."""
 
@@ -67,10 +71,12 @@ class Host:
                 self._worker = pickle.loads(message)()
                 return pickle.dumps(None)
             return cloudpickle.dumps(self._worker.run(pickle.loads(message)))
-        except Exception as error:
+        except Stop:
+            raise
+        except (Exception, SystemExit) as error:
             kind = None
             with suppress(Exception):
-                kind = cloudpickle.dumps(type(error))
+                kind = cloudpickle.dumps(type(error)) if isinstance(error, Exception) else None
             return pickle.dumps(
                 Failure(
                     kind, str(error), traceback.format_exc(), getattr(error, "maskrl_trace", None)

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from types import ModuleType
 from typing import Any
 
-from maskrl.collect.hosting import Host, Lost, Status
+from maskrl.collect.hosting import Host, Lost, Status, Stop
 
 _HEARTBEAT, _GRACE = 0.25, 3.0
 """Seconds between reports from a busy worker, and for an orphan to close its environments."""
@@ -80,10 +80,14 @@ class Process:
         future.set_exception(Lost(f"exit code {self._process.exitcode}"))
 
 
+def _stop(*_: object) -> None:
+    raise Stop(1)
+
+
 def _serve(pipe: Any) -> None:
     """Ctrl-C is the parent's to handle. An environment may start processes of its own."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    signal.signal(signal.SIGTERM, _stop)
     multiprocessing.current_process().daemon = False
     sending, is_busy = threading.Lock(), threading.Event()
 

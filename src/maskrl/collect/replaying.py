@@ -51,7 +51,7 @@ def leave_failure(
     with suppress(OSError, TypeError, ValueError):  # The error itself matters more.
         store.replace_file(path, json.dumps(document).encode())
         name = (
-            "ENV"
+            "FILE.py:NAME"
             if "<" in env["name"] or " " in env["name"] or "__main__" in env["name"]
             else env["name"]
         )

@@ -8,10 +8,12 @@ from typing import Any, Literal
 
 from maskrl.collect.callbacks import Callback, CallbacksArgument
 from maskrl.collect.evaluation import contest_of, play
+from maskrl.collect.repeats import Repeats
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.opening import open_envs
 from maskrl.errors import SettingsError
 from maskrl.interop.load import opened_player
+from maskrl.spec.arguments import whole_number
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ def best_of(
     if mode not in ("max", "min"):
         raise SettingsError(f'mode is {mode!r}. Give "max" or "min".')
     policy, trails = opened_player(policy), _Trails()
-    contest = replace(contest_of(policy, n, seed, callbacks, **keywords), reset_seed=seed)
+    contest = contest_of(policy, whole_number("n", n, 1), seed, callbacks, **keywords)
+    contest = replace(contest, reset_seed=seed, on_decisions=Repeats())
     contest.callbacks.add(trails)
     attempts: list[dict[str, float]] = []
     with closing(open_envs(env, env_config, None)) as opened:

@@ -18,6 +18,8 @@ from maskrl.spec.spec import Spec
 
 WILD = 1e6
 """From here float32 loses the differences that a policy has to see, or one reward outweighs all."""
+Trail = list[tuple[bytes, str]]
+"""What was seen, and where."""
 
 
 class WildValue(MaskRLError):
@@ -77,10 +79,15 @@ class Values:
 class Watch(Callback):
     """Faults that training would not stop for are collected. The others are raised."""
 
-    def __init__(self, steps: int, seconds: float) -> None:
-        self._most, self._deadline = steps, time.monotonic() + seconds
-        self.overtime = 0.0
-        """Seconds more, for as long as no episode has ended."""
+    def __init__(self, steps: int, seconds: float, overtime: int = 1) -> None:
+        """Both limits are `overtime` times as high, for as long as no episode has ended."""
+        self._most, self.seconds = steps, seconds
+        self._started: float | None = None
+        self._overtime = overtime
+        self.beginnings: set[int] = set()
+        """Hashes of the episodes' first observations."""
+        self.binary_tail = True
+        """Whether every observation has ended in what could be a mask."""
         self.faults: dict[str, MaskRLError] = {}
         self.values: dict[str, Values] = {}
         self.legal: dict[str, np.ndarray] = {}
@@ -89,13 +96,14 @@ class Watch(Callback):
         self.lengths: list[int] = []
         self.longest: tuple[int, int | None] = 0, None
         """(the most steps of an episode, its seed)."""
-        self.trail: list[tuple[bytes, str]] | None = None
+        self.trail: Trail | None = None
         self.env_seconds = self._sent_at = 0.0
         self._seats: dict[int, Seat] = {}
         self._arrays: dict[Any, list[tuple[str, np.ndarray, np.ndarray]]] = {}
 
     def decided(self, entrant: Entrant, seats: Reader, due: Decisions, actions: list[Any]) -> None:
         spec, name = seats.spec, entrant.name
+        self._started = self._started or time.monotonic()  # Loading does not use up the time.
         if name not in self.values:
             self.values[name], self.legal[name] = Values(spec), np.zeros(spec.actions.width)
         flags = due.flags[:, : spec.actions.width]
@@ -106,6 +114,10 @@ class Watch(Callback):
             self._seats[seat.index] = table = getattr(seat, "table", seat)
             self._note(self.values[name].fault(row), seat)
             self.longest = max(self.longest, (table.length, table.seed), key=lambda x: x[0])
+            if not table.length:
+                self.beginnings.add(hash(row.tobytes()))
+            if self.binary_tail:
+                self.binary_tail = _ends_in_flags(seat.obs, spec.actions.width)
             if self.trail is not None:
                 self.trail.append((row.tobytes() + own.tobytes(), table.place))
             elif self.counts["decisions"] < 200:
@@ -117,13 +129,9 @@ class Watch(Callback):
         self.env_seconds, self._sent_at = self.env_seconds + now - (self._sent_at or now), 0.0
         self.counts.update(steps=1, paid=any(step.rewards.values()) or bool(step.reward))
         if (seat := self._seats.get(step.index)) is not None:
-            if (size := max(map(abs, [step.reward, *step.rewards.values()]))) >= WILD:
-                self._note(
-                    WildValue(
-                        f"the reward is {size:g} in size, which is wildly large. Rescale it."
-                    ),
-                    seat,
-                )
+            if abs(most := max([step.reward, *step.rewards.values()], key=abs)) >= WILD:
+                message = f"the reward is {most:g}, which is wildly large. Rescale it."
+                self._note(WildValue(message), seat)
             if self.trail is not None:
                 self.trail.append((repr((step.reward, step.rewards)).encode(), seat.place))
         if self.is_over:
@@ -139,8 +147,10 @@ class Watch(Callback):
 
     @property
     def is_over(self) -> bool:
-        overtime = self.overtime * (not self.lengths)
-        return self.counts["steps"] >= self._most or time.monotonic() > self._deadline + overtime
+        share = 1 if self.lengths else self._overtime
+        self._started = self._started or time.monotonic()
+        seconds = time.monotonic() - self._started
+        return self.counts["steps"] >= share * self._most or seconds > share * self.seconds
 
     def _note(self, fault: MaskRLError | None, seat: Seat) -> None:
         if (
@@ -156,6 +166,11 @@ class Watch(Callback):
             if not np.array_equal(array, was, equal_nan=True):
                 self.reused.add(name)
         self._arrays[seat.index, seat.agent] = [(k, x, x.copy()) for k, x in _arrays_of(seat, spec)]
+
+
+def _ends_in_flags(obs: Any, width: int) -> bool:
+    is_flat = isinstance(obs, np.ndarray) and obs.ndim == 1 and len(obs) > width > 1
+    return is_flat and set(obs[-width:].tolist()) <= {0, 1}
 
 
 def _arrays_of(seat: Seat, spec: Spec) -> Iterator[tuple[str, np.ndarray]]:

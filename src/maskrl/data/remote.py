@@ -13,7 +13,8 @@ import pyarrow.fs
 from maskrl.data.chunk import CHUNK_ROWS
 from maskrl.errors import DataError
 
-_URI = re.compile(r"([a-z][a-z0-9+.-]+://)(?:[^/@]*@)?([^?]*)", re.I)
+_URI = re.compile(r"([a-z][a-z0-9+.-]+://)([^/@]*@|[^/@:]*:(?!\d+/)[^?]*@)?([^?]*)", re.I)
+"""Scheme, credentials, and the rest up to its options. A secret may hold a slash."""
 
 
 def is_uri(source: Any) -> bool:
@@ -23,7 +24,7 @@ def is_uri(source: Any) -> bool:
 def shown(uri: str) -> str:
     """Without the credentials and options that it may hold."""
     found = _URI.match(uri)
-    return uri if found is None else found[1] + found[2]
+    return uri if found is None else found[1] + found[3]
 
 
 def download(uri: str, folder: Path) -> tuple[Path, str]:
@@ -47,6 +48,8 @@ def download(uri: str, folder: Path) -> tuple[Path, str]:
                 pyarrow.fs.copy_files(file.path, str(folder / inside), source_filesystem=system)
     except (OSError, pa.ArrowException) as error:
         reason = str(error).replace(uri, shown(uri))
+        if (address := _URI.match(uri)) and address[2]:
+            reason = reason.replace(address[2], "")
         raise DataError(
             f"Cannot read {shown(uri)}: {reason}. Check the address and credentials."
         ) from None

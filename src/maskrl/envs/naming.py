@@ -36,8 +36,12 @@ def named(reference: str) -> Any:
 
 
 def missing(module: ModuleType, name: str) -> str:
+    return f"{module.__name__} has no {name!r}. It defines: {defined_in(module)}."
+
+
+def defined_in(module: ModuleType) -> str:
     own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
-    return f"{module.__name__} has no {name!r}. It defines: {', '.join(own) or 'nothing callable'}."
+    return ", ".join(own) or "nothing callable"
 
 
 def _from_file(path: Path) -> ModuleType:

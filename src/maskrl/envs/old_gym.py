@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces, wrappers
+from gymnasium import Wrapper, spaces, wrappers
 
 
 @cache
@@ -25,7 +25,9 @@ def reset(env: Any, seed: int) -> Any:
         return env.reset(seed=seed)
     random.seed(seed)
     np.random.seed(seed)
-    if hasattr(env, "np_random"):
+    if isinstance(getattr(env, "np_random", None), np.random.RandomState):
+        env.np_random.seed(seed)
+    elif hasattr(env, "np_random"):
         env.np_random = np.random.default_rng(seed)
     if callable(getattr(env, "seed", None)):
         env.seed(seed)
@@ -37,7 +39,26 @@ def without_checks(env: Any) -> Any:
     inner = env
     while isinstance(inner, wrappers.OrderEnforcing | wrappers.PassiveEnvChecker):
         inner = inner.env
-    return env if takes_seed(type(inner)) else inner  # type: ignore[arg-type]
+    if not takes_seed(type(inner)):  # type: ignore[arg-type]
+        return inner
+    while isinstance(inner, Wrapper) and not isinstance(inner, _Modern):
+        is_stock = type(inner).__module__.startswith("gymnasium.")
+        if is_stock and not takes_seed(type(inner.env)):  # type: ignore[arg-type]
+            inner.env = _Modern(inner.env)
+        inner = inner.env
+    return env
+
+
+class _Modern(Wrapper[Any, Any, Any, Any]):
+    """Goes between an older environment and a Gymnasium wrapper, such as `TimeLimit`."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        result = self.env.reset() if seed is None else reset(self.env, seed)
+        return with_info(result, self.observation_space)
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        return result if len(result) == 5 else with_truncation(result)
 
 
 def with_info(result: Any, space: Any) -> tuple[Any, Any] | None:

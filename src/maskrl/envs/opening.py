@@ -172,6 +172,9 @@ def _resolve(env: Any) -> Any:
     if not isinstance(env, str):
         return getattr(env, "env", env) if inspect.ismodule(env) else env  # As PettingZoo's are.
     env_id = env
+    if env.endswith(".py"):
+        own = naming.defined_in(naming.module_of(f"{env}:Name")[0])
+        raise EnvError(f'Name an environment in the file, as "{env}:Name". It defines: {own}.')
     if ":" in env and not is_registered(env):
         module, env_id = naming.module_of(env)
         if hasattr(module, env_id):

@@ -150,6 +150,17 @@ def seeded_reset(seat: Seat, seed: int) -> Any:
         raise
 
 
+def kept(action: Any) -> Any:
+    """A copy, since `step` may change what it is given."""
+    if type(action) is int:
+        return action
+    if isinstance(action, dict):
+        return {key: kept(part) for key, part in action.items()}
+    if isinstance(action, tuple):
+        return tuple(map(kept, action))
+    return action.copy() if isinstance(action, np.ndarray) else action
+
+
 def read_attribute(holder: Any, name: str) -> Any:
     value = getattr(holder, name)
     return value() if callable(value) else value

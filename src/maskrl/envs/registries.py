@@ -1,9 +1,12 @@
 """Ids in Gymnasium's and PettingZoo's registries."""
 
 import importlib.util
+import pickle
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
@@ -48,6 +51,24 @@ class Registered:
         spec = self.spec or gym.registry.get(self.id)
         entry = None if spec is None else spec.entry_point
         return load_env_creator(entry) if isinstance(entry, str) else entry
+
+
+def registrations() -> dict[str, bytes]:
+    """What the script and its imports have registered, for a factory that calls `gym.make`."""
+    found = {}
+    for name, spec in list(gym.registry.items()):
+        if not str(spec.entry_point).startswith("gymnasium."):
+            with suppress(Exception):  # Most are not the one in use.
+                if str(spec.entry_point).startswith("__main__:"):
+                    spec = replace(spec, entry_point=Registered(name).creator())
+                found[name] = cloudpickle.dumps(spec)
+    return found
+
+
+def register(entries: dict[str, bytes]) -> None:
+    for name in entries.keys() - gym.registry.keys():
+        with suppress(Exception):
+            gym.registry.setdefault(name, pickle.loads(entries[name]))
 
 
 def is_registered(name: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from maskrl.envs.detection import FirstLook
 from maskrl.envs.old_gym import with_info, with_truncation
 from maskrl.envs.opening import holder_of, layers
-from maskrl.envs.reader import LONGEST_TRAIL, Decisions, Seat, read_attribute, seeded_reset
+from maskrl.envs.reader import LONGEST_TRAIL, Decisions, Seat, kept, read_attribute, seeded_reset
 from maskrl.envs.stream import Ending, Stream, Watcher
 from maskrl.errors import EnvError, MaskRLError
 from maskrl.spec.spaces import describe
@@ -43,7 +43,7 @@ class SingleStream(Stream):
         rewards, endings = [], []
         for seat, action in zip(self.seats, actions, strict=True):
             if seat.length < LONGEST_TRAIL:
-                seat.trail.append(action)
+                seat.trail.append(kept(action))
             try:
                 result = seat.env.step(action)
             except Exception as error:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.games import UNSEEN, Agent, Game, Turn
 from maskrl.envs.overview import Overview
-from maskrl.envs.reader import LONGEST_TRAIL, checked_reward, seeded_reset
+from maskrl.envs.reader import LONGEST_TRAIL, checked_reward, kept, seeded_reset
 from maskrl.envs.side import AgentSeat, Side, Table
 from maskrl.envs.stream import Watcher
 from maskrl.errors import EmptyMaskError, EnvError, MaskRLError
@@ -80,7 +80,7 @@ class TeamStream:
         for table in self.tables:
             actions, table.actions = table.actions, {}
             if table.length < LONGEST_TRAIL:
-                table.trail.append(actions)
+                table.trail.append(kept(actions))
             table.steps += 1
             table.length += 1
             turn = self._step(table, actions)

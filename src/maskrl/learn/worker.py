@@ -11,6 +11,7 @@ import torch
 from maskrl.collect.team_collector import Lineup, Played, Rival
 from maskrl.envs.opening import Share, open_envs
 from maskrl.envs.record import Config
+from maskrl.envs.registries import register
 from maskrl.learn.squad import Squad
 from maskrl.learn.trainee import Setup, Solo, Trainee
 from maskrl.policy.model import Snapshot
@@ -42,7 +43,9 @@ class Worker:
         share: Share,
         setup: Setup,
         seed: np.random.SeedSequence,
+        ids: dict[str, bytes],
     ) -> None:
+        register(ids)
         torch.set_num_threads(1)
         threadpoolctl.threadpool_limits(1)
         torch.manual_seed(int(seed.generate_state(1)[0]))

@@ -18,6 +18,7 @@ from maskrl.collect.rollout import joined
 from maskrl.collect.team_collector import Played, Rival
 from maskrl.envs.opening import Opened, Share, default_copies, portable
 from maskrl.envs.record import Config
+from maskrl.envs.registries import registrations
 from maskrl.errors import SettingsError
 from maskrl.learn.settings import PPOSettings
 from maskrl.learn.trainee import DEFAULT_ENVS, Setup, Trainee, default_steps
@@ -155,7 +156,9 @@ def _first_message(
         if name.endswith("_") and getattr(module, "__dict__", {}).get("__maskrl_renamed__"):
             cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps(partial(Worker, env, config, copies[index], share, setup, seed))
+        return cloudpickle.dumps(
+            partial(Worker, env, config, copies[index], share, setup, seed, registrations())
+        )
     except Exception as error:
         parts: Mapping[str, Any] = {"env": env, "env_config": config, "callbacks": setup.callbacks}
         culprit = next(

@@ -69,6 +69,8 @@ def read(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]
 
 def read_document(folder: Path, kind: str) -> dict[str, Any]:
     path = folder / f"{kind}.json"
+    if not path.is_file() and (folder / "failure.json").is_file():
+        raise CheckpointError(f"The run in {folder} failed before it was saved. Start it anew.")
     if not path.is_file():
         raise CheckpointError(
             f"Expected a folder with {path.name}, but {folder} {contents(folder)}. Give the "

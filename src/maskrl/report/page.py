@@ -83,7 +83,11 @@ def page(runs: Sequence[Logged]) -> str:
     for title, wanted in (_CHARTS | own).items():
         figures = [
             _figure(
-                caption, hint, charts.curves(runs, x, f"{x}_std", "max_entropy" * (x == "entropy"))
+                caption,
+                hint,
+                charts.curves(
+                    runs, x, "return_std" * (x == "return"), "max_entropy" * (x == "entropy")
+                ),
             )
             for x, caption, hint in wanted
             if x in names

@@ -1,0 +1,43 @@
+"""Interrupts an environment that stands still in this process."""
+
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from maskrl.errors import EnvError
+
+
+class Stuck(EnvError):
+    pass
+
+
+@contextmanager
+def patience(seconds: float) -> Iterator[Callable[[], object]]:
+    """Raises `Stuck` unless what it yields is called within every `seconds`.
+
+    That takes an alarm signal, so it does nothing on Windows or outside the main thread.
+    """
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        yield lambda: None
+        return
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        last = traceback.extract_stack(frame, 1)[0]
+        raise Stuck(
+            f"the environment stood still for {seconds:g} seconds, at {last.filename}:"
+            f"{last.lineno} in {last.name}. Mend it, or if it is only slow, raise seconds above "
+            "that."
+        )
+
+    handler = signal.signal(signal.SIGALRM, interrupt)
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield lambda: signal.setitimer(signal.ITIMER_REAL, seconds)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL if handler is None else handler)
+        signal.setitimer(signal.ITIMER_REAL, *timer)
