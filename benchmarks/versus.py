@@ -11,7 +11,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -118,12 +118,17 @@ def theirs(env: Any, is_equal: bool, seed: int) -> tuple[Callable[[], Any], Any]
     return partial(model.learn, EVERY, reset_num_timesteps=False), player
 
 
+@cache
+def _warm_up(library: Any) -> None:
+    """Once in each process, off the clock."""
+    library(partial(Plain, Lake), True, 0)[0]()
+
+
 def run(name: str, is_equal: bool, library: Any, seed: int) -> tuple[float, float, bool]:
     """(the final return, seconds to the target or else of the whole run, whether it got there)."""
     task, clock, reached = TASKS[name], 0.0, None
     env = partial(Plain, task.make)
-    if library is ours:
-        ours(env, is_equal, seed)[0]()  # Loads the kernels, as the other has been imported.
+    _warm_up(library)
     train, player = library(env, is_equal, seed)
     for _ in range(task.steps // EVERY):
         started = time.perf_counter()
@@ -177,10 +182,13 @@ def main() -> None:
                 for x in (mine, other)
             ]
             cells = [name, settings, shown(mine[0]), shown(other[0]), f"{p:.2g}", *times]
-            print(
-                f"| {' | '.join(cells)} | {stats.gmean(other[1]) / stats.gmean(mine[1]):.1f} |",
-                flush=True,
+            # A run that never gets there counts with its whole time, so the ratio is a bound.
+            bound = {(True, True): "", (True, False): "over ", (False, True): "under "}.get(
+                (mine[2].all(), other[2].all())
             )
+            ratio = stats.gmean(other[1]) / stats.gmean(mine[1])
+            cells.append("unknown" if bound is None else f"{bound}{ratio:.1f}")
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

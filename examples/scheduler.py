@@ -20,21 +20,43 @@ MOST_WORK_REMAINING = dispatching.get_rule("MWR")
 
 
 class Shops(gym.Env):
-    """Each episode is one of these JSSEnv shops, picked by its seed."""
+    """Each episode is one of these JSSEnv shops, picked by its seed.
+
+    JSSEnv's features and reward suit learning one shop by heart: they leave out what a job still
+    has to do. So jobs are described here, and a step costs what it adds to an estimate of the
+    makespan. The costs of an episode add up to its makespan, less a constant.
+    """
 
     def __init__(self, paths: list[Path]) -> None:
-        self.paths, self.shop = paths, envs.JssEnv({"instance_path": paths[0]})
-        self.observation_space, self.action_space = (
-            self.shop.observation_space,
-            self.shop.action_space,
+        self.paths, self.action_space = paths, gym.spaces.Discrete(SIZE + 1)
+        jobs = gym.spaces.Box(-np.inf, np.inf, (SIZE, 7))
+        self.observation_space = gym.spaces.Dict(
+            jobs=jobs, action_mask=gym.spaces.MultiBinary(SIZE + 1)
         )
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
         self.shop = envs.JssEnv({"instance_path": self.paths[(seed or 0) % len(self.paths)]})
-        return self.shop.reset(), {}
+        return self.observe(self.shop.reset()), {}
 
     def step(self, action: int) -> Any:
-        return self.shop.step(action)
+        before, (obs, _, *ends) = self.estimate, self.shop.step(action)
+        return self.observe(obs), before - self.estimate, *ends
+
+    def observe(self, obs: dict) -> dict:
+        shop, (machines, hours) = self.shop, self.shop.instance_matrix.transpose(2, 0, 1)
+        to_do = hours * (shop.solution < 0)
+        job_left = to_do.sum(1) + shop.time_until_finish_current_op_jobs
+        busy = shop.time_until_available_machine
+        machine_left = np.bincount(machines.ravel(), to_do.ravel()) + busy
+        self.estimate = (
+            shop.current_time_step + np.linalg.norm([job_left, machine_left], 4, 1).max()
+        )
+        done = shop.todo_time_step_job
+        now, then = ((np.arange(SIZE), np.minimum(done + x, SIZE - 1)) for x in (0, 1))
+        waiting = np.bincount(machines[now], to_do[now], SIZE) + busy
+        jobs = [job_left - job_left.mean(), job_left, hours[now], hours[then], done]
+        jobs += [machine_left[machines[then]] - machine_left.mean(), waiting[machines[then]]]
+        return {"jobs": np.stack(jobs, 1, dtype=np.float32), "action_mask": obs["action_mask"]}
 
 
 def random_shops(folder: Path, count: int) -> list[Path]:
@@ -61,7 +83,7 @@ def makespan(episode: maskrl.EpisodeEnd) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=100, help="to record, and to compare on")
-    parser.add_argument("--steps", type=int, default=600_000)
+    parser.add_argument("--steps", type=int, default=300_000)
     parser.add_argument("--samples", type=int, default=32)
     parser.add_argument("--out", type=Path, default="runs/scheduler")
     arguments = parser.parse_args()
@@ -71,10 +93,8 @@ def main() -> None:
     maskrl.record(
         rule, Shops, log, env_config=training, episodes=arguments.episodes, overwrite=True
     )
-    clone = (
-        maskrl.BC(log, candidates="obs.real_obs", decoder_size=64, seed=0).learn(epochs=10).policy
-    )
-    settings = {"total_steps": arguments.steps, "gamma": 1.0, "callbacks": makespan}
+    clone = maskrl.BC(log, candidates="obs.jobs", decoder_size=64, seed=0).learn(epochs=10).policy
+    settings = {"total_steps": arguments.steps, "gamma": 1.0, "entropy_coef": 0.0}
     policy = (
         maskrl.PPO(Shops, env_config=training, init=clone, seed=0, **settings)
         .learn(arguments.steps)
