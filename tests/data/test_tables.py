@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 import maskrl
 from maskrl.data import spool
+from maskrl.data.remote import shown
 from tests.toys import Pick
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -305,3 +306,15 @@ def test_what_would_be_misread_is_refused(tmp_path):
             maskrl.read_dataset(source)
     with pytest.raises(maskrl.MaskError, match='"mask": "valid"'):
         maskrl.read_dataset(table | {f"valid_{i}": np.ones(9) for i in range(3)})
+
+
+@pytest.mark.parametrize(
+    ("uri", "expected"),
+    [
+        ("s3://key:ab/cd+ef@bucket/logs?region=x", "s3://bucket/logs"),
+        ("s3://key:secret@bucket/a@b", "s3://bucket/a@b"),
+        ("hdfs://host:8020/a@b", "hdfs://host:8020/a@b"),
+    ],
+)
+def test_a_uri_is_shown_without_its_secret(uri, expected):
+    assert shown(uri) == expected

@@ -14,7 +14,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import maskrl
 from maskrl.cli.main import main
-from maskrl.data.remote import shown
 from maskrl.report.runs import read_runs
 from tests.team_toys import Picks
 from tests.toys import Fixed, Pick, box, trainer
@@ -123,15 +122,3 @@ def test_eval_films_the_first_episode(name, tmp_path, monkeypatch):
         result["difference"]["mean_return"]
         == result["mean_return"] - result["baseline"]["mean_return"]
     )
-
-
-@pytest.mark.parametrize(
-    ("uri", "expected"),
-    [
-        ("s3://key:ab/cd+ef@bucket/logs?region=x", "s3://bucket/logs"),
-        ("s3://key:secret@bucket/a@b", "s3://bucket/a@b"),
-        ("hdfs://host:8020/a@b", "hdfs://host:8020/a@b"),
-    ],
-)
-def test_a_uri_is_shown_without_its_secret(uri, expected):
-    assert shown(uri) == expected
