@@ -159,9 +159,9 @@ def test_an_older_environment_under_a_time_limit_keeps_its_kind_of_generator():
 
 def test_comparing_on_episodes_that_do_not_repeat_warns():
     with pytest.warns(match="two different episodes"):
-        maskrl.evaluate("random", Global, baseline=lambda mask: int(mask.argmax()), episodes=20)
+        maskrl.evaluate("random", Unseeded, baseline="random", episodes=5)
     with pytest.warns(match="two different episodes"):
-        maskrl.best_of("random", Unseeded, 4)
+        maskrl.best_of("random", Global, 8)
 
 
 def open_spiel():

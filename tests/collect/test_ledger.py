@@ -14,7 +14,7 @@ def rollouts(script, steps, count, **settings):
     found = []
     for _ in range(count):
         found.append({})
-        for rollout in squad.collect(0, lambda rows: None).rollouts.values():
+        for rollout in squad.play(None, lambda rows: None).rollouts.values():
             cuts = dict(zip(rollout.cut_rows, rollout.cut_features[:, 0], strict=True))
             for row, (t, agent) in enumerate(rollout.features.astype(int).tolist()):
                 assert (t, "abcd"[agent]) not in found[-1]
@@ -77,7 +77,7 @@ def test_pay_after_leaving_is_learnt_from_once_it_is_known_to_happen():
 def test_an_agent_that_sits_out_keeps_its_trajectory_and_memory():
     script = [{"due": "ab"}, *[{"due": "b"}] * 3, {"due": "ab"}, {"end": "terminate"}]
     ppo = trainer(Play(script), rollout_steps=5, memory="lstm")
-    (rollout,) = ppo._run.trainee.collect(0, lambda rows: None).rollouts.values()
+    (rollout,) = ppo._run.trainee.play(None, lambda rows: None).rollouts.values()
     before, after = np.flatnonzero(rollout.features[:, 1] == 0)
     assert rollout.seats[before] == rollout.seats[after] and not rollout.ended[before]
     episode = ppo.policy["shared"].episode()

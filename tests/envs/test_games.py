@@ -75,7 +75,7 @@ def test_shimmys_repeated_final_rewards_count_once():
 
     assert {tuple(sorted(x.values())) for x in payoffs_of(make)} <= {(-1, 1), (0, 0)}
     squad = trainer(make, rollout_steps=50, num_envs=2)._run.trainee
-    rollout = squad.collect(0, lambda rows: None).rollouts["shared"]
+    rollout = squad.play(None, lambda rows: None).rollouts["shared"]
     assert set(rollout.rewards[rollout.ended]) == {-1, 1}
     assert not rollout.rewards[~rollout.ended].any()
 

@@ -109,7 +109,7 @@ def test_self_play_meets_earlier_policies_and_learns_only_from_its_own_moves():
     assert squad._pool._steps[0] == 0 and squad._pool._steps[-1] == 256 * 8
     assert len(squad._pool._rivals) == 3
     assert same_weights(squad._pool._rivals[0].policies["shared"], first)
-    harvest = squad.collect(ppo.steps, lambda rows: None)
+    harvest = ppo._run.collect(lambda rows: None)
     assert 0.35 < len(harvest.rollouts["shared"]) / harvest.steps < 0.65
 
 

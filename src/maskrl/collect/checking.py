@@ -51,10 +51,11 @@ def check_env(
     """
     if not (is_number(seconds) and seconds > 0):
         raise SettingsError(f"seconds is {seconds!r}. Give a number above 0.")
-    keywords.setdefault("max_steps", 10**9)
     contest = contest_of("random", 10**9, seed, None, **keywords)
     watch = Watch(whole_number("steps", steps, 1), seconds, _OVERTIME)
     with closing(open_envs(env, env_config, None)) as opened:
+        if not opened.is_vector:  # An endless episode is judged here, not by the contest.
+            contest = replace(contest, max_steps=contest.max_steps or 10**9)
         errors = _explore(opened, contest, watch)
         notes = _notes(watch, opened)
         problems = [Problem.of(x) for x in (*errors, *watch.faults.values())]
