@@ -1,6 +1,5 @@
 """Two yardsticks: masked PPO as one JAX program, and PPO's matrix products with nothing else."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count, pairwise
@@ -8,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contestants import CLIP, ENTROPY, GRADIENT_NORM, LR, Contestant, threads
+from benchmarks.contestants import CLIP, ENTROPY, GRADIENT_NORM, LR, Contestant
 from benchmarks.workloads import EPISODE_LENGTH, STATES, Lookup, Workload
 
 GAMMA, LAMBDA = 0.99, 0.95
@@ -17,8 +16,6 @@ GAMMA, LAMBDA = 0.99, 0.95
 @contextmanager
 def jax_program(size: Workload) -> Iterator[Contestant]:
     """The environment, the rollout and the update in one compiled function, with no guards."""
-    if hasattr(os, "sched_setaffinity"):  # XLA sizes its pools by the cores that it may use.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: threads()])
     import jax
     import jax.numpy as jnp
     import optax
@@ -116,16 +113,14 @@ def jax_program(size: Workload) -> Iterator[Contestant]:
 @contextmanager
 def matrix_products(size: Workload) -> Iterator[Contestant]:
     """Those of acting, of the values and of the update. Where few actions are legal, the last layer
-    is only as wide as they are many."""
+    is only as wide as they are many. A rollout's acting is one batch, to save the calls."""
     legal = (
         size.actions if size.legal_share > 0.15 else max(round(size.actions * size.legal_share), 1)
     )
     actor, critic = (
         list(pairwise([size.features, size.hidden, size.hidden, x])) for x in (legal, 1)
     )
-    shapes = [(size.envs, *x, size.rollout_steps) for x in actor] + [
-        (size.rollout, *x, 1) for x in critic
-    ]
+    shapes = [(size.rollout, *x, 1) for x in actor + critic]
     updates = size.epochs * size.rollout // size.minibatch
     for layers in (actor, critic):
         for depth, (inputs, outputs) in enumerate(layers):

@@ -28,9 +28,13 @@ _open = ExitStack()
 _mine: list[Contestant] = []
 
 
-def set_up(make: Maker) -> None:
+def set_up(make: Maker, pins: bool) -> None:
     import torch
 
+    if pins and hasattr(
+        os, "sched_setaffinity"
+    ):  # XLA sizes its pools by the cores that it may use.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads() :])
     torch.set_num_threads(threads())
     _mine.append(_open.enter_context(make()))
     _mine[0].iterate()
@@ -74,7 +78,7 @@ def race(
             pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             processes[library] = stack.enter_context(pool)
             stack.callback(pool.submit, tear_down)
-            pool.submit(set_up, make).result()
+            pool.submit(set_up, make, "JAX" in makers).result()
         rates: dict[str, list[float]] = {library: [] for library in makers}
         for _ in range(turns):
             for library, pool in processes.items():

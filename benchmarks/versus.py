@@ -1,7 +1,7 @@
 """Learning beside sb3-contrib: the final return, and the wall time to a fixed return.
 
 Both get the same environment and the same number of steps, first with their own defaults and then
-with equal settings. The greedy policy is scored every 4,096 steps, off the clock. Two runs go at a
+with equal settings. The greedy policy is scored every 2,048 steps, off the clock. Two runs go at a
 time, on a core each.
 """
 
@@ -25,7 +25,7 @@ from benchmarks.taxi import taxi_id
 from examples.history import Queue
 from examples.knapsack import Knapsack
 
-EVERY = 4096
+EVERY = 2048
 
 
 class Plain(gym.Wrapper):
@@ -60,11 +60,11 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "queue": Task(Queue, 10 * EVERY, -5.0, 100),
-    "knapsack": Task(Knapsack, 10 * EVERY, 2.0, 100),
-    "needle": Task(partial(Needle, 128), 10 * EVERY, 18, 10),
-    "lake": Task(lambda: Lake(), 10 * EVERY, 1.0, 1),
-    "Taxi": Task(partial(gym.make, taxi_id()), 75 * EVERY, 0, 10),
+    "queue": Task(Queue, 20 * EVERY, -5.0, 100),
+    "knapsack": Task(Knapsack, 20 * EVERY, 2.0, 100),
+    "needle": Task(partial(Needle, 128), 20 * EVERY, 18, 10),
+    "lake": Task(lambda: Lake(), 20 * EVERY, 1.0, 1),
+    "Taxi": Task(partial(gym.make, taxi_id()), 150 * EVERY, 0, 10),
 }
 
 
@@ -119,16 +119,16 @@ def theirs(env: Any, is_equal: bool, seed: int) -> tuple[Callable[[], Any], Any]
 
 
 @cache
-def _warm_up(library: Any) -> None:
+def _warm_up(library: Any, name: str) -> None:
     """Once in each process, off the clock."""
-    library(partial(Plain, Lake), True, 0)[0]()
+    library(partial(Plain, TASKS[name].make), True, 0)[0]()
 
 
 def run(name: str, is_equal: bool, library: Any, seed: int) -> tuple[float, float, bool]:
     """(the final return, seconds to the target or else of the whole run, whether it got there)."""
     task, clock, reached = TASKS[name], 0.0, None
     env = partial(Plain, task.make)
-    _warm_up(library)
+    _warm_up(library, name)
     train, player = library(env, is_equal, seed)
     for _ in range(task.steps // EVERY):
         started = time.perf_counter()
@@ -143,14 +143,25 @@ def run(name: str, is_equal: bool, library: Any, seed: int) -> tuple[float, floa
     return final, reached or clock, reached is not None
 
 
+def half_width(values: np.ndarray) -> float:
+    """Of Student's 95% interval for the mean."""
+    return stats.sem(values) * stats.t.ppf(0.975, len(values) - 1)
+
+
 def shown(values: np.ndarray) -> str:
-    half = stats.sem(values) * stats.t.ppf(0.975, len(values) - 1)
-    return f"{values.mean():.3g} ± {half:.2g}"
+    return f"{values.mean():.3g} ± {half_width(values):.2g}"
+
+
+def as_ratio(logs: np.ndarray) -> str:
+    """The geometric mean over seeds, with its interval."""
+    return "{:.1f} ({:.1f}-{:.1f})".format(
+        *np.exp(logs.mean() + half_width(logs) * np.r_[0, -1, 1])
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS)[:4])
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument(
         "--settings", nargs="+", choices=["default", "equal"], default=["default", "equal"]
     )
@@ -162,6 +173,7 @@ def main() -> None:
         + "|---" * 8
         + "|"
     )
+    logs: dict[str, list[np.ndarray]] = {x: [] for x in arguments.settings}
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         futures = {
             (name, settings): [
@@ -186,9 +198,11 @@ def main() -> None:
             bound = {(True, True): "", (True, False): "over ", (False, True): "under "}.get(
                 (mine[2].all(), other[2].all())
             )
-            ratio = stats.gmean(other[1]) / stats.gmean(mine[1])
-            cells.append("unknown" if bound is None else f"{bound}{ratio:.1f}")
+            logs[settings].append(np.log(other[1] / mine[1]))
+            cells.append("unknown" if bound is None else f"{bound}{as_ratio(logs[settings][-1])}")
             print(f"| {' | '.join(cells)} |", flush=True)
+    for settings, own in logs.items():
+        print(f"Times sooner over all tasks, {settings} settings: {as_ratio(np.mean(own, 0))}")
 
 
 if __name__ == "__main__":

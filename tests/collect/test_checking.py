@@ -101,6 +101,12 @@ def test_a_stuck_step_is_a_problem(monkeypatch):
     assert "stood still" in problem.cause and __file__ in problem.cause and problem.step == 2
 
 
+def test_a_fault_of_the_second_copy_alone_is_a_problem():
+    spoils = iter([None, lambda env, obs, reward: (obs, np.nan)])
+    (problem,) = maskrl.check_env(lambda: Pick(spoil=next(spoils)), **BRIEF).problems
+    assert "the reward is" in problem.cause
+
+
 def test_errors_from_different_lines_are_kept_apart():
     def spoil(env, obs, reward):
         if env.np_random.random() < 0.5:

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,37 +59,39 @@ def check_env(
             contest = replace(contest, max_steps=contest.max_steps or 10**9)
         errors = _explore(opened, contest, watch)
         notes = _notes(watch, opened)
-        problems = [Problem.of(x) for x in (*errors, *watch.faults.values())]
-        problems += _endless(watch, opened, notes)
-        if not watch.counts["steps"] or any(isinstance(x, Stuck) for x in errors):
-            return EnvCheck(problems, notes, _found(watch))
-        first, second = (_trail(opened, contest, seconds, x) for x in (1, 2))
-    if parted := _parting(first, second, _IGNORES_SEED):
-        problems += parted
-    elif opened.borrowed:
+        problems = [*map(Problem._of, watch.faults.values()), *_endless(watch, opened, notes)]
+        is_stuck = any(isinstance(x, Stuck) for x in errors.values())
+        trail = partial(_trail, contest=contest, seconds=seconds / 6, errors=errors)
+        first = trail(opened, 1) if watch.counts["steps"] and not is_stuck else []
+        parted = _parting(first, trail(opened, 2), _IGNORES_SEED) if first else []
+    if opened.borrowed:
         notes.append(
             "This is one instance. Pass its class or factory to compare two constructions."
         )
-    else:
+    elif first and not parted:
         try:
             with closing(open_envs(env, env_config, None)) as again:
-                problems += _parting(first, _trail(again, contest, seconds, 3), _DIFFERS)
+                parted = _parting(first, trail(again, 3), _DIFFERS)
         except EnvError as error:
             notes.append(f"A second copy could not be built, so train with num_envs=1. {error}")
-    return EnvCheck(problems, notes, _found(watch))
+    return EnvCheck([*map(Problem._of, errors.values()), *problems, *parted], notes, _found(watch))
 
 
 def _watched(opened: Opened, contest: Contest, watch: Watch) -> None:
-    with suppress(Enough), patience(max(_PATIENCE, watch.seconds)) as moved:
+    try:
+        with suppress(Enough), patience(max(_PATIENCE, watch.seconds)) as moved:
 
-        def decided(*decision: Any) -> None:
-            moved()
-            watch.decided(*decision)
+            def decided(*decision: Any) -> None:
+                moved()
+                watch.decided(*decision)
 
-        play("random", opened, replace(contest, callbacks=Callbacks(watch), on_decisions=decided))
+            hooks: dict[str, Any] = {"callbacks": Callbacks(watch), "on_decisions": decided}
+            play("random", opened, replace(contest, **hooks))
+    except Stuck as error:
+        raise error.at(watch.place) from None
 
 
-def _explore(opened: Opened, contest: Contest, watch: Watch) -> list[Exception]:
+def _explore(opened: Opened, contest: Contest, watch: Watch) -> dict[object, Exception]:
     """The earliest error of each kind."""
     errors: dict[object, Exception] = {}
     for attempt in range(_RESTARTS):
@@ -99,18 +102,18 @@ def _explore(opened: Opened, contest: Contest, watch: Watch) -> list[Exception]:
         except Exception as error:
             kind = _kind(error)
             errors[kind] = min(
-                errors.get(kind, error), error, key=lambda x: Problem.of(x).step or 0
+                errors.get(kind, error), error, key=lambda x: Problem._of(x).step or 0
             )
             if isinstance(error, Stuck):
                 break
         if watch.is_over:
             break
-    return list(errors.values())
+    return errors
 
 
 def _kind(error: Exception) -> object:
     if isinstance(error, MaskRLError):
-        cause = re.sub(r"\(.*\)", "", Problem.of(error).cause)
+        cause = re.sub(r"\(.*\)", "", Problem._of(error).cause)
         return re.sub(r"[\W\d]+|'.*?'", "", cause)[:40]
     last = traceback.extract_tb(error.__traceback__)[-1]
     return type(error), last.filename, last.lineno
@@ -134,18 +137,29 @@ def _endless(watch: Watch, opened: Opened, notes: list[str]) -> list[Problem]:
     return []
 
 
-def _trail(opened: Opened, contest: Contest, seconds: float, global_seed: int) -> Trail:
-    """The global generators differ between the plays, so that only the seed can make them agree."""
-    watch = Watch(_COMPARED, seconds / 6)
+def _trail(
+    opened: Opened,
+    global_seed: int,
+    contest: Contest,
+    seconds: float,
+    errors: dict[object, Exception],
+) -> Trail:
+    """The global generators differ between the plays, so that only the seed can make them agree.
+
+    A new kind of error is added to `errors`.
+    """
+    watch = Watch(_COMPARED, seconds)
     watch.trail = []
-    with suppress(Exception):  # It has been reported.
+    try:
         _watched(opened, replace(contest, global_seed=global_seed), watch)
+    except Exception as error:
+        errors.setdefault(_kind(error), error)
     return watch.trail
 
 
 def _parting(first: Trail, second: Trail, message: str) -> list[Problem]:
     place = next((x[1] for x, y in zip(first, second, strict=False) if x[0] != y[0]), None)
-    return [] if place is None else [Problem.of(EnvError(message).at(place))]
+    return [] if place is None else [Problem._of(EnvError(message).at(place))]
 
 
 def _notes(watch: Watch, opened: Opened) -> list[str]:

@@ -20,7 +20,7 @@ class Problem:
     """How many steps of that episode had been taken."""
 
     @classmethod
-    def of(cls, error: Exception) -> "Problem":
+    def _of(cls, error: Exception) -> "Problem":
         """Our messages give the place, the fault in one sentence, and then what to do."""
         place = traces.where(error)
         seed, step = (place.seed, place.step) if place else (None, None)

@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 
 from maskrl.errors import EnvError
@@ -13,6 +14,10 @@ from maskrl.errors import EnvError
 
 class Stuck(EnvError):
     pass
+
+
+class _Alarm(BaseException):
+    """Gets past an environment's `except Exception`."""
 
 
 @contextmanager
@@ -27,16 +32,17 @@ def patience(seconds: float) -> Iterator[Callable[[], object]]:
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         last = traceback.extract_stack(frame, 1)[0]
-        raise Stuck(
-            f"the environment stood still for {seconds:g} seconds, at {last.filename}:"
-            f"{last.lineno} in {last.name}. Mend it, or if it is only slow, raise seconds above "
-            "that."
-        )
+        raise _Alarm(f"{last.filename}:{last.lineno} in {last.name}")
 
-    handler = signal.signal(signal.SIGALRM, interrupt)
-    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    rearm = partial(signal.setitimer, signal.ITIMER_REAL, min(seconds, 1e6), 1)
+    handler, timer = signal.signal(signal.SIGALRM, interrupt), rearm()
     try:
-        yield lambda: signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield rearm
+    except _Alarm as alarm:
+        raise Stuck(
+            f"the environment stood still for {seconds:g} seconds, at {alarm}. Mend it, or if it "
+            "is only slow, raise seconds above that."
+        ) from None
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, signal.SIG_DFL if handler is None else handler)

@@ -146,6 +146,11 @@ class Watch(Callback):
             self._note(values.fault(row), self._seats[episode.index])
 
     @property
+    def place(self) -> str:
+        """Of the first copy, once it has been seen."""
+        return self._seats[0].place if 0 in self._seats else ""
+
+    @property
     def is_over(self) -> bool:
         share = 1 if self.lengths else self._overtime
         self._started = self._started or time.monotonic()

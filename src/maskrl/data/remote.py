@@ -13,8 +13,8 @@ import pyarrow.fs
 from maskrl.data.chunk import CHUNK_ROWS
 from maskrl.errors import DataError
 
-_URI = re.compile(r"([a-z][a-z0-9+.-]+://)([^/@]*@|[^/@:]*:(?!\d+/)[^?]*@)?([^?]*)", re.I)
-"""Scheme, credentials, and the rest up to its options. A secret may hold a slash."""
+_URI = re.compile(r"([a-z][a-z0-9+.-]+://)([^/@]*@|(?<!hdfs://)[^/@:]*:[^?]*@)?([^?]*)", re.I)
+"""Scheme, credentials (which may hold a slash), and the rest up to its options."""
 
 
 def is_uri(source: Any) -> bool:

@@ -58,12 +58,12 @@ class Policy:
         on_empty_mask: Any = "error",
     ) -> Any:
         """The likeliest legal action, or with `deterministic=False` a random draw."""
-        if (action := self._at_once(obs, info, mask, deterministic)) is not None:
-            return action
         self._check_memoryless()
-        return self._choose(read_one(self._spec, obs, info, mask, on_empty_mask), deterministic)[0][
-            0
-        ]
+        noise = self._noise(1, deterministic)
+        if (action := self._at_once(obs, info, mask, noise)) is not None:
+            return action
+        now = read_one(self._spec, obs, info, mask, on_empty_mask)
+        return self._choose_with(now, noise)[0][0]
 
     def act_batch(
         self,
@@ -143,7 +143,7 @@ class Policy:
         """Take the weights of another policy of this shape."""
         self._model.load(arrays)
 
-    def _at_once(self, obs: Any, info: Any, mask: Any, deterministic: bool) -> Any:
+    def _at_once(self, obs: Any, info: Any, mask: Any, noise: Any) -> Any:
         """None unless the policy is plain and the decision sound."""
         model, spec = self._model, self._spec
         if model.one_step is None or spec.narrowers:
@@ -156,15 +156,19 @@ class Policy:
                 spec.read_with_mask(obs, mask, features[0], flags[0])
         except MaskRLError:
             return None
-        noise = None if deterministic else model.noise(self._rng, 1)
         drawn = model.one_step.choose(features, flags, None, noise)
         return None if drawn is None else spec.actions.decode(drawn.choices, drawn.numbers)[0]
 
     def _choose(self, now: Situation, deterministic: bool) -> tuple[list[Any], States]:
+        return self._choose_with(now, self._noise(len(now.flags), deterministic))
+
+    def _noise(self, count: int, deterministic: bool) -> Any:
+        return None if deterministic else self._model.noise(self._rng, count)
+
+    def _choose_with(self, now: Situation, noise: Any) -> tuple[list[Any], States]:
         model, actions, count = self._model, now.spec.actions, len(now.flags)
         if not count:
             return [], None
-        noise = None if deterministic else model.noise(self._rng, count)
         drawn, _ = acting.choose(model, now, LegalSets(actions, count), noise)
         return actions.decode(drawn.choices, drawn.numbers), drawn.states
 
