@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -14,14 +15,20 @@ from unittest import mock
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
 
 
+@cache
+def _home() -> tempfile.TemporaryDirectory[str]:
+    """One for the process: Ray writes its token there once, and each later start reads it."""
+    return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+
+
 @contextmanager
 def _own_home() -> Iterator[None]:
     """At start-up Ray asks cloud metadata addresses where it runs, even with usage statistics off,
     unless the home folder holds a bootstrap config."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
-        (Path(home) / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n", encoding="utf-8")
-        with mock.patch.dict(os.environ, {"HOME": home, "USERPROFILE": home}):
-            yield
+    home = _home().name
+    (Path(home) / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n", encoding="utf-8")
+    with mock.patch.dict(os.environ, {"HOME": home, "USERPROFILE": home}):
+        yield
 
 
 @contextmanager

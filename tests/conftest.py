@@ -1,6 +1,13 @@
 import pytest
+import torch
 
 from benchmarks.ray_loopback import ray_on_loopback
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Tests run side by side, and threads that wait for a core spin."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="module")

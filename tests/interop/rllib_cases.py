@@ -40,7 +40,7 @@ CASES = {
         {"fcnet_activation": "relu", "post_fcnet_hiddens": [6]},
         {},
     ),
-    "old-128": ("PPO", spaces.Box(0, 99, (128,)), FIVE, {"fcnet_activation": "relu"}, {}),
+    "old-128": ("PPO", spaces.Box(0, 1, (128,)), FIVE, {"fcnet_activation": "relu"}, {}),
     "old-box": ("PPO", NESTED, RANGE, {"vf_share_layers": True}, {}),
 }
 REFUSED = ["MeanStdFilter", "use_lstm", "OwnModule", "old-MeanStdFilter"]

@@ -82,6 +82,7 @@ def test_the_ratio_is_one_before_any_step_for_every_kind_of_action(seed):
 
 
 def test_the_same_seed_gives_the_same_run_however_it_is_split():
+    torch.set_num_threads(2)
     before = torch.get_rng_state(), torch.get_num_threads()
     whole = trainer(Pick).learn(768).policy
     assert same_weights(whole, trainer(Pick).learn(1).learn(300).policy)
@@ -185,7 +186,7 @@ def test_the_best_policy_is_kept_by_return_or_by_a_metric(metric, mode, tmp_path
         ({"eval_env": Pick, "best_metric": "late"}, "needs a callback"),
         ({"eval_env": lambda: Pick("info")}, "eval_env: .*observation space"),
         ({"mask": lambda env: env.mask}, r"takes \(obs, info\)"),
-        ({"eval_env": lambda: Pick(n=4)}, "action space"),
+        ({"eval_env": lambda: Pick(n=4)}, r"eval_env: .*\(6,\).*\(4,\)"),
     ],
 )
 def test_a_bad_setting_is_refused_at_construction(settings, words):

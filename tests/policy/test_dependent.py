@@ -10,7 +10,7 @@ from scipy import integrate, stats
 
 import maskrl
 from maskrl import rules
-from maskrl.learn import learner
+from maskrl.learn import batches
 from maskrl.policy import acting
 from maskrl.policy.engine import Batch
 from maskrl.policy.legal import LegalSets
@@ -188,6 +188,6 @@ def test_a_minibatch_in_pieces_gives_the_same_update(memory, monkeypatch):
         return weights(trainer(env, rule=rules.NoRepeat(), memory=memory).learn(32).policy)
 
     whole = trained()
-    monkeypatch.setattr(learner, "_MOST_LOGITS", 70)
+    monkeypatch.setattr(batches, "_MOST_LOGITS", 70)
     for name, array in trained().items():
         np.testing.assert_allclose(array, whole[name], atol=2e-5)

@@ -11,7 +11,9 @@ def check_wanted(is_wanted: bool, out: object) -> None:
     if is_wanted and out is None:
         raise SettingsError("tensorboard=True logs under out. Pass a folder as out=.")
     if is_wanted and find_spec("tensorboard") is None:
-        raise SettingsError('tensorboard=True needs it: pip install "maskrl[tensorboard]"')
+        raise SettingsError(
+            'Logging to TensorBoard needs its package: pip install "maskrl[tensorboard]"'
+        )
 
 
 class Board:
