@@ -100,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.5, help="the least for one turn")
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
