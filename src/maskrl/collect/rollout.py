@@ -110,22 +110,21 @@ def collect(
     before, after = np.empty((2, capacity, model.network.state_width), np.float32)
     rewards: list[float] = []
     episodes: list[Ending] = []
-    empty_masks = 0
+    empty_masks, table = 0, (noise, choices, numbers, log_probs)
+    one_step = None if stream.spec.narrowers else model.one_step
 
     while (first := legal.rows) < size:
         due = stream.decisions()
         rows = slice(first, first + len(due.seats))
-        drawn, memory, empty = decide(model, stream, due, legal, noise[rows])
-        seats[rows], features[rows], log_probs[rows] = due.seats, due.features, drawn.log_probs
-        if actions.choice_count:
-            choices[rows] = drawn.choices
-        if actions.number_count:
-            numbers[rows] = drawn.numbers
-        if memory is not None:
-            before[rows], after[rows] = memory, drawn.states
-        paid, endings = stream.step(actions.decode(drawn.choices, drawn.numbers))
+        seats[rows], features[rows] = due.seats, due.features
+        if one_step is None or not one_step.fill(due.features, due.flags, legal, table):
+            drawn, memory, empty = decide(model, stream, due, legal, noise[rows])
+            choices[rows], numbers[rows], log_probs[rows] = drawn[:3]
+            empty_masks += empty
+            if memory is not None:
+                before[rows], after[rows] = memory, drawn.states
+        paid, endings = stream.step(actions.decode(choices[rows], numbers[rows]))
         rewards += paid
-        empty_masks += empty
         for ending in endings:
             episodes.append(ending._replace(row=first + ending.row))
             check_final(model, ending)

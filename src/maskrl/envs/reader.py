@@ -11,6 +11,7 @@ import numpy as np
 from maskrl.envs.detection import masks_differ
 from maskrl.envs.old_gym import reset
 from maskrl.errors import EnvError, MaskError, MaskRLError, NonFiniteError
+from maskrl.spec.copying import reader_into
 from maskrl.spec.mask_source import STANDARD_NAMES, MaskSource
 from maskrl.spec.spaces import describe, numeric
 from maskrl.spec.spec import Spec
@@ -79,7 +80,8 @@ class Reader(ABC):
 
     def _make_room(self, count: int) -> None:
         self._all = Decisions(np.arange(count), *self.spec.rows(count))
-        self._rows = list(zip(self._all.features, self._all.flags, strict=True))
+        rows = zip(self._all.features, self._all.flags, strict=True)
+        self._reads = [reader_into(self.spec, *row) for row in rows]
 
     def _observe(self, seat: Seat, obs: Any, info: Any, row: int) -> None:
         """Make this the seat's next decision."""
@@ -87,7 +89,7 @@ class Reader(ABC):
         try:
             source = self.spec.source
             from_env = self._from_env(seat, source) if source.place == "env" else None
-            self.spec.read(obs, info, *self._rows[row], from_env)
+            self._reads[row](obs, info, from_env)
             if self._twins:
                 self._compare_twins(seat, row)
             if self._expects_none and info:
@@ -131,7 +133,7 @@ class Reader(ABC):
         (features,), (flags,) = self.spec.rows(1)
         for twin in self._twins:
             twin.read(seat.obs, seat.info, features, flags, self._from_env(seat, twin.source))
-            if not np.array_equal(flags, self._rows[row][1], equal_nan=True):
+            if not np.array_equal(flags, self._all.flags[row], equal_nan=True):
                 raise masks_differ([self.spec.source, twin.source])
 
 

@@ -115,7 +115,7 @@ class Side(Reader):
 
     def call(self, seat: AgentSeat, obs: Any, info: Any) -> None:
         """Make this seat due."""
-        if (row := len(self.seats)) == len(self._rows):
+        if (row := len(self.seats)) == len(self._reads):
             _, features, flags = self._all
             self._make_room(2 * row)
             self._all.features[:row], self._all.flags[:row] = features, flags

@@ -43,7 +43,7 @@ class SingleStream(Stream):
         rewards, endings = [], []
         for seat, action in zip(self.seats, actions, strict=True):
             if seat.length < LONGEST_TRAIL:
-                seat.trail.append(kept(action))
+                seat.trail.append(action if type(action) is int else kept(action))
             try:
                 result = seat.env.step(action)
             except Exception as error:

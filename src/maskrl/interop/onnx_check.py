@@ -91,7 +91,7 @@ def _value(feed: dict[str, np.ndarray], row: int, keys: Keys) -> Any:
 def _difference(graph: Graph, policy: Policy, now: Situation, results: dict[str, Any]) -> str:
     actions = now.spec.actions
     try:
-        (wanted,), states = policy._choose(now, deterministic=True)
+        (wanted,), states = policy._choose(now, None)
     except MaskError:
         return "" if results[EMPTY] else "an action where there is no legal one"
     if results[EMPTY]:

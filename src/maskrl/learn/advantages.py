@@ -25,7 +25,8 @@ def generalized_advantages(
     stops, final_values = rollout.ended.copy(), np.zeros(len(rollout))
     stops[rollout.cut_rows], final_values[rollout.cut_rows] = True, cut_values
     advantages = np.empty(len(rollout))
-    _backwards(rollout.seats, rewards, values, stops, final_values, gamma, lam, advantages)
+    seats = rollout.seats, int(rollout.seats.max()) + 1
+    _backwards(*seats, rewards, values, stops, final_values, gamma, lam, advantages)
     return advantages
 
 
@@ -54,6 +55,7 @@ class ReturnScale:
 @kernel
 def _backwards(
     seats: ndarray,
+    seat_count: int,
     rewards: ndarray,
     values: ndarray,
     stops: ndarray,
@@ -62,7 +64,7 @@ def _backwards(
     lam: float,
     advantages: ndarray,
 ) -> None:
-    next_value, next_advantage = np.zeros(seats.max() + 1), np.zeros(seats.max() + 1)
+    next_value, next_advantage = np.zeros(seat_count), np.zeros(seat_count)
     for row in range(len(seats) - 1, -1, -1):
         seat = seats[row]
         if stops[row]:

@@ -196,7 +196,7 @@ class Learner:
             if trainable is not None:
                 network.gradients.mul_(trainable)
             norms.append(self._adam.step(scheduled["lr"], settings.max_grad_norm))
-            if not math.isfinite(norms[-1] + reports[-1].sum()):
+            if not math.isfinite(norms[-1] + sum(reports[-1].tolist())):
                 raise non_finite_gradient(network, minibatch.inputs)
         metrics = dict(zip(REPORTED, np.mean(reports, 0).tolist(), strict=True))
         return metrics | {"gradient_norm": float(np.mean(norms)), "minibatches": len(norms)}
@@ -209,7 +209,7 @@ class Learner:
         if isinstance(engine, FastEngine):
             log_probs, entropies, values, backward = engine.score(batch)
             reported = np.empty(len(REPORTED))
-            ppo_gradients(log_probs, entropies, values, targets, np.array(c), reported)
+            ppo_gradients(log_probs, entropies, values, targets, *c, reported)
             backward(log_probs, entropies, values)
             return reported
         reference = self.model.reference
@@ -224,13 +224,15 @@ class Learner:
         self, batches: Batches, batch: Batch, targets: np.ndarray, c: Coefficients
     ) -> np.ndarray:
         """`backpropagate`, in pieces if a whole minibatch's logits would fill the memory."""
+        if len(batch.rows) <= self._most_rows:
+            return self.backpropagate(batch, targets.take(batch.rows, 0), c)
         pieces = batches.pieces(batch, self._most_rows)
         shares = [len(piece.rows) / len(batch.rows) for piece in pieces]
         reports = [
             self.backpropagate(piece, targets.take(piece.rows, 0), c, share)
             for piece, share in zip(pieces, shares, strict=True)
         ]
-        return reports[0] if len(pieces) == 1 else np.average(reports, 0, shares)
+        return np.average(reports, 0, shares)
 
     def _scores(self, model: Model, batches: Batches, rollout: Rollout) -> np.ndarray:
         log_probs = np.empty(len(rollout), np.float32)

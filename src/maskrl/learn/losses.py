@@ -64,14 +64,17 @@ def ppo_gradients(
     entropies: ndarray,
     values: ndarray,
     old: ndarray,
-    coefficients: ndarray,
+    clip: float,
+    value_clip: float,
+    value_coef: float,
+    entropy_coef: float,
+    kl_coef: float,
     reported: ndarray,
 ) -> None:
     """Overwrite the first three with the gradient of `ppo_loss` at them, and fill `reported`.
 
     `old` has a row for each decision, with the columns of `Targets`.
     """
-    clip, value_clip, value_coef, entropy_coef, kl_coef = coefficients
     share = 1 / len(old)
     reported[:] = 0
     for i in range(len(old)):

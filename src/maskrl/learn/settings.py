@@ -89,7 +89,9 @@ class Settings:
     overwrite: bool = setting(False, "Replace a run that out already holds.")
     fast: bool = setting(True, "Use the CPU kernels. If off, the plain PyTorch path runs.")
     threads: int | None = setting(
-        None, "For matrix products. Default: 1, or PyTorch's for a heavy network.", at_least=1
+        None,
+        "The most that an update uses. Default: PyTorch's count, where more than 1 pays.",
+        at_least=1,
     )
 
     def __post_init__(self) -> None:

@@ -59,7 +59,7 @@ class Worker:
             setup = replace(setup, on_enlisted=self._catch_up)
             self._trainee: Trainee = (Solo if opened.kind is None else Squad)(opened, setup, seed)
             for learner in self._trainee.learners.values():
-                learner.model.warm_up(is_single=opened.size == 1)
+                learner.model.warm_up()
             on_failure.pop_all()
 
     def steps(self) -> int:

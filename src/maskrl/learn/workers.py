@@ -58,7 +58,7 @@ class Workers:
             own = settings.rollout_steps or default_steps(sum(copies))
             settings, trainee.granule = replace(settings, rollout_steps=own), own * sum(copies)
         for learner in trainee.learners.values():
-            learner.model.warm_up(is_single=min(copies) == 1)  # So that workers find it compiled.
+            learner.model.warm_up()  # So that workers find it compiled.
         setup = replace(setup, settings=settings, callbacks=setup.callbacks.for_workers())
         builder = partial(
             _first_message, portable(env), config, copies, probe.is_vector, setup, trainee, steps

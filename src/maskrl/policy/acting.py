@@ -58,7 +58,7 @@ def choose(
 
     Also returns how many of the decisions had an empty mask.
     """
-    if len(now.flags) == 1 and model.one_step is not None and not now.spec.narrowers:
+    if model.one_step is not None and not now.spec.narrowers:
         drawn = model.one_step.choose(now.features, now.flags, legal, noise)
         if drawn is not None:
             return drawn, 0

@@ -1,7 +1,9 @@
 """The CPU engine: NumPy views of the PyTorch weights, and kernels over the legal options."""
 
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from concurrent.futures import Executor
+from functools import partial
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy import ndarray
@@ -9,7 +11,7 @@ from numpy import ndarray
 from maskrl.policy import head_kernels
 from maskrl.policy.diagnose import non_finite_output
 from maskrl.policy.engine import Batch, Drawn, States
-from maskrl.policy.fast_trunk import Scratch, Views, fast_trunk
+from maskrl.policy.fast_trunk import Scratch, Views, fast_trunk, runs_by_hand
 from maskrl.policy.jit import kernel
 from maskrl.policy.legal import LegalSets
 from maskrl.policy.network import Layer, Network
@@ -18,9 +20,13 @@ from maskrl.spec.actions import ActionSpec
 DENSE_SHARE = 0.15
 """With more of the options legal than this, one matrix product beats a dot product for each."""
 
+WORTH_A_THREAD = 4_000_000
+"""Multiplications in the critic's forward pass, from which a second thread saves time."""
+
 _NO_NOISE = np.empty((0, 0), np.float32)
 
 Backward = Callable[[ndarray, ndarray, ndarray], None]
+Result = TypeVar("Result")
 
 
 class _Softmax(NamedTuple):
@@ -37,14 +43,19 @@ class FastEngine:
 
     def __init__(self, network: Network, actions: ActionSpec) -> None:
         self._network, self._actions = network, actions
-        self._actor = fast_trunk(network.actor)
-        self._critic = None if network.critic is None else fast_trunk(network.critic)
+        self._actor = fast_trunk(network, network.actor)
+        self._critic = None if network.critic is None else fast_trunk(network, network.critic)
         head = cast(Layer, network.head)
         self._weight, self._bias = Views.of(head.weight), Views.of(head.bias)
         self._log_std = Views.of(network.log_std)
         self._value_weight = Views.of(network.value.weight)
         self._value_bias = Views.of(network.value.bias)
         self._scratch = Scratch()
+        self.helper: Executor | None = None
+        """Runs the critic beside the actor. The results are the same to the bit."""
+        self._critic_size = 0
+        if network.critic is not None and runs_by_hand(network.critic):
+            self._critic_size = sum(x.numel() for x in network.critic.layers.parameters())
 
     def choose(
         self, inputs: ndarray, legal: LegalSets, noise: ndarray | None, states: States = None
@@ -59,6 +70,7 @@ class FastEngine:
             self._bias.value,
             self._log_std.value,
             legal.starts,
+            legal.counts,
             legal.words,
             actions.offsets,
             legal.rows - count,
@@ -95,11 +107,19 @@ class FastEngine:
         `backward` takes a loss's gradients at those three and fills in the network's gradients,
         which must be zero. It can be called once, before the next `score`.
         """
-        hidden = self._actor.forward(batch.inputs)
-        critic_hidden = hidden if self._critic is None else self._critic.forward(batch.inputs)
-        softmax = self._softmax(hidden, batch.inputs, batch.legal, batch.rows)
+        inputs, critic = batch.inputs, self._critic
+        critic_result = None if critic is None else self._beside(critic.forward, inputs)
+        hidden = self._actor.forward(inputs)
+        softmax = self._softmax(hidden, inputs, batch.legal, batch.rows)
+        scores = self._score(softmax, batch)
+        critic_hidden = hidden if critic_result is None else critic_result()
 
         def backward(d_log_probs: ndarray, d_entropies: ndarray, d_values: ndarray) -> None:
+            critic_done = None
+            if critic is not None:
+                d_critic = self._scratch("d_critic", *critic_hidden.shape)
+                self._value_backward(critic_hidden, d_values, d_critic, add=False)
+                critic_done = self._beside(critic.backward, d_critic)
             head_kernels.score_backward(
                 *softmax,
                 self._actions.offsets,
@@ -111,18 +131,24 @@ class FastEngine:
                 self._log_std.gradient,
             )
             d_hidden = self._head_backward(hidden, softmax)
-            if self._critic is None:
+            if critic is None:
                 self._value_backward(hidden, d_values, d_hidden, add=True)
-            else:
-                d_critic = self._scratch("d_critic", *critic_hidden.shape)
-                self._value_backward(critic_hidden, d_values, d_critic, add=False)
-                self._critic.backward(d_critic)
             self._actor.backward(d_hidden)
+            if critic_done is not None:
+                critic_done()
 
-        return *self._score(softmax, batch), self._values(critic_hidden), backward
+        return *scores, self._values(critic_hidden), backward
+
+    def _beside(self, work: Callable[[ndarray], Result], rows: ndarray) -> Callable[[], Result]:
+        """A function that gives the work's result. The helper starts on it now, if that pays."""
+        if self.helper is None or len(rows) * self._critic_size < WORTH_A_THREAD:
+            return partial(work, rows)
+        return self.helper.submit(work, rows).result
 
     def _values(self, hidden: ndarray) -> ndarray:
-        return np.dot(hidden, self._value_weight.value[0]) + self._value_bias.value
+        values = np.empty(len(hidden), np.float32)
+        _value(hidden, self._value_weight.value, self._value_bias.value, values)
+        return values
 
     def _is_dense(self, bounds: ndarray, columns: ndarray) -> bool:
         return len(columns) > DENSE_SHARE * len(bounds) * len(self._bias.value)
@@ -132,11 +158,9 @@ class FastEngine:
     ) -> _Softmax:
         bounds, columns = legal.columns(rows)
         outputs, probs = np.empty(len(columns), np.float32), np.empty(len(columns), np.float32)
-        weight, bias = self._weight.value, self._bias.value
-        if self._is_dense(bounds, columns):
-            head_kernels.gather(np.dot(hidden, weight.T), bias, bounds, columns, outputs)
-        else:
-            head_kernels.sparse_linear(hidden, weight, bias, bounds, columns, outputs)
+        is_dense = self._is_dense(bounds, columns)
+        linear = head_kernels.dense_linear if is_dense else head_kernels.sparse_linear
+        linear(hidden, self._weight.value, self._bias.value, bounds, columns, outputs)
         if not head_kernels.softmax(outputs, bounds, probs):
             raise non_finite_output(self._network, inputs)
         return _Softmax(outputs, probs, bounds, columns)
@@ -154,15 +178,11 @@ class FastEngine:
         d_outputs, _, bounds, columns = softmax
         (weight, d_weight), d_bias = self._weight, self._bias.gradient
         d_hidden = self._scratch("d_hidden", *hidden.shape)
-        if self._is_dense(bounds, columns):
-            d_products = self._scratch("d_products", len(hidden), len(d_bias))
-            head_kernels.scatter(d_outputs, bounds, columns, d_products, d_bias)
-            np.dot(d_products.T, hidden, d_weight)
-            np.dot(d_products, weight, d_hidden)
-        else:
-            head_kernels.sparse_linear_backward(
-                hidden, weight, bounds, columns, d_outputs, d_hidden, d_weight, d_bias
-            )
+        is_dense = self._is_dense(bounds, columns)
+        backward = (
+            head_kernels.dense_linear_backward if is_dense else head_kernels.sparse_linear_backward
+        )
+        backward(hidden, weight, bounds, columns, d_outputs, d_hidden, d_weight, d_bias)
         return d_hidden
 
     def _value_backward(
@@ -172,6 +192,15 @@ class FastEngine:
         _value_backward(
             hidden, weight, d_values, add, d_hidden, d_weight, self._value_bias.gradient
         )
+
+
+@kernel
+def _value(hidden: ndarray, weight: ndarray, bias: ndarray, values: ndarray) -> None:
+    for row in range(len(hidden)):
+        total = np.float32(0)
+        for i in range(hidden.shape[1]):
+            total += hidden[row, i] * weight[0, i]
+        values[row] = total + bias[0]
 
 
 @kernel

@@ -8,8 +8,13 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from maskrl.policy.jit import kernel
-from maskrl.policy.network import Layer, Trunk
+from maskrl.policy.elementary import tanh
+from maskrl.policy.jit import long_kernel
+from maskrl.policy.network import Layer, Network, Trunk
+from maskrl.policy.products import add_product, add_product_turned
+
+HEAVY = 500_000
+"""With more weights in its layers, a trunk is better off with PyTorch's products and threads."""
 
 
 class Views(NamedTuple):
@@ -23,6 +28,34 @@ class Views(NamedTuple):
         return cls(parameter.detach().numpy(), cast(Tensor, parameter.grad).numpy())
 
 
+class Layout(NamedTuple):
+    """Where a trunk that `runs_by_hand` is in its network's flat weights."""
+
+    weights: ndarray
+    layers: ndarray
+    """A row for each: where its weight and its bias start, its inputs and its outputs."""
+    entries: ndarray
+    """Where each category's rows of the table start."""
+    is_tanh: bool
+
+    @classmethod
+    def of(cls, network: Network, trunk: Trunk) -> "Layout":
+        layers = [
+            [x.weight.storage_offset(), x.bias.storage_offset(), *x.weight.T.shape]
+            for x in cast(list[Layer], list(trunk.layers))
+        ]
+        entries = trunk.table_starts.numpy()
+        if trunk.table is not None:
+            entries = trunk.table.storage_offset() + trunk.table.shape[1] * entries
+        is_tanh = trunk.activations[0] == "tanh"
+        return cls(network.weights.numpy(), np.array(layers, np.int64), entries, is_tanh)
+
+
+def aligned(rows: int, width: int) -> ndarray:
+    """Room that starts on a cache line, as PyTorch's does and NumPy's does not."""
+    return torch.empty(rows, width, dtype=torch.float32, device="cpu").numpy()
+
+
 class Scratch:
     """Arrays kept between minibatches, since fresh ones of this size cost page faults."""
 
@@ -32,7 +65,7 @@ class Scratch:
     def __call__(self, name: Hashable, rows: int, width: int) -> ndarray:
         array = self._arrays.get(name)
         if array is None or len(array) < rows:
-            array = self._arrays[name] = np.empty((rows, width), np.float32)
+            array = self._arrays[name] = aligned(rows, width)
         return array[:rows]
 
 
@@ -48,11 +81,12 @@ class FastTrunk(Protocol):
 
 
 def runs_by_hand(trunk: Trunk) -> bool:
-    return trunk.encoder is None and set(trunk.activations) in ({"tanh"}, {"relu"})
+    is_plain = trunk.encoder is None and set(trunk.activations) in ({"tanh"}, {"relu"})
+    return is_plain and sum(x.numel() for x in trunk.layers.parameters()) <= HEAVY
 
 
-def fast_trunk(trunk: Trunk) -> FastTrunk:
-    return _Mlp(trunk) if runs_by_hand(trunk) else _Autograd(trunk)
+def fast_trunk(network: Network, trunk: Trunk) -> FastTrunk:
+    return _Mlp(network, trunk) if runs_by_hand(trunk) else _Autograd(trunk)
 
 
 class _Autograd:
@@ -76,90 +110,92 @@ class _Autograd:
 
 
 class _Mlp:
-    def __init__(self, trunk: Trunk) -> None:
-        layers = cast(list[Layer], list(trunk.layers))
-        self._weights = [Views.of(layer.weight) for layer in layers]
-        self._biases = [Views.of(layer.bias) for layer in layers]
-        self._steps = [
-            (weight.value.T, bias.value)
-            for weight, bias in zip(self._weights, self._biases, strict=True)
-        ]
-        self._table = None if trunk.table is None else Views.of(trunk.table)
-        self._table_starts = trunk.table_starts.numpy()
-        self._numbers = trunk.numbers
-        self._tanh = trunk.activations[0] == "tanh"
-        self._scratch = Scratch()
-        self._kept: list[ndarray] = []
+    def __init__(self, network: Network, trunk: Trunk) -> None:
+        self._fixed = Layout.of(network, trunk)
+        self._gradients = network.gradients.numpy()
+        self._depth, self._width = len(trunk.layers), trunk.width
+        self._widest = int(self._fixed.layers[:, 3].max())
+        self._inputs = self._kept = aligned(self._depth + 1, 0)
 
     def __call__(self, inputs: ndarray) -> ndarray:
-        hidden = inputs
-        for depth in range(len(self._steps)):
-            hidden = self._layer(depth, hidden, None)
-        return hidden
+        return self._run(inputs, np.empty((self._depth, len(inputs) * self._widest), np.float32))
 
     def forward(self, inputs: ndarray) -> ndarray:
-        self._kept = kept = [inputs]
-        for depth, (_, bias) in enumerate(self._steps):
-            kept.append(self._layer(depth, kept[-1], self._scratch(depth, len(inputs), len(bias))))
-        return kept[-1]
+        if (size := len(inputs) * self._widest) > self._kept.shape[1]:
+            self._kept = aligned(self._depth + 1, size)
+        self._inputs = inputs
+        return self._run(inputs, self._kept)
 
     def backward(self, d_output: ndarray) -> None:
-        gradient = d_output
-        for depth in reversed(range(len(self._steps))):
-            below, weight = self._kept[depth], self._weights[depth]
-            _through(gradient, self._kept[depth + 1], self._tanh, self._biases[depth].gradient)
-            if depth == 0 and self._table is not None:
-                _table_backward(gradient, below, self._table_starts, self._table.gradient)
-                below = below[:, self._numbers]
-            np.dot(gradient.T, below, weight.gradient)
-            if depth:
-                gradient = np.dot(gradient, weight.value, self._scratch(-depth, *below.shape))
+        _backward(self._inputs, *self._fixed, self._kept, d_output, self._gradients)
 
-    def _layer(self, depth: int, below: ndarray, out: ndarray | None) -> ndarray:
-        weight, bias = self._steps[depth]
-        if depth or self._table is None:
-            out = np.dot(below, weight, out)
+    def _run(self, inputs: ndarray, kept: ndarray) -> ndarray:
+        forward(inputs, *self._fixed, kept)
+        return kept[self._depth - 1, : len(inputs) * self._width].reshape(-1, self._width)
+
+
+@long_kernel
+def forward(
+    inputs: ndarray,
+    weights: ndarray,
+    layers: ndarray,
+    entries: ndarray,
+    is_tanh: bool,
+    kept: ndarray,
+) -> None:
+    """Leave each layer's output at the start of its row of `kept`. The rest is a `Layout`."""
+    rows, below = len(inputs), inputs
+    for depth in range(len(layers)):
+        first_weight, first_bias, count, width = layers[depth]
+        flat = kept[depth, : rows * width]
+        out, bias = flat.reshape(rows, width), weights[first_bias:]
+        for row in range(rows):
+            for i in range(width):
+                out[row, i] = bias[i]
+            for category in range(0 if depth else len(entries)):
+                entry = weights[entries[category] + width * int(inputs[row, count + category]) :]
+                for i in range(width):
+                    out[row, i] += entry[i]
+        add_product(below, weights[first_weight:][: count * width].reshape(count, width), out)
+        if is_tanh:
+            tanh(flat)
         else:
-            out = np.dot(below[:, self._numbers], weight, out)
-            _add_table(out, below, self._table_starts, self._table.value)
-        _add_bias(out, bias, not self._tanh)
-        return np.tanh(out, out) if self._tanh else out
+            for i in range(len(flat)):
+                flat[i] = np.float32(0) if flat[i] < 0 else flat[i]  # NaN must survive.
+        below = out
 
 
-@kernel
-def _add_bias(out: ndarray, bias: ndarray, rectify: bool) -> None:
-    for row in range(len(out)):
-        for i in range(len(bias)):
-            value = out[row, i] + bias[i]
-            out[row, i] = np.float32(0) if rectify and value < 0 else value  # NaN must survive.
-
-
-@kernel
-def _through(gradient: ndarray, output: ndarray, tanh: bool, d_bias: ndarray) -> None:
-    """Carry `gradient` back through the activation, in place, and sum it into `d_bias`."""
-    for row in range(len(gradient)):
-        for i in range(len(d_bias)):
-            value = output[row, i]
-            slope = np.float32(1) - value * value if tanh else np.float32(value > 0)
-            gradient[row, i] *= slope
-            d_bias[i] += gradient[row, i]
-
-
-@kernel
-def _add_table(out: ndarray, inputs: ndarray, starts: ndarray, table: ndarray) -> None:
-    first = inputs.shape[1] - len(starts)
-    for row in range(len(out)):
-        for category in range(len(starts)):
-            entry = table[starts[category] + int(inputs[row, first + category])]
-            for i in range(len(entry)):
-                out[row, i] += entry[i]
-
-
-@kernel
-def _table_backward(gradient: ndarray, inputs: ndarray, starts: ndarray, d_table: ndarray) -> None:
-    first = inputs.shape[1] - len(starts)
-    for row in range(len(gradient)):
-        for category in range(len(starts)):
-            entry = d_table[starts[category] + int(inputs[row, first + category])]
-            for i in range(len(entry)):
-                entry[i] += gradient[row, i]
+@long_kernel
+def _backward(
+    inputs: ndarray,
+    weights: ndarray,
+    layers: ndarray,
+    entries: ndarray,
+    is_tanh: bool,
+    kept: ndarray,
+    d_output: ndarray,
+    gradients: ndarray,
+) -> None:
+    """Each output in `kept` gives way to the gradient at its sums. The last row is spare."""
+    rows = len(inputs)
+    for depth in range(len(layers) - 1, -1, -1):
+        first_weight, first_bias, count, width = layers[depth]
+        own, d_bias = kept[depth, : rows * width].reshape(rows, width), gradients[first_bias:]
+        for row in range(rows):
+            for i in range(width):
+                value = own[row, i]
+                slope = np.float32(1) - value * value if is_tanh else np.float32(value > 0)
+                own[row, i] = d_output[row, i] * slope
+                d_bias[i] += own[row, i]
+            for category in range(0 if depth else len(entries)):
+                entry = gradients[entries[category] + width * int(inputs[row, count + category]) :]
+                for i in range(width):
+                    entry[i] += own[row, i]
+        below = kept[depth - 1, : rows * count].reshape(rows, count) if depth else inputs
+        add_product(below.T, own, gradients[first_weight:][: count * width].reshape(count, width))
+        if depth:
+            d_output = kept[-1, : rows * count].reshape(rows, count)
+            d_output.fill(0)
+            add_product_turned(
+                own, weights[first_weight:][: count * width].reshape(count, width), d_output
+            )

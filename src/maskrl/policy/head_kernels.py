@@ -4,29 +4,35 @@ All work on the layout of `LegalSets.columns`: `outputs[k]` is the last layer's 
 `columns[k]`, and `bounds[i]` cuts out row i's parts. An illegal option has no entry at all.
 """
 
-import math
-
 import numpy as np
 from numpy import ndarray
 
 from maskrl.policy.distribution import HALF_LOG_TAU
-from maskrl.policy.jit import kernel
+from maskrl.policy.elementary import exp
+from maskrl.policy.jit import inner, kernel, long_kernel
 from maskrl.policy.legal import SLACK, list_columns
+from maskrl.policy.products import add_product, add_product_turned
 
 
-@kernel
+@inner
+def _span(first: int, end: int) -> range:
+    """Unsigned indices need no test for wrapping around, which would stand in the way of SIMD."""
+    return range(np.uint64(first), np.uint64(end))
+
+
+@long_kernel
 def sparse_linear(
     hidden: ndarray, weight: ndarray, bias: ndarray, bounds: ndarray, columns: ndarray, out: ndarray
 ) -> None:
     for row in range(len(bounds)):
-        for k in range(bounds[row, 0], bounds[row, -1]):
+        for k in _span(bounds[row, 0], bounds[row, -1]):
             column, total = columns[k], np.float32(0)
             for i in range(hidden.shape[1]):
                 total += hidden[row, i] * weight[column, i]
             out[k] = total + bias[column]
 
 
-@kernel
+@long_kernel
 def sparse_linear_backward(
     hidden: ndarray,
     weight: ndarray,
@@ -37,67 +43,95 @@ def sparse_linear_backward(
     d_weight: ndarray,
     d_bias: ndarray,
 ) -> None:
-    """Adds to `d_weight` and `d_bias`, and overwrites `d_hidden`."""
+    """Adds to `d_weight` and `d_bias`, and overwrites `d_hidden`.
+
+    Entries are taken by column, so that a weight too large for the cache is passed through once.
+    """
+    places = np.zeros(len(d_bias) + 1, np.int64)
+    for option in columns:
+        places[option + 1] += 1
+    for column in range(len(d_bias)):
+        places[column + 1] += places[column]
+    entries = np.empty((len(columns), 2), np.uint32)
     for row in range(len(bounds)):
-        d_hidden[row] = 0
-        for k in range(bounds[row, 0], bounds[row, -1]):
-            column, gradient = columns[k], d_outputs[k]
-            d_bias[column] += gradient
-            for i in range(hidden.shape[1]):
-                d_hidden[row, i] += gradient * weight[column, i]
-            for i in range(hidden.shape[1]):
-                d_weight[column, i] += gradient * hidden[row, i]
+        for k in _span(bounds[row, 0], bounds[row, -1]):
+            entries[places[columns[k]], 0], entries[places[columns[k]], 1] = row, k
+            places[columns[k]] += 1
+    d_hidden.fill(0)
+    for entry in range(len(entries)):
+        own, at = entries[entry, 0], entries[entry, 1]
+        option, gradient = columns[at], d_outputs[at]
+        d_bias[option] += gradient
+        for i in range(hidden.shape[1]):
+            d_hidden[own, i] += gradient * weight[option, i]
+        for i in range(hidden.shape[1]):
+            d_weight[option, i] += gradient * hidden[own, i]
 
 
-@kernel
-def gather(
-    products: ndarray, bias: ndarray, bounds: ndarray, columns: ndarray, out: ndarray
+@long_kernel
+def dense_linear(
+    hidden: ndarray, weight: ndarray, bias: ndarray, bounds: ndarray, columns: ndarray, out: ndarray
 ) -> None:
-    """The legal entries of a full matrix product, plus the bias."""
+    """`sparse_linear` as the legal entries of a full matrix product."""
+    products = np.zeros((len(hidden), len(bias)), np.float32)
+    add_product_turned(hidden, weight, products)
     for row in range(len(bounds)):
-        for k in range(bounds[row, 0], bounds[row, -1]):
+        for k in _span(bounds[row, 0], bounds[row, -1]):
             out[k] = products[row, columns[k]] + bias[columns[k]]
 
 
-@kernel
-def scatter(
-    d_outputs: ndarray, bounds: ndarray, columns: ndarray, d_products: ndarray, d_bias: ndarray
+@long_kernel
+def dense_linear_backward(
+    hidden: ndarray,
+    weight: ndarray,
+    bounds: ndarray,
+    columns: ndarray,
+    d_outputs: ndarray,
+    d_hidden: ndarray,
+    d_weight: ndarray,
+    d_bias: ndarray,
 ) -> None:
-    """The backward pass of `gather`. Adds to `d_bias`, and overwrites `d_products`."""
+    """As `sparse_linear_backward`."""
+    d_products = np.zeros((len(hidden), len(d_bias)), np.float32)
     for row in range(len(bounds)):
-        d_products[row] = 0
-        for k in range(bounds[row, 0], bounds[row, -1]):
+        for k in _span(bounds[row, 0], bounds[row, -1]):
             d_products[row, columns[k]] = d_outputs[k]
             d_bias[columns[k]] += d_outputs[k]
+    add_product(d_products.T, hidden, d_weight)
+    d_hidden.fill(0)
+    add_product(d_products, weight, d_hidden)
 
 
 @kernel
 def softmax(outputs: ndarray, bounds: ndarray, probs: ndarray) -> bool:
     """Turn logits into log-probabilities in place, and fill `probs`. False if any is not finite."""
     finite = True
+    for k in range(len(outputs)):
+        finite &= abs(outputs[k]) < np.inf
     for row in range(len(bounds)):
-        for k in range(bounds[row, 0], bounds[row, -1]):
-            finite &= abs(outputs[k]) < np.inf
         for part in range(bounds.shape[1] - 2):
-            first, end = np.uint64(bounds[row, part]), np.uint64(bounds[row, part + 1])
-            top, total = outputs[first], 0.0
-            for k in range(first, end):
+            top = outputs[bounds[row, part]]
+            for k in _span(bounds[row, part], bounds[row, part + 1]):
                 top = max(top, outputs[k])
-            for k in range(first, end):
+            for k in _span(bounds[row, part], bounds[row, part + 1]):
                 outputs[k] -= top
-                probs[k] = np.exp(outputs[k])
+    exp(outputs, probs)  # What it makes of the numbers' means is never read.
+    for row in range(len(bounds)):
+        for part in range(bounds.shape[1] - 2):
+            total = 0.0
+            for k in _span(bounds[row, part], bounds[row, part + 1]):
                 total += probs[k]
-            log_total, inverse = np.float32(math.log(total)), np.float32(1 / total)
-            for k in range(first, end):
+            log_total, inverse = np.log(np.float32(total)), np.float32(1 / total)
+            for k in _span(bounds[row, part], bounds[row, part + 1]):
                 outputs[k] -= log_total
                 probs[k] *= inverse
     return finite
 
 
-@kernel
+@inner
 def _entropy(log_probs: ndarray, probs: ndarray, first: int, end: int) -> np.float32:
     total = np.float32(0)
-    for k in range(np.uint64(first), np.uint64(end)):
+    for k in _span(first, end):
         total -= probs[k] * log_probs[k] if probs[k] > 0 else np.float32(0)
     return total
 
@@ -122,7 +156,7 @@ def score(
         for part in range(parts):
             first, end = bounds[row, part], bounds[row, part + 1]
             chosen, found = offsets[part] + choices[row, part], -np.inf
-            for k in range(np.uint64(first), np.uint64(end)):
+            for k in _span(first, end):
                 found = outputs[k] if columns[k] == chosen else found
             row_log_prob += found
             row_entropy += float(_entropy(outputs, probs, first, end))
@@ -160,7 +194,7 @@ def score_backward(
                 offsets[part] + choices[row, part],
                 _entropy(outputs, probs, first, end),
             )
-            for k in range(np.uint64(first), np.uint64(end)):
+            for k in _span(first, end):
                 spread = probs[k] * (outputs[k] + entropy) if probs[k] > 0 else np.float32(0)
                 hit = np.float32(columns[k] == chosen)
                 outputs[k] = by_log_prob * (hit - probs[k]) - by_entropy * spread
@@ -178,6 +212,7 @@ def choose(
     bias: ndarray,
     log_std: ndarray,
     starts: ndarray,
+    counts: ndarray,
     words: ndarray,
     offsets: ndarray,
     first_row: int,
@@ -192,18 +227,20 @@ def choose(
     Returns False if the network's output is not finite.
     """
     parts, greedy = len(offsets) - 1, len(noise) == 0
-    stored, bounds = np.empty(1, np.int64), np.empty((1, parts + 2), np.int64)
-    columns = np.empty(len(bias) + SLACK, np.uint32)
-    outputs, probs = np.empty(len(bias), np.float32), np.empty(len(bias), np.float32)
+    rows, size = np.empty(len(hidden), np.int64), len(hidden) * len(log_std)
     for row in range(len(hidden)):
-        stored[0] = first_row + row
-        list_columns(starts, words, offsets, len(log_std), stored, bounds, columns)
-        sparse_linear(hidden[row : row + 1], weight, bias, bounds, columns, outputs)
-        if not softmax(outputs, bounds, probs):
-            return False
+        rows[row] = first_row + row
+        size += counts[first_row + row]
+    bounds, columns = np.empty((len(rows), parts + 2), np.int64), np.empty(size + SLACK, np.uint32)
+    outputs, probs = np.empty(size, np.float32), np.empty(size, np.float32)
+    list_columns(starts, words, offsets, len(log_std), rows, bounds, columns)
+    sparse_linear(hidden, weight, bias, bounds, columns, outputs)
+    if not softmax(outputs, bounds, probs):
+        return False
+    for row in range(len(hidden)):
         total = 0.0
         for part in range(parts):
-            first, end = bounds[0, part], bounds[0, part + 1]
+            first, end = bounds[row, part], bounds[row, part + 1]
             k = -1 if greedy else _passing(probs, first, end, noise[row, part])
             if k < 0:
                 k = first + np.argmax(outputs[first:end])
@@ -211,7 +248,7 @@ def choose(
             total += outputs[k]
         for i in range(len(log_std)):
             deviation = np.float32(0) if greedy else noise[row, parts + i]
-            numbers[row, i] = outputs[bounds[0, parts] + i] + deviation * np.exp(log_std[i])
+            numbers[row, i] = outputs[bounds[row, parts] + i] + deviation * np.exp(log_std[i])
             total -= 0.5 * deviation**2 + log_std[i] + HALF_LOG_TAU
             if not abs(numbers[row, i]) < np.inf:
                 return False
@@ -219,7 +256,7 @@ def choose(
     return True
 
 
-@kernel
+@inner
 def _passing(probs: ndarray, first: int, end: int, uniform: float) -> int:
     """Where the running sum passes `uniform`, or -1 if rounding leaves it short."""
     total = 0.0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from maskrl.errors import Locate, MaskRLError
-from maskrl.policy.jit import kernel
+from maskrl.policy.jit import inner, kernel
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.walk import Walk
 
@@ -117,7 +117,7 @@ class LegalSets:
         and the means follow as one more part.
         """
         actions = self.actions
-        size = int(self.counts[rows].sum()) + len(rows) * actions.number_count
+        size = _total(self.counts, rows) + len(rows) * actions.number_count
         bounds = np.empty((len(rows), actions.choice_count + 2), np.int64)
         columns = np.empty(size + SLACK, np.uint32)
         list_columns(
@@ -179,6 +179,14 @@ def pack(
 
 
 @kernel
+def _total(counts: np.ndarray, rows: np.ndarray) -> int:
+    total = 0
+    for row in rows:
+        total += counts[row]
+    return total
+
+
+@inner
 def _count(values: np.ndarray) -> tuple[int, int]:
     # Counting in float32 keeps the loop at full SIMD width, and is exact up to 2**24.
     ones, zeros = np.float32(0), np.float32(0)
@@ -188,7 +196,7 @@ def _count(values: np.ndarray) -> tuple[int, int]:
     return int(ones), int(zeros)
 
 
-@kernel
+@inner
 def _write_list(values: np.ndarray, out: np.ndarray) -> None:
     bits, found = values.view(np.uint32), 0
     whole = len(values) // 16 * 16
@@ -205,7 +213,7 @@ def _write_list(values: np.ndarray, out: np.ndarray) -> None:
         found += values[i] != 0
 
 
-@kernel
+@inner
 def _write_bits(values: np.ndarray, out: np.ndarray) -> None:
     for index in range(len(out)):
         word, block = 0, values[32 * index : 32 * index + 32]

@@ -98,7 +98,7 @@ class Model:
         other._connect()
         return other
 
-    def warm_up(self, is_single: bool = False) -> None:
+    def warm_up(self) -> None:
         """Compile or load the kernels that acting needs."""
         features, flags = self.spec.rows(1)
         features[:] = 0
@@ -106,7 +106,7 @@ class Model:
             0, self.spec.features.most
         )
         inputs, legal = self.normalizer.apply(features), LegalSets(self.spec.actions, 1)
-        if is_single and self.one_step is not None:
+        if self.one_step is not None:
             self.one_step.choose(features, flags, LegalSets(self.spec.actions, 1), None)
         legal.admit(flags, lambda row: None, nowhere)
         if isinstance(self.engine, FastEngine):

@@ -277,8 +277,12 @@ class Network(nn.Module):
         """Views of a buffer laid out like `weights`, each shaped like its parameter."""
         trainable = self._trainable()
         slots = flat.split([_room(p) for p in trainable.values()])
+        # The kernels read a hidden layer's weight with a row for each input.
+        turned = {id(x.weight) for t in (self.actor, self.critic) if t for x in t.layers}
         return {
-            name: slot[: p.numel()].view(p.shape)
+            name: slot[: p.numel()].view(p.T.shape).T
+            if id(p) in turned
+            else slot[: p.numel()].view(p.shape)
             for (name, p), slot in zip(trainable.items(), slots, strict=True)
         }
 

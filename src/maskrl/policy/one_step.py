@@ -1,15 +1,17 @@
-"""One decision in one kernel call, where separate calls would cost more than their arithmetic.
+"""A batch of decisions in one kernel call, since separate calls cost more than their arithmetic.
 
 It only says whether all went well. If not, the general path runs, and explains.
 """
 
-from typing import Any, cast
+from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 from numpy import ndarray
 
 from maskrl.policy import head_kernels
 from maskrl.policy.engine import Drawn
+from maskrl.policy.fast_trunk import Layout, forward
 from maskrl.policy.jit import kernel
 from maskrl.policy.legal import LegalSets, pack
 from maskrl.policy.network import Layer, Network
@@ -17,84 +19,52 @@ from maskrl.policy.normalizer import Normalizer, normalise
 from maskrl.spec.actions import ActionSpec
 
 _NO_NOISE = np.empty((0, 0), np.float32)
+_NO_STORE = -1, np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.uint32)
 
 
 class OneStep:
     """For an actor that `runs_by_hand`, under a plain head. Keeps no state between calls."""
 
     def __init__(self, network: Network, normalizer: Normalizer, actions: ActionSpec) -> None:
-        actor, first = network.actor, network.weights.data_ptr()
-        layers = cast(list[Layer], [*actor.layers, network.head])
-        table, log_std = (
-            0 if x is None or not x.numel() else (x.data_ptr() - first) // 4
-            for x in (actor.table, network.log_std)
-        )
-        # Where each is in the flat weights. The first row says all that is not about a layer.
-        layout = [[table, log_std, actions.number_count, actor.activations[0] == "tanh"]]
-        for layer in layers:
-            starts = [
-                (x.data_ptr() - first) // 4 if x.numel() else 0 for x in (layer.weight, layer.bias)
-            ]
-            layout.append([*starts, *layer.weight.shape])
+        head = cast(Layer, network.head)
+        last = (x.detach().numpy() for x in (head.weight, head.bias, network.log_std))
         self._fixed = (
             normalizer.table(),
-            network.weights.numpy(),
-            np.array(layout, np.int64),
-            actor.table_starts.numpy(),
+            *Layout.of(network, network.actor),
+            *last,
             actions.offsets,
         )
-        self._shapes = (1, actions.choice_count), (1, actions.number_count)
+        self._actions = actions
+        self._step: Callable[..., bool] = _step
 
     def choose(
         self, features: ndarray, flags: ndarray, legal: LegalSets | None, noise: ndarray | None
     ) -> Drawn | None:
-        """Adds the row to `legal`, if there is one."""
-        drawn = Drawn(
-            np.empty(self._shapes[0], np.int64),
-            np.empty(self._shapes[1], np.float32),
-            np.empty(1, np.float32),
+        """Adds the rows to `legal`, if there is one."""
+        count, actions = len(flags), self._actions
+        choices = np.empty((count, actions.choice_count), np.int64)
+        numbers = np.empty((count, actions.number_count), np.float32)
+        log_probs = np.empty(count, np.float32)
+        store = (
+            _NO_STORE if legal is None else (legal.rows, legal.starts, legal.counts, legal.words)
         )
-        given = features, flags, *self._fixed, _NO_NOISE if noise is None else noise, *drawn[:3]
-        if legal is None:
-            return drawn if _alone(*given) else None
-        if legal.rows == len(legal.counts) or not _step(
-            *given, legal.rows, legal.starts, legal.counts, legal.words
-        ):
+        table = _NO_NOISE if noise is None else noise, choices, numbers, log_probs
+        if not self._step(features, flags, *self._fixed, *store, 0, *table):
             return None
-        legal.rows += 1
-        return drawn
+        if legal is not None:
+            legal.rows += count
+        return Drawn(choices, numbers, log_probs)
 
-
-@kernel
-def _alone(
-    features: ndarray,
-    flags: ndarray,
-    table: ndarray,
-    weights: ndarray,
-    layout: ndarray,
-    table_starts: ndarray,
-    offsets: ndarray,
-    noise: ndarray,
-    choices: ndarray,
-    numbers: ndarray,
-    log_probs: ndarray,
-) -> bool:
-    starts, counts = np.zeros(len(offsets), np.int64), np.empty(1, np.int64)
-    words = np.empty(offsets[-1] // 16 + 2 * len(offsets), np.uint32)
-    fixed = table, weights, layout, table_starts, offsets
-    return _step(
-        features,
-        flags,
-        *fixed,
-        noise,
-        choices,
-        numbers,
-        log_probs,
-        np.int64(0),
-        starts,
-        counts,
-        words,
-    )
+    def fill(
+        self, features: ndarray, flags: ndarray, legal: LegalSets, table: tuple[ndarray, ...]
+    ) -> bool:
+        """As `choose`, within noise, choices, numbers and log-probabilities for all of `legal`."""
+        row = legal.rows
+        if is_done := self._step(
+            features, flags, *self._fixed, row, legal.starts, legal.counts, legal.words, row, *table
+        ):
+            legal.rows += len(flags)
+        return is_done
 
 
 @kernel
@@ -103,56 +73,52 @@ def _step(
     flags: ndarray,
     table: ndarray,
     weights: ndarray,
-    layout: ndarray,
-    table_starts: ndarray,
+    layers: ndarray,
+    entries: ndarray,
+    is_tanh: bool,
+    weight: ndarray,
+    bias: ndarray,
+    log_std: ndarray,
     offsets: ndarray,
+    first_set: int,
+    starts: ndarray,
+    counts: ndarray,
+    words: ndarray,
+    first: int,
     noise: ndarray,
     choices: ndarray,
     numbers: ndarray,
     log_probs: ndarray,
-    row: Any,
-    starts: ndarray,
-    counts: ndarray,
-    words: ndarray,
 ) -> bool:
-    inputs, first_category = np.empty_like(features), features.shape[1] - len(table_starts)
+    """With no store, which is a `first_set` below 0, the legal sets are kept only in here."""
+    rows, widest = len(flags), 0
+    if first_set < 0:
+        first_set += 1
+        starts, counts = np.zeros(rows * len(offsets), np.int64), np.empty(rows, np.int64)
+        words = np.empty(rows * (offsets[-1] // 16 + 2 * len(offsets)), np.uint32)
+    inputs = np.empty(features.shape, np.float32)
     if (
-        normalise(features, table, first_category, inputs) >= 0
-        or pack(flags, offsets, row, starts, counts, words) != 1
+        first_set + rows > len(counts)
+        or normalise(features, table, features.shape[1] - len(entries), inputs) >= 0
+        or pack(flags, offsets, first_set, starts, counts, words) != rows
     ):
         return False
-    first_entry, first_log_std, number_count, is_tanh = layout[0]
-    hidden = inputs[0]
-    for depth in range(1, len(layout) - 1):
-        first_weight, first_bias, width, count = layout[depth]
-        below, hidden = hidden, weights[first_bias : first_bias + width].copy()
-        for unit in range(width):
-            own, total = weights[first_weight + unit * count :], np.float32(0)
-            for i in range(count):
-                total += own[i] * below[i]
-            hidden[unit] += total
-        for category in range(len(table_starts) if depth == 1 else 0):
-            entry = weights[
-                first_entry
-                + width * (table_starts[category] + int(below[first_category + category])) :
-            ]
-            for unit in range(width):
-                hidden[unit] += entry[unit]
-        for unit in range(width):
-            value = hidden[unit]
-            hidden[unit] = np.tanh(value) if is_tanh else (np.float32(0) if value < 0 else value)
-    first_weight, first_bias, width, count = layout[-1]
+    for depth in range(len(layers)):
+        widest = max(widest, layers[depth, 3])
+    kept = np.empty((len(layers), rows * widest), np.float32)
+    forward(inputs, weights, layers, entries, is_tanh, kept)
     return head_kernels.choose(
-        hidden.reshape(1, count),
-        weights[first_weight : first_weight + width * count].reshape(width, count),
-        weights[first_bias : first_bias + width],
-        weights[first_log_std : first_log_std + number_count],
+        kept[-1, : rows * weight.shape[1]].reshape(rows, weight.shape[1]),
+        weight,
+        bias,
+        log_std,
         starts,
+        counts,
         words,
         offsets,
-        row,
-        noise,
-        choices,
-        numbers,
-        log_probs,
+        first_set,
+        noise[first:],
+        choices[first:],
+        numbers[first:],
+        log_probs[first:],
     )

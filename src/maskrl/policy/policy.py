@@ -62,8 +62,7 @@ class Policy:
         noise = self._noise(1, deterministic)
         if (action := self._at_once(obs, info, mask, noise)) is not None:
             return action
-        now = read_one(self._spec, obs, info, mask, on_empty_mask)
-        return self._choose_with(now, noise)[0][0]
+        return self._choose(read_one(self._spec, obs, info, mask, on_empty_mask), noise)[0][0]
 
     def act_batch(
         self,
@@ -77,7 +76,8 @@ class Policy:
         """An action for each observation: an array of them, or a list if they are Dict or Tuple."""
         self._check_memoryless()
         now = read_many(self._spec, observations, infos, mask, on_empty_mask)
-        actions, space = self._choose(now, deterministic)[0], self.action_space
+        actions, _ = self._choose(now, self._noise(len(now.flags), deterministic))
+        space = self.action_space
         if space.shape is None:
             return actions
         return np.array(actions, space.dtype).reshape(len(actions), *space.shape)
@@ -159,13 +159,10 @@ class Policy:
         drawn = model.one_step.choose(features, flags, None, noise)
         return None if drawn is None else spec.actions.decode(drawn.choices, drawn.numbers)[0]
 
-    def _choose(self, now: Situation, deterministic: bool) -> tuple[list[Any], States]:
-        return self._choose_with(now, self._noise(len(now.flags), deterministic))
-
     def _noise(self, count: int, deterministic: bool) -> Any:
         return None if deterministic else self._model.noise(self._rng, count)
 
-    def _choose_with(self, now: Situation, noise: Any) -> tuple[list[Any], States]:
+    def _choose(self, now: Situation, noise: Any) -> tuple[list[Any], States]:
         model, actions, count = self._model, now.spec.actions, len(now.flags)
         if not count:
             return [], None
@@ -197,10 +194,9 @@ class EpisodePolicy:
         on_empty_mask: Any = "error",
     ) -> Any:
         """As `Policy.act`. Call it once for each step, in order."""
-        now = read_one(self._policy._spec, obs, info, mask, on_empty_mask)
-        (action,), self._states = self._policy._choose(
-            now._replace(states=self._states), deterministic
-        )
+        policy = self._policy
+        now = read_one(policy._spec, obs, info, mask, on_empty_mask)._replace(states=self._states)
+        (action,), self._states = policy._choose(now, policy._noise(1, deterministic))
         return action
 
     def log_prob(self, obs: Any, action: Any, info: Any = None, *, mask: Any = None) -> float:

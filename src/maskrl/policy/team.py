@@ -129,7 +129,7 @@ class Team:
                 chosen = script_of(name, member)(now, views, self._rng)
             else:
                 now = _with_memory(member, agents, now, memories)
-                chosen, states = member._choose(now, deterministic)
+                chosen, states = member._choose(now, member._noise(len(now.flags), deterministic))
                 remembered.update(() if states is None else zip(agents, states, strict=True))
             actions.update(zip(agents, chosen, strict=True))
         if memories is not None:
