@@ -93,8 +93,8 @@ class Lake(gym.Wrapper):
 
 def ours(env: Any, is_equal: bool, seed: int) -> tuple[Callable[[], Any], Any]:
     """(a function that trains for `EVERY` steps, the player)."""
-    equal = {"kl_coef": 0, "normalize_obs": False, "normalize_reward": False} if is_equal else {}
-    ppo = maskrl.PPO(env, seed=seed, progress=False, **equal)
+    equal = {"epochs": 4, "kl_coef": 0, "normalize_obs": False, "normalize_reward": False}
+    ppo = maskrl.PPO(env, seed=seed, progress=False, **(equal if is_equal else {}))
     return partial(ppo.learn, EVERY), ppo.policy
 
 

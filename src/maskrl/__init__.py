@@ -41,8 +41,8 @@ if TYPE_CHECKING:
     from maskrl.interop.rllib_config import ConvertedConfig, from_rllib_config
     from maskrl.learn.marwil import BC, MARWIL
     from maskrl.learn.ppo import PPO
-    from maskrl.policy.policy import Policy
-    from maskrl.policy.team import Team
+    from maskrl.policy.policy import EpisodePolicy, Policy
+    from maskrl.policy.team import EpisodeTeam, Team
 
 __all__ = [
     "BC",
@@ -60,6 +60,8 @@ __all__ = [
     "EnvError",
     "Episode",
     "EpisodeEnd",
+    "EpisodePolicy",
+    "EpisodeTeam",
     "Evaluation",
     "MaskError",
     "MaskRLError",
@@ -93,6 +95,8 @@ _HOMES = {
     "Dataset": "maskrl.data.dataset",
     "Episode": "maskrl.data.dataset",
     "EpisodeEnd": "maskrl.envs.events",
+    "EpisodePolicy": "maskrl.policy.policy",
+    "EpisodeTeam": "maskrl.policy.team",
     "Evaluation": "maskrl.collect.scores",
     "Policy": "maskrl.policy.policy",
     "Step": "maskrl.envs.events",

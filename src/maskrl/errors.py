@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Self
 
 Locate = Callable[[int], str]
-"""Names the place that a row of a batch came from, for `MaskRLError.at`."""
+"""Names the place that a row of a batch came from, for `MaskRLError._at`."""
 
 
 def nowhere(row: int) -> str:
@@ -20,7 +20,7 @@ def say(line: str) -> None:
 class MaskRLError(Exception):
     """The base of every error about a user's environment, data, checkpoint or settings."""
 
-    def at(self, place: str) -> Self:
+    def _at(self, place: str) -> Self:
         """Put the place in front of the message. Low layers know the fault but not its place."""
         if place:
             self.args = (f"{place}: {self.args[0]}", *self.args[1:])
@@ -62,7 +62,7 @@ class NonFiniteError(MaskRLError):
 class NetworkError(NonFiniteError):
     """The non-finite value arose in the network, so its weights are not worth saving."""
 
-    row = 0
+    _row = 0
     """The first row of the batch that was affected."""
 
 

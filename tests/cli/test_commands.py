@@ -236,3 +236,24 @@ def test_columns_and_bad_rows_from_the_command_line(tmp_path):
     assert result_of("inspect", log, *columns, "--skip-bad")["skipped"] == 1
     cloned = run("clone", log, *columns, "--skip-bad", "--beta", 0, "--out", tmp_path / "run")
     assert cloned.exit_code == 0 and "maskrl: warning: Skipped 1 bad rows" in cloned.stderr
+
+
+def test_only_a_run_that_compiles_says_so(tmp_path):
+    script = """
+from maskrl.learn.optimizer import _norm
+from maskrl.report.progress import display_for
+import numpy as np
+
+with display_for(True, 0, 1) as display:
+    _norm(np.ones(3, np.float32))
+    print(display.seconds_compiling() > 0)
+"""
+    variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    cold, warm = (
+        subprocess.run(
+            [sys.executable, "-c", script], env=variables, capture_output=True, text=True
+        )
+        for _ in range(2)
+    )
+    assert "compiling" in cold.stderr and cold.stdout.strip() == "True"
+    assert "compiling" not in warm.stderr and warm.stdout.strip() == "False"

@@ -2,6 +2,7 @@ import copy
 import gc
 import math
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -126,7 +127,7 @@ def test_target_kl_ends_an_update_early():
     counts = [
         trainer(Pick, lr=0.05, target_kl=x).learn(1).metrics["minibatches"] for x in (None, 1e-3)
     ]
-    assert counts[0] == 32 and 1 <= counts[1] < 5
+    assert counts[0] == 64 and 1 <= counts[1] < 5
 
 
 def test_a_callback_can_stop_training():
@@ -151,7 +152,9 @@ def test_the_best_policy_is_kept_by_return_or_by_a_metric(metric, mode, tmp_path
 
     log = Snapshots()
     settings = {"eval_env": Pick, "eval_every": 512, "best_metric": metric, "best_mode": mode}
-    ppo = trainer(Pick, lr=2e-5, out=tmp_path, callbacks=[misses, log], **settings).learn(2300)
+    ppo = trainer(Pick, lr=2e-5, epochs=4, out=tmp_path, callbacks=[misses, log], **settings).learn(
+        2300
+    )
     assert log.column("steps") == [512, 1024, 1536, 2048, 2304]
     scores = log.column("eval/return" if metric == "return" else "eval/custom/misses")
     assert len(set(scores)) > 1
@@ -160,7 +163,7 @@ def test_the_best_policy_is_kept_by_return_or_by_a_metric(metric, mode, tmp_path
     resumed = maskrl.PPO.resume(tmp_path, Pick, eval_env=Pick, callbacks=misses)
     for policy in (ppo.best_policy, maskrl.load(tmp_path / "best"), resumed.best_policy):
         assert same_weights(policy, best)
-    assert same_weights(ppo.policy, trainer(Pick, lr=2e-5).learn(2300).policy)
+    assert same_weights(ppo.policy, trainer(Pick, lr=2e-5, epochs=4).learn(2300).policy)
 
 
 @pytest.mark.parametrize(
@@ -211,3 +214,14 @@ def test_memory_stays_flat_over_a_run_ten_times_as_long(tmp_path):
     finally:
         tracemalloc.stop()
     assert used[1] - used[0] < 50_000
+
+
+def test_a_new_plain_network_gets_more_passes_and_keeps_them_on_resuming(tmp_path):
+    def steps_of(ppo):
+        return ppo.learn(1).metrics["minibatches"] / 8  # 2,048 decisions in minibatches of 256.
+
+    new = partial(maskrl.PPO, "CartPole-v1", progress=False)
+    assert steps_of(new(out=tmp_path)) == steps_of(new(fast=False)) == 8
+    assert steps_of(maskrl.PPO.resume(tmp_path, progress=False)) == 8
+    assert steps_of(new(epochs=3)) == 3
+    assert steps_of(new(activation="gelu")) == steps_of(new(init=tmp_path, warmup_steps=0)) == 4

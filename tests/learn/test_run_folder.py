@@ -121,7 +121,7 @@ def test_ctrl_c_in_mid_update_saves_the_last_whole_update(tmp_path, monkeypatch)
     expected, step = trainer(Pick).learn(512), Adam.step
 
     def interrupted(self, *args):
-        if self.steps == 70:
+        if self.steps == 140:
             raise KeyboardInterrupt
         return step(self, *args)
 

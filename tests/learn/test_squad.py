@@ -67,9 +67,9 @@ def test_a_scripted_opponent_is_exploited_and_must_be_passed_again(tmp_path):
 
 def test_one_forward_pass_serves_all_agents_of_all_copies():
     ppo, sizes = trainer(Picks, num_envs=3, rollout_steps=4, env_config={"sizes": [4] * 7}), []
-    engine = ppo.policy["shared"]._model.engine
-    choose = engine.choose
-    engine.choose = lambda inputs, *rest: sizes.append(len(inputs)) or choose(inputs, *rest)
+    step = ppo.policy["shared"]._model.one_step
+    choose = step.choose
+    step.choose = lambda features, *rest: sizes.append(len(features)) or choose(features, *rest)
     assert ppo.learn(1).steps == 84 and sizes == [21] * 4
 
 

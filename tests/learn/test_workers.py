@@ -1,3 +1,4 @@
+import dataclasses
 import multiprocessing
 import os
 import signal
@@ -124,6 +125,18 @@ def test_a_factory_finds_an_id_that_was_registered_here_and_sys_exit_is_an_error
         pytest.raises(maskrl.WorkerError, match="SystemExit: 0"),
     ):
         ppo.learn(1)
+
+
+def test_an_id_for_a_stock_environment_is_sent_too_and_one_that_cannot_be_is_refused(monkeypatch):
+    short = dataclasses.replace(gym.spec("CartPole-v1"), id="Short-v0", max_episode_steps=3)
+    lock = threading.Lock()
+    locked = dataclasses.replace(short, id="Locked-v0", entry_point=lambda: lock and Pick())
+    for spec in (short, locked):
+        monkeypatch.setitem(gym.registry, spec.id, spec)
+    with trainer(lambda: gym.make("Short-v0"), workers=1) as ppo:
+        assert ppo.learn(1).metrics["length"] == 3
+    with pytest.raises(maskrl.SettingsError, match="env cannot be sent to a worker"):
+        trainer("Locked-v0", workers=1)
 
 
 def test_a_nan_keeps_its_class_and_a_stuck_step_shows_where():

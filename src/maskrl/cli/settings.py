@@ -57,7 +57,7 @@ def merged(flags: dict[str, Any], config: Path | None) -> dict[str, Any]:
     """The file's values, overridden by the flags that were given."""
     values = {} if config is None else read_config(config)
     for name in values.keys() - flags.keys():
-        raise unknown_setting(name, list(flags)).at(str(config))
+        raise unknown_setting(name, list(flags))._at(str(config))
     source = click.get_current_context().get_parameter_source
     given = {name: x for name, x in flags.items() if source(name) is ParameterSource.COMMANDLINE}
     if "env_config" in given:

@@ -9,7 +9,7 @@ import click
 from maskrl.cli.common import reporting, shared_options, with_code
 from maskrl.cli.settings import merged, setting_options, trainer_options
 from maskrl.cli.values import value_of
-from maskrl.errors import SettingsError
+from maskrl.errors import SettingsError, say
 from maskrl.learn.settings import PPOSettings
 from maskrl.spec.arguments import whole_number
 
@@ -45,11 +45,14 @@ def train(
         if "init" in values and resume:
             raise SettingsError("--init starts a new run, and --resume continues one. Give one.")
         if "init" in values:
-            beside = f"{Path(str(values['init'])).resolve()}-ppo"
+            init = Path(str(values["init"]))
+            beside = f"{init.resolve() if init.name in ('', '..') else init}-ppo"
             values = {"steps": FINE_TUNING_STEPS, "out": beside} | values
         env, out = _env_and_folder(list(names), values, resume)
         steps = values.pop("steps", None)
         steps = None if steps is None else whole_number("--steps", steps, 1)
+        if (values.get("workers") or values.get("cluster")) and values.get("progress", True):
+            say("starting the workers.")
         trainer, steps = (_resumed if resume else _started)(env, out, steps, with_code(values))
         with closing(trainer):
             trainer.learn(steps)

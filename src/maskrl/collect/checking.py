@@ -88,7 +88,7 @@ def _watched(opened: Opened, contest: Contest, watch: Watch) -> None:
             hooks: dict[str, Any] = {"callbacks": Callbacks(watch), "on_decisions": decided}
             play("random", opened, replace(contest, **hooks))
     except Stuck as error:
-        raise error.at(watch.place) from None
+        raise error._at(watch.place) from None
 
 
 def _explore(opened: Opened, contest: Contest, watch: Watch) -> dict[object, Exception]:
@@ -159,7 +159,7 @@ def _trail(
 
 def _parting(first: Trail, second: Trail, message: str) -> list[Problem]:
     place = next((x[1] for x, y in zip(first, second, strict=False) if x[0] != y[0]), None)
-    return [] if place is None else [Problem._of(EnvError(message).at(place))]
+    return [] if place is None else [Problem._of(EnvError(message)._at(place))]
 
 
 def _notes(watch: Watch, opened: Opened) -> list[str]:

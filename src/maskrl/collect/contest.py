@@ -74,7 +74,7 @@ class Contest:
             raise EnvError(
                 "the episode has not ended. Give the environment a time limit, or set max_steps "
                 "(eval_max_steps in training)."
-            ).at(seat.place)
+            )._at(seat.place)
 
 
 class Entrant:

@@ -123,7 +123,7 @@ class _Again:
         assert self._last is not None
         values, seat = self._last
         if (fault := values.unusable(row)) is not None:
-            raise fault.at(seat.place)
+            raise fault._at(seat.place)
 
 
 def _typed(action: Any, space: Space, keys: Keys) -> Any:

@@ -163,7 +163,7 @@ class Watch(Callback):
             and (key := f"{type(fault)}{str(fault).partition(' is ')[0].partition('[')[0]}")
             not in self.faults
         ):
-            self.faults[key] = fault.at(seat.place)
+            self.faults[key] = fault._at(seat.place)
 
     def _look_for_reuse(self, seat: Seat, spec: Spec) -> None:
         """An array that was handed out, and has since changed."""

@@ -73,7 +73,7 @@ def read_dataset(
             reading.add(chunk)
         except MaskRLError as error:
             is_placed = chunk.place.source in str(error)
-            raise error if is_placed else error.at(chunk.place.source) from None
+            raise error if is_placed else error._at(chunk.place.source) from None
     data = reading.finish(shown(str(source)) if not isinstance(source, Mapping) else "The dict")
     for policy, table in data._tables.items():
         whose = f" of {policy!r}" if policy else ""

@@ -123,7 +123,7 @@ class Sources:
                 return
             yield from (_with_partitions(chunk, path) for chunk in chunks)
         except MaskRLError as error:
-            raise error if str(path) in str(error) else error.at(str(path)) from None
+            raise error if str(path) in str(error) else error._at(str(path)) from None
         except (*_DAMAGE, pa.ArrowException) as error:
             fault = (
                 f"it is cut short, damaged or in another format ({type(error).__name__}: {error})"

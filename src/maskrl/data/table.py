@@ -93,7 +93,7 @@ class Table:
             except UnexpectedTable:
                 raise
             except MaskRLError as error:
-                raise error.at(self.places.of(rows[position])) from None
+                raise error._at(self.places.of(rows[position])) from None
         return flags
 
     def features(

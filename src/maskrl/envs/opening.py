@@ -82,7 +82,7 @@ def open_envs(
     """
     if config is not None and not isinstance(config, Mapping):
         raise SettingsError(f"env_config is {describe(config)}. Give a dict.")
-    name, source = name_of(env), _resolve(env)
+    name, source = name_of(env), resolve(env)
     if not callable(source) or is_instance(source):
         if config:
             raise SettingsError(
@@ -118,12 +118,6 @@ def default_copies(opened: Opened, most: int) -> int:
         return most
     agents = len(opened.kind(opened.envs[0]).possible_agents()) or 1
     return min(most, max(_AGENTS_AT_ONCE // agents, 1))
-
-
-def portable(env: Any) -> Any:
-    """What another process can open, though it has not run the user's script."""
-    source = _resolve(env)
-    return source.with_spec() if isinstance(source, Registered) else source
 
 
 def takes_config(env: Any) -> bool:
@@ -167,7 +161,7 @@ def holder_of(env: Any, name: str) -> Any:
     return next((layer for layer in layers(env) if hasattr(layer, name)), None)
 
 
-def _resolve(env: Any) -> Any:
+def resolve(env: Any) -> Any:
     """An instance, or something to call for one."""
     if not isinstance(env, str):
         return getattr(env, "env", env) if inspect.ismodule(env) else env  # As PettingZoo's are.

@@ -36,7 +36,7 @@ class Overview:
                 raise self.features.fault(row)
         except MaskRLError as error:
             what = "env.state()" if self.kind == "state" else "the joined observations"
-            raise error.at(f"{table.place}: in {what}") from None
+            raise error._at(f"{table.place}: in {what}") from None
         table.overview = row
 
     def _lay_out(self, table: Table) -> None:

@@ -95,7 +95,7 @@ class Reader(ABC):
             if self._expects_none and info:
                 _refuse_late_mask(info)
         except MaskRLError as error:
-            raise error.at(seat.place) from None
+            raise error._at(seat.place) from None
 
     def _final_features(self, seat: Seat, obs: Any, info: Any, from_env: Any = None) -> np.ndarray:
         """What to bootstrap from. `from_env` is a mask that was read before a reset."""
@@ -108,7 +108,7 @@ class Reader(ABC):
             else:
                 self.spec.features.write(obs, final)
         except MaskRLError as error:
-            raise error.at(seat.place) from None
+            raise error._at(seat.place) from None
         return final
 
     def _from_env(self, seat: Seat, source: MaskSource) -> Any:
@@ -147,7 +147,7 @@ def seeded_reset(seat: Seat, seed: int) -> Any:
             raise EnvError(
                 f"{error}. Define it as reset(self, *, seed=None, options=None), or take its "
                 "wrappers off."
-            ).at(seat.place) from error
+            )._at(seat.place) from error
         error.add_note(f"maskrl: raised by reset in {seat.place}.")
         raise
 

@@ -10,25 +10,14 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
-from maskrl.errors import EnvError
+from maskrl.errors import EnvError, SettingsError
 
 
 @dataclass(frozen=True)
 class Registered:
     id: str
-    spec: Any = None
-    """Gymnasium's entry, for a process in which the id has not been registered."""
-
-    def with_spec(self) -> "Registered":
-        versions = [x for x in gym.registry.values() if self.id in (x.id, x.id.rpartition("-v")[0])]
-        if not versions:
-            return self
-        spec = max(versions, key=lambda x: x.version or 0)
-        return Registered(spec.id, replace(spec, entry_point=Registered(spec.id).creator()))
 
     def __call__(self, **keywords: Any) -> Any:
-        if self.spec is not None:
-            gym.registry[self.id] = self.spec
         if (interface := _in_pettingzoo(self.id)) is not None:
             import pettingzoo
 
@@ -48,27 +37,37 @@ class Registered:
             ) from error
 
     def creator(self) -> Any:
-        spec = self.spec or gym.registry.get(self.id)
+        spec = gym.registry.get(self.id)
         entry = None if spec is None else spec.entry_point
         return load_env_creator(entry) if isinstance(entry, str) else entry
 
 
-def registrations() -> dict[str, bytes]:
-    """What the script and its imports have registered, for a factory that calls `gym.make`."""
-    found = {}
+def registrations(env: Any) -> dict[str, bytes]:
+    """Gymnasium's registry, for a process that has not run the script. Factories use any id."""
+    found, in_use = {}, env.id if isinstance(env, Registered) else None
     for name, spec in list(gym.registry.items()):
-        if not str(spec.entry_point).startswith("gymnasium."):
-            with suppress(Exception):  # Most are not the one in use.
-                if str(spec.entry_point).startswith("__main__:"):
-                    spec = replace(spec, entry_point=Registered(name).creator())
-                found[name] = cloudpickle.dumps(spec)
+        is_used = in_use in (name, name.rpartition("-v")[0])
+        try:
+            if is_used or str(spec.entry_point).startswith("__main__:"):
+                spec = replace(spec, entry_point=Registered(name).creator())
+            found[name] = cloudpickle.dumps(spec)
+        except Exception as error:
+            if is_used:
+                raise unsendable("env", error) from error
     return found
 
 
 def register(entries: dict[str, bytes]) -> None:
-    for name in entries.keys() - gym.registry.keys():
-        with suppress(Exception):
-            gym.registry.setdefault(name, pickle.loads(entries[name]))
+    for name, entry in entries.items():
+        with suppress(Exception):  # Most are not in use, and may need a package that is not here.
+            gym.registry[name] = pickle.loads(entry)
+
+
+def unsendable(what: str, error: Exception) -> SettingsError:
+    return SettingsError(
+        f"{what} cannot be sent to a worker: {error}. Create locks, files and connections "
+        "inside the environment's constructor or the hook, not in what refers to them."
+    )
 
 
 def is_registered(name: str) -> bool:

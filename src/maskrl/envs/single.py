@@ -59,7 +59,7 @@ class SingleStream(Stream):
                     "step must return (observation, reward, terminated, truncated, info), where "
                     "terminated and truncated are one boolean each, but it returned "
                     f"{[describe(x) for x in result] if isinstance(result, tuple) else result}."
-                ).at(seat.place) from None
+                )._at(seat.place) from None
             rewards.append(reward := self._pay(seat, reward))
             if self._wants_steps:
                 self._tell_step(seat, action, reward, obs, info)
@@ -83,7 +83,7 @@ class SingleStream(Stream):
         result = seeded_reset(seat, seed)
         if (pair := with_info(result, seat.env.observation_space)) is None:
             message = f"reset returned {describe(result)}. Return (observation, info)."
-            raise EnvError(message).at(seat.place)
+            raise EnvError(message)._at(seat.place)
         return pair
 
     def _attribute_of(self, seat: Seat, name: str) -> Any:

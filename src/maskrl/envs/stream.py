@@ -70,7 +70,7 @@ class Stream(Reader):
             try:
                 reward = checked_reward(reward)
             except MaskRLError as error:
-                raise error.at(seat.place) from None
+                raise error._at(seat.place) from None
         seat.total_reward += reward
         return reward
 

@@ -110,12 +110,14 @@ class TeamStream:
             try:
                 turn = table.game.after_reset(result)
             except MaskRLError as error:
-                raise error.at(table.place) from None
+                raise error._at(table.place) from None
             table.lineup = self._director.lineup(table.game)
             self._apply(table, turn, None)
             if not turn.over:
                 return
-        raise EnvError(f"{MOST_IDLE:,} episodes in a row were over at their reset.").at(table.place)
+        raise EnvError(f"{MOST_IDLE:,} episodes in a row were over at their reset.")._at(
+            table.place
+        )
 
     def _step(self, table: Table, actions: dict[Agent, Any]) -> Turn:
         table.idle = 0 if actions else table.idle + 1
@@ -123,11 +125,11 @@ class TeamStream:
             raise EmptyMaskError(
                 f"no agent has had a legal action for {MOST_IDLE:,} steps, but the episode has not "
                 "ended. End it there, or allow an action."
-            ).at(table.place)
+            )._at(table.place)
         try:
             return table.game.step(dict(actions))
         except MaskRLError as error:
-            raise error.at(table.place) from None
+            raise error._at(table.place) from None
         except Exception as error:
             waiting = [agent for agent in table.due if agent not in actions]
             if waiting and (isinstance(error, KeyError) or not actions):
@@ -135,7 +137,7 @@ class TeamStream:
                     f"the mask of agent {waiting[0]!r} allows no action, so it was taken to be "
                     f"waiting and got none, but step raised {error!r}.\nEnd its episode there, "
                     "add an action that is always legal, or set on_empty_mask=<a fallback action>."
-                ).at(table.place) from error
+                )._at(table.place) from error
             error.add_note(f"maskrl: raised by step({actions!r}) in {table.place}.")
             raise
 
@@ -174,7 +176,7 @@ class TeamStream:
                 try:
                     reward = checked_reward(reward)
                 except MaskRLError as error:
-                    raise error.at(f"agent {agent!r} in {table.place}") from None
+                    raise error._at(f"agent {agent!r} in {table.place}") from None
             if (seat := seats.get(agent)) is not None:
                 seat = seat.former or seat
                 seat.earned += reward
@@ -205,7 +207,7 @@ class TeamStream:
             raise EnvError(
                 f"there is {what} for {agent!r}, which is not an agent. The agents are "
                 f"{list(dict.fromkeys(known))[:20]}. Correct its id, or add it to possible_agents."
-            ).at(table.place)
+            )._at(table.place)
 
     def _join(self, table: Table, agent: Agent, obs: Any, info: Any) -> AgentSeat:
         try:
@@ -213,7 +215,7 @@ class TeamStream:
             seat = AgentSeat(table.index, table.env, agent=agent, table=table, side=side)
             side.admit(seat, obs, info)
         except MaskRLError as error:
-            raise error.at(f"agent {agent!r} in {table.place}") from None
+            raise error._at(f"agent {agent!r} in {table.place}") from None
         if (former := table.seats.get(agent)) is not None:
             seat.former = former.former or former
         table.seats[agent] = seat

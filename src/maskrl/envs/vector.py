@@ -156,7 +156,7 @@ class VectorStream(Stream):
             raise EnvError(
                 "the vector environment says that it resets in the same step, but info has no "
                 '"final_obs". Return it, or correct metadata["autoreset_mode"].'
-            ).at(seat.place)
+            )._at(seat.place)
         obs = info["final_obs"]
         if not (terminated or self._copies or self._warned) and self._looks_reused(
             seat, obs, reset_obs

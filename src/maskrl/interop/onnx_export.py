@@ -60,7 +60,7 @@ def export_onnx(policy: Any, path: str | PathLike[str]) -> list[Path]:
                 raise SettingsError(f"{file} is taken by another. Export team[name] by itself.")
             contents[file] = _checked_model(own)
         except MaskRLError as error:
-            raise error.at(name and f"policy {name!r}") from error.__cause__
+            raise error._at(name and f"policy {name!r}") from error.__cause__
     with store.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         for file, content in contents.items():

@@ -88,7 +88,7 @@ class BestKeeper:
         try:
             return play(policy, opened, contest, self.opponent)
         except MaskRLError as error:
-            error.at("eval_env")
+            error._at("eval_env")
             raise
 
     def _score_of(self, result: Evaluation) -> float | None:

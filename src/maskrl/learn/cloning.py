@@ -47,7 +47,7 @@ def cast(
         try:
             imitators[name] = _imitator(tables, *own, seed + zlib.crc32(name.encode()))
         except MaskRLError as error:
-            raise error.at(f"policy {name!r}") from None
+            raise error._at(f"policy {name!r}") from None
     team = Team({name: Policy(x.model) for name, x in imitators.items()}, roster)
     team.set_seed(seed)
     return team, imitators

@@ -79,12 +79,12 @@ class MARWIL:
         progress: bool = True,
         **settings: Any,
     ) -> None:
-        self._settings = own = MARWILSettings.of(settings)
-        self.seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, 0)
+        self._settings = own = self._settings_of(settings)
+        self._seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, 0)
         self._folder = None if out is None else RunFolder(Path(out), own.overwrite)
         board.check_wanted(own.tensorboard, out)
         self._callbacks, self._progress = Callbacks(callbacks), progress
-        self._rng = np.random.default_rng(self.seed)
+        self._rng = np.random.default_rng(self._seed)
         self._counts: dict[str, Any] = {"steps": 0, "epochs": 0, "seconds": 0.0}
         self._metrics: Row = {}
         self._saved_at, self._closed = -math.inf, False
@@ -95,9 +95,17 @@ class MARWIL:
             raise SettingsError("The log has been read. Pass columns and skip_bad to read_dataset.")
         code = Code(encoder, rule, mask, device, policies)
         starts = Starts(init, code, own, settings)
-        self.policy, self._imitators = cast(data, own, code, starts, self.seed)
-        """The `Policy` or `Team` being trained. After `learn`, it is the best on validation."""
+        self._policy, self._imitators = cast(data, own, code, starts, self._seed)
         self._face(env if eval_env is None else eval_env, env_config, eval_opponent)
+
+    @property
+    def policy(self) -> Any:
+        """The `Policy` or `Team` being trained. After `learn`, it is the best on validation."""
+        return self._policy
+
+    @property
+    def seed(self) -> int:
+        return self._seed
 
     @property
     def best_policy(self) -> Any:
@@ -131,8 +139,8 @@ class MARWIL:
             if self._folder is not None:
                 stack.enter_context(self._folder.held(self.steps, self._settings.tensorboard))
             stack.enter_context(thread_limit([x.model for x in imitators], self._settings.threads))
-            display = display_for(self._progress, self.steps, self.steps + epochs * size)
-            stack.enter_context(closing(display))
+            last = self.steps + epochs * size
+            display = stack.enter_context(display_for(self._progress, self.steps, last))
             for imitator in imitators:
                 imitator.begin()
             try:
@@ -162,6 +170,10 @@ class MARWIL:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @staticmethod
+    def _settings_of(values: Mapping[str, Any]) -> MARWILSettings:
+        return MARWILSettings.of(values)
+
     def _face(self, env: Any, config: Mapping[str, Any] | None, opponent: Any) -> None:
         self._env_record = opened = None
         if env is None and opponent is not None:
@@ -173,7 +185,7 @@ class MARWIL:
                 config = config if takes_config(env) else None
                 opened = on_failure.enter_context(closing(open_envs(env, config, None)))
                 self._env_record = record_env(opened.name, config)
-            own = self._settings, self._callbacks, self.seed, opened_player(opponent)
+            own = self._settings, self._callbacks, self._seed, opened_player(opponent)
             self._best = BestKeeper(opened, *own)
             self._best.check(self.policy)
             on_failure.pop_all()
@@ -187,14 +199,20 @@ class MARWIL:
                 try:
                     rows[name] = imitator.epoch(steps, self._rng, display.advance)
                 except NetworkError as error:
-                    raise error.at(f"epoch {counts['epochs'] + 1}") from None
+                    raise error._at(f"epoch {counts['epochs'] + 1}") from None
                 steps += imitator.steps
         seconds = time.perf_counter() - started
         counts |= {"steps": steps, "epochs": counts["epochs"] + 1}
         counts["seconds"] += seconds
         speed = {"steps_per_second": (steps - first) / seconds}
         self._metrics = counts | speed | by_policy(rows, len(self._imitators) > 1)
-        if is_last := is_last or all(x.has_stalled for x in self._imitators.values()):
+        has_stalled = all(x.has_stalled for x in self._imitators.values())
+        if has_stalled and not is_last:
+            display.tell(
+                f"stopping early, after {self._settings.patience} epochs with no gain on the "
+                "held-out episodes."
+            )
+        if is_last := is_last or has_stalled:
             self._keep_best()
         every = self._settings.eval_every
         if is_last or steps // every > first // every:
@@ -218,7 +236,7 @@ class MARWIL:
             document = {
                 "algorithm": "MARWIL",
                 "counts": self._counts,
-                "seed": self.seed,
+                "seed": self._seed,
                 "env": self._env_record,
                 "settings": plain(vars(self._settings)),
             }
@@ -229,7 +247,8 @@ class MARWIL:
 class BC(MARWIL):
     """Behaviour cloning: `MARWIL` with `beta=0`, so every logged action counts the same."""
 
-    def __init__(self, data: Any, **keywords: Any) -> None:
-        if keywords.pop("beta", 0):
+    @staticmethod
+    def _settings_of(values: Mapping[str, Any]) -> MARWILSettings:
+        if values.get("beta"):
             raise SettingsError("BC has no beta. Use MARWIL to weigh actions by their advantage.")
-        super().__init__(data, beta=0.0, **keywords)
+        return MARWILSettings.of({**values, "beta": 0.0})

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -211,7 +211,9 @@ class PPO:
                 undo()
             run.counts, self._metrics = before, metrics_before
             if isinstance(error, NetworkError):
-                error.at(f"update {before.updates + 1}, after {before.steps + harvest.steps} steps")
+                error._at(
+                    f"update {before.updates + 1}, after {before.steps + harvest.steps} steps"
+                )
             raise
 
     def _should_stop(self) -> bool:
@@ -233,7 +235,7 @@ class PPO:
             models = [learner.model for learner in run.trainee.learners.values()]
             stack.enter_context(thread_limit(models, run.settings.threads))
             rounded = self.steps - (self.steps - last) // run.trainee.granule * run.trainee.granule
-            display = stack.enter_context(closing(display_for(self._progress, self.steps, rounded)))
+            display = stack.enter_context(display_for(self._progress, self.steps, rounded))
             try:
                 yield display
             except (NetworkError, CheckpointError):

@@ -86,7 +86,7 @@ class Run:
                     opened = probing.enter_context(closing(open_envs(env, config, None)))
                 self._opened, kind = opened, Solo if opened.kind is None else Squad
                 self.trainee: Trainee = kind(opened, setup, for_collector)
-            self.policy = self.trainee.policy
+            self.policy, self.settings = self.trainee.policy, self.trainee.settings
             self._records: dict[str, Any] = {
                 "env": record_env(opened.name, config),
                 "eval_env": None,

@@ -11,6 +11,9 @@ from maskrl.spec.arguments import as_order, is_number
 
 SELF_PLAY = {"activation": "relu", "lr": 2e-3, "entropy_coef": 0.1}
 """With the usual defaults, both sides of a board game soon settle on a few lines of play."""
+PLAIN = {"epochs": 8, "kl_coef": 1.5}
+"""For one agent's new plain network, where passes cost little and get more out of each step.
+They also take the policy further, so the penalty is stronger."""
 FINE_TUNING = {"clip": 1.0}
 """With the usual defaults, a good action that a clone rarely takes gains too slowly.
 Not for continuous parts, where a clone's narrow spread needs the shorter steps."""
@@ -167,7 +170,9 @@ class PPOSettings(Settings):
     )
 
     # The update
-    epochs: int = setting(4, "Passes over each rollout.", at_least=1)
+    epochs: int = setting(
+        4, "Passes over each rollout. 8 for one agent's new, plain network.", at_least=1
+    )
     minibatch_size: int = setting(256, "The most decisions in one optimiser step.", at_least=1)
     gae_lambda: float = setting(0.95, "Lambda of the advantage estimate.", at_least=0, at_most=1)
     clip: float = setting(0.2, "How far the probability ratio may leave 1 and gain.", above=0)
@@ -175,7 +180,11 @@ class PPOSettings(Settings):
         None, "How far a value may move in one update and gain, in normalised rewards.", above=0
     )
     entropy_coef: float = setting(0.02, "Weight of the entropy bonus.", at_least=0)
-    kl_coef: float = setting(1.0, "Weight of the KL from the policy that collected.", at_least=0)
+    kl_coef: float = setting(
+        1.0,
+        "Weight of the KL from the policy that collected. 1.5 for one agent's new, plain network.",
+        at_least=0,
+    )
     target_kl: float | None = setting(
         None, "End an update once a minibatch's KL is over 1.5 times this.", above=0
     )

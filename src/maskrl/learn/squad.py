@@ -39,6 +39,7 @@ class Squad(Trainee):
         if isinstance(setup.restored, Policy):
             raise SettingsError(f"The run trained one agent, and {opened.name} has several.")
         self._setup, settings, code = setup, setup.settings, setup.code
+        self.settings = settings
         self.policy = team = (
             Team({}, Roster(code.policies), code.frozen or ())
             if setup.restored is None
@@ -96,7 +97,7 @@ class Squad(Trainee):
             try:
                 rows[name] = self.learners[name].update(rollout, steps, rng)
             except MaskRLError as error:
-                raise error.at(f"policy {name!r}") from None
+                raise error._at(f"policy {name!r}") from None
         return self._by_policy(rows)
 
     def saved(self) -> tuple[dict[str, Any], Arrays]:

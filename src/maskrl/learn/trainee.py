@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from maskrl.envs.opening import Opened
 from maskrl.errors import SettingsError, say
 from maskrl.learn.building import new_model, new_spec
 from maskrl.learn.learner import Learner
-from maskrl.learn.settings import PPOSettings
+from maskrl.learn.settings import PLAIN, PPOSettings
 from maskrl.learn.starts import Starts
 from maskrl.policy.model import Arrays, under
 from maskrl.policy.policy import Policy
@@ -76,6 +76,8 @@ class Harvest(NamedTuple):
 
 class Trainee(ABC):
     policy: Any
+    settings: PPOSettings
+    """With the defaults that depend on the network filled in."""
     collector: Running
     learners: dict[str, Learner]
     granule: int = 1
@@ -139,6 +141,10 @@ class Solo(Trainee):
 
         self.collector = Collector(opened, make_spec, setup.callbacks, seed)
         self.policy.set_seed(setup.seed)
+        if start is None and restored is None and self.policy._model.is_plain:
+            own: dict[str, Any] = {k: x for k, x in PLAIN.items() if k not in setup.changed}
+            settings = replace(settings, **own)
+        self.settings = settings
         self.learner = Learner(self.policy._model, settings)
         if start is not None:
             self.learner.fine_tune()

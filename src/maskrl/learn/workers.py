@@ -16,9 +16,9 @@ from maskrl.collect.crew import Crew
 from maskrl.collect.processes import Processes
 from maskrl.collect.rollout import joined
 from maskrl.collect.team_collector import Played, Rival
-from maskrl.envs.opening import Opened, Share, default_copies, portable
+from maskrl.envs.opening import Opened, Share, default_copies, resolve
 from maskrl.envs.record import Config
-from maskrl.envs.registries import registrations
+from maskrl.envs.registries import registrations, unsendable
 from maskrl.errors import SettingsError
 from maskrl.learn.settings import PPOSettings
 from maskrl.learn.trainee import DEFAULT_ENVS, Setup, Trainee, default_steps
@@ -60,8 +60,20 @@ class Workers:
         for learner in trainee.learners.values():
             learner.model.warm_up()  # So that workers find it compiled.
         setup = replace(setup, settings=settings, callbacks=setup.callbacks.for_workers())
+        for name, module in list(sys.modules.items()):  # A "file.py:Name" that had to be renamed.
+            if name.endswith("_") and getattr(module, "__dict__", {}).get("__maskrl_renamed__"):
+                cloudpickle.register_pickle_by_value(module)
+        env = resolve(env)
         builder = partial(
-            _first_message, portable(env), config, copies, probe.is_vector, setup, trainee, steps
+            _first_message,
+            env,
+            registrations(env),
+            config,
+            copies,
+            probe.is_vector,
+            setup,
+            trainee,
+            steps,
         )
         self._crew = Crew(place, count, builder, settings.worker_timeout, settings.max_restarts)
         self.close, self._count, self._bytes_per_step = self._crew.close, count, 0.0
@@ -128,6 +140,7 @@ def _copies(settings: PPOSettings, probe: Opened, count: int) -> list[int]:
 
 def _first_message(
     env: Any,
+    ids: dict[str, bytes],
     config: Config,
     copies: list[int],
     is_vector: bool,
@@ -152,22 +165,16 @@ def _first_message(
     )
     share = Share(index + 1, len(copies), index if is_vector else sum(copies[:index]))
     seed = np.random.SeedSequence([setup.seed, steps, index + 1, starts])
-    for name, module in list(sys.modules.items()):  # A "file.py:Name" that had to be renamed.
-        if name.endswith("_") and getattr(module, "__dict__", {}).get("__maskrl_renamed__"):
-            cloudpickle.register_pickle_by_value(module)
     try:
         return cloudpickle.dumps(
-            partial(Worker, env, config, copies[index], share, setup, seed, registrations())
+            partial(Worker, env, config, copies[index], share, setup, seed, ids)
         )
     except Exception as error:
         parts: Mapping[str, Any] = {"env": env, "env_config": config, "callbacks": setup.callbacks}
         culprit = next(
             (k for k, x in (dict(parts) | vars(setup.code)).items() if not _pickles(x)), "init"
         )
-        raise SettingsError(
-            f"{culprit} cannot be sent to a worker: {error}. Create locks, files and connections "
-            "inside the environment's constructor or the hook, not in what refers to them."
-        ) from error
+        raise unsendable(culprit, error) from error
 
 
 def _pickles(value: Any) -> bool:

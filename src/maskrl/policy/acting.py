@@ -46,7 +46,7 @@ class Situation(NamedTuple):
             try:
                 self.mend(self.flags[row])
             except MaskRLError as error:
-                raise error.at(self.locate(row)) from None
+                raise error._at(self.locate(row)) from None
         parts = spec.actions, spec.plan.order, spec.narrowers
         return Walk(*parts, self.features, self.flags, self.observations, self.locate), len(refused)
 
@@ -70,7 +70,7 @@ def choose(
         empty = legal.admit(now.flags, now.mend, now.locate)
         return model.engine.choose(inputs, legal, noise, now.states), empty
     except NetworkError as error:
-        raise error.at(now.locate(error.row)) from None
+        raise error._at(now.locate(error._row)) from None
 
 
 def log_prob(model: Model, now: Situation, action: Any) -> float:

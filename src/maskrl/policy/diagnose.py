@@ -40,7 +40,7 @@ def non_finite_output(network: Network, inputs: np.ndarray) -> NetworkError:
         faults.append(f"The output of the network's {suspect} was NaN or Inf")
     remedy = _IN_ENCODER if "encoder" in faults[0] else _DIVERGED
     error = NetworkError(f"{faults[0]}, although the observation is finite. {remedy}")
-    error.row = rows[-1]
+    error._row = rows[-1]
     return error
 
 

@@ -1,10 +1,12 @@
 """How CPU kernels are compiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,6 +37,23 @@ def inner(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """A few lines that become part of each kernel that calls them."""
     return _compiled(function, inline="always")
+
+
+@contextmanager
+def watching_compilation(on_start: Callable[[], None]) -> Iterator[Callable[[], float]]:
+    """Calls `on_start` for the first kernel that is not cached. Yields a clock of such work."""
+
+    class Timer(event.TimingListener):
+        is_first = True
+
+        def on_start(self, compiling: Any) -> None:
+            super().on_start(compiling)
+            if self.is_first and compiling.data["dispatcher"].__module__.startswith("maskrl."):
+                self.is_first = False
+                on_start()
+
+    with event.install_listener("numba:compile", timer := Timer()):
+        yield lambda: timer.duration if timer.done else 0.0
 
 
 def _compiled(function: Function, **more: Any) -> Function:

@@ -31,7 +31,9 @@ class LegalSets:
         """The legal options of each row, over all its choices."""
         self.bounds: np.ndarray | None = None
         """What each number was drawn between, once any rule has had a say."""
-        self.words = np.empty(actions.width // 16 + 2 * actions.choice_count, np.uint32)
+        self.words = np.empty(
+            actions.width // 16 + (capacity + 2) * actions.choice_count, np.uint32
+        )
 
     def admit(self, flags: np.ndarray, mend: Callable[[np.ndarray], None], locate: Locate) -> int:
         """Add rows of flags. One that is malformed or has an empty part goes to `mend`, which
@@ -41,7 +43,7 @@ class LegalSets:
             try:
                 mend(flags[row])
             except MaskRLError as error:
-                raise error.at(locate(row)) from None
+                raise error._at(locate(row)) from None
             row += self._append(flags[row:])
             mended += 1
         return mended

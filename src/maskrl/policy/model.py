@@ -203,11 +203,14 @@ class Model:
         self.reference = ReferenceEngine(network)
         self.engine: Engine = self.reference
         self.one_step: OneStep | None = None
-        if self.fast and not (
+        has_kernels = not (
             self._has_decoder or network.state_width or network.spread or self.spec.structure.rules
-        ):
+        )
+        self.is_plain = has_kernels and runs_by_hand(network.actor)
+        """Small tanh or relu layers under independent parts, on whichever engine."""
+        if self.fast and has_kernels:
             self.engine = FastEngine(network, self.spec.actions)
-            if runs_by_hand(network.actor):
+            if self.is_plain:
                 self.one_step = OneStep(network, self.normalizer, self.spec.actions)
 
 

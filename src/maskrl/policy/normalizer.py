@@ -46,7 +46,7 @@ class Normalizer:
         inputs = np.empty(features.shape, np.float32)
         bad_row = normalise(features, self._table, self._features.category_columns.start, inputs)
         if bad_row >= 0:
-            raise self._features.fault(features[bad_row]).at(locate(bad_row))
+            raise self._features.fault(features[bad_row])._at(locate(bad_row))
         return inputs
 
     def table(self) -> np.ndarray:

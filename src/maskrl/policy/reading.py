@@ -67,7 +67,7 @@ def read_rows(
     except MaskRLError as error:
         if row == 0 and locate is _in_batch:
             error.args = (f"{error}\n{_WRAP_IT}",)
-        raise error.at(locate(row)) from None
+        raise error._at(locate(row)) from None
 
     def mend(row_flags: Any) -> None:
         name = spec.source.name if masks[0] is None else "mask="

@@ -77,7 +77,7 @@ def restore(
                 spec = _with_mask(Spec.from_json(_spec_of(entry), own.rule), own)
                 members[name] = Scripted(spec, script if player is None else script_for(player))
         except MaskRLError as error:
-            raise error.at(f"policy {name!r}") from None
+            raise error._at(f"policy {name!r}") from None
     frozen = {*description["frozen"], *(code.frozen or ())}
     policies = description["policies"] if code.policies is None else code.policies
     return Team(members, Roster(policies), frozen)

@@ -99,7 +99,7 @@ class _Controller:
             try:
                 _check_legal(walk, action)
             except MaskRLError as error:
-                raise error.at(now.locate(row)) from None
+                raise error._at(now.locate(row)) from None
         return chosen
 
     def _for_teams(self, known: list[dict[str, Any]], now: Situation) -> list[Any]:
@@ -119,7 +119,7 @@ class _Controller:
                     raise SettingsError(
                         f"the controller returned {describe(actions)}. One that takes observations "
                         "returns a dict with an action for each of their agents."
-                    ).at(now.locate(row))
+                    )._at(now.locate(row))
                 chosen[row] = actions[known[row]["agent"]]
         return chosen
 

@@ -135,7 +135,7 @@ def understanding(folder: Path, kind: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        raise error.at(str(folder)) from None
+        raise error._at(str(folder)) from None
     except (KeyError, ValueError, TypeError, OSError, safetensors.SafetensorError) as error:
         raise CheckpointError(
             f"{folder / f'{kind}.json'} is damaged or is not a maskrl {kind} "

@@ -2,11 +2,16 @@
 
 import math
 import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from datetime import timedelta
+from functools import partial
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from maskrl.errors import say
+from maskrl.policy.jit import watching_compilation
 from maskrl.report.metrics import Row
 
 LINE_EVERY = 5.0
@@ -20,6 +25,11 @@ class Display:
         self._first, self._last, self._steps = first, last, first
         self._started = time.monotonic()
         self._latest: Row = {}
+        self.seconds_compiling: Callable[[], float] = float
+        """They would spoil the speed and the time left."""
+
+    def tell(self, line: str) -> None:
+        pass
 
     def advance(self, steps: int) -> None:
         """Within a rollout."""
@@ -33,7 +43,8 @@ class Display:
         pass
 
     def _summary(self) -> str:
-        speed = (self._steps - self._first) / max(time.monotonic() - self._started, 1e-9)
+        seconds = time.monotonic() - self._started - self.seconds_compiling()
+        speed = (self._steps - self._first) / max(seconds, 1e-9)
         latest, parts = self._latest, []
         if "epochs" in latest:
             losses = [("loss", "policy_loss"), ("validation", "validation/policy_loss")]
@@ -57,6 +68,9 @@ class _Lines(Display):
     def __init__(self, first: int, last: int) -> None:
         super().__init__(first, last)
         self._printed_at, self._unprinted = -math.inf, False
+
+    def tell(self, line: str) -> None:
+        say(line)
 
     def update(self, row: Row) -> None:
         super().update(row)
@@ -89,6 +103,9 @@ class _Bar(Display):
         self._bar.start()
         console.show_cursor(True)
 
+    def tell(self, line: str) -> None:
+        self._bar.console.print(f"maskrl: {line}", highlight=False)
+
     def advance(self, steps: int) -> None:
         super().advance(steps)
         if time.monotonic() - self._drawn_at >= 0.2:
@@ -108,9 +125,14 @@ class _Bar(Display):
         self._drawn_at = time.monotonic()
 
 
-def display_for(progress: bool, first: int, last: int) -> Display:
+@contextmanager
+def display_for(progress: bool, first: int, last: int) -> Iterator[Display]:
     if not progress:
-        return Display(first, last)
+        yield Display(first, last)
+        return
     console = Console()
     live = console.is_interactive and console.file.isatty()
-    return _Bar(first, last, console) if live else _Lines(first, last)
+    display = _Bar(first, last, console) if live else _Lines(first, last)
+    announce = partial(display.tell, "compiling the inner loops, which are then cached.")
+    with closing(display), watching_compilation(announce) as display.seconds_compiling:
+        yield display

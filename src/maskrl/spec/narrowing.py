@@ -170,7 +170,7 @@ def function(rule: Callable[[Any, tuple[Any, ...]], Any]) -> Narrower:
                 try:
                     _apply(walk, part, row, rule(walk.observations[row], chosen[row]), ())
                 except MaskRLError as error:
-                    raise error.at(f"after choosing {chosen[row]}").at(walk.locate(row)) from None
+                    raise error._at(f"after choosing {chosen[row]}")._at(walk.locate(row)) from None
                 except Exception as error:
                     error.add_note(
                         f"maskrl: raised by the rule for {chosen[row]}. {walk.locate(row)}"

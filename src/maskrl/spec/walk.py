@@ -121,11 +121,11 @@ class Walk:
                 raise DeadEndError(
                     f"nothing is legal for {actions.part_name(part)} after choosing {prefix}. "
                     "Make the rules and the mask allow only values that can be completed."
-                ).at(self.locate(row))
+                )._at(self.locate(row))
         elif actions.squashed[part - actions.choice_count]:
             low, high = self.range(part).T
             for row in np.flatnonzero(~((low <= high) & np.isfinite(high - low))).tolist():
                 raise RuleError(
                     f"the bounds of {actions.part_name(part)} are {low[row]:g} to {high[row]:g}. "
                     "They must be finite, and low must not be above high."
-                ).at(self.locate(row))
+                )._at(self.locate(row))

@@ -65,7 +65,7 @@ def _documents(file: IO[str], path: Path, skipped: Skipped) -> Iterator[tuple[in
     while line := file.readline(pickles.MOST_BYTES):
         number += 1
         if len(line) == pickles.MOST_BYTES:
-            raise pickles.too_large().at(f"line {number}")
+            raise pickles.too_large()._at(f"line {number}")
         if not line.strip():
             continue
         try:
@@ -169,7 +169,7 @@ def _columns(batch: Any) -> dict[str, Any]:
             try:
                 column = unpack(column)
             except DataError as error:
-                raise error.at(f"column {name}") from None
+                raise error._at(f"column {name}") from None
         elif isinstance(column, dict) and column and all(key.isdecimal() for key in column):
             column = list(column.values())  # As pandas writes a column, by its index.
         if isinstance(column, list | tuple | dict) or np.ndim(column):

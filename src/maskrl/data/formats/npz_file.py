@@ -24,7 +24,7 @@ def read_npz(path: Path) -> Iterator[Chunk]:
                 with archive.open(member) as entry:
                     column = _column(entry)
             except DataError as error:
-                raise error.at(f"column {name}") from None
+                raise error._at(f"column {name}") from None
             if isinstance(column, list | tuple | dict) or np.ndim(column):
                 columns[name] = column
     yield Chunk(columns, Place(str(path)), "NPZ")
