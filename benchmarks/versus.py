@@ -64,7 +64,7 @@ TASKS = {
     "knapsack": Task(Knapsack, 20 * EVERY, 2.0, 100),
     "needle": Task(partial(Needle, 128), 20 * EVERY, 18, 10),
     "lake": Task(lambda: Lake(), 20 * EVERY, 1.0, 1),
-    "Taxi": Task(partial(gym.make, taxi_id()), 150 * EVERY, 0, 10),
+    "Taxi": Task(partial(gym.make, taxi_id()), 100 * EVERY, 0, 10),
 }
 
 

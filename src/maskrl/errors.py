@@ -59,7 +59,7 @@ class NonFiniteError(MaskRLError):
     """An observation, reward, network output or gradient is NaN or infinite."""
 
 
-class NetworkError(NonFiniteError):
+class NonFiniteNetworkError(NonFiniteError):
     """The non-finite value arose in the network, so its weights are not worth saving."""
 
     _row = 0

@@ -157,3 +157,19 @@ def test_an_environments_own_exception_keeps_its_type_and_gains_a_place():
     with pytest.raises(ZeroDivisionError) as caught:
         trainer(Pick(spoil=divide)).learn(100)
     assert "environment 0, step 6" in caught.value.__notes__[0]
+
+
+def test_an_error_in_a_mask_function_gets_its_place():
+    def mask(obs, info):
+        calls.append(obs)
+        return [1, 1 // (len(calls) < 9)]
+
+    calls = []
+    with pytest.raises(ZeroDivisionError) as caught:
+        maskrl.PPO("CartPole-v1", mask=mask, num_envs=1, progress=False).learn(1)
+    assert "raised by the mask function in environment 0, step" in caught.value.__notes__[0]
+
+
+def test_an_argument_of_another_trainer_is_not_suggested_in_its_own_place():
+    with pytest.raises(maskrl.SettingsError, match="workers does not apply here"):
+        maskrl.MARWIL({}, workers=2)

@@ -167,6 +167,11 @@ def test_rules_and_memory_work_per_policy(tmp_path):
         for _ in range(3):
             observations, rewards, *_ = env.step(episode.act(observations))
         assert rewards["recaller"]
+    for cue in (-1, 1):  # Once it has forgotten, an agent acts as at an episode's start.
+        used, new, blank = team.episode(), team.episode(), {"recaller": np.zeros(1)}
+        used.act({"recaller": np.float32([cue])})
+        used.forget("recaller")
+        assert [used.act(blank) for _ in "12"] == [new.act(blank) for _ in "12"]
     with pytest.raises(maskrl.SettingsError, match=r"team.episode\(\)"):
         team.act(env.reset()[0])
 
@@ -187,7 +192,7 @@ def test_callbacks_get_dicts_by_agent():
 def test_a_failed_update_leaves_every_policy_as_it_was():
     ppo = trainer(Picks, policies="{agent}", per_policy={"agent_1": {"lr": 1e38}})
     before = weights(roughened(ppo.policy["agent_0"]))
-    with pytest.raises(maskrl.NetworkError, match="policy 'agent_1'"):
+    with pytest.raises(maskrl.NonFiniteNetworkError, match="policy 'agent_1'"):
         ppo.learn(1)
     assert same_weights(ppo.policy["agent_0"], before)
 

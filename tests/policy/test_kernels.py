@@ -2,8 +2,10 @@
 
 import itertools
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -56,8 +58,7 @@ def test_products_at_every_kind_of_edge():
 
 def test_products_on_a_processor_without_wide_vectors(tmp_path):
     script = "import tests.policy.test_kernels as own; own.test_products_at_every_kind_of_edge()"
-    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    assert subprocess.run([sys.executable, "-c", script], env=os.environ | generic).returncode == 0
+    run(script, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path))
 
 
 def test_tanh():
@@ -89,3 +90,56 @@ def test_wide_networks_learn_as_the_reference_does(width):
     alone, helped = weights(threads=1), weights(threads=2)
     torch.testing.assert_close(alone, weights(fast=False), rtol=0, atol=1e-4)
     torch.testing.assert_close(alone, helped, rtol=0, atol=0 if width == 128 else 1e-4)
+
+
+def run(script, **variables):
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_a_change_to_a_called_kernel_reaches_its_callers(tmp_path):
+    own = shutil.copytree(
+        Path(maskrl.__file__).parent,
+        tmp_path / "maskrl",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+    header = "from maskrl.policy.jit import kernel\n"
+    outer = "from maskrl.policy.called import one\n@kernel\ndef two(): return 2 * one()"
+    (own / "policy/caller.py").write_text(header + outer)
+    for value in (1, 50):
+        (own / "policy/called.py").write_text(f"{header}@kernel\ndef one(): return {value}")
+        script = "from maskrl.policy.caller import two; print(two())"
+        assert run(script, PYTHONPATH=str(tmp_path)) == str(2 * value)
+
+
+def test_training_outlives_the_main_thread():
+    script = """
+import threading, maskrl
+ppo = maskrl.PPO("CartPole-v1", hidden=(128, 128), threads=2, progress=False)
+threading.Thread(target=lambda: print(ppo.learn(4096).steps)).start()
+"""
+    assert run(script) == "4096"
+
+
+def test_training_with_compilation_switched_off():
+    script = "import maskrl; print(maskrl.PPO('CartPole-v1', rollout_steps=2).learn(1).steps)"
+    assert run(script, NUMBA_DISABLE_JIT="1").endswith("32")
+
+
+def test_an_environment_may_compile_code_of_its_own():
+    @numba.experimental.jitclass([("count", numba.int64)])
+    class Tally:
+        def __init__(self):
+            self.count = 1
+
+    class Counting(Fixed):
+        def step(self, action):
+            self.count = Tally().count
+            return super().step(action)
+
+    env = Counting(box(1), spaces.Discrete(2))
+    maskrl.PPO(env, rollout_steps=4).learn(1)
+    assert env.count == 1

@@ -1,9 +1,7 @@
-"""`maskrl check` and `maskrl replay`."""
+"""`maskrl check`."""
 
 import sys
-import traceback
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import click
@@ -11,7 +9,6 @@ import click
 from maskrl.cli.common import reporting, shared_options, with_code
 from maskrl.cli.settings import playing_options
 from maskrl.cli.values import pairs_of
-from maskrl.errors import EnvError
 
 
 @click.command()
@@ -30,34 +27,3 @@ def check(name: str, env_config: tuple[str, ...], as_json: bool, **flags: Any) -
         result = check_env(name, env_config=pairs_of("--env-config", env_config), **values)
         report(asdict(result), str(result))
     sys.exit(bool(result.problems))
-
-
-@click.command()
-@click.argument("path", type=Path)
-@click.option("--pdb", "debug", is_flag=True, help="Open the debugger where the error is raised.")
-@shared_options(["env", "env-config", "mask", "rule"])
-def replay(
-    path: Path, env: str | None, env_config: tuple[str, ...], debug: bool, **flags: Any
-) -> None:
-    """Repeat the episode in which training failed, from its failure.json, in this process."""
-    with reporting(False):
-        from maskrl.collect import replaying
-
-        values = with_code({key: x for key, x in flags.items() if x})
-        config = pairs_of("--env-config", env_config) if env_config else None
-        try:
-            was = replaying.replay(
-                path.expanduser(), env, config, values.get("mask"), values.get("rule")
-            )
-        except Exception as error:
-            if debug:
-                import pdb
-
-                traceback.print_exception(error)
-                pdb.post_mortem(error.__traceback__)
-            raise
-        raise EnvError(
-            "The same seed and actions did not bring the error back. Either it has been mended, or "
-            "the environment depends on more than its seed, such as on random or np.random, which "
-            f"all copies share. Try `maskrl check`. The error was:\n{was}"
-        )

@@ -34,7 +34,7 @@ def clone(logs: tuple[str, ...], config: Path | None, as_json: bool, **flags: An
     with reporting(as_json) as report:
         values = merged(flags, config)
         if "out" not in values:
-            raise SettingsError("DIR is missing: maskrl clone LOGS --out DIR")
+            raise SettingsError("--out is missing: maskrl clone LOGS --out DIR")
         from maskrl.learn.marwil import MARWIL
 
         epochs = values.pop("epochs", None)

@@ -1,16 +1,16 @@
 """`maskrl eval`."""
 
-import math
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from maskrl.cli.common import reporting, shared_options, with_code
-from maskrl.cli.values import pairs_of
-from maskrl.errors import CheckpointError, SettingsError
+from maskrl.cli.playing import as_plain, recorded_env
+from maskrl.cli.values import pairs_of, value_of
+from maskrl.errors import SettingsError
 
 if TYPE_CHECKING:
     from maskrl.collect.scores import Evaluation
@@ -30,6 +30,12 @@ if TYPE_CHECKING:
 @click.option("--seat", "seats", multiple=True, metavar="AGENT", help="Play only here. Repeatable.")
 @click.option("--baseline", metavar="PLAYER", help="Compare with this player. Default: random.")
 @click.option("--video", type=Path, metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
+@click.option(
+    "--on-empty-mask",
+    type=value_of,
+    metavar="ANSWER",
+    help="error, allow_all or a fallback action. Default: as in training.",
+)
 @shared_options()
 def evaluate(
     folder: Path,
@@ -42,13 +48,14 @@ def evaluate(
     env_config: tuple[str, ...],
     as_json: bool,
     video: Path | None,
+    on_empty_mask: Any,
     **flags: Any,
 ) -> None:
     """Score a policy beside a random legal player on the same episodes, or against an opponent."""
     with reporting(as_json) as report:
         from maskrl.collect.callbacks import Callbacks
         from maskrl.collect.contest import Contest
-        from maskrl.collect.evaluation import play
+        from maskrl.collect.evaluation import compare, play
         from maskrl.collect.filming import film
         from maskrl.envs.opening import open_envs
         from maskrl.interop.load import load, opened_player
@@ -59,13 +66,25 @@ def evaluate(
         policy = load(folder, **values)
         config = pairs_of("--env-config", env_config) if env_config else None
         name, config, is_contest = recorded_env(folder.expanduser(), env, config)
-        contest = Contest(episodes, seed, callbacks, not sample, max_steps, like=policy)
+        contest = Contest(
+            episodes,
+            seed,
+            callbacks,
+            not sample,
+            max_steps,
+            on_empty_mask=on_empty_mask,
+            like=policy,
+        )
         if video is not None:
             rival = opened_player(opponent or ("random" if is_contest or seats else None))
             film(policy, name, config, contest, video, rival, seats or None)
         with closing(open_envs(name, config, None)) as opened:
             if opponent is None and not (is_contest or seats):
-                mine, other = (play(who, opened, contest) for who in (policy, baseline))
+                if is_paired := flags["baseline"] and not opened.is_vector:
+                    both = compare(policy, baseline, opened, contest)
+                    mine, other = replace(both, baseline=None), cast("Evaluation", both.baseline)
+                else:
+                    mine, other = (play(who, opened, contest) for who in (policy, baseline))
                 if not _is_zero_sum(other):
                     key = "baseline" if flags["baseline"] else "random"
                     result = {"env": name, **as_plain(mine), key: as_plain(other)}
@@ -73,8 +92,8 @@ def evaluate(
                         f"policy        {mine}",
                         f"{'baseline' if flags['baseline'] else 'random legal':14}{other}",
                     ]
-                    if flags["baseline"] and not opened.is_vector:
-                        difference = replace(mine, baseline=other).difference
+                    if is_paired:
+                        difference = both.difference
                         result["difference"] = as_plain(difference)
                         lines.append(f"difference    {difference}")
                     report(result, "\n".join(lines))
@@ -87,40 +106,6 @@ def evaluate(
         report({"env": name, "opponent": against, **as_plain(mine)}, "\n".join(lines))
 
 
-def recorded_env(folder: Path, env: str | None, config: Any) -> tuple[Any, Any, bool]:
-    """(env, env_config, whether the run found its agents to be playing against each other)."""
-    from maskrl.envs.record import reopen
-    from maskrl.policy import store
-
-    run = folder.resolve().parent if folder.resolve().name == "best" else folder
-    saved = store.read_document(run, "run") if (run / "run.json").is_file() else {}
-    if not saved.get("env"):
-        if env is None:
-            raise CheckpointError(f"{folder} names no environment. Pass --env to play it in.")
-        return env, config, False
-    with store.understanding(run, "run"):
-        return *reopen(saved["env"], env, config, "--env"), saved.get("contest", False)
-
-
 def _is_zero_sum(result: "Evaluation") -> bool:
     is_decided = any(any(own.returns) for own in result.by_seat.values())
     return is_decided and all(abs(total) < 1e-9 for total in result.returns)
-
-
-def as_plain(result: "Evaluation") -> dict[str, Any]:
-    outcomes = {"wins": result.wins, "draws": result.draws, "losses": result.losses}
-    outcomes_and_rates = {
-        **outcomes,
-        "rates": result.rates,
-        "rate_intervals": result.rate_intervals,
-    }
-    by_seat = {str(seat): as_plain(own) for seat, own in result.by_seat.items()}
-    return {
-        "mean_return": result.mean_return,
-        "interval": [end if math.isfinite(end) else None for end in result.interval],
-        "episodes": len(result.returns),
-        "returns": result.returns,
-        "metrics": result.metrics,
-        **(outcomes_and_rates if result.outcomes else {}),
-        **({"by_seat": by_seat} if by_seat else {}),
-    }

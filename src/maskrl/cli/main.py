@@ -3,13 +3,14 @@
 import click
 
 from maskrl._version import __version__
-from maskrl.cli.check import check, replay
+from maskrl.cli.check import check
 from maskrl.cli.clone import clone
 from maskrl.cli.convert import convert
 from maskrl.cli.evaluate import evaluate
 from maskrl.cli.export import export
 from maskrl.cli.inspect import inspect
 from maskrl.cli.record import record
+from maskrl.cli.replay import replay
 from maskrl.cli.report import report
 from maskrl.cli.train import train
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from maskrl.cli.common import player_of, reporting, shared_options, with_code
-from maskrl.cli.evaluate import as_plain, recorded_env
+from maskrl.cli.playing import as_plain, recorded_env
 from maskrl.cli.settings import playing_options
 from maskrl.cli.values import pairs_of
 from maskrl.errors import SettingsError
@@ -19,7 +19,13 @@ _FOR_LOADING = {"encoder", "rule", "mask", "policies", "frozen", "device"}
 @click.argument("names", nargs=-1, metavar="[ENV]")
 @click.option("--out", required=True, metavar="PATH", help="A folder, or a .parquet file.")
 @click.option("--episodes", type=click.IntRange(1), default=100, metavar="N", help="Default: 100.")
-@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Default: 0.")
+@click.option(
+    "--seed",
+    type=click.IntRange(0),
+    default=1,
+    metavar="N",
+    help="Default: 1, so that eval's episodes are not among these.",
+)
 @click.option("--sample", is_flag=True, help="Draw actions in place of taking the likeliest.")
 @click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Cut episodes here.")
 @click.option("--overwrite", is_flag=True, help="Replace a recording at PATH.")

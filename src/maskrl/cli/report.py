@@ -18,7 +18,7 @@ def report(runs: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
     with reporting(as_json) as show:
         if find_spec("matplotlib") is None:
             raise SettingsError('A report needs Matplotlib: pip install "maskrl[report]"')
-        from maskrl.policy import store
+        from maskrl import files
         from maskrl.report.page import page
         from maskrl.report.runs import read_runs
 
@@ -28,7 +28,7 @@ def report(runs: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
                 f"{out} exists, and is no .html file. Name one, such as report.html."
             )
         content = page(read_runs(runs)).encode()
-        with store.writing(out.parent):
+        with files.writing(out.parent):
             out.parent.mkdir(parents=True, exist_ok=True)
-            store.replace_file(out, content)
+            files.replace_file(out, content)
         show({"out": str(out)}, f"Wrote {out}")

@@ -74,7 +74,9 @@ def _env_and_folder(names: list[str], values: dict[str, Any], resume: bool) -> t
     env = names[0] if names else env
     if out is None or (env is None and not resume):
         usage = "--resume DIR" if resume else "ENV --steps N --out DIR"
-        raise SettingsError(f"{'DIR' if out is None else 'ENV'} is missing: maskrl train {usage}")
+        raise SettingsError(
+            f"{'ENV' if out else 'DIR' if resume else '--out'} is missing: maskrl train {usage}"
+        )
     return env, str(out)
 
 

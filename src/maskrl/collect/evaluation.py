@@ -90,12 +90,16 @@ def evaluate(
 
 def compare(who: Any, baseline: Any, opened: Opened, contest: Contest, *against: Any) -> Evaluation:
     """A player without masks and rules of its own takes those of the other."""
-    if opened.is_vector:
-        raise SettingsError("A vector environment does not repeat its episodes. Give a single one.")
+    check_repeatable(opened)
     like = next((x for x in (who, baseline) if isinstance(x, Policy | Team)), None)
     contest = replace(contest, like=like, on_decisions=Repeats())
     own, other = (play(x, opened, contest, *against) for x in (who, baseline))
     return replace(own, baseline=other)
+
+
+def check_repeatable(opened: Opened) -> None:
+    if opened.is_vector:
+        raise SettingsError("A vector environment does not repeat its episodes. Give a single one.")
 
 
 def contest_of(
@@ -103,6 +107,7 @@ def contest_of(
     episodes: int,
     seed: int,
     callbacks: CallbacksArgument,
+    /,
     *,
     deterministic: bool = True,
     mask: MaskArgument = None,
@@ -115,7 +120,10 @@ def contest_of(
     **unknown: Any,
 ) -> Contest:
     for name in unknown:
-        raise SettingsError(f"There is no argument {name!r}. The arguments are as for evaluate.")
+        raise SettingsError(
+            f"There is no argument {name!r} here. Those shared with evaluate are deterministic, "
+            "mask, max_steps, binary_mask, on_empty_mask, rule, order and joint_mask."
+        )
     return Contest(
         whole_number("episodes", episodes, 1),
         whole_number("seed", seed, 0),

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from maskrl import files
 from maskrl.collect.callbacks import Callback, Callbacks
 from maskrl.collect.contest import Contest
 from maskrl.collect.evaluation import play
 from maskrl.envs.events import Step
 from maskrl.envs.opening import Opened, open_envs
 from maskrl.errors import EnvError, SettingsError, say
-from maskrl.policy import store
 from maskrl.spec.spaces import describe
 
 _LONGEST = 2000
@@ -83,7 +83,7 @@ class _Camera(Callback):
                 if self._path.suffix == ".mp4"
                 else {"duration": 1000 / rate, "loop": 0}
             )
-            with store.writing(self._path.parent):
+            with files.writing(self._path.parent):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._writer = self._stack.enter_context(imageio.get_writer(self._path, **options))
         if self._path.suffix == ".mp4":  # Its codec needs even sides.

@@ -36,7 +36,10 @@ class Problem:
             return cls(f"{call[1]} was allowed, but raised {raised}", remedy, seed, step)
         what = re.search(r"raised by (.*?)(?: in environment|\. )", notes)
         return cls(
-            f"{what[1] if what else 'the environment'} raised {raised}", "Mend it.", seed, step
+            f"{what[1] if what else 'the environment'} raised {raised}",
+            "Reset with this seed under a debugger, to find where.",
+            seed,
+            step,
         )
 
     def __str__(self) -> str:

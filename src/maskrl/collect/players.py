@@ -15,9 +15,10 @@ from maskrl.errors import MaskError, SpaceError
 from maskrl.policy.adapting import adapted
 from maskrl.policy.legal import LegalSets
 from maskrl.policy.policy import Policy
-from maskrl.policy.roster import SHARED, Roster
+from maskrl.policy.roster import Roster
 from maskrl.policy.scripts import Script, Scripted, View, script_for
 from maskrl.policy.team import Member, script_of
+from maskrl.spec.arguments import SHARED
 from maskrl.spec.mask_forms import BinaryMask
 from maskrl.spec.mask_source import MaskArgument
 from maskrl.spec.rules import RuleArgument

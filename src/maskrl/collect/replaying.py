@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from maskrl import files
 from maskrl.collect.callbacks import Callbacks
 from maskrl.collect.contest import Contest, Entrant
 from maskrl.collect.evaluation import play
@@ -24,8 +25,7 @@ from maskrl.envs.reader import Decisions, Reader
 from maskrl.envs.record import Config, reopen
 from maskrl.envs.registries import is_registered
 from maskrl.errors import CheckpointError
-from maskrl.policy import store
-from maskrl.spec.mask_source import MaskArgument
+from maskrl.spec.mask_source import MaskArgument, MaskSource
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spaces import Keys, assemble, pick
 from maskrl.spec.spec import Spec
@@ -49,7 +49,7 @@ def leave_failure(
     document |= trace | {"spec": specs[0].to_json() if len(specs) == 1 else None}
     path = folder / NAME if folder else Path(tempfile.gettempdir(), f"maskrl-{os.getpid()}-{NAME}")
     with suppress(OSError, TypeError, ValueError):  # The error itself matters more.
-        store.replace_file(path, json.dumps(document).encode())
+        files.replace_file(path, json.dumps(document).encode())
         name = (
             "FILE.py:NAME"
             if "<" in env["name"] or " " in env["name"] or "__main__" in env["name"]
@@ -77,9 +77,7 @@ def replay(path: Path, env: Any, config: Config, mask: MaskArgument, rule: RuleA
     if spec is not None:
         source = spec["mask"]
         if mask is None and source["place"] not in ("absent", "function"):
-            mask = "list:" * source["listed"] + ".".join(
-                map(str, [source["place"], *source["keys"]])
-            )
+            mask = MaskSource.from_json(source).argument
         structure = replace(Structure.from_json(spec["structure"], rule), candidates=None)
         own = {name: spec[name] for name in ("binary_mask", "on_empty_mask")}
         contest = replace(contest, mask=mask, structure=structure, **own)
@@ -114,7 +112,7 @@ class _Again:
 
     def check_end(self, episode: EpisodeEnd) -> None:
         if self._last is not None and not (episode.terminated or episode.returns):
-            (row,), _ = self._last[0].spec.rows(1)
+            row = np.zeros(self._last[0].spec.width, np.float32)
             self._last[0].spec.features.write(episode.observation, row)
             self._check(row)
 
@@ -122,7 +120,7 @@ class _Again:
         """Only for what training stops for."""
         assert self._last is not None
         values, seat = self._last
-        if (fault := values.unusable(row)) is not None:
+        if (fault := values.spec.features.unusable(row)) is not None:
             raise fault._at(seat.place)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from maskrl.collect.callbacks import Callback, CallbacksArgument
-from maskrl.collect.evaluation import contest_of, play
+from maskrl.collect.evaluation import check_repeatable, contest_of, play
 from maskrl.collect.repeats import Repeats
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.opening import open_envs
@@ -54,10 +54,7 @@ def best_of(
     contest.callbacks.add(trails)
     attempts: list[dict[str, float]] = []
     with closing(open_envs(env, env_config, None)) as opened:
-        if opened.is_vector:
-            raise SettingsError(
-                "A vector environment does not repeat its episodes. Give a single one."
-            )
+        check_repeatable(opened)
         for count, is_greedy in [(1, True), (contest.episodes - 1, False)]:
             result = play(policy, opened, replace(contest, episodes=count, deterministic=is_greedy))
             pairs = zip(result.episode_metrics, result.returns, strict=True)

@@ -28,6 +28,7 @@ class Evaluation:
     by_seat: dict[Any, "Evaluation"] = field(default_factory=dict)
     """With several agents: each one's own results, over the episodes that it was evaluated in."""
     episode_metrics: list[dict[str, float]] = field(default_factory=list)
+    """Each episode's custom metrics."""
     baseline: "Evaluation | None" = None
     """Another player's results on the same episodes."""
 

@@ -47,22 +47,12 @@ class Values:
         for quiet, ends in zip(self._quiet, (self._low, self._high), strict=True):
             quiet[self._features.category_columns] = ends[self._features.category_columns]
 
-    def unusable(self, row: np.ndarray) -> MaskRLError | None:
-        """What training would stop for."""
-        features = self._features
-        is_inside = ((row >= features.least) & (row <= features.most)).all()
-        return (
-            None
-            if is_inside and not (row[features.category_columns] % 1).any()
-            else features.fault(row)
-        )
-
     def fault(self, row: np.ndarray) -> MaskRLError | None:
         row, features = row[: self._features.width], self._features
         is_quiet = ((row >= self._quiet[0]) & (row <= self._quiet[1])).all()
         if is_quiet and not (row[features.category_columns] % 1).any():
             return None
-        if (fault := self.unusable(row)) is not None:
+        if (fault := features.unusable(row)) is not None:
             return fault
         outside = (row < self._low) | (row > self._high)
         column = int(outside.argmax() if outside.any() else np.abs(row).argmax())
@@ -141,7 +131,7 @@ class Watch(Callback):
         self.lengths.append(episode.length)
         if not (episode.terminated or episode.returns) and episode.index in self._seats:
             (values,) = self.values.values()
-            (row,), _ = values.spec.rows(1)
+            row = np.zeros(values.spec.width, np.float32)  # A last step need not have a mask.
             values.spec.features.write(episode.observation, row)
             self._note(values.fault(row), self._seats[episode.index])
 

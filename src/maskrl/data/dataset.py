@@ -39,7 +39,12 @@ class Dataset(Sequence[Episode]):
     """Logged episodes, from `read_dataset`. Large columns stay on disk."""
 
     def __init__(
-        self, tables: dict[str | None, Table], formats: list[str], problems: list[str], skipped: int
+        self,
+        tables: dict[str | None, Table],
+        formats: list[str],
+        problems: list[str],
+        skipped: int,
+        unused_columns: list[str],
     ) -> None:
         """A table's key is its policy's name, or None if there is one agent."""
         self._tables = tables
@@ -48,7 +53,7 @@ class Dataset(Sequence[Episode]):
         """What was warned about."""
         self.skipped = skipped
         """The rows and lines that `skip_bad` left out."""
-        self.unused_columns: list[str] = []
+        self.unused_columns = unused_columns
 
     @property
     def steps(self) -> int:
@@ -81,7 +86,9 @@ class Dataset(Sequence[Episode]):
     def by_policy(self) -> dict[str, "Dataset"]:
         """With several agents, each policy's episodes."""
         return {
-            name: Dataset({name: table}, [self.format], self.problems, self.skipped)
+            name: Dataset(
+                {name: table}, [self.format], self.problems, self.skipped, self.unused_columns
+            )
             for name, table in self._tables.items()
             if name is not None
         }

@@ -14,7 +14,7 @@ from maskrl.errors import MaskError, MaskRLError
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.mask_forms import MaskForms
 from maskrl.spec.mask_source import STANDARD_NAMES, MaskArgument, MaskSource
-from maskrl.spec.spaces import Keys, children
+from maskrl.spec.spaces import Keys, children, nodes
 
 ILLEGAL_LOGIT = -1e6
 _LOOK_ALIKE = re.compile(r"mask|legal|(valid|avail\w*|allow\w*|feasible)_?(action|move)", re.I)
@@ -55,7 +55,7 @@ def locate_mask(
                 'a column of its own, pass columns={"mask": "NAME"}.'
             )
     own = source if source is not None and source.masked else None
-    for keys in obs_keys + _space_keys(declared.observation_space):
+    for keys in obs_keys + nodes(declared.observation_space, children):
         if keys[-1] in STANDARD_NAMES:
             return Located(MaskSource("obs", keys), "column" if "mask" in roles else "obs")
     if "mask" in roles:
@@ -133,8 +133,3 @@ def _keys_of(column: Any, keys: Keys = ()) -> list[Keys]:
     for key, child in fields_of(column).items() if len(keys) < 8 else ():
         found += [(*keys, key), *_keys_of(child, (*keys, key))]
     return sorted(found, key=len)
-
-
-def _space_keys(space: Any, keys: Keys = ()) -> list[Keys]:
-    below = children(space) or {}
-    return [x for k, v in below.items() for x in [(*keys, k), *_space_keys(v, (*keys, k))]]

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,10 @@ from maskrl.data.table import Table
 from maskrl.envs.opening import open_envs
 from maskrl.envs.survey import Survey, survey
 from maskrl.errors import DataError, MaskRLError, SettingsError, say
+from maskrl.spec.arguments import SHARED
 from maskrl.spec.mask_source import MaskArgument
 from maskrl.spec.spaces import describe
 
-SHARED = "shared"
 _MAY_BE_DATA = re.compile(r"\.(txt|dat|gz|bz2|xz|zst|zip|pkl|npy|h5|hdf5|xlsx?)$", re.I)
 _ONLY_POLICY = "default_policy"
 """What RLlib calls the policy of a single agent."""
@@ -74,7 +75,7 @@ def read_dataset(
         except MaskRLError as error:
             is_placed = chunk.place.source in str(error)
             raise error if is_placed else error._at(chunk.place.source) from None
-    data = reading.finish(shown(str(source)) if not isinstance(source, Mapping) else "The dict")
+    data = reading.finish(shown(str(source)) if isinstance(source, str | PathLike) else "The data")
     for policy, table in data._tables.items():
         whose = f" of {policy!r}" if policy else ""
         say(f"read {len(table.lengths):,} episodes{whose}: {spaces_line(table)}.")
@@ -148,9 +149,8 @@ class _Reading:
             tables = {None: first}
         else:
             tables = {name or SHARED: table for name, table in tables.items()}
-        data = Dataset(tables, list(self._formats), problems, skipped.rows + skipped.lines)
-        data.unused_columns = [] if is_rllib else [x for x in self._unused if x != "seed"]
-        return data
+        unused = [] if is_rllib else [x for x in self._unused if x != "seed"]
+        return Dataset(tables, list(self._formats), problems, skipped.rows + skipped.lines, unused)
 
     def _intake(
         self, policy: str | None, chunk: Chunk, roles: Roles, unused: dict[str, Any], row: int

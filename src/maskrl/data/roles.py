@@ -135,7 +135,10 @@ def stacked(tree: Tree, name: str) -> Tree:
     numbers = sorted(map(int, tree))
     if numbers[0] > 1 or numbers[-1] - numbers[0] != len(numbers) - 1:
         lacking = next(x for x in range(min(numbers[0], 1), numbers[-1]) if x not in numbers)
-        raise DataError(f"The column {name}.{lacking} is missing among {name}'s numbered ones.")
+        raise DataError(
+            f"The column {name}.{lacking} is missing among {name}'s numbered ones. Add it, or list "
+            "the columns with columns=."
+        )
     children = [tree[key] for key in sorted(tree, key=int)]
     if any(child is None for child in children):
         return None

@@ -16,7 +16,7 @@ from maskrl.spec.arguments import accepts
 from maskrl.spec.joint_masks import UnexpectedTable
 from maskrl.spec.mask_forms import BinaryMask, MaskForms
 from maskrl.spec.mask_source import STANDARD_NAMES, MaskArgument, MaskSource
-from maskrl.spec.spaces import Keys, children, numeric, pick
+from maskrl.spec.spaces import children, nodes, numeric, pick
 from maskrl.spec.spec import Spec
 
 _HINT = re.compile("mask|legal|valid|avail|allow|feasible|possible|permit|admissible", re.I)
@@ -125,7 +125,7 @@ class _Detector:
         if standard:
             return self._agreed(standard)
         for layer in self._look.layers:
-            inner = _nodes(getattr(layer, "observation_space", None), children)
+            inner = nodes(getattr(layer, "observation_space", None), children)
             if any(keys[-1] in STANDARD_NAMES for keys in inner):
                 raise MaskError(
                     f"{type(layer).__name__} has an action mask in its observation, but a wrapper "
@@ -143,9 +143,9 @@ class _Detector:
 
     def _keyed_sources(self) -> Iterator[MaskSource]:
         look = self._look
-        for keys in _nodes(look.observation_space, children):
+        for keys in nodes(look.observation_space, children):
             yield MaskSource("obs", keys)
-        for keys in _nodes(look.info, lambda node: node if isinstance(node, Mapping) else None):
+        for keys in nodes(look.info, lambda node: node if isinstance(node, Mapping) else None):
             yield MaskSource("info", keys)
 
     def _agreed(self, standard: list[MaskSource]) -> MaskSource:
@@ -223,13 +223,3 @@ class _Detector:
         except MaskRLError:
             return None
         return flags if np.isin(flags, (0, 1)).all() else None
-
-
-def _nodes(
-    node: Any, below: Callable[[Any], Mapping[Any, Any] | None], keys: Keys = ()
-) -> list[Keys]:
-    """The keys of every node of a tree, shallow ones first."""
-    found = []
-    for key, child in (below(node) or {}).items():
-        found += [(*keys, key), *_nodes(child, below, (*keys, key))]
-    return sorted(found, key=len)

@@ -26,6 +26,7 @@ class Step:
     notes: dict[str, Any]
     """Yours to fill. Each episode starts with an empty one."""
     rewards: dict[Any, float] = field(default_factory=dict)
+    """By agent; empty with one agent."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,3 +55,4 @@ class EpisodeEnd:
     notes: dict[str, Any]
     """What `on_step` left."""
     returns: dict[Any, float] = field(default_factory=dict)
+    """By agent; empty with one agent."""

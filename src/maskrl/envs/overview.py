@@ -32,8 +32,8 @@ class Overview:
             row = np.empty(self.features.width, np.float32)
             is_state = self.kind == "state"
             self.features.write(table.env.state() if is_state else self._joined(table, turn), row)
-            if not ((row >= self.features.least) & (row <= self.features.most)).all():
-                raise self.features.fault(row)
+            if (fault := self.features.unusable(row)) is not None:
+                raise fault
         except MaskRLError as error:
             what = "env.state()" if self.kind == "state" else "the joined observations"
             raise error._at(f"{table.place}: in {what}") from None

@@ -96,6 +96,10 @@ class Reader(ABC):
                 _refuse_late_mask(info)
         except MaskRLError as error:
             raise error._at(seat.place) from None
+        except Exception as error:
+            if self.spec.source.function is not None:
+                error.add_note(f"maskrl: raised by the mask function in {seat.place}.")
+            raise
 
     def _final_features(self, seat: Seat, obs: Any, info: Any, from_env: Any = None) -> np.ndarray:
         """What to bootstrap from. `from_env` is a mask that was read before a reset."""

@@ -2,7 +2,7 @@
 
 import importlib.util
 import pickle
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,23 +44,33 @@ class Registered:
 
 def registrations(env: Any) -> dict[str, bytes]:
     """Gymnasium's registry, for a process that has not run the script. Factories use any id."""
-    found, in_use = {}, env.id if isinstance(env, Registered) else None
+    found, in_use = {}, _newest(env, gym.registry)
     for name, spec in list(gym.registry.items()):
-        is_used = in_use in (name, name.rpartition("-v")[0])
         try:
-            if is_used or str(spec.entry_point).startswith("__main__:"):
+            if name == in_use or str(spec.entry_point).startswith("__main__:"):
                 spec = replace(spec, entry_point=Registered(name).creator())
             found[name] = cloudpickle.dumps(spec)
         except Exception as error:
-            if is_used:
+            if name == in_use:
                 raise unsendable("env", error) from error
     return found
 
 
-def register(entries: dict[str, bytes]) -> None:
+def register(entries: dict[str, bytes], env: Any) -> None:
+    in_use = _newest(env, entries)
     for name, entry in entries.items():
-        with suppress(Exception):  # Most are not in use, and may need a package that is not here.
+        try:
             gym.registry[name] = pickle.loads(entry)
+        except Exception:
+            if name == in_use:  # Any other may need a package that is not here.
+                raise
+
+
+def _newest(env: Any, ids: Iterable[str]) -> str | None:
+    """The id that `env` stands for, which may lack its version."""
+    wanted = env.id if isinstance(env, Registered) else None
+    versions = [x for x in ids if wanted in (x, x.rpartition("-v")[0])]
+    return max(versions, key=lambda x: (len(x), x), default=None)
 
 
 def unsendable(what: str, error: Exception) -> SettingsError:

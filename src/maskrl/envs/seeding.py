@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ import numpy as np
 def episode_seeds(sequence: np.random.SeedSequence) -> Iterator[int]:
     """Endless seeds, small enough for any generator."""
     rng = np.random.default_rng(sequence)
-    while True:
-        yield from rng.integers(2**31 - 2**16, size=256).tolist()
+    # No Python code runs in here, so Ctrl-C cannot end it as it would a generator.
+    blocks = map(rng.integers, repeat(0), repeat(2**31 - 2**16), repeat(256))
+    return map(int, chain.from_iterable(blocks))
 
 
 class GlobalRandomness:

@@ -115,9 +115,10 @@ class TeamStream:
             self._apply(table, turn, None)
             if not turn.over:
                 return
-        raise EnvError(f"{MOST_IDLE:,} episodes in a row were over at their reset.")._at(
-            table.place
-        )
+        raise EnvError(
+            f"{MOST_IDLE:,} episodes in a row were over at their reset. Make it leave an agent to "
+            "move."
+        )._at(table.place)
 
     def _step(self, table: Table, actions: dict[Agent, Any]) -> Turn:
         table.idle = 0 if actions else table.idle + 1

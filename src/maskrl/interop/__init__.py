@@ -1,1 +1,1 @@
-"""Opening what was saved, whichever format it has."""
+"""Checkpoints of any format, RLlib's configs, and export to ONNX."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from maskrl import files
 from maskrl.errors import CheckpointError, SettingsError
 from maskrl.interop.recognise import recognise
 from maskrl.interop.rllib import read_rllib
@@ -62,7 +63,7 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], Arrays, dict[str, Any]]
         hint = f" There is one in {max(inside)}." if inside else ""
         raise CheckpointError(
             "Expected a folder with policy.json, an RLlib checkpoint's folder or a "
-            f"Stable-Baselines3 zip, but {path} {store.contents(path)}.{hint} Give what was passed "
+            f"Stable-Baselines3 zip, but {path} {files.contents(path)}.{hint} Give what was passed "
             "as out= or to save()."
         )
     if kind == "maskrl":

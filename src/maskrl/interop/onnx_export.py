@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from maskrl import files
 from maskrl._version import __version__
 from maskrl.errors import CheckpointError, MaskRLError, SettingsError
 from maskrl.interop.load import opened_player
 from maskrl.interop.onnx_check import check, made_up
 from maskrl.interop.onnx_graph import Graph
-from maskrl.policy import store
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
 from maskrl.spec.spaces import describe
@@ -61,10 +61,10 @@ def export_onnx(policy: Any, path: str | PathLike[str]) -> list[Path]:
             contents[file] = _checked_model(own)
         except MaskRLError as error:
             raise error._at(name and f"policy {name!r}") from error.__cause__
-    with store.writing(path):
+    with files.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         for file, content in contents.items():
-            store.replace_file(file, content)
+            files.replace_file(file, content)
     return list(contents)
 
 

@@ -72,7 +72,7 @@ def _parameter(spec: Spec, turn: Turn, rule: rules.OnlyIf) -> Narrow:
     actions = spec.actions
     parts, (when,) = actions.find(rule.part), actions.find(rule.when)
     applies = torch.tensor(
-        np.isin(actions.starts[when] + np.arange(actions.sizes[when]), rule.values)
+        np.isin(actions.starts[when] + np.arange(actions.sizes[when]), rule._values)
     )
     for part in (x for x in parts if x in turn.options):
         turn.options[when] = turn.options[when] & (turn.options[part].any(1)[:, None] | ~applies)

@@ -71,7 +71,9 @@ class Perceptron:
 
     def policy(self) -> Policy:
         if not self.actor:
-            raise CheckpointError("it holds no weights for an actor.")
+            raise CheckpointError(
+                "it holds no weights for an actor. Copy the whole checkpoint again."
+            )
         if any(leaf.kind == "image" for leaf in self.spec.features.leaves):
             raise unfaithful("images")
         for leaf in self.spec.actions.leaves:

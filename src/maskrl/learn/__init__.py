@@ -1,1 +1,1 @@
-"""PPO, its settings, its loss and its run folder."""
+"""PPO and MARWIL: settings, losses and the run folder."""

@@ -64,7 +64,8 @@ def check_structure(settings: Settings, spec: Spec, say: Callable[[str], None] =
         if tuple(sorted((part, by))) not in spec.structure.tables:
             raise RuleError(
                 f"rules.Table expects a row for each value of {spec.actions.part_name(by)} in the "
-                f"mask of {spec.actions.part_name(part)}, but the first mask has no such table."
+                f"mask of {spec.actions.part_name(part)}, but the first mask has no such table. "
+                "Give it that shape, or drop the rule."
             )
     # What has been read from shapes or sorted keys is shown, since a swap would go unnoticed.
     name = spec.actions.part_name

@@ -146,7 +146,7 @@ def _continued(start: Policy, table: Table, settings: MARWILSettings, code: Code
 
 
 def _held_out(tables: list[Table], share: float | None, rng: np.random.Generator) -> np.ndarray:
-    """For each trajectory. The agents of one episode stay together, as they tell on each other."""
+    """For each trajectory. The agents of one episode stay together, or the test would leak."""
     ids = np.concatenate([table.columns["episode"][table.last_rows] for table in tables])
     _, groups = np.unique(ids, return_inverse=True)
     if groups.max() + 1 < min(_FEWEST_TO_SPLIT, len(ids)) or len(tables[0].agents) < 2:

@@ -72,7 +72,8 @@ class Imitator:
     def epoch(self, steps: int, rng: np.random.Generator, tick: Callable[[int], None]) -> Row:
         """One pass, after `steps` steps of the run. If it fails, the weights are as before it."""
         network = self.model.network
-        before = network.weights.clone(), self._adam.moments.clone(), self._adam.steps
+        before = network.weights.clone(), self._adam.moments.clone()
+        numbers = self._adam.steps, self._squared_norm, self.epochs
         try:
             with np.errstate(all="ignore"):
                 row = self._train(steps, rng, tick)
@@ -81,7 +82,7 @@ class Imitator:
         except BaseException:
             network.weights.copy_(before[0])
             self._adam.moments.copy_(before[1])
-            self._adam.steps = before[2]
+            self._adam.steps, self._squared_norm, self.epochs = numbers
             raise
 
     def backpropagate(self, batch: Batch, returns: np.ndarray, share: float = 1.0) -> list[float]:

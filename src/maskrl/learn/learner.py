@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from maskrl.collect.rollout import Rollout
-from maskrl.errors import NetworkError
+from maskrl.errors import NonFiniteNetworkError
 from maskrl.learn.advantages import ReturnScale, generalized_advantages
 from maskrl.learn.anchor import Anchor
 from maskrl.learn.batches import Batches, most_rows
@@ -247,7 +247,7 @@ class Learner:
         if not np.isfinite(engine.log_probs(sample)).all() or not math.isfinite(
             network.weights.sum()
         ):
-            raise NetworkError("The update left weights that are NaN or Inf. Lower lr.")
+            raise NonFiniteNetworkError("The update left weights that are NaN or Inf. Lower lr.")
 
     def snapshot(self) -> Callable[[], None]:
         """Returns a function that puts weights and statistics back to how they are now."""

@@ -19,7 +19,7 @@ from maskrl.data.reading import read_dataset
 from maskrl.data.roles import ColumnsArgument
 from maskrl.envs.opening import open_envs, takes_config
 from maskrl.envs.record import record_env
-from maskrl.errors import CheckpointError, NetworkError, SettingsError
+from maskrl.errors import CheckpointError, NonFiniteNetworkError, SettingsError
 from maskrl.interop.load import opened_player
 from maskrl.learn.best import BestKeeper
 from maskrl.learn.cloning import cast
@@ -149,7 +149,9 @@ class MARWIL:
                         break
             except BaseException as error:
                 self._keep_best()
-                is_sound = self.steps and not isinstance(error, NetworkError | CheckpointError)
+                is_sound = self.steps and not isinstance(
+                    error, NonFiniteNetworkError | CheckpointError
+                )
                 if self._folder is not None and is_sound:
                     self._save()
                     error.add_note(f"maskrl: saved the policy in {self._folder.path}.")
@@ -198,7 +200,7 @@ class MARWIL:
             if not imitator.has_stalled:
                 try:
                     rows[name] = imitator.epoch(steps, self._rng, display.advance)
-                except NetworkError as error:
+                except NonFiniteNetworkError as error:
                     raise error._at(f"epoch {counts['epochs'] + 1}") from None
                 steps += imitator.steps
         seconds = time.perf_counter() - started

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from maskrl.collect.callbacks import CallbacksArgument
-from maskrl.errors import CheckpointError, NetworkError, SettingsError
+from maskrl.errors import CheckpointError, NonFiniteNetworkError, SettingsError
 from maskrl.interop.load import frozen_players
 from maskrl.learn.run import Arguments, Run
 from maskrl.policy.encoders import EncoderArgument
@@ -210,7 +210,7 @@ class PPO:
             for undo in undoings:
                 undo()
             run.counts, self._metrics = before, metrics_before
-            if isinstance(error, NetworkError):
+            if isinstance(error, NonFiniteNetworkError):
                 error._at(
                     f"update {before.updates + 1}, after {before.steps + harvest.steps} steps"
                 )
@@ -238,7 +238,7 @@ class PPO:
             display = stack.enter_context(display_for(self._progress, self.steps, rounded))
             try:
                 yield display
-            except (NetworkError, CheckpointError):
+            except (NonFiniteNetworkError, CheckpointError):
                 raise  # The last checkpoint is a better one than these weights would make.
             except BaseException as error:
                 if run.folder is not None and self.steps:

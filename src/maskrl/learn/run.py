@@ -20,9 +20,10 @@ from maskrl.interop.load import opened_player
 from maskrl.learn.best import BestKeeper
 from maskrl.learn.run_folder import BEST, RunFolder
 from maskrl.learn.settings import FINE_TUNING, PPOSettings
+from maskrl.learn.solo import Solo
 from maskrl.learn.squad import Squad
 from maskrl.learn.starts import Starts
-from maskrl.learn.trainee import DEFAULT_ENVS, Harvest, Setup, Solo, Trainee
+from maskrl.learn.trainee import DEFAULT_ENVS, Harvest, Setup, Trainee
 from maskrl.learn.workers import Workers, wanted
 from maskrl.policy import store
 from maskrl.policy.model import under

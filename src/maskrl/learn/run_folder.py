@@ -8,6 +8,7 @@ from typing import Any
 
 import filelock
 
+from maskrl import files
 from maskrl.errors import CheckpointError
 from maskrl.policy import store
 from maskrl.policy.model import Arrays
@@ -35,7 +36,7 @@ class RunFolder:
     @contextmanager
     def held(self, steps: int, with_board: bool = False) -> Iterator[None]:
         """Keep other trainers out. `steps` is how far this one has come."""
-        with store.writing(self.path):
+        with files.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.path / ".lock", timeout=0)
             try:
@@ -76,7 +77,7 @@ class RunFolder:
     def _claim(self) -> None:
         if not self._is_ours:
             # The old policy stays until the first save replaces it, so the folder always loads.
-            with store.writing(self.path):
+            with files.writing(self.path):
                 store.remove(self.path, "run")
                 store.remove(self.best, "policy")
                 self._metrics.path.unlink(missing_ok=True)

@@ -52,6 +52,8 @@ def setting(default: Any, text: str, **limits: float) -> Any:
 
 
 def unknown_setting(name: str, known: list[str]) -> SettingsError:
+    if name in known:
+        return SettingsError(f"{name} does not apply here. Leave it out.")
     nearest = difflib.get_close_matches(str(name), known, n=1)
     if _OTHER_NAMES.get(name) in known:
         nearest = [_OTHER_NAMES[name]]

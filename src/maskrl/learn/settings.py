@@ -93,7 +93,7 @@ class Settings:
     fast: bool = setting(True, "Use the CPU kernels. If off, the plain PyTorch path runs.")
     threads: int | None = setting(
         None,
-        "The most that an update uses. Default: PyTorch's count, where more than 1 pays.",
+        "For an update. Default: PyTorch's count for a heavy network, and else up to 2.",
         at_least=1,
     )
 
@@ -158,10 +158,14 @@ class PPOSettings(Settings):
 
     # Several agents
     critic: Literal["own", "central", "state", "joined"] = setting(
-        "own", "What else a critic sees: env.state(), all observations, or the first that works."
+        "own",
+        "What else a critic sees. state: env.state(). joined: all agents' observations. central: "
+        "the first of these that works.",
     )
     self_play: bool = setting(
-        False, "Meet a pool of earlier policies too, with defaults for games."
+        False,
+        "Meet a pool of earlier policies too, and default to relu, hidden (128, 128), lr 0.002 and "
+        "entropy_coef 0.1.",
     )
     pool_size: int = setting(10, "The most earlier policies to keep.", at_least=1)
     pool_every: int = setting(20_000, "Steps between additions to the pool.", at_least=1)
@@ -171,18 +175,26 @@ class PPOSettings(Settings):
 
     # The update
     epochs: int = setting(
-        4, "Passes over each rollout. 8 for one agent's new, plain network.", at_least=1
+        4,
+        "Passes over each rollout. 8 for a lone agent's small MLP that starts untrained.",
+        at_least=1,
     )
     minibatch_size: int = setting(256, "The most decisions in one optimiser step.", at_least=1)
     gae_lambda: float = setting(0.95, "Lambda of the advantage estimate.", at_least=0, at_most=1)
-    clip: float = setting(0.2, "How far the probability ratio may leave 1 and gain.", above=0)
+    clip: float = setting(
+        0.2,
+        "How far the probability ratio may leave 1 and gain. 1 with init, if all parts are "
+        "discrete.",
+        above=0,
+    )
     value_clip: float | None = setting(
         None, "How far a value may move in one update and gain, in normalised rewards.", above=0
     )
     entropy_coef: float = setting(0.02, "Weight of the entropy bonus.", at_least=0)
     kl_coef: float = setting(
         1.0,
-        "Weight of the KL from the policy that collected. 1.5 for one agent's new, plain network.",
+        "Weight of the KL from the policy that collected. 1.5 for a lone agent's small MLP that "
+        "starts untrained.",
         at_least=0,
     )
     target_kl: float | None = setting(
@@ -259,7 +271,7 @@ class MARWILSettings(Settings):
         at_most=1,
     )
     min_log_std: float = setting(
-        -3.0, "The least log of a continuous part's spread, for the same reason.", at_most=20
+        -3.0, "The least log of a continuous part's spread, so that PPO can explore.", at_most=20
     )
     validation: float | None = setting(
         None,
@@ -290,6 +302,8 @@ ARGUMENTS = [
     "init",
     "workers",
     "cluster",
+    "columns",
+    "skip_bad",
 ]
 
 _OF_THE_RUN = {

@@ -37,7 +37,10 @@ class Squad(Trainee):
 
     def __init__(self, opened: Opened, setup: Setup, seed: np.random.SeedSequence) -> None:
         if isinstance(setup.restored, Policy):
-            raise SettingsError(f"The run trained one agent, and {opened.name} has several.")
+            raise SettingsError(
+                f"The run trained one agent, and {opened.name} has several. Resume it in its own "
+                "environment."
+            )
         self._setup, settings, code = setup, setup.settings, setup.code
         self.settings = settings
         self.policy = team = (

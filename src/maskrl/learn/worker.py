@@ -12,8 +12,9 @@ from maskrl.collect.team_collector import Lineup, Played, Rival
 from maskrl.envs.opening import Share, open_envs
 from maskrl.envs.record import Config
 from maskrl.envs.registries import register
+from maskrl.learn.solo import Solo
 from maskrl.learn.squad import Squad
-from maskrl.learn.trainee import Setup, Solo, Trainee
+from maskrl.learn.trainee import Setup, Trainee
 from maskrl.policy.model import Snapshot
 from maskrl.policy.team import Member, Team
 
@@ -45,7 +46,7 @@ class Worker:
         seed: np.random.SeedSequence,
         ids: dict[str, bytes],
     ) -> None:
-        register(ids)
+        register(ids, env)
         torch.set_num_threads(1)
         threadpoolctl.threadpool_limits(1)
         torch.manual_seed(int(seed.generate_state(1)[0]))

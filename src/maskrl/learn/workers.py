@@ -12,6 +12,7 @@ import cloudpickle
 import numpy as np
 
 from maskrl.collect.cluster import Cluster
+from maskrl.collect.contest import shares
 from maskrl.collect.crew import Crew
 from maskrl.collect.processes import Processes
 from maskrl.collect.rollout import joined
@@ -135,7 +136,7 @@ def _copies(settings: PPOSettings, probe: Opened, count: int) -> list[int]:
         raise SettingsError(
             f"num_envs={total} is the total over all {count} workers. Give at least one each."
         )
-    return [(total + count - 1 - index) // count for index in range(count)]
+    return shares(total, count)
 
 
 def _first_message(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskrl.errors import Locate, MaskRLError, NetworkError
+from maskrl.errors import Locate, MaskRLError, NonFiniteNetworkError
 from maskrl.policy.engine import Batch, Drawn, States
 from maskrl.policy.legal import LegalSets
 from maskrl.policy.model import Model
@@ -69,7 +69,7 @@ def choose(
             return model.reference.choose_in_turn(inputs, walk, legal, noise, now.states), empty
         empty = legal.admit(now.flags, now.mend, now.locate)
         return model.engine.choose(inputs, legal, noise, now.states), empty
-    except NetworkError as error:
+    except NonFiniteNetworkError as error:
         raise error._at(now.locate(error._row)) from None
 
 

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from maskrl.errors import NetworkError
+from maskrl.errors import NonFiniteNetworkError
 from maskrl.policy.network import Network
 
 _DIVERGED = "Training may have diverged: lower lr, and keep normalize_obs and normalize_reward on."
 _IN_ENCODER = "Look there for a log, root or division that can meet 0 or a negative number."
 
 
-def non_finite_output(network: Network, inputs: np.ndarray) -> NetworkError:
+def non_finite_output(network: Network, inputs: np.ndarray) -> NonFiniteNetworkError:
     """The error that names the first layer whose output on `inputs` is not finite."""
     faults: list[str] = []
     rows = [0]
@@ -39,12 +39,12 @@ def non_finite_output(network: Network, inputs: np.ndarray) -> NetworkError:
         suspect = "encoder" if network.actor.encoder is not None else "head or log_std"
         faults.append(f"The output of the network's {suspect} was NaN or Inf")
     remedy = _IN_ENCODER if "encoder" in faults[0] else _DIVERGED
-    error = NetworkError(f"{faults[0]}, although the observation is finite. {remedy}")
+    error = NonFiniteNetworkError(f"{faults[0]}, although the observation is finite. {remedy}")
     error._row = rows[-1]
     return error
 
 
-def non_finite_gradient(network: Network, inputs: np.ndarray) -> NetworkError:
+def non_finite_gradient(network: Network, inputs: np.ndarray) -> NonFiniteNetworkError:
     """The error that names the layer where the gradient just computed stops being finite."""
     with torch.no_grad():
         if not _finite(network(torch.from_numpy(inputs).to(network.log_std.device))):
@@ -53,7 +53,7 @@ def non_finite_gradient(network: Network, inputs: np.ndarray) -> NetworkError:
     spoilt = [name for name, p in network.named_parameters() if not _finite(p.grad)]
     name = spoilt[-1] if spoilt else "the network"
     remedy = _IN_ENCODER if "encoder" in name else _DIVERGED
-    return NetworkError(f"The gradient of {_short(name)} is NaN or Inf. {remedy}")
+    return NonFiniteNetworkError(f"The gradient of {_short(name)} is NaN or Inf. {remedy}")
 
 
 def _finite(value: Any) -> bool:

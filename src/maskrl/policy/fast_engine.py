@@ -1,9 +1,8 @@
 """The CPU engine: NumPy views of the PyTorch weights, and kernels over the legal options."""
 
 from collections.abc import Callable
-from concurrent.futures import Executor
 from functools import partial
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy import ndarray
@@ -12,6 +11,7 @@ from maskrl.policy import head_kernels
 from maskrl.policy.diagnose import non_finite_output
 from maskrl.policy.engine import Batch, Drawn, States
 from maskrl.policy.fast_trunk import Scratch, Views, fast_trunk, runs_by_hand
+from maskrl.policy.helper import Helper, Result
 from maskrl.policy.jit import kernel
 from maskrl.policy.legal import LegalSets
 from maskrl.policy.network import Layer, Network
@@ -23,10 +23,7 @@ DENSE_SHARE = 0.15
 WORTH_A_THREAD = 4_000_000
 """Multiplications in the critic's forward pass, from which a second thread saves time."""
 
-_NO_NOISE = np.empty((0, 0), np.float32)
-
 Backward = Callable[[ndarray, ndarray, ndarray], None]
-Result = TypeVar("Result")
 
 
 class _Softmax(NamedTuple):
@@ -51,7 +48,7 @@ class FastEngine:
         self._value_weight = Views.of(network.value.weight)
         self._value_bias = Views.of(network.value.bias)
         self._scratch = Scratch()
-        self.helper: Executor | None = None
+        self.helper: Helper | None = None
         """Runs the critic beside the actor. The results are the same to the bit."""
         self._critic_size = 0
         if network.critic is not None and runs_by_hand(network.critic):
@@ -74,7 +71,7 @@ class FastEngine:
             legal.words,
             actions.offsets,
             legal.rows - count,
-            _NO_NOISE if noise is None else noise,
+            head_kernels.NO_NOISE if noise is None else noise,
             choices,
             numbers,
             log_probs,
@@ -143,7 +140,7 @@ class FastEngine:
         """A function that gives the work's result. The helper starts on it now, if that pays."""
         if self.helper is None or len(rows) * self._critic_size < WORTH_A_THREAD:
             return partial(work, rows)
-        return self.helper.submit(work, rows).result
+        return self.helper.submit(partial(work, rows))
 
     def _values(self, hidden: ndarray) -> ndarray:
         values = np.empty(len(hidden), np.float32)

@@ -13,6 +13,9 @@ from maskrl.policy.jit import inner, kernel, long_kernel
 from maskrl.policy.legal import SLACK, list_columns
 from maskrl.policy.products import add_product, add_product_turned
 
+NO_NOISE = np.empty((0, 0), np.float32)
+"""For `choose` to pick the likeliest action."""
+
 
 @inner
 def _span(first: int, end: int) -> range:
@@ -223,7 +226,7 @@ def choose(
 ) -> bool:
     """Pick an action for each row, under the stored sets from `first_row` on.
 
-    `noise` is as in `Distribution.sample`; with no rows, the likeliest action is picked.
+    `noise` is as in `Distribution.pick`; with no rows, the likeliest action is picked.
     Returns False if the network's output is not finite.
     """
     parts, greedy = len(offsets) - 1, len(noise) == 0

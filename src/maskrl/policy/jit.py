@@ -1,8 +1,10 @@
 """How CPU kernels are compiled."""
 
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -13,6 +15,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Reordering sums lets loops use SIMD. The other `fastmath` flags assume that there is no NaN or
 # Inf, and would compile the guards away.
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+_SOURCES = [zlib.crc32(path.read_bytes()) for path in sorted(Path(__file__).parent.glob("*.py"))]
+
+IS_COMPILING = not getattr(numba.config, "DISABLE_JIT", False)
+"""Users set NUMBA_DISABLE_JIT to debug their own code."""
 
 
 def kernel(function: Function) -> Function:
@@ -48,7 +54,7 @@ def watching_compilation(on_start: Callable[[], None]) -> Iterator[Callable[[], 
 
         def on_start(self, compiling: Any) -> None:
             super().on_start(compiling)
-            if self.is_first and compiling.data["dispatcher"].__module__.startswith("maskrl."):
+            if self.is_first and str(compiling.data["dispatcher"].__module__).startswith("maskrl."):
                 self.is_first = False
                 on_start()
 
@@ -59,6 +65,11 @@ def watching_compilation(on_start: Callable[[], None]) -> Iterator[Callable[[], 
 def _compiled(function: Function, **more: Any) -> Function:
     compile_with: Any = partial(numba.njit, no_cfunc_wrapper=True, **_OPTIONS, **more)
     try:
-        return cast(Function, compile_with(cache=True)(function))
+        compiled = compile_with(cache=True)(function)
     except RuntimeError:
         return cast(Function, compile_with()(function))
+    # Numba watches a kernel's own file alone, but the cached code holds that of those it calls.
+    with suppress(AttributeError):
+        index = compiled._cache._cache_file
+        index._source_stamp = index._source_stamp, _SOURCES
+    return cast(Function, compiled)

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from maskrl.errors import CheckpointError, NetworkError, SettingsError, nowhere
+from maskrl.errors import CheckpointError, NonFiniteNetworkError, SettingsError, nowhere
 from maskrl.policy.decoder import Decoder
 from maskrl.policy.encoders import EncoderArgument, UserEncoder
 from maskrl.policy.engine import Engine, ReferenceEngine, States
 from maskrl.policy.fast_engine import FastEngine
 from maskrl.policy.fast_trunk import runs_by_hand
+from maskrl.policy.jit import IS_COMPILING
 from maskrl.policy.legal import LegalSets
 from maskrl.policy.network import Architecture, Network
 from maskrl.policy.normalizer import CandidateNormalizer, Normalizer
@@ -43,7 +44,7 @@ class Model:
         """Without a seed the weights are left blank, to be loaded."""
         self.spec, self.architecture = spec, architecture
         self.device = _usable(device)
-        self.fast = fast and self.device.type == "cpu"
+        self.fast = fast and IS_COMPILING and self.device.type == "cpu"
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed or 0)
             self.network = Network(spec, architecture, encoder)
@@ -93,7 +94,7 @@ class Model:
         """A copy."""
         other = copy.deepcopy(self)
         other.device = _usable(device)
-        other.fast = fast and other.device.type == "cpu"
+        other.fast = fast and IS_COMPILING and other.device.type == "cpu"
         other.network.to(other.device)
         other._connect()
         return other
@@ -110,7 +111,7 @@ class Model:
             self.one_step.choose(features, flags, LegalSets(self.spec.actions, 1), None)
         legal.admit(flags, lambda row: None, nowhere)
         if isinstance(self.engine, FastEngine):
-            with suppress(NetworkError):  # An encoder need not make sense of zeros.
+            with suppress(NonFiniteNetworkError):  # An encoder need not make sense of zeros.
                 self.engine.choose(inputs, legal, self.noise(np.random.default_rng(0), 1))
 
     def describe(self) -> dict[str, Any]:

@@ -18,7 +18,6 @@ from maskrl.policy.network import Layer, Network
 from maskrl.policy.normalizer import Normalizer, normalise
 from maskrl.spec.actions import ActionSpec
 
-_NO_NOISE = np.empty((0, 0), np.float32)
 _NO_STORE = -1, np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.uint32)
 
 
@@ -35,7 +34,7 @@ class OneStep:
             actions.offsets,
         )
         self._actions = actions
-        self._step: Callable[..., bool] = _step
+        self._step: Callable[..., bool] = _step  # mypy cannot count unpacked arguments.
 
     def choose(
         self, features: ndarray, flags: ndarray, legal: LegalSets | None, noise: ndarray | None
@@ -48,7 +47,7 @@ class OneStep:
         store = (
             _NO_STORE if legal is None else (legal.rows, legal.starts, legal.counts, legal.words)
         )
-        table = _NO_NOISE if noise is None else noise, choices, numbers, log_probs
+        table = head_kernels.NO_NOISE if noise is None else noise, choices, numbers, log_probs
         if not self._step(features, flags, *self._fixed, *store, 0, *table):
             return None
         if legal is not None:
@@ -58,7 +57,8 @@ class OneStep:
     def fill(
         self, features: ndarray, flags: ndarray, legal: LegalSets, table: tuple[ndarray, ...]
     ) -> bool:
-        """As `choose`, within noise, choices, numbers and log-probabilities for all of `legal`."""
+        """As `choose`, but in place: `table` has noise, choices, numbers and log-probabilities,
+        with a row for each of `legal`. Slicing them out here would cost more than the network."""
         row = legal.rows
         if is_done := self._step(
             features, flags, *self._fixed, row, legal.starts, legal.counts, legal.words, row, *table
@@ -93,7 +93,7 @@ def _step(
     """With no store, which is a `first_set` below 0, the legal sets are kept only in here."""
     rows, widest = len(flags), 0
     if first_set < 0:
-        first_set += 1
+        first_set = 0
         starts, counts = np.zeros(rows * len(offsets), np.int64), np.empty(rows, np.int64)
         words = np.empty(rows * (offsets[-1] // 16 + 2 * len(offsets)), np.uint32)
     inputs = np.empty(features.shape, np.float32)

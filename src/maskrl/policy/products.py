@@ -36,7 +36,8 @@ _DEPTH = 128
 
 @inlined
 def add_product(a: ndarray, b: ndarray, out: ndarray) -> None:
-    """out += a @ b in float32. `a` may have any strides, and spare rows and columns."""
+    """out += a @ b in float32. `a` may have any strides and spare rows and columns; the others
+    are in C order."""
     _add_panels(a[::1, ::1], b, np.bool_(False), out)  # Plain types, so one compilation serves all.
 
 

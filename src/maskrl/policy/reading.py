@@ -31,7 +31,9 @@ def read_many(
         try:
             infos = [info_row(infos, row) for row in range(count)]
         except IndexError:
-            raise SpaceError(f"infos has fewer rows than the {count} observations.") from None
+            raise SpaceError(
+                f"infos has fewer rows than the {count} observations. Give one each."
+            ) from None
     infos = [None] * count if infos is None else _rows(infos, "infos", False)
     if len(infos) != count:
         raise SpaceError(f"infos has {len(infos)} rows for {count} observations. Give one each.")

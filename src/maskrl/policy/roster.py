@@ -8,7 +8,6 @@ from maskrl.spec.arguments import accepts
 from maskrl.spec.spaces import describe
 
 PoliciesArgument = str | Mapping[Any, str] | Callable[..., str] | None
-SHARED = "shared"
 EACH = "{agent}"
 """In one name for all, this stands for the agent's id."""
 MOST_SAVED = 10_000

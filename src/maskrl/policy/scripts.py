@@ -158,9 +158,12 @@ def _check_legal(walk: Walk, action: Any) -> None:
     actions = walk.actions
     choices, numbers = actions.encode(action)
     if (choices < 0).any():
-        raise SpaceError(f"the controller chose {action!r}, which is not in {actions.space}.")
+        raise SpaceError(
+            f"the controller chose {action!r}, which is not in {actions.space}. Return an element "
+            "of it."
+        )
     if (part := walk.follow(choices, numbers)) is not None:
         raise MaskError(
             f"the controller chose {action!r}, but that value of {actions.part_name(part)} is not "
-            "legal. Give the controller a parameter named mask, and obey it and the rules."
+            "legal. Obey the rules and the mask, which a parameter named mask receives."
         )

@@ -7,8 +7,6 @@ a whole file.
 
 import hashlib
 import json
-import os
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,10 +18,9 @@ import safetensors.numpy
 
 from maskrl._version import __version__
 from maskrl.errors import CheckpointError
+from maskrl.files import ATTEMPTS, contents, replace_file, writing
 
 FORMAT = 1
-_ATTEMPTS = 5
-"""For what another process can spoil for a moment: it deletes, or on Windows holds, a file."""
 
 
 def write(
@@ -50,7 +47,7 @@ def write(
 
 def read(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The document and arrays that `write` left. Runs nothing that they name."""
-    for _ in range(_ATTEMPTS):
+    for _ in range(ATTEMPTS):
         document = read_document(folder, kind)
         with understanding(folder, kind):
             array_file = _array_file(folder, kind, document["sha256"])
@@ -101,34 +98,6 @@ def check_replaceable(folder: Path, kind: str) -> None:
             raise CheckpointError(f"{path} was not written by maskrl. Save to another folder.")
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """Give `path` this content in one step, durably."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        for attempt in range(_ATTEMPTS):
-            with suppress(PermissionError):
-                temporary.replace(path)
-                return
-            time.sleep(0.05 * attempt)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(
-            f"Cannot write to {folder}: {error}. Choose another folder, or free space."
-        ) from error
-
-
 @contextmanager
 def understanding(folder: Path, kind: str) -> Iterator[None]:
     """Report whatever goes wrong while making sense of a document as damage to it."""
@@ -153,10 +122,3 @@ def _remove_arrays(folder: Path, kind: str, keep: Path | None) -> None:
         for path in set(folder.glob(pattern)) - {keep}:
             with suppress(OSError):  # A reader holds it open on Windows; the next save gets it.
                 path.unlink()
-
-
-def contents(folder: Path) -> str:
-    if not folder.is_dir():
-        return "is a file" if folder.exists() else "does not exist"
-    names = sorted(path.name for path in folder.iterdir())
-    return f"holds {', '.join(names[:8])}{', ...' * (len(names) > 8)}" if names else "is empty"

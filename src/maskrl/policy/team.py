@@ -144,7 +144,10 @@ class Team:
                     "call team.act({agent: obs}, {agent: info}) or team[name].act(obs, info)."
                 )
         for agent in masks.keys() - observations.keys():
-            raise SpaceError(f"mask has an entry for {agent!r}, which has no observation.")
+            raise SpaceError(
+                f"mask has an entry for {agent!r}, which has no observation. Add that, or drop the "
+                "entry."
+            )
 
     def _saved(self) -> tuple[dict[str, Any], Arrays]:
         members = []

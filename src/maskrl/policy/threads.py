@@ -1,13 +1,13 @@
 """How many threads training uses."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import torch
 
 from maskrl.policy.fast_engine import FastEngine
 from maskrl.policy.fast_trunk import HEAVY
+from maskrl.policy.helper import Helper
 from maskrl.policy.model import Model
 
 
@@ -18,19 +18,20 @@ def thread_limit(models: Sequence[Model], threads: int | None) -> Iterator[None]
     The kernels have one helper thread, which sleeps.
     """
     before = torch.get_num_threads()
-    engines = [x.engine for x in models if isinstance(x.engine, FastEngine)]
-    is_heavy = any(_is_heavy(model.network.actor) for model in models)
-    in_kernels = all(model.one_step is not None for model in models)
-    torch.set_num_threads(1 if in_kernels else threads or (before if is_heavy else 1))
-    with ThreadPoolExecutor(1, "maskrl") as helper:
-        try:
+    if all(model.one_step is not None for model in models):
+        for_torch = 1
+    else:
+        for_torch = threads or (before if any(_is_heavy(x.network.actor) for x in models) else 1)
+    engines = [x.engine for x in models if isinstance(x.engine, FastEngine) and x.is_plain]
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, before)
+        torch.set_num_threads(for_torch)
+        if engines and (threads or before) > 1:
+            helper = stack.enter_context(closing(Helper()))
             for engine in engines:
-                engine.helper = helper if (threads or before) > 1 else None
-            yield
-        finally:
-            for engine in engines:
-                engine.helper = None
-            torch.set_num_threads(before)
+                stack.callback(setattr, engine, "helper", None)
+                engine.helper = helper
+        yield
 
 
 def _is_heavy(trunk: torch.nn.Module) -> bool:

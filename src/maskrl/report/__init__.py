@@ -1,1 +1,1 @@
-"""What the user sees of a run: progress and metrics."""
+"""What the user sees of a run: progress, metrics and the HTML page."""

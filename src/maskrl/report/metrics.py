@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from maskrl.policy import store
+from maskrl import files
 
 Row = dict[str, float]
 
@@ -32,7 +32,7 @@ class MetricsFile:
         self.path = folder / "metrics.jsonl"
 
     def append(self, row: Row) -> None:
-        with store.writing(self.path.parent), self.path.open("a", encoding="utf-8") as file:
+        with files.writing(self.path.parent), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row, allow_nan=False) + "\n")
 
     def rewind(self, steps: int) -> None:
@@ -44,8 +44,8 @@ class MetricsFile:
         while lines and not _is_saved(lines[-1], steps):
             lines.pop()
         if len(lines) < count:
-            with store.writing(self.path.parent):
-                store.replace_file(self.path, b"".join(lines))
+            with files.writing(self.path.parent):
+                files.replace_file(self.path, b"".join(lines))
 
 
 def _is_saved(line: bytes, steps: int) -> bool:

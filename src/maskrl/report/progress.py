@@ -25,7 +25,7 @@ class Display:
         self._first, self._last, self._steps = first, last, first
         self._started = time.monotonic()
         self._latest: Row = {}
-        self.seconds_compiling: Callable[[], float] = float
+        self.seconds_compiling: Callable[[], float] = lambda: 0.0
         """They would spoil the speed and the time left."""
 
     def tell(self, line: str) -> None:
@@ -47,7 +47,10 @@ class Display:
         speed = (self._steps - self._first) / max(seconds, 1e-9)
         latest, parts = self._latest, []
         if "epochs" in latest:
-            losses = [("loss", "policy_loss"), ("validation", "validation/policy_loss")]
+            losses = [
+                ("loss", "policy_loss"),
+                ("held-out log-likelihood", "validation/log_likelihood"),
+            ]
             parts.append(f"epoch {latest['epochs']}")
             parts += [f"{label} {latest[name]:.4g}" for label, name in losses if name in latest]
         if "eval/wins" in latest:  # The return of both sides together says nothing.
@@ -134,5 +137,6 @@ def display_for(progress: bool, first: int, last: int) -> Iterator[Display]:
     live = console.is_interactive and console.file.isatty()
     display = _Bar(first, last, console) if live else _Lines(first, last)
     announce = partial(display.tell, "compiling the inner loops, which are then cached.")
-    with closing(display), watching_compilation(announce) as display.seconds_compiling:
+    with closing(display), watching_compilation(announce) as clock:
+        display.seconds_compiling = clock
         yield display

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maskrl import files
 from maskrl.errors import CheckpointError
 from maskrl.policy import store
 from maskrl.report.metrics import MetricsFile, Row
@@ -54,7 +55,7 @@ def _read(folder: Path, name: str) -> Logged:
     file = MetricsFile(folder).path
     if not file.is_file():
         raise CheckpointError(
-            f"Expected a run with {file.name}, but {folder} {store.contents(folder)}. Give the "
+            f"Expected a run with {file.name}, but {folder} {files.contents(folder)}. Give the "
             "folder that was passed as out=."
         )
     rows = []

@@ -12,6 +12,9 @@ _Value = TypeVar("_Value")
 PerPolicy: TypeAlias = _Value | dict[str, _Value]
 """One value, or with several agents one for each policy's name."""
 
+SHARED = "shared"
+"""The name of the policy that all agents follow, unless they are told apart."""
+
 
 def accepts(function: Callable[..., Any], count: int) -> bool:
     """Whether it can be called with this many positional arguments."""

@@ -91,7 +91,7 @@ class Candidates:
     def moved_rule(self, rule: rules.Rule, slots: int) -> rules.Rule:
         """The rule for another number of slots, which the values after them move with."""
         if isinstance(rule, rules.OnlyIf) and self._covers(rule.when):
-            return replace(rule, equals=[self._moved(x, slots) for x in rule.values])
+            return replace(rule, equals=[self._moved(x, slots) for x in rule._values])
         if isinstance(rule, rules.EndToken) and self._covers(rule.part):
             pad = None if rule.pad is None else self._moved(rule.pad, slots)
             return replace(rule, token=self._moved(rule.token, slots), pad=pad)

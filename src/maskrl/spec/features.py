@@ -111,6 +111,11 @@ class FeatureSpec:
                 value = value[..., : -self._tail]
             row[leaf.columns] = value if len(shape) == 1 else value.ravel()
 
+    def unusable(self, row: np.ndarray) -> MaskRLError | None:
+        """What training would stop for."""
+        is_inside = ((row >= self.least) & (row <= self.most)).all()
+        return None if is_inside and not (row[self.category_columns] % 1).any() else self.fault(row)
+
     def fault(self, row: np.ndarray) -> MaskRLError:
         """The error for a row that is not sound."""
         bad = ~((row >= self.least) & (row <= self.most))

@@ -61,11 +61,11 @@ def _project(walk: Walk, parts: list[int], table: np.ndarray) -> bool:
 
 def parameter(actions: ActionSpec, parts: list[int], when: int, rule: rules.OnlyIf) -> Narrower:
     values = actions.starts[when] + np.arange(actions.sizes[when])
-    wanted = rule.values
+    wanted = rule._values
     if not wanted or not np.isin(wanted, values).all():
         raise RuleError(
             f"OnlyIf waits for {actions.part_name(when)} to equal {rule.equals!r}, but its values "
-            f"are {values[0]} to {values[-1]}."
+            f"are {values[0]} to {values[-1]}. Give one of those."
         )
     applies = np.isin(values, wanted)
 
@@ -213,7 +213,10 @@ def _apply(walk: Walk, part: int, rows: int | slice, result: Any, batch: Sequenc
                 f"{shape}, or None to allow all."
             )
         if mask.dtype != bool and ((mask != 0) & (mask != 1)).any():
-            raise RuleError(f"the rule's mask for {name(part)} holds other values than 0 and 1.")
+            raise RuleError(
+                f"the rule's mask for {name(part)} holds other values than 0 and 1. Return 1 for "
+                "legal and 0 for illegal."
+            )
         walk.options(part)[rows] &= (mask != 0) | walk.settled[rows, part, None]
         return
     if not actions.squashed[part - actions.choice_count]:

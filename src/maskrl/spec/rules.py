@@ -1,7 +1,7 @@
 """Rules as data. What each does to a decision is in `narrowing` and `sequences`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from maskrl.errors import SettingsError
@@ -29,6 +29,7 @@ class Automaton:
 
     transitions: Any
     accept: Any
+    _: KW_ONLY
     part: PartName | None = None
 
 
@@ -40,6 +41,7 @@ class EndToken:
     """
 
     token: int
+    _: KW_ONLY
     pad: int | None = None
     required: bool = False
     part: PartName | None = None
@@ -55,7 +57,7 @@ class OnlyIf:
     equals: int | Sequence[int]
 
     @property
-    def values(self) -> list[Any]:
+    def _values(self) -> list[Any]:
         return list(self.equals) if isinstance(self.equals, Iterable) else [self.equals]
 
 
@@ -71,6 +73,7 @@ class Bounds:
     part: PartName | None = None
     low: float | str | None = None
     high: float | str | None = None
+    _: KW_ONLY
     total: bool = False
 
 

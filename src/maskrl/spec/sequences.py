@@ -100,7 +100,7 @@ class Grammar:
         for mask in reversed(masks):
             classes = np.logical_or.reduceat(mask[:, self._sorted], self._class_starts, axis=1)
             viable.append((viable[-1][:, self._by_class] & classes[:, None]).any(2))
-            viable[-1][:, self.finished] = self.accept[self.finished]  # Padding needs no leave.
+            viable[-1][:, self.finished] = self.accept[self.finished]  # Padding is always legal.
         return viable[::-1]
 
 

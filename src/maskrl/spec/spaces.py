@@ -225,3 +225,13 @@ def _unsupported(name: str, space: object) -> SpaceError:
         "Use Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, in any nesting of Dict "
         "and Tuple; a wrapper can convert or drop it."
     )
+
+
+def nodes(
+    node: Any, below: Callable[[Any], Mapping[Any, Any] | None], keys: Keys = ()
+) -> list[Keys]:
+    """The keys of every node of a tree, shallow ones first."""
+    found = []
+    for key, child in (below(node) or {}).items():
+        found += [(*keys, key), *nodes(child, below, (*keys, key))]
+    return sorted(found, key=len)

@@ -1,0 +1,47 @@
+"""Writing files so that a failure loses nothing, and says where."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from maskrl.errors import CheckpointError
+
+ATTEMPTS = 5
+"""For what another process can spoil for a moment: it deletes, or on Windows holds, a file."""
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Give `path` this content in one step, durably."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        for attempt in range(ATTEMPTS):
+            with suppress(PermissionError):
+                temporary.replace(path)
+                return
+            time.sleep(0.05 * attempt)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot write to {folder}: {error}. Choose another folder, or free space."
+        ) from error
+
+
+def contents(folder: Path) -> str:
+    if not folder.is_dir():
+        return "is a file" if folder.exists() else "does not exist"
+    names = sorted(path.name for path in folder.iterdir())
+    return f"holds {', '.join(names[:8])}{', ...' * (len(names) > 8)}" if names else "is empty"
