@@ -41,7 +41,10 @@ def test_the_quick_reader_writes_and_refuses_what_the_general_one_does(where):
     kinds = set()
     for grid in [*GRIDS, None]:
         for mask in MASKS:
-            obs = {"more": (np.array([3, 1]),), "action_mask": mask}
+            obs = {
+                "more": (np.array([3, 1]),),
+                "action_mask": mask if where[0] == "o" else MASKS[0],
+            }
             obs |= {} if grid is None else {"grid": grid}
             given = obs, {"legal": mask}, mask if where == "env.legal" else None
             wanted = outcome(general, *given)

@@ -33,8 +33,10 @@ class Batches:
     def epoch(self, rng: np.random.Generator) -> Iterator[Batch]:
         """Of nearly equal sizes, so that a few left-over rows do not get a step of their own."""
         if self._runs is None:
-            for rows in np.array_split(rng.permutation(len(self._rollout)), self._count):
-                yield self.take(rows)
+            order = rng.permutation(len(self._rollout))
+            size, more = divmod(len(order), self._count)
+            for start, end in pairwise(i * size + min(i, more) for i in range(self._count + 1)):
+                yield self.take(order[start:end])
             return
         order = rng.permutation(len(self._runs))
         for group in np.array_split(order, min(self._count, len(order))):
