@@ -148,8 +148,8 @@ def half_width(values: np.ndarray) -> float:
     return stats.sem(values) * stats.t.ppf(0.975, len(values) - 1)
 
 
-def shown(values: np.ndarray) -> str:
-    return f"{values.mean():.3g} ± {half_width(values):.2g}"
+def shown(values: np.ndarray, digits: int) -> str:
+    return f"{values.mean():.{digits}f} ± {half_width(values):.{digits}f}"
 
 
 def as_ratio(logs: np.ndarray) -> str:
@@ -190,10 +190,10 @@ def main() -> None:
                 else stats.ttest_ind(mine[0], other[0], equal_var=False).pvalue
             )
             times = [
-                shown(x[1]) + f" ({(x[2] == 0).sum()} never)" * (not x[2].all())
+                shown(x[1], 2) + f" ({(x[2] == 0).sum()} never)" * (not x[2].all())
                 for x in (mine, other)
             ]
-            cells = [name, settings, shown(mine[0]), shown(other[0]), f"{p:.2g}", *times]
+            cells = [name, settings, shown(mine[0], 3), shown(other[0], 3), f"{p:.2g}", *times]
             # A run that never gets there counts with its whole time, so the ratio is a bound.
             bound = {(True, True): "", (True, False): "over ", (False, True): "under "}.get(
                 (mine[2].all(), other[2].all())
