@@ -31,10 +31,13 @@ TASKS = {
 }
 
 
-def final_score(task: Task, seed: int) -> tuple[float, float]:
+def final_score(task: Task, seed: int, decays: bool) -> tuple[float, float]:
     """(the last policy's greedy return, the seconds that training took)."""
     started = time.perf_counter()
-    with maskrl.PPO(task.env, env_config=task.config, seed=seed, progress=False) as ppo:
+    total = task.steps if decays else None
+    with maskrl.PPO(
+        task.env, env_config=task.config, seed=seed, total_steps=total, progress=False
+    ) as ppo:
         policy = ppo.learn(task.steps).policy
     seconds = time.perf_counter() - started
     if task.env == taxi_id():
@@ -46,11 +49,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    parser.add_argument("--decay", action="store_true", help="set total_steps, so that lr decays")
     arguments = parser.parse_args()
     print("| task | steps | mark | scores | seeds at the mark | seconds |\n" + "|---" * 6 + "|")
     for name in arguments.tasks:
         task = TASKS[name]
-        scores, seconds = zip(*(final_score(task, seed) for seed in arguments.seeds), strict=True)
+        runs = [final_score(task, seed, arguments.decay) for seed in arguments.seeds]
+        scores, seconds = zip(*runs, strict=True)
         shown = ", ".join(f"{score:.3g}" for score in scores)
         passed = f"{sum(score >= task.mark for score in scores)} of {len(scores)}"
         median = sorted(seconds)[len(seconds) // 2]

@@ -1,4 +1,4 @@
-"""Peak memory of a run and of one ten times as long, on the wide workload. POSIX only."""
+"""Peak memory as a run goes on, on the wide workload. POSIX only."""
 
 import resource
 import sys
@@ -14,7 +14,7 @@ def peak_megabytes() -> float:
 
 def main() -> None:
     with maskrl(WORKLOADS["wide"]) as trainer:
-        for target in (50_000, 500_000):
+        for target in (50_000, 500_000, 2_500_000):
             while (steps := trainer.iterate()) < target:
                 pass
             print(f"after {steps:,} steps: {peak_megabytes():.0f} MB")

@@ -15,7 +15,10 @@ def main() -> None:
     parser.add_argument("--out", default="runs/taxi-example", help="replaced on each run")
     arguments = parser.parse_args()
 
-    with maskrl.PPO(TAXI, seed=0, out=arguments.out, overwrite=True) as ppo:
+    # total_steps lets the learning rate decay, which steadies the last policy.
+    with maskrl.PPO(
+        TAXI, seed=0, total_steps=arguments.steps, out=arguments.out, overwrite=True
+    ) as ppo:
         ppo.learn(steps=arguments.steps)
 
     policy = maskrl.load(arguments.out)
