@@ -5,8 +5,8 @@ import numpy as np
 from gymnasium import spaces
 
 import maskrl
-from maskrl.policy.legal import LegalSets
-from maskrl.policy.reading import read_many
+from maskrl.engine.legal_sets import LegalSets
+from maskrl.policy.inputs import read_many
 
 QUICK = {"progress": False, "seed": 0, "rollout_steps": 16, "minibatch_size": 32, "hidden": (16,)}
 
@@ -136,10 +136,10 @@ def observations(env, count, seed=0):
 
 def prepared(policy, batch, masks):
     """(the networks' inputs, the legal sets), as an engine takes them."""
-    now = read_many(policy._spec, batch, None, masks, "error")
-    legal = LegalSets(now.spec.actions, len(batch))
-    legal.admit(now.flags, now.mend, now.locate)
-    return policy._model.normalizer.apply(now.features), legal
+    obs_batch = read_many(policy._spec, batch, None, masks, "error")
+    legal = LegalSets(obs_batch.spec.actions, len(batch))
+    legal.admit(obs_batch.flat_mask, obs_batch.repair, obs_batch.locate)
+    return policy._model.normalizer.apply(obs_batch.features), legal
 
 
 def roughened(policy):

@@ -26,23 +26,23 @@ from maskrl.errors import (
 
 if TYPE_CHECKING:
     from maskrl import rules
-    from maskrl.collect.callbacks import Callback
-    from maskrl.collect.checking import check_env
-    from maskrl.collect.evaluation import evaluate
-    from maskrl.collect.findings import EnvCheck, Problem
-    from maskrl.collect.recording import record
-    from maskrl.collect.sampling import BestEpisode, best_of
-    from maskrl.collect.scores import Evaluation
     from maskrl.data.dataset import Dataset, Episode
     from maskrl.data.reading import read_dataset
+    from maskrl.diagnostics.env_checker import check_env
+    from maskrl.diagnostics.findings import EnvCheck, Problem
     from maskrl.envs.events import EpisodeEnd, Step
+    from maskrl.evaluation.best_of import BestEpisode, best_of
+    from maskrl.evaluation.evaluate import evaluate
+    from maskrl.evaluation.record import record
+    from maskrl.evaluation.result import Evaluation
     from maskrl.interop.load import load
-    from maskrl.interop.onnx_export import export_onnx
-    from maskrl.interop.rllib_config import ConvertedConfig, from_rllib_config
+    from maskrl.interop.onnx.export import export_onnx
+    from maskrl.interop.rllib.config import ConvertedConfig, from_rllib_config
     from maskrl.learn.marwil import BC, MARWIL
     from maskrl.learn.ppo import PPO
     from maskrl.policy.policy import EpisodePolicy, Policy
     from maskrl.policy.team import EpisodeTeam, Team
+    from maskrl.rollout.callbacks import Callback
 
 __all__ = [
     "BC",
@@ -91,28 +91,28 @@ _HOMES = {
     "BC": "maskrl.learn.marwil",
     "MARWIL": "maskrl.learn.marwil",
     "PPO": "maskrl.learn.ppo",
-    "Callback": "maskrl.collect.callbacks",
+    "Callback": "maskrl.rollout.callbacks",
     "Dataset": "maskrl.data.dataset",
     "Episode": "maskrl.data.dataset",
     "EpisodeEnd": "maskrl.envs.events",
     "EpisodePolicy": "maskrl.policy.policy",
     "EpisodeTeam": "maskrl.policy.team",
-    "Evaluation": "maskrl.collect.scores",
+    "Evaluation": "maskrl.evaluation.result",
     "Policy": "maskrl.policy.policy",
     "Step": "maskrl.envs.events",
     "Team": "maskrl.policy.team",
-    "evaluate": "maskrl.collect.evaluation",
-    "ConvertedConfig": "maskrl.interop.rllib_config",
-    "export_onnx": "maskrl.interop.onnx_export",
-    "from_rllib_config": "maskrl.interop.rllib_config",
-    "check_env": "maskrl.collect.checking",
-    "EnvCheck": "maskrl.collect.findings",
-    "Problem": "maskrl.collect.findings",
-    "BestEpisode": "maskrl.collect.sampling",
-    "best_of": "maskrl.collect.sampling",
+    "evaluate": "maskrl.evaluation.evaluate",
+    "ConvertedConfig": "maskrl.interop.rllib.config",
+    "export_onnx": "maskrl.interop.onnx.export",
+    "from_rllib_config": "maskrl.interop.rllib.config",
+    "check_env": "maskrl.diagnostics.env_checker",
+    "EnvCheck": "maskrl.diagnostics.findings",
+    "Problem": "maskrl.diagnostics.findings",
+    "BestEpisode": "maskrl.evaluation.best_of",
+    "best_of": "maskrl.evaluation.best_of",
     "load": "maskrl.interop.load",
     "read_dataset": "maskrl.data.reading",
-    "record": "maskrl.collect.recording",
+    "record": "maskrl.evaluation.record",
 }
 
 

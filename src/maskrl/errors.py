@@ -20,10 +20,14 @@ def say(line: str) -> None:
 class MaskRLError(Exception):
     """The base of every error about a user's environment, data, checkpoint or settings."""
 
+    _places: tuple[str, ...] = ()
+    """What `_at` has put in front of the message, the outermost first."""
+
     def _at(self, place: str) -> Self:
         """Put the place in front of the message. Low layers know the fault but not its place."""
         if place:
             self.args = (f"{place}: {self.args[0]}", *self.args[1:])
+            self._places = (place, *self._places)
         return self
 
 

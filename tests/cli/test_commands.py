@@ -241,10 +241,10 @@ def test_columns_and_bad_rows_from_the_command_line(tmp_path):
 def test_only_a_run_that_compiles_says_so(tmp_path):
     script = """
 from maskrl.learn.optimizer import _norm
-from maskrl.report.progress import display_for
+from maskrl.report.progress import progress_display
 import numpy as np
 
-with display_for(True, 0, 1) as display:
+with progress_display(True, 0, 1) as display:
     _norm(np.ones(3, np.float32))
     print(display.seconds_compiling() > 0)
 """

@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 
 import maskrl
-from maskrl.data import spool
+from maskrl.data import spill_array
 from maskrl.data.remote import shown
 from tests.toys import Pick
 
@@ -118,7 +118,7 @@ def test_a_table_in_memory_reads_back(make):
 
 
 def test_episodes_run_across_files_in_natural_order(tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "MOST_IN_MEMORY", 100)
+    monkeypatch.setattr(spill_array, "MOST_IN_MEMORY", 100)
     rows = steps(episodes=9)
     for index in range(0, len(rows), 2):
         without_ids = pd.DataFrame(rows[index : index + 2]).drop(columns=["episode", "t"])

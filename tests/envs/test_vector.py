@@ -21,9 +21,11 @@ def rollout_of(ppo, size):
 
 
 def check_trajectories(rollout, lengths, truncate):
-    cuts = dict(zip(rollout.cut_rows.tolist(), rollout.cut_features.tolist(), strict=True))
+    cuts = dict(
+        zip(rollout.bootstrap_rows.tolist(), rollout.bootstrap_features.tolist(), strict=True)
+    )
     for seat, length in enumerate(lengths):
-        rows = np.flatnonzero(rollout.seats == seat).tolist()
+        rows = np.flatnonzero(rollout.slots == seat).tolist()
         for position, row in enumerate(rows):
             episode, t = divmod(position, length)
             assert rollout.features[row].tolist() == [episode, t]

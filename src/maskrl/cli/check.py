@@ -21,7 +21,7 @@ from maskrl.cli.values import pairs_of
 def check(name: str, env_config: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Play legal actions in an environment, and say what is wrong. Exits with 1 if anything is."""
     with reporting(as_json) as report:
-        from maskrl.collect.checking import check_env
+        from maskrl.diagnostics.env_checker import check_env
 
         values = with_code({key: x for key, x in flags.items() if x is not None and x != ()})
         result = check_env(name, env_config=pairs_of("--env-config", env_config), **values)

@@ -86,28 +86,34 @@ def shared_options(names: Sequence[str] = FOR_PLAYING) -> Callable[..., Any]:
 
 def with_code(values: Mapping[str, Any]) -> dict[str, Any]:
     """The values, with the code that they name as "module:Name" imported."""
-    from maskrl.envs.naming import named
+    from maskrl.envs.importing import import_object
     from maskrl.spec.rules import as_rules
 
     def all_named(names: Any) -> list[Any]:
-        return [named(str(x)) for x in (names if isinstance(names, list | tuple) else [names])]
+        return [
+            import_object(str(x)) for x in (names if isinstance(names, list | tuple) else [names])
+        ]
 
     values = dict(values)
     if "encoder" in values:
-        values["encoder"] = named(str(values["encoder"]))
+        values["encoder"] = import_object(str(values["encoder"]))
     if "callbacks" in values:
         values["callbacks"] = all_named(values["callbacks"])
     if "rule" in values:
         found = [x() if isinstance(x, type) else x for x in all_named(values["rule"])]
         values["rule"] = [rule for x in found for rule in as_rules(x)]
     if ":" in (mask := str(values.get("mask"))) and not mask.startswith(("list:", "obs.", "info.")):
-        values["mask"] = named(mask)
+        values["mask"] = import_object(mask)
     if isinstance(policies := values.get("policies"), str):
         parsed = value_of(policies)
         if "=" in policies and not isinstance(parsed, dict):
             parsed = pairs_of("--policies", tuple(policies.split(",")))
         values["policies"] = (
-            parsed if isinstance(parsed, dict) else named(policies) if ":" in policies else policies
+            parsed
+            if isinstance(parsed, dict)
+            else import_object(policies)
+            if ":" in policies
+            else policies
         )
     if "frozen" in values:
         given = values["frozen"]
@@ -125,11 +131,11 @@ def with_code(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def player_of(text: str) -> Any:
     """A controller as "module:name"; a folder or "random" stays as it is."""
-    from maskrl.envs.naming import named
+    from maskrl.envs.importing import import_object
 
     if ":" not in text or Path(text).expanduser().exists():
         return text
-    return found() if isinstance(found := named(text), type) else found
+    return found() if isinstance(found := import_object(text), type) else found
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from maskrl.errors import SettingsError
 def convert(config: Path, out: Path | None, algorithm: str | None, as_json: bool) -> None:
     """Turn an RLlib config in JSON or YAML into settings, and account for each of its keys."""
     with reporting(as_json) as report:
-        from maskrl.interop.rllib_config import from_rllib_config
+        from maskrl.interop.rllib.config import from_rllib_config
 
         converted = from_rllib_config(config, algorithm=algorithm)
         if out is not None:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from maskrl.cli.common import reporting, shared_options, with_code
-from maskrl.cli.playing import as_plain, recorded_env
+from maskrl.cli.eval_common import as_plain, recorded_env
 from maskrl.cli.values import pairs_of, value_of
 from maskrl.errors import SettingsError
 
 if TYPE_CHECKING:
-    from maskrl.collect.scores import Evaluation
+    from maskrl.evaluation.result import Evaluation
 
 
 @click.command("eval")
@@ -53,20 +53,20 @@ def evaluate(
 ) -> None:
     """Score a policy beside a random legal player on the same episodes, or against an opponent."""
     with reporting(as_json) as report:
-        from maskrl.collect.callbacks import Callbacks
-        from maskrl.collect.contest import Contest
-        from maskrl.collect.evaluation import compare, play
-        from maskrl.collect.filming import film
-        from maskrl.envs.opening import open_envs
-        from maskrl.interop.load import load, opened_player
+        from maskrl.diagnostics.video import record_video
+        from maskrl.envs.make import make_envs
+        from maskrl.evaluation.config import EvalConfig
+        from maskrl.evaluation.evaluate import compare, play
+        from maskrl.interop.load import load, load_player
+        from maskrl.rollout.callbacks import Callbacks
 
         values = with_code({name: value for name, value in flags.items() if value})
         callbacks, opponent = Callbacks(values.pop("callbacks", None)), values.pop("opponent", None)
-        baseline = opened_player(values.pop("baseline", "random"))
+        baseline = load_player(values.pop("baseline", "random"))
         policy = load(folder, **values)
         config = pairs_of("--env-config", env_config) if env_config else None
         name, config, is_contest = recorded_env(folder.expanduser(), env, config)
-        contest = Contest(
+        eval_config = EvalConfig(
             episodes,
             seed,
             callbacks,
@@ -76,15 +76,15 @@ def evaluate(
             like=policy,
         )
         if video is not None:
-            rival = opened_player(opponent or ("random" if is_contest or seats else None))
-            film(policy, name, config, contest, video, rival, seats or None)
-        with closing(open_envs(name, config, None)) as opened:
+            rival = load_player(opponent or ("random" if is_contest or seats else None))
+            record_video(policy, name, config, eval_config, video, rival, seats or None)
+        with closing(make_envs(name, config, None)) as env_set:
             if opponent is None and not (is_contest or seats):
-                if is_paired := flags["baseline"] and not opened.is_vector:
-                    both = compare(policy, baseline, opened, contest)
+                if is_paired := flags["baseline"] and not env_set.is_vector:
+                    both = compare(policy, baseline, env_set, eval_config)
                     mine, other = replace(both, baseline=None), cast("Evaluation", both.baseline)
                 else:
-                    mine, other = (play(who, opened, contest) for who in (policy, baseline))
+                    mine, other = (play(who, env_set, eval_config) for who in (policy, baseline))
                 if not _is_zero_sum(other):
                     key = "baseline" if flags["baseline"] else "random"
                     result = {"env": name, **as_plain(mine), key: as_plain(other)}
@@ -100,7 +100,9 @@ def evaluate(
                     return
             if flags["baseline"]:
                 raise SettingsError("In a contest, name the other player with --opponent.")
-            mine = play(policy, opened, contest, opened_player(opponent or "random"), seats or None)
+            mine = play(
+                policy, env_set, eval_config, load_player(opponent or "random"), seats or None
+            )
         against = flags["opponent"] or "random"
         lines = [f"against {against}: {mine}", *(f"as {k}: {v}" for k, v in mine.by_seat.items())]
         report({"env": name, "opponent": against, **as_plain(mine)}, "\n".join(lines))

@@ -18,7 +18,7 @@ def export(folder: Path, file: Path, name: str | None, as_json: bool, **flags: A
     """Write a policy as one ONNX file, with normalisation, masks and the greedy choice inside."""
     with reporting(as_json) as report:
         from maskrl.interop.load import load
-        from maskrl.interop.onnx_export import export_onnx
+        from maskrl.interop.onnx.export import export_onnx
         from maskrl.policy.team import Team
 
         policy = load(folder, **with_code({key: value for key, value in flags.items() if value}))

@@ -9,7 +9,7 @@ import click
 from maskrl.cli.common import FOR_READING, reporting, shared_options, with_code
 from maskrl.cli.values import pairs_of
 from maskrl.errors import DataError
-from maskrl.interop.recognise import recognise
+from maskrl.interop.detection import detect_format
 
 
 @click.command()
@@ -18,7 +18,7 @@ from maskrl.interop.recognise import recognise
 def inspect(paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Describe logs, or a checkpoint of maskrl, RLlib or sb3-contrib."""
     with reporting(as_json) as report:
-        if len(paths) == 1 and recognise(path := Path(paths[0]).expanduser())[0]:
+        if len(paths) == 1 and detect_format(path := Path(paths[0]).expanduser())[0]:
             from maskrl.interop import summary as checkpoint
 
             found = checkpoint.summary_of(path)
@@ -34,7 +34,7 @@ def inspect(paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
             with warnings.catch_warnings(action="ignore"):  # The summary lists them.
                 summary = summary_of(read_dataset(paths[0] if len(paths) == 1 else paths, **values))
         except DataError as error:
-            if inside := [x for x in Path(paths[0]).expanduser().glob("*") if recognise(x)[0]]:
+            if inside := [x for x in Path(paths[0]).expanduser().glob("*") if detect_format(x)[0]]:
                 error.add_note(
                     f"There is a checkpoint in {max(inside)}. To describe it, give that."
                 )

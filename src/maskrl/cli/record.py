@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from maskrl.cli.common import player_of, reporting, shared_options, with_code
-from maskrl.cli.playing import as_plain, recorded_env
+from maskrl.cli.eval_common import as_plain, recorded_env
 from maskrl.cli.settings import playing_options
 from maskrl.cli.values import pairs_of
 from maskrl.errors import SettingsError
@@ -49,7 +49,7 @@ def record(
     maskrl record random Taxi-v4 --out logs/random.parquet
     """
     with reporting(as_json) as report:
-        from maskrl.collect import recording
+        from maskrl.evaluation import record
         from maskrl.interop.load import load
 
         if len(names) + (env is not None) > 1:
@@ -62,7 +62,5 @@ def record(
             env, config, _ = recorded_env(Path(player).expanduser(), env, config)
         if env is None:
             raise SettingsError("ENV is missing: maskrl record PLAYER ENV --out PATH")
-        result = recording.record(
-            who, env, out, env_config=config, deterministic=not sample, **values
-        )
+        result = record.record(who, env, out, env_config=config, deterministic=not sample, **values)
         report({"out": out, **as_plain(result)}, f"Recorded in {out}: {result}")

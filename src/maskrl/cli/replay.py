@@ -20,12 +20,12 @@ def replay(
 ) -> None:
     """Repeat the episode in which training failed, from its failure.json, in this process."""
     with reporting(False):
-        from maskrl.collect import replaying
+        from maskrl.diagnostics import reproduce
 
         values = with_code({key: x for key, x in flags.items() if x})
         config = pairs_of("--env-config", env_config) if env_config else None
         try:
-            was = replaying.replay(
+            was = reproduce.reproduce_failure(
                 path.expanduser(), env, config, values.get("mask"), values.get("rule")
             )
         except Exception as error:

@@ -19,7 +19,7 @@ def report(runs: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
         if find_spec("matplotlib") is None:
             raise SettingsError('A report needs Matplotlib: pip install "maskrl[report]"')
         from maskrl import files
-        from maskrl.report.page import page
+        from maskrl.report.html import page
         from maskrl.report.runs import read_runs
 
         out = (out or runs[0] / "report.html").expanduser()

@@ -11,7 +11,7 @@ from maskrl.cli.settings import merged, setting_options, trainer_options
 from maskrl.cli.values import value_of
 from maskrl.errors import SettingsError, say
 from maskrl.learn.settings import PPOSettings
-from maskrl.spec.arguments import whole_number
+from maskrl.validation import whole_number
 
 if TYPE_CHECKING:
     from maskrl.learn.ppo import PPO
@@ -92,11 +92,11 @@ def _resumed(env: Any, out: str, steps: int | None, values: dict[str, Any]) -> t
     """An interrupted run is finished, also if its command is repeated. Otherwise --steps adds."""
     from maskrl.learn.ppo import PPO
     from maskrl.learn.run import check_resumable
-    from maskrl.policy import store
+    from maskrl.policy import checkpoint
 
     folder = Path(out).expanduser()
-    saved = store.read_document(folder, "run")
-    with store.understanding(folder, "run"):
+    saved = checkpoint.read_document(folder, "run")
+    with checkpoint.reporting_damage(folder, "run"):
         check_resumable(saved)
         done, planned = saved["counts"]["steps"], saved["settings"]["total_steps"] or 0
     if planned > done and steps in (None, planned):

@@ -8,13 +8,13 @@ import numpy as np
 from gymnasium import Space
 
 from maskrl.errors import DataError
-from maskrl.spec.mask_source import MaskSource
+from maskrl.spec.masks.source import MaskSource
 
 CHUNK_ROWS = 2**14
 _SKIP = "Correct it, or pass skip_bad=True (--skip-bad) to leave such rows out."
 
 
-class Declared(NamedTuple):
+class Schema(NamedTuple):
     """What a file says about itself, or the user about it."""
 
     observation_space: Space | None = None
@@ -25,7 +25,7 @@ class Declared(NamedTuple):
     """`record`'s header. Its mask column holds flags, whatever form the environment's had."""
 
 
-class Place(NamedTuple):
+class SourceLocation(NamedTuple):
     """Where a chunk's rows are. Rows count from 0, and lines from 1."""
 
     source: str
@@ -42,13 +42,13 @@ class Chunk:
     """Some rows. A column is an Arrow array, a NumPy array, a list, or a dict of columns."""
 
     columns: dict[str, Any]
-    place: Place
+    place: SourceLocation
     format: str
-    declared: Declared = Declared()  # noqa: RUF009
+    declared: Schema = Schema()  # noqa: RUF009
     policy: str | None = None
 
 
-class Skipped:
+class ErrorPolicy:
     """Raises for a fault, or if the user has asked for that, counts it."""
 
     def __init__(self, is_allowed: bool) -> None:
@@ -62,7 +62,7 @@ class Skipped:
         self.lines += 1
         self._places.add(place)
 
-    def gaps_before(self, place: Place, count: int) -> np.ndarray:
+    def gaps_before(self, place: SourceLocation, count: int) -> np.ndarray:
         """Whether the line before each row was skipped. It may have ended an episode."""
         if place.lines is None or not self._places:
             return np.zeros(count, bool)
@@ -74,10 +74,10 @@ class Skipped:
         self.first = self.first or message
 
 
-class Faults:
+class RowErrors:
     """The bad rows of one chunk."""
 
-    def __init__(self, skipped: Skipped, locate: Callable[[int], str]) -> None:
+    def __init__(self, skipped: ErrorPolicy, locate: Callable[[int], str]) -> None:
         self._skipped, self._locate = skipped, locate
         self.rows: set[int] = set()
 

@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from maskrl.data.chunk import Faults
-from maskrl.data.packed import RowUnpacker, is_packed
-from maskrl.data.pickles import MOST_NESTING
+from maskrl.data.chunk import RowErrors
+from maskrl.data.rllib_packed import RowUnpacker, is_packed
 from maskrl.data.trees import Tree, by_row, rebuilt
 from maskrl.errors import DataError
+from maskrl.safe_pickle import MOST_NESTING
 from maskrl.spec.spaces import describe, numeric
 
 _WORDS = {"true": True, "false": False}
@@ -56,7 +56,7 @@ def as_list(column: Any) -> list[Any]:
     return column.to_pylist() if isinstance(column, pa.Array) else list(column)
 
 
-def to_tree(column: Any, name: str, faults: Faults, depth: int = 0) -> Tree:
+def to_tree(column: Any, name: str, faults: RowErrors, depth: int = 0) -> Tree:
     """Bad rows are reported to `faults`, and hold a stand-in."""
     if depth > MOST_NESTING:
         raise DataError(f"The column {name} is nested over {MOST_NESTING} deep. Flatten it.")
@@ -77,7 +77,7 @@ def to_tree(column: Any, name: str, faults: Faults, depth: int = 0) -> Tree:
     return _from_rows(as_list(column), name, faults, depth)
 
 
-def check_finite(tree: Tree, name: str, faults: Faults) -> None:
+def check_finite(tree: Tree, name: str, faults: RowErrors) -> None:
     def check(keys: Any, array: np.ndarray) -> None:
         if array.dtype.kind == "f" and array.size and not -3e38 < array.min() <= array.max() < 3e38:
             bad, values = ~(np.abs(by_row(array)) < 3e38), by_row(array)
@@ -146,7 +146,7 @@ def _from_arrow(column: pa.Array) -> np.ndarray | None:
     return None if inner is None else inner.reshape(len(column), lengths[0], *inner.shape[1:])
 
 
-def _from_rows(rows: list[Any], name: str, faults: Faults, depth: int) -> Tree:
+def _from_rows(rows: list[Any], name: str, faults: RowErrors, depth: int) -> Tree:
     kinds = set(map(type, rows))
     if kinds & {str, bytes, np.str_}:
         rows = _decoded(rows, name, faults)
@@ -191,7 +191,7 @@ def _from_rows(rows: list[Any], name: str, faults: Faults, depth: int) -> Tree:
     return np.array([np.zeros(shape, bool) if array is None else array for array in fitting])
 
 
-def _decoded(rows: list[Any], name: str, faults: Faults) -> list[Any]:
+def _decoded(rows: list[Any], name: str, faults: RowErrors) -> list[Any]:
     unpack, decoded = RowUnpacker(), []
     for row, value in enumerate(rows):
         try:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space
 
 from maskrl.data import trees
-from maskrl.data.table import Table
+from maskrl.data.table import StepTable
 from maskrl.errors import DataError
 from maskrl.spec.spaces import Keys, pick
 
@@ -40,7 +40,7 @@ class Dataset(Sequence[Episode]):
 
     def __init__(
         self,
-        tables: dict[str | None, Table],
+        tables: dict[str | None, StepTable],
         formats: list[str],
         problems: list[str],
         skipped: int,
@@ -124,7 +124,7 @@ class Dataset(Sequence[Episode]):
         return first
 
 
-def _episode(table: Table, index: int, policy: str | None) -> Episode:
+def _episode(table: StepTable, index: int, policy: str | None) -> Episode:
     columns = table.columns
     rows = table.order.rows[table.order.starts[index] : table.order.starts[index + 1]]
     last, masks = rows[-1], trees.take(columns.get("mask"), rows)

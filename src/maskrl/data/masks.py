@@ -7,13 +7,13 @@ import numpy as np
 from gymnasium import Space
 
 from maskrl.data import trees
-from maskrl.data.chunk import Declared, Faults
+from maskrl.data.chunk import RowErrors, Schema
+from maskrl.data.column_mapping import NUMBERED
 from maskrl.data.columns import as_list, fields_of, parsed
-from maskrl.data.roles import NUMBERED
 from maskrl.errors import MaskError, MaskRLError
 from maskrl.spec.actions import ActionSpec
-from maskrl.spec.mask_forms import MaskForms
-from maskrl.spec.mask_source import STANDARD_NAMES, MaskArgument, MaskSource
+from maskrl.spec.masks.parser import MaskParser
+from maskrl.spec.masks.source import STANDARD_NAMES, MaskArgument, MaskSource
 from maskrl.spec.spaces import Keys, children, nodes
 
 ILLEGAL_LOGIT = -1e6
@@ -22,7 +22,7 @@ _STEM = re.compile(r"valid|allow\w*|avail\w*|feasible", re.I)
 """Of numbered columns."""
 
 
-class Located(NamedTuple):
+class MaskColumn(NamedTuple):
     source: MaskSource
     """Where a policy will look for it."""
     in_log: str
@@ -35,20 +35,20 @@ def locate_mask(
     mask: MaskArgument,
     roles: dict[str, tuple[str, Any]],
     unused: dict[str, Any],
-    declared: Declared,
-) -> Located:
+    declared: Schema,
+) -> MaskColumn:
     obs_keys = _keys_of(roles["obs"][1])
     info_keys = list(fields_of(roles["info"][1])) if "info" in roles else []
     source = declared.source if mask is None else _parsed(mask, declared.observation_space)
     if source is not None and (source.masked or mask is not None):
         if source.place == "none":
-            return Located(source, "")
+            return MaskColumn(source, "")
         if "mask" in roles and (mask is None or source.place != "obs"):
-            return Located(source, "column")
+            return MaskColumn(source, "column")
         if source.place in ("obs", "tail") or source.function is not None:
-            return Located(source, source.place)
+            return MaskColumn(source, source.place)
         if source.place == "info" and str(source.keys[0]).split(".")[0] in info_keys:
-            return Located(source, "info")
+            return MaskColumn(source, "info")
         if mask is not None:
             raise MaskError(
                 f"mask={mask!r} is not in the log, whose infos have {info_keys or 'nothing'}. For "
@@ -57,12 +57,12 @@ def locate_mask(
     own = source if source is not None and source.masked else None
     for keys in obs_keys + nodes(declared.observation_space, children):
         if keys[-1] in STANDARD_NAMES:
-            return Located(MaskSource("obs", keys), "column" if "mask" in roles else "obs")
+            return MaskColumn(MaskSource("obs", keys), "column" if "mask" in roles else "obs")
     if "mask" in roles:
-        return Located(MaskSource("info", ("action_mask",)), "column", is_guess=True)
+        return MaskColumn(MaskSource("info", ("action_mask",)), "column", is_guess=True)
     for name in STANDARD_NAMES:
         if name in info_keys:
-            return Located(MaskSource("info", (name,)), "info", is_guess=own is not None)
+            return MaskColumn(MaskSource("info", (name,)), "info", is_guess=own is not None)
     hints = [f'mask="{trees.dotted("obs", x)}"' for x in obs_keys if _LOOK_ALIKE.search(str(x[-1]))]
     hints += [f'mask="info.{key}"' for key in info_keys if _LOOK_ALIKE.search(key)]
     stems = {x[1] for x in map(NUMBERED.fullmatch, unused) if x and _STEM.fullmatch(x[1])}
@@ -77,7 +77,7 @@ def locate_mask(
             'The log has no "action_mask", but has something that looks like a mask. Pass '
             f'{" or ".join(hints)} if that marks what is legal, or mask="none" to learn without.'
         )
-    return Located(own or MaskSource("absent"), "")
+    return MaskColumn(own or MaskSource("absent"), "")
 
 
 def offers_mask(roles: dict[str, tuple[str, Any]]) -> bool:
@@ -86,18 +86,18 @@ def offers_mask(roles: dict[str, tuple[str, Any]]) -> bool:
 
 
 def listed_as_flags(
-    column: Any, action_space: Space | None, name: str, faults: Faults
+    column: Any, action_space: Space | None, name: str, faults: RowErrors
 ) -> np.ndarray:
     if action_space is None:
         raise MaskError("Lists of legal actions need the action space. Pass action_space= or env=.")
-    rows, forms = as_list(column), MaskForms(ActionSpec(action_space))
-    flags = np.zeros((len(rows), forms.width), np.int8)
+    rows, mask_parser = as_list(column), MaskParser(ActionSpec(action_space))
+    flat_mask = np.zeros((len(rows), mask_parser.width), np.int8)
     for row, listed in enumerate(rows):
         try:
-            forms.write(parsed(listed), flags[row], "the mask", listed=True)
+            mask_parser.write(parsed(listed), flat_mask[row], "the mask", listed=True)
         except MaskRLError as error:
             faults.add([row], name, lambda _, message=str(error): message)  # type: ignore[misc]
-    return flags
+    return flat_mask
 
 
 def proven_start(obs: np.ndarray, legal: np.ndarray) -> int | None:
@@ -110,13 +110,13 @@ def proven_start(obs: np.ndarray, legal: np.ndarray) -> int | None:
     return starts[0] if len(starts) == 1 else None
 
 
-def may_hide_mask(obs: np.ndarray, choices: np.ndarray, width: int) -> bool:
+def may_hide_mask(obs: np.ndarray, discrete: np.ndarray, width: int) -> bool:
     """Whether some run of columns is all zeros and ones, and is 1 at every logged action."""
-    sample, choices = obs[:4096], choices[:4096].astype(np.int64)
+    sample, discrete = obs[:4096], discrete[:4096].astype(np.int64)
     is_bit = ((sample == 0) | (sample == 1)).all(0)
     return any(
         is_bit[start : start + width].all()
-        and sample[np.arange(len(sample)), start + choices].all()
+        and sample[np.arange(len(sample)), start + discrete].all()
         for start in range(sample.shape[1] - width + 1)
     )
 

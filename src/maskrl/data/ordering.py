@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from maskrl.data import trees
-from maskrl.data.intake import Places
+from maskrl.data.table_builder import RowOrigins
 from maskrl.data.trees import Tree
 from maskrl.errors import DataError
 
 _BLOCK = 2**15
 
 
-class Order(NamedTuple):
+class EpisodeIndex(NamedTuple):
     rows: np.ndarray
     """Each episode's rows in turn."""
     starts: np.ndarray
@@ -22,8 +22,8 @@ class Order(NamedTuple):
 
 
 def episodes_of(
-    columns: dict[str, Tree], places: Places, is_rllib: bool, report: Callable[[str], None]
-) -> Order:
+    columns: dict[str, Tree], places: RowOrigins, is_rllib: bool, report: Callable[[str], None]
+) -> EpisodeIndex:
     """A bad row is left out, and the rows before it become an unfinished episode."""
     episode, agent, t = columns["episode"], columns["agent"], columns.get("t")
     has_ids = bool(episode.max() >= 0)
@@ -61,13 +61,13 @@ def episodes_of(
             "used. Check the order of the rows and the ends of episodes."
         )
     rows, starts = rows[~bad], np.flatnonzero(is_first[~bad])
-    return _as_first_logged(Order(rows, np.append(starts, len(rows))))
+    return _as_first_logged(EpisodeIndex(rows, np.append(starts, len(rows))))
 
 
 def _check_seams(
     rows: np.ndarray,
     is_first: np.ndarray,
-    places: Places,
+    places: RowOrigins,
     is_marked: bool,
     report: Callable[[str], None],
 ) -> None:
@@ -103,7 +103,7 @@ def _check_steps(
     is_first: np.ndarray,
     columns: dict[str, Tree],
     has_ids: bool,
-    places: Places,
+    places: RowOrigins,
     report: Callable[[str], None],
 ) -> None:
     t, good = columns["t"][rows].astype(np.float64), ~columns["bad"][rows]
@@ -162,10 +162,12 @@ def _without_copies(
     return keep
 
 
-def _as_first_logged(order: Order) -> Order:
+def _as_first_logged(order: EpisodeIndex) -> EpisodeIndex:
     firsts = order.rows[order.starts[:-1]]
     if (np.diff(firsts) > 0).all():
         return order
     by_first = np.argsort(firsts)
     lengths = np.diff(order.starts)[by_first]
-    return Order(order.rows[spans(order.starts[by_first], lengths)], np.append(0, lengths.cumsum()))
+    return EpisodeIndex(
+        order.rows[spans(order.starts[by_first], lengths)], np.append(0, lengths.cumsum())
+    )

@@ -11,24 +11,24 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from maskrl.data.assembly import assemble
-from maskrl.data.chunk import Chunk, Declared, Skipped
+from maskrl.data.chunk import Chunk, ErrorPolicy, Schema
+from maskrl.data.column_mapping import ColumnsArgument, by_role, checked_columns, strays
 from maskrl.data.columns import as_list, fields_of, length_of
 from maskrl.data.dataset import Dataset
-from maskrl.data.intake import Intake, Labels, Roles
+from maskrl.data.finalize import assemble
 from maskrl.data.masks import locate_mask, offers_mask
-from maskrl.data.packed import is_packed, unpack
 from maskrl.data.remote import shown
-from maskrl.data.roles import ColumnsArgument, by_role, checked_columns, strays
+from maskrl.data.rllib_packed import is_packed, unpack
 from maskrl.data.sources import Sources
 from maskrl.data.summary import spaces_line
-from maskrl.data.table import Table
-from maskrl.envs.opening import open_envs
-from maskrl.envs.survey import Survey, survey
+from maskrl.data.table import StepTable
+from maskrl.data.table_builder import IdEncoder, Roles, TableBuilder
+from maskrl.envs.env_info import EnvInfo, read_env_info
+from maskrl.envs.make import make_envs
 from maskrl.errors import DataError, MaskRLError, SettingsError, say
-from maskrl.spec.arguments import SHARED
-from maskrl.spec.mask_source import MaskArgument
+from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.spaces import describe
+from maskrl.validation import SHARED
 
 _MAY_BE_DATA = re.compile(r"\.(txt|dat|gz|bz2|xz|zst|zip|pkl|npy|h5|hdf5|xlsx?)$", re.I)
 _ONLY_POLICY = "default_policy"
@@ -65,9 +65,9 @@ def read_dataset(
             raise SettingsError(f"{name} is {describe(space)}. Give a Gymnasium space.")
     surveyed = None
     if env is not None:
-        with closing(open_envs(env, env_config, None)) as opened:
-            surveyed = survey(opened, mask)
-    reading = _Reading(Declared(observation_space, action_space), surveyed, mask, columns, skip_bad)
+        with closing(make_envs(env, env_config, None)) as env_set:
+            surveyed = read_env_info(env_set, mask)
+    reading = _Reading(Schema(observation_space, action_space), surveyed, mask, columns, skip_bad)
     sources = Sources(reading.skipped, reading.named)
     for chunk in sources.chunks(source):
         try:
@@ -95,15 +95,15 @@ def read_dataset(
 class _Reading:
     def __init__(
         self,
-        given: Declared,
-        surveyed: Survey | None,
+        given: Schema,
+        surveyed: EnvInfo | None,
         mask: MaskArgument,
         columns: ColumnsArgument,
         skip_bad: bool,
     ) -> None:
         self._given, self._surveyed, self._mask = given, surveyed, mask
-        self.named, self.skipped = checked_columns(columns), Skipped(skip_bad)
-        self._intakes: dict[str | None, Intake] = {}
+        self.named, self.skipped = checked_columns(columns), ErrorPolicy(skip_bad)
+        self._intakes: dict[str | None, TableBuilder] = {}
         self._formats: dict[str, None] = {}
         self._unused: dict[str, None] = {}
         self._firsts: dict[str | None, Chunk] = {}
@@ -117,7 +117,7 @@ class _Reading:
         if "policy" not in roles:
             self._intake(chunk.policy, chunk, roles, unused, 0).add(chunk, roles)
             return
-        labels = Labels()
+        labels = IdEncoder()
         numbers, names = labels.of(roles["policy"][1]), [*map(str, labels.numbers), None]
         for number in np.unique(numbers):
             rows = np.flatnonzero(numbers == number)
@@ -127,7 +127,7 @@ class _Reading:
     def finish(self, source: str) -> Dataset:
         skipped, problems = self.skipped, list[str]()
         is_rllib = any("RLlib" in name for name in self._formats)
-        tables: dict[str | None, Table] = {
+        tables: dict[str | None, StepTable] = {
             name: assemble(intake, is_rllib, skipped, problems.append)
             for name, intake in self._intakes.items()
             if intake.rows
@@ -154,12 +154,12 @@ class _Reading:
 
     def _intake(
         self, policy: str | None, chunk: Chunk, roles: Roles, unused: dict[str, Any], row: int
-    ) -> Intake:
+    ) -> TableBuilder:
         if policy not in self._intakes:
             declared = self._declared(chunk, roles, row)
             sample = roles | {"obs": (roles["obs"][0], _unpacked_sample(roles["obs"][1]))}
             located = locate_mask(self._mask, sample, unused, declared)
-            self._intakes[policy] = Intake(declared, located, self.skipped)
+            self._intakes[policy] = TableBuilder(declared, located, self.skipped)
             self._firsts[policy] = replace(chunk, columns={})
         intake, first = self._intakes[policy], self._firsts[policy]
         if not intake.mask.in_log and intake.mask.source.place != "none" and offers_mask(roles):
@@ -180,12 +180,12 @@ class _Reading:
             )
         return intake
 
-    def _declared(self, chunk: Chunk, roles: Roles, row: int) -> Declared:
+    def _declared(self, chunk: Chunk, roles: Roles, row: int) -> Schema:
         """The user's spaces come before the environment's, and those before the file's."""
         own, given = chunk.declared, self._given
         if self._surveyed is not None:
             agent = as_list(roles["agent"][1])[row] if "agent" in roles else None
-            own = Declared(*self._surveyed.of(agent), own.recorded)
+            own = Schema(*self._surveyed.of(agent), own.recorded)
         return own._replace(**{k: v for k, v in given._asdict().items() if v is not None})
 
 

@@ -18,7 +18,8 @@ import numpy as np
 import pyarrow as pa
 
 from maskrl.data import remote
-from maskrl.data.chunk import CHUNK_ROWS, Chunk, Place, Skipped
+from maskrl.data.chunk import CHUNK_ROWS, Chunk, ErrorPolicy, SourceLocation
+from maskrl.data.column_mapping import NAMES, role_of
 from maskrl.data.columns import length_of
 from maskrl.data.formats.arrow_file import arrow_chunks, read_arrow, read_parquet
 from maskrl.data.formats.csv_file import read_csv
@@ -26,7 +27,6 @@ from maskrl.data.formats.json_file import columns_of_rows, read_json
 from maskrl.data.formats.minari_folder import minari_data, read_minari
 from maskrl.data.formats.npz_file import read_npz
 from maskrl.data.formats.text import encoding_of, head_of
-from maskrl.data.roles import NAMES, role_of
 from maskrl.errors import DataError, MaskRLError
 from maskrl.spec.spaces import describe
 
@@ -36,7 +36,7 @@ _DAMAGE = (OSError, ValueError, EOFError, KeyError, RecursionError, zlib.error, 
 
 
 class Sources:
-    def __init__(self, skipped: Skipped, named: Mapping[str, Any]) -> None:
+    def __init__(self, skipped: ErrorPolicy, named: Mapping[str, Any]) -> None:
         self._skipped, self._named = skipped, named
         self.passed_over: list[str] = []
         """Files in a folder that are not read: for their suffix, or as settings beside the data."""
@@ -58,12 +58,16 @@ class Sources:
             batches = pa.table(source).to_batches(CHUNK_ROWS)
             yield from arrow_chunks(batches, source.schema, "the table", "Arrow", self._skipped)
         elif hasattr(source, "columns") and hasattr(source, "to_numpy"):
-            yield Chunk(_of_frame(source), Place("the DataFrame"), "DataFrame")
+            yield Chunk(_of_frame(source), SourceLocation("the DataFrame"), "DataFrame")
         elif isinstance(source, Mapping):
             columns = {str(k): v for k, v in source.items() if hasattr(v, "__len__")}
-            yield Chunk(_with_arrays(columns), Place("the dict"), "dict of arrays")
+            yield Chunk(_with_arrays(columns), SourceLocation("the dict"), "dict of arrays")
         elif isinstance(source, list | tuple) and source and _is_step(source[0]):
-            yield Chunk(columns_of_rows(list(source), Place("the list")), Place("the list"), "rows")
+            yield Chunk(
+                columns_of_rows(list(source), SourceLocation("the list")),
+                SourceLocation("the list"),
+                "rows",
+            )
         elif isinstance(source, list | tuple):
             for one in source:
                 yield from self.chunks(one)

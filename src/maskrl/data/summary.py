@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from maskrl.data.dataset import Dataset
-from maskrl.data.table import Table, blocks
+from maskrl.data.table import StepTable, blocks
 from maskrl.errors import MaskError
-from maskrl.spec.spec import Spec
+from maskrl.spec.spec import PolicySpec
 
 _MOST_SHOWN = 12
 
 
-def spaces_line(table: Table) -> str:
+def spaces_line(table: StepTable) -> str:
     observations, actions = (
         f"{getattr(table, f'{what}_space')}{' (inferred)' * (what in table.inferred)}"
         for what in ("observation", "action")
@@ -56,8 +56,8 @@ def _totals(data: Dataset) -> dict[str, Any]:
     return {"episodes": len(data), "steps": data.steps, **ends, "returns": spread}
 
 
-def _of_table(table: Table) -> dict[str, Any]:
-    spec = Spec(table.observation_space, table.action_space, table.source)
+def _of_table(table: StepTable) -> dict[str, Any]:
+    spec = PolicySpec(table.observation_space, table.action_space, table.source)
     actions, has_flags = spec.actions, "mask" in table.columns
     try:
         spec = table.with_joint_masks(spec, trained=False)
@@ -68,8 +68,8 @@ def _of_table(table: Table) -> dict[str, Any]:
         chosen = table.actions(spec, rows)[0] + actions.offsets[:-1]
         used += np.bincount(chosen.ravel(), minlength=actions.width)
         if has_flags:
-            counts = table.flags(spec, rows)[:, : actions.width].sum(1, np.float64)
-            legal, forced = legal + counts.sum(), forced + (counts == actions.choice_count).sum()
+            counts = table.flat_mask(spec, rows)[:, : actions.width].sum(1, np.float64)
+            legal, forced = legal + counts.sum(), forced + (counts == actions.discrete_count).sum()
     steps, by_part = len(table.order.rows), np.split(used, actions.offsets[1:-1])
     return {
         "observation_space": str(table.observation_space),
@@ -86,7 +86,7 @@ def _of_table(table: Table) -> dict[str, Any]:
                 for option, count in enumerate(by_part[part])
                 if count
             }
-            for part in range(actions.choice_count)
+            for part in range(actions.discrete_count)
         },
     }
 

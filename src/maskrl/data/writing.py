@@ -16,7 +16,7 @@ from maskrl.data.formats.arrow_file import FORMAT, HEADER
 from maskrl.errors import SpaceError
 from maskrl.spec import spaces
 from maskrl.spec.spaces import Keys, children, label, leaves, pick, shaped
-from maskrl.spec.spec import Spec
+from maskrl.spec.spec import PolicySpec
 
 _GROUP_BYTES = 2**25
 
@@ -64,7 +64,7 @@ class Trajectory:
     agent: str | None
     observations: list[Leaves] = field(default_factory=list)
     actions: list[Leaves] = field(default_factory=list)
-    flags: list[np.ndarray] = field(default_factory=list)
+    flat_mask: list[np.ndarray] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     final: Leaves | None = None
     terminated: bool = False
@@ -79,7 +79,7 @@ class Writer:
         self,
         path: Path,
         policy: str | None,
-        spec: Spec,
+        spec: PolicySpec,
         observation_space: Space,
         action_space: Space,
     ) -> None:
@@ -105,7 +105,7 @@ class Writer:
 
     def add(self, trajectory: Trajectory) -> None:
         self._waiting.append(trajectory)
-        row = [*trajectory.observations[0], *trajectory.actions[0], trajectory.flags[0]]
+        row = [*trajectory.observations[0], *trajectory.actions[0], trajectory.flat_mask[0]]
         self._bytes += len(trajectory.rewards) * sum(array.nbytes + 200 for array in row)
         if self._bytes > _GROUP_BYTES:
             self.flush()
@@ -148,7 +148,7 @@ class Writer:
             columns["agent"] = each("agent", pa.string())
         columns["obs"] = self.observations.column(joined("observations"))
         if self._has_masks:
-            columns["action_mask"] = _as_lists(np.array(joined("flags")))
+            columns["action_mask"] = _as_lists(np.array(joined("flat_mask")))
         return columns | {
             "action": self.actions.column(joined("actions")),
             "reward": np.array(joined("rewards"), np.float64),

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskrl.envs.detection import masks_differ
-from maskrl.envs.old_gym import reset
+from maskrl.envs.gym_compat import reset
+from maskrl.envs.mask_detection import masks_differ
 from maskrl.errors import EnvError, MaskError, MaskRLError, NonFiniteError
-from maskrl.spec.copying import reader_into
-from maskrl.spec.mask_source import STANDARD_NAMES, MaskSource
+from maskrl.spec.fast_read import reader_into
+from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
 from maskrl.spec.spaces import describe, numeric
-from maskrl.spec.spec import Spec
+from maskrl.spec.spec import PolicySpec
 
-LONGEST_TRAIL = 100_000
+MAX_ACTION_HISTORY = 100_000
 
 
 @dataclass(slots=True, eq=False)
-class Seat:
+class Slot:
     """Whoever makes one sequence of decisions: a copy of the environment, or an agent in one."""
 
     index: int
@@ -32,18 +32,18 @@ class Seat:
     obs: Any = None
     info: Any = None
     notes: dict[str, Any] = field(default_factory=dict)
-    memory: np.ndarray | None = None
+    rnn_state: np.ndarray | None = None
     """What a recurrent policy remembers of this episode."""
     agent: Any = None
-    trail: list[Any] = field(default_factory=list)
-    """This episode's actions, up to `LONGEST_TRAIL`."""
+    action_history: list[Any] = field(default_factory=list)
+    """This episode's actions, up to `MAX_ACTION_HISTORY`."""
     before: tuple[int | None, list[Any]] = (None, [])
     """The seed and trail of the episode before."""
 
     def begin(self, seed: int | None) -> None:
-        self.before, self.trail = (self.seed, self.trail), []
+        self.before, self.action_history = (self.seed, self.action_history), []
         self.seed, self.length, self.total_reward, self.notes = seed, 0, 0.0, {}
-        self.memory = None
+        self.rnn_state = None
 
     @property
     def place(self) -> str:
@@ -52,107 +52,107 @@ class Seat:
         return f"environment {self.index}, step {self.steps} ({within} {episode})"
 
 
-class Decisions(NamedTuple):
+class DecisionBatch(NamedTuple):
     """Who must decide now. The arrays have a row for each and are valid until the next step."""
 
-    seats: np.ndarray
+    slots: np.ndarray
     features: np.ndarray
-    flags: np.ndarray
+    flat_mask: np.ndarray
 
 
-class Reader(ABC):
-    """Seats that are all read by one spec. `Decisions.seats` are positions in `seats`."""
+class ObsReader(ABC):
+    """Seats that are all read by one spec. `DecisionBatch.slots` are positions in `slots`."""
 
-    spec: Spec
-    seats: list[Any]
-
-    @abstractmethod
-    def decisions(self) -> Decisions: ...
+    spec: PolicySpec
+    slots: list[Any]
 
     @abstractmethod
-    def _attribute_of(self, seat: Any, name: str) -> Any:
+    def decisions(self) -> DecisionBatch: ...
+
+    @abstractmethod
+    def _attribute_of(self, slot: Any, name: str) -> Any:
         """An attribute of the seat's environment, or its method's result."""
 
-    def _bind(self, spec: Spec) -> None:
+    def _bind(self, spec: PolicySpec) -> None:
         self.spec, self._observed = spec, 0
-        self._twins = [spec.reading(twin) for twin in spec.source.twins]
+        self._twins = [spec.with_mask_source(twin) for twin in spec.source.twins]
         self._expects_none = spec.source.place == "absent" and spec.actions.width > 0
 
     def _make_room(self, count: int) -> None:
-        self._all = Decisions(np.arange(count), *self.spec.rows(count))
-        rows = zip(self._all.features, self._all.flags, strict=True)
+        self._all = DecisionBatch(np.arange(count), *self.spec.allocate(count))
+        rows = zip(self._all.features, self._all.flat_mask, strict=True)
         self._reads = [reader_into(self.spec, *row) for row in rows]
 
-    def _observe(self, seat: Seat, obs: Any, info: Any, row: int) -> None:
+    def _observe(self, slot: Slot, obs: Any, info: Any, row: int) -> None:
         """Make this the seat's next decision."""
-        seat.obs, seat.info = obs, info
+        slot.obs, slot.info = obs, info
         try:
             source = self.spec.source
-            from_env = self._from_env(seat, source) if source.place == "env" else None
+            from_env = self._from_env(slot, source) if source.place == "env" else None
             self._reads[row](obs, info, from_env)
             if self._twins:
-                self._compare_twins(seat, row)
+                self._compare_twins(slot, row)
             if self._expects_none and info:
                 _refuse_late_mask(info)
         except MaskRLError as error:
-            raise error._at(seat.place) from None
+            raise error._at(slot.place) from None
         except Exception as error:
             if self.spec.source.function is not None:
-                error.add_note(f"maskrl: raised by the mask function in {seat.place}.")
+                error.add_note(f"maskrl: raised by the mask function in {slot.place}.")
             raise
 
-    def _final_features(self, seat: Seat, obs: Any, info: Any, from_env: Any = None) -> np.ndarray:
+    def _final_features(self, slot: Slot, obs: Any, info: Any, from_env: Any = None) -> np.ndarray:
         """What to bootstrap from. `from_env` is a mask that was read before a reset."""
-        (final,), (flags,) = self.spec.rows(1)
+        (final,), (flat_mask,) = self.spec.allocate(1)
         try:
             if self.spec.features_need_mask:
                 if from_env is None:
-                    from_env = self._from_env(seat, self.spec.source)
-                self.spec.read(obs, info, final, flags, from_env)
+                    from_env = self._from_env(slot, self.spec.source)
+                self.spec.read(obs, info, final, flat_mask, from_env)
             else:
                 self.spec.features.write(obs, final)
         except MaskRLError as error:
-            raise error._at(seat.place) from None
+            raise error._at(slot.place) from None
         return final
 
-    def _from_env(self, seat: Seat, source: MaskSource) -> Any:
+    def _from_env(self, slot: Slot, source: MaskSource) -> Any:
         """The mask if it is in the environment, else None."""
         if source.place != "env":
             return None
         try:
-            mask = self._attribute_of(seat, str(source.keys[0]))
+            mask = self._attribute_of(slot, str(source.keys[0]))
         except Exception as error:
             if not isinstance(error, MaskRLError):
-                error.add_note(f"maskrl: raised by {source.name} in {seat.place}.")
+                error.add_note(f"maskrl: raised by {source.name} in {slot.place}.")
             raise
         if mask is None:
             raise MaskError(f"{source.name} gave None. Give a mask for every decision.")
         return mask
 
-    def _compare_twins(self, seat: Seat, row: int) -> None:
+    def _compare_twins(self, slot: Slot, row: int) -> None:
         """First states often allow everything, so masks that agreed then may still differ."""
         self._observed += 1
         if self._observed > 2048 and self._observed % 61:
             return
-        (features,), (flags,) = self.spec.rows(1)
+        (features,), (flat_mask,) = self.spec.allocate(1)
         for twin in self._twins:
-            twin.read(seat.obs, seat.info, features, flags, self._from_env(seat, twin.source))
-            if not np.array_equal(flags, self._all.flags[row], equal_nan=True):
+            twin.read(slot.obs, slot.info, features, flat_mask, self._from_env(slot, twin.source))
+            if not np.array_equal(flat_mask, self._all.flat_mask[row], equal_nan=True):
                 raise masks_differ([self.spec.source, twin.source])
 
 
-def seeded_reset(seat: Seat, seed: int) -> Any:
+def seeded_reset(slot: Slot, seed: int) -> Any:
     """Start an episode in the seat's environment. Returns what its `reset` does."""
-    seat.begin(seed)
+    slot.begin(seed)
     try:
-        return reset(seat.env, seed)
+        return reset(slot.env, seed)
     except Exception as error:
         if isinstance(error, TypeError) and "unexpected keyword argument" in str(error):
             raise EnvError(
                 f"{error}. Define it as reset(self, *, seed=None, options=None), or take its "
                 "wrappers off."
-            )._at(seat.place) from error
-        error.add_note(f"maskrl: raised by reset in {seat.place}.")
+            )._at(slot.place) from error
+        error.add_note(f"maskrl: raised by reset in {slot.place}.")
         raise
 
 

@@ -9,18 +9,18 @@ import torch
 
 from maskrl import files
 from maskrl.errors import CheckpointError, SettingsError
-from maskrl.interop.recognise import recognise
-from maskrl.interop.rllib import read_rllib
+from maskrl.interop.detection import detect_format
+from maskrl.interop.rllib.checkpoint import read_rllib
 from maskrl.interop.sb3 import read_sb3
-from maskrl.policy import store
-from maskrl.policy.encoders import EncoderArgument
+from maskrl.networks.encoders import EncoderArgument
+from maskrl.policy import checkpoint
+from maskrl.policy.mapping import PoliciesArgument
 from maskrl.policy.model import Arrays
-from maskrl.policy.restoring import Code, restore
-from maskrl.policy.roster import PoliciesArgument
+from maskrl.policy.restore import UserCode, restore
 from maskrl.policy.team import Team
-from maskrl.spec.arguments import PerPolicy
-from maskrl.spec.mask_source import MaskArgument
+from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rules import RuleArgument
+from maskrl.validation import PerPolicy
 
 
 def load(
@@ -50,16 +50,16 @@ def load(
     """
     folder = Path(path).expanduser()
     description, arrays, _ = read_checkpoint(folder)
-    code = Code(encoder, rule, mask, device, policies, frozen_players(frozen))
-    with store.understanding(folder, "policy"):
+    code = UserCode(encoder, rule, mask, device, policies, load_frozen_players(frozen))
+    with checkpoint.reporting_damage(folder, "policy"):
         return restore(description, arrays, code)
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Any], Arrays, dict[str, Any]]:
     """(a description and arrays as we save them, what the checkpoint says about its run)."""
-    kind, found = recognise(path)
+    kind, found = detect_format(path)
     if kind is None:
-        inside = [x for x in path.iterdir() if recognise(x)[0]] if path.is_dir() else []
+        inside = [x for x in path.iterdir() if detect_format(x)[0]] if path.is_dir() else []
         hint = f" There is one in {max(inside)}." if inside else ""
         raise CheckpointError(
             "Expected a folder with policy.json, an RLlib checkpoint's folder or a "
@@ -67,26 +67,26 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], Arrays, dict[str, Any]]
             "as out= or to save()."
         )
     if kind == "maskrl":
-        description, arrays = store.read(path, "policy")
+        description, arrays = checkpoint.read(path, "policy")
         return description, arrays, {"format": f"maskrl, format {description['format']}"}
     policy, about = (read_rllib if kind == "RLlib" else read_sb3)(found)
     return *policy._saved(), about
 
 
-def opened_player(who: Any) -> Any:
+def load_player(who: Any) -> Any:
     """What is saved there if `who` is a path; else `who`."""
     if not isinstance(who, str | PathLike) or who == "random":
         return who
-    if not recognise(Path(who).expanduser())[1].exists():
+    if not detect_format(Path(who).expanduser())[1].exists():
         raise CheckpointError(f'{who} does not exist. Give a saved policy\'s folder, or "random".')
     return load(who)
 
 
-def frozen_players(frozen: Any) -> Any:
+def load_frozen_players(frozen: Any) -> Any:
     """With paths opened, and each team replaced by its policy of that name, or its only one."""
     if not isinstance(frozen, Mapping):
         return frozen
-    return {str(name): _one_of(opened_player(who), str(name)) for name, who in frozen.items()}
+    return {str(name): _one_of(load_player(who), str(name)) for name, who in frozen.items()}
 
 
 def _one_of(who: Any, name: str) -> Any:

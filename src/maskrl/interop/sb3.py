@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from maskrl.data import pickles
+from maskrl import safe_pickle
 from maskrl.errors import CheckpointError
-from maskrl.interop.inert import loads, name_of, reading, space_of, unfaithful
-from maskrl.interop.perceptron import Dense, Perceptron, Weights, is_whole_box
+from maskrl.interop.mlp_import import Dense, Perceptron, Weights, is_whole_box
+from maskrl.interop.pickle_access import loads, name_of, reading, space_of, unfaithful
 from maskrl.policy.policy import Policy
-from maskrl.spec.mask_source import STANDARD_NAMES, MaskSource
+from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
 from maskrl.spec.spaces import leaves
-from maskrl.spec.spec import Spec
+from maskrl.spec.spec import PolicySpec
 
 _MASKED = {
     f"sb3_contrib.common.maskable.policies.Maskable{x}ActorCriticPolicy" for x in ("", "MultiInput")
@@ -61,7 +61,7 @@ def read_sb3(path: Path) -> tuple[Policy, dict[str, Any]]:
         return perceptron.policy(), {"format": tool, "steps": data.get("num_timesteps")}
 
 
-def _spec(data: dict[str, Any], is_masked: bool) -> Spec:
+def _spec(data: dict[str, Any], is_masked: bool) -> PolicySpec:
     """The zip does not tell where the environment has its mask, so there it is looked for anew."""
     observations, actions = (
         space_of(_value(data, f"{x}_space")) for x in ("observation", "action")
@@ -72,12 +72,14 @@ def _spec(data: dict[str, Any], is_masked: bool) -> Spec:
         if leaf.dtype == np.uint8 and len(leaf.shape) == 3 and np.all(leaf.high == 255):
             raise unfaithful("images")
     if not is_masked:
-        return Spec(observations, actions, MaskSource("absent"))
+        return PolicySpec(observations, actions, MaskSource("absent"))
     for name in STANDARD_NAMES if isinstance(observations, spaces.Dict) else ():
         if name in observations.spaces:  # type: ignore[attr-defined]
-            spec = Spec(observations, actions, MaskSource("absent"), inferred=["mask"])
-            return spec.reading(MaskSource("obs", (name,)))
-    return Spec(observations, actions, MaskSource("info", ("action_mask",)), inferred=["mask"])
+            spec = PolicySpec(observations, actions, MaskSource("absent"), inferred=["mask"])
+            return spec.with_mask_source(MaskSource("obs", (name,)))
+    return PolicySpec(
+        observations, actions, MaskSource("info", ("action_mask",)), inferred=["mask"]
+    )
 
 
 def _as_pairs(head: Dense) -> Dense:
@@ -104,8 +106,8 @@ def _value(data: dict[str, Any], name: str) -> Any:
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> bytes:
-    if archive.getinfo(name).file_size > pickles.MOST_BYTES:
-        raise pickles.too_large()
+    if archive.getinfo(name).file_size > safe_pickle.MOST_BYTES:
+        raise safe_pickle.too_large()
     return archive.read(name)
 
 
@@ -113,7 +115,7 @@ def _tensors(content: bytes) -> dict[str, np.ndarray]:
     """What `torch.save` wrote: a zip with a pickle that refers to a file for each storage."""
     with zipfile.ZipFile(BytesIO(content)) as archive:
         folder = archive.namelist()[0].partition("/")[0]
-        unpickler = pickles.Unpickler(_member(archive, f"{folder}/data.pkl"), any_name=True)
+        unpickler = safe_pickle.Unpickler(_member(archive, f"{folder}/data.pkl"), any_name=True)
         unpickler.persistent_load = lambda pid: pid  # type: ignore[method-assign]
         tensors = {}
         for name, call in unpickler.load().items():

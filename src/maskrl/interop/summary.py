@@ -3,28 +3,32 @@
 from pathlib import Path
 from typing import Any
 
-from maskrl.interop.inert import Unfaithful
+from maskrl.interop.detection import detect_format
 from maskrl.interop.load import read_checkpoint
-from maskrl.interop.recognise import recognise
-from maskrl.policy import store
+from maskrl.interop.pickle_access import UnsupportedCheckpoint
+from maskrl.policy import checkpoint
 from maskrl.policy.model import Arrays, under
 from maskrl.spec import spaces
-from maskrl.spec.mask_source import MaskSource
+from maskrl.spec.masks.source import MaskSource
 
 
 def summary_of(path: Path) -> dict[str, Any]:
     try:
         description, arrays, about = read_checkpoint(path)
-    except Unfaithful as error:
+    except UnsupportedCheckpoint as error:
         folders = [
             x.parent for name in ("module_state.*", "policy_state.*") for x in path.rglob(name)
         ]
         names = sorted(x.name for x in folders if x.name != "rl_module")
-        return {"format": recognise(path)[0], "policy_names": names, "cannot_be_loaded": str(error)}
+        return {
+            "format": detect_format(path)[0],
+            "policy_names": names,
+            "cannot_be_loaded": str(error),
+        }
     about.pop("policy_ids", None)
-    with store.understanding(path, "policy"):
+    with checkpoint.reporting_damage(path, "policy"):
         if (path / "run.json").is_file():
-            run = store.read_document(path, "run")
+            run = checkpoint.read_document(path, "run")
             about |= {"algorithm": run["algorithm"], "steps": run["counts"]["steps"]}
             about["env"] = (run["env"] or {}).get("name")
         if "team" not in description:

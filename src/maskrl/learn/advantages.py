@@ -5,15 +5,15 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from maskrl.collect.rollout import Rollout
-from maskrl.policy.jit import kernel
+from maskrl.kernels.jit import kernel
+from maskrl.rollout.rollout import Rollout
 
 
 def generalized_advantages(
     rollout: Rollout,
     rewards: ndarray,
     values: ndarray,
-    cut_values: ndarray,
+    bootstrap_values: ndarray,
     gamma: float,
     lam: float,
 ) -> ndarray:
@@ -23,10 +23,10 @@ def generalized_advantages(
     observation where the trajectory was only cut.
     """
     stops, final_values = rollout.ended.copy(), np.zeros(len(rollout))
-    stops[rollout.cut_rows], final_values[rollout.cut_rows] = True, cut_values
+    stops[rollout.bootstrap_rows], final_values[rollout.bootstrap_rows] = True, bootstrap_values
     advantages = np.empty(len(rollout))
-    seats = rollout.seats, int(rollout.seats.max()) + 1
-    _backwards(*seats, rewards, values, stops, final_values, gamma, lam, advantages)
+    slots = rollout.slots, int(rollout.slots.max()) + 1
+    _backwards(*slots, rewards, values, stops, final_values, gamma, lam, advantages)
     return advantages
 
 
@@ -45,16 +45,16 @@ class ReturnScale:
         return math.sqrt(self.mean_square) or 1.0
 
     def update(self, rollout: Rollout, gamma: float) -> None:
-        missing = max(int(rollout.seats.max()) + 1 - len(self._sums), 0)
+        missing = max(int(rollout.slots.max()) + 1 - len(self._sums), 0)
         self._sums = np.concatenate([self._sums, np.zeros(missing)])
-        squares = _forwards(rollout.seats, rollout.rewards, rollout.ended, gamma, self._sums)
+        squares = _forwards(rollout.slots, rollout.rewards, rollout.ended, gamma, self._sums)
         self.count += len(rollout)
         self.mean_square += (squares - len(rollout) * self.mean_square) / self.count
 
 
 @kernel
 def _backwards(
-    seats: ndarray,
+    slots: ndarray,
     seat_count: int,
     rewards: ndarray,
     values: ndarray,
@@ -65,22 +65,22 @@ def _backwards(
     advantages: ndarray,
 ) -> None:
     next_value, next_advantage = np.zeros(seat_count), np.zeros(seat_count)
-    for row in range(len(seats) - 1, -1, -1):
-        seat = seats[row]
+    for row in range(len(slots) - 1, -1, -1):
+        slot = slots[row]
         if stops[row]:
-            next_value[seat], next_advantage[seat] = final_values[row], 0.0
-        delta = rewards[row] + gamma * next_value[seat] - values[row]
-        advantages[row] = next_advantage[seat] = delta + gamma * lam * next_advantage[seat]
-        next_value[seat] = values[row]
+            next_value[slot], next_advantage[slot] = final_values[row], 0.0
+        delta = rewards[row] + gamma * next_value[slot] - values[row]
+        advantages[row] = next_advantage[slot] = delta + gamma * lam * next_advantage[slot]
+        next_value[slot] = values[row]
 
 
 @kernel
 def _forwards(
-    seats: ndarray, rewards: ndarray, ended: ndarray, gamma: float, sums: ndarray
+    slots: ndarray, rewards: ndarray, ended: ndarray, gamma: float, sums: ndarray
 ) -> float:
     squares = 0.0
-    for row in range(len(seats)):
-        total = gamma * sums[seats[row]] + rewards[row]
+    for row in range(len(slots)):
+        total = gamma * sums[slots[row]] + rewards[row]
         squares += total * total
-        sums[seats[row]] = 0.0 if ended[row] else total
+        sums[slots[row]] = 0.0 if ended[row] else total
     return squares

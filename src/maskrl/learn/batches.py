@@ -6,11 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from maskrl.collect.rollout import Rollout
-from maskrl.policy.decoder import item_width_for
-from maskrl.policy.engine import Batch
-from maskrl.policy.fast_engine import FastEngine
+from maskrl.engine.numba_engine import NumbaEngine
+from maskrl.engine.torch_engine import Minibatch
+from maskrl.networks.heads import item_width_for
 from maskrl.policy.model import Model
+from maskrl.rollout.rollout import Rollout
 
 _MOST_LOGITS = 2**21
 """In one pass of the PyTorch path, which keeps about a dozen tensors of that size."""
@@ -18,7 +18,7 @@ _MOST_LOGITS = 2**21
 
 def most_rows(model: Model) -> int:
     """For `Batches.pieces`."""
-    if isinstance(model.engine, FastEngine):
+    if isinstance(model.engine, NumbaEngine):
         return sys.maxsize
     per_option = item_width_for(model.architecture.decoder_size) if model.spec.candidates else 1
     return max(_MOST_LOGITS // ((model.spec.actions.width + 1) * per_option), 1)
@@ -28,9 +28,9 @@ class Batches:
     def __init__(self, rollout: Rollout, inputs: np.ndarray, size: int, longest_run: int) -> None:
         self._rollout, self._inputs = rollout, inputs
         self._count = -(-len(rollout) // size)
-        self._runs = None if rollout.states is None else _runs(rollout, min(longest_run, size))
+        self._runs = None if rollout.rnn_states is None else _runs(rollout, min(longest_run, size))
 
-    def epoch(self, rng: np.random.Generator) -> Iterator[Batch]:
+    def epoch(self, rng: np.random.Generator) -> Iterator[Minibatch]:
         """Of nearly equal sizes, so that a few left-over rows do not get a step of their own."""
         if self._runs is None:
             order = rng.permutation(len(self._rollout))
@@ -43,7 +43,7 @@ class Batches:
             runs = [self._runs[index] for index in group]
             yield self.take(np.concatenate(runs), np.array([len(run) for run in runs]))
 
-    def pieces(self, batch: Batch, most_rows: int) -> list[Batch]:
+    def pieces(self, batch: Minibatch, most_rows: int) -> list[Minibatch]:
         """The batch in parts of about this many rows, with no run cut in two."""
         if len(batch.rows) <= most_rows:
             return [batch]
@@ -57,17 +57,19 @@ class Batches:
             for a, b in pairwise(cuts)
         ]
 
-    def take(self, rows: np.ndarray, lengths: np.ndarray | None = None) -> Batch:
+    def take(self, rows: np.ndarray, lengths: np.ndarray | None = None) -> Minibatch:
         rollout = self._rollout
-        action = rollout.choices.take(rows, 0), rollout.numbers.take(rows, 0)
-        states = None if rollout.states is None else rollout.states.take(rows, 0)
-        return Batch(self._inputs.take(rows, 0), rollout.legal, rows, *action, states, lengths)
+        action = rollout.discrete.take(rows, 0), rollout.continuous.take(rows, 0)
+        rnn_states = None if rollout.rnn_states is None else rollout.rnn_states.take(rows, 0)
+        return Minibatch(
+            self._inputs.take(rows, 0), rollout.legal, rows, *action, rnn_states, lengths
+        )
 
 
 def _runs(rollout: Rollout, longest: int) -> list[np.ndarray]:
     """Rows that follow each other within one seat's episode."""
-    rows = np.argsort(rollout.seats, kind="stable")
-    stops = rollout.ended[rows[:-1]] | (np.diff(rollout.seats[rows]) != 0)
+    rows = np.argsort(rollout.slots, kind="stable")
+    stops = rollout.ended[rows[:-1]] | (np.diff(rollout.slots[rows]) != 0)
     return [
         episode[start : start + longest]
         for episode in np.split(rows, np.flatnonzero(stops) + 1)

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from maskrl.collect.callbacks import Callbacks
-from maskrl.collect.contest import Contest
-from maskrl.collect.evaluation import play
-from maskrl.collect.scores import Evaluation
-from maskrl.envs.opening import Opened
+from maskrl.envs.make import EnvSet
 from maskrl.errors import MaskRLError, SettingsError
+from maskrl.evaluation.config import EvalConfig
+from maskrl.evaluation.evaluate import play
+from maskrl.evaluation.result import Evaluation
 from maskrl.learn.settings import Settings
 from maskrl.policy.model import Arrays
-from maskrl.report.metrics import Row
+from maskrl.report.metrics import Metrics
+from maskrl.rollout.callbacks import Callbacks
 
 
 class BestKeeper:
@@ -23,20 +23,20 @@ class BestKeeper:
 
     def __init__(
         self,
-        opened: Opened | None,
+        env_set: EnvSet | None,
         settings: Settings,
         callbacks: Callbacks,
         seed: int,
         opponent: Any = None,
     ) -> None:
-        if opened and settings.best_metric != "return" and not callbacks.wants_ends:
+        if env_set and settings.best_metric != "return" and not callbacks.wants_ends:
             raise SettingsError(
                 f"best_metric={settings.best_metric!r} needs a callback whose on_episode_end "
                 "returns that metric. Pass one in callbacks."
             )
-        if opened is None and settings.best_metric != "return":
+        if env_set is None and settings.best_metric != "return":
             raise SettingsError("best_metric is measured on eval_env. Pass one.")
-        self.opened, self.opponent = opened, opponent
+        self.env_set, self.opponent = env_set, opponent
         self._settings, self._callbacks, self._seed = settings, callbacks, seed
         self.policy: Any = None
         self._score: float | None = None
@@ -44,30 +44,30 @@ class BestKeeper:
 
     def check(self, policy: Any) -> None:
         """Reset the environment once, so that what cannot work is refused before training."""
-        if self.opened is not None:
-            self._play(policy, self.opened, 0)
+        if self.env_set is not None:
+            self._play(policy, self.env_set, 0)
 
-    def face(self, opponent: Any, opened: Opened | None) -> None:
+    def face(self, opponent: Any, env_set: EnvSet | None) -> None:
         """Play against this opponent from now on. Callbacks are kept out of a stand-in for
         `eval_env`, which their author has not asked for."""
         self.opponent, self._score = opponent, None
-        if self.opened is None:
-            self.opened, self._callbacks = opened, Callbacks(None)
+        if self.env_set is None:
+            self.env_set, self._callbacks = env_set, Callbacks(None)
 
     def restore(self, like: Any, description: Mapping[str, Any], arrays: Arrays) -> None:
         """Take up a saved run's best. It is scored anew, as the evaluation may have changed."""
         self.policy = copy.deepcopy(like)
         self.policy._load(description, arrays)
 
-    def evaluate(self, policy: Any, steps: int) -> tuple[Row, bool]:
+    def evaluate(self, policy: Any, steps: int) -> tuple[Metrics, bool]:
         """(the metrics to log, whether this is a new best)."""
         self.evaluated_at = steps
-        if self.opened is None:
+        if self.env_set is None:
             return {}, False
         episodes = self._settings.eval_episodes or (20 if self.opponent is None else 100)
         if self.policy is not None and self._score is None:
-            self._score = self._score_of(self._play(self.policy, self.opened, episodes))
-        result = self._play(policy, self.opened, episodes)
+            self._score = self._score_of(self._play(self.policy, self.env_set, episodes))
+        result = self._play(policy, self.env_set, episodes)
         row = {"eval/return": result.mean_return, "eval/length": float(np.mean(result.lengths))}
         row |= {f"eval/{name}": rate for name, rate in result.rates.items()}
         for seat, own in result.by_seat.items() if result.outcomes else ():
@@ -80,13 +80,13 @@ class BestKeeper:
             self.policy, self._score = copy.deepcopy(policy), score
         return row, is_best
 
-    def _play(self, policy: Any, opened: Opened, episodes: int) -> Evaluation:
+    def _play(self, policy: Any, env_set: EnvSet, episodes: int) -> Evaluation:
         max_steps = self._settings.eval_max_steps
-        contest = Contest(
+        eval_config = EvalConfig(
             episodes, self._seed, self._callbacks, max_steps=max_steps, in_training=True
         )
         try:
-            return play(policy, opened, contest, self.opponent)
+            return play(policy, env_set, eval_config, self.opponent)
         except MaskRLError as error:
             error._at("eval_env")
             raise

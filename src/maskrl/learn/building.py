@@ -5,28 +5,29 @@ from collections.abc import Callable, Sequence
 import torch
 from gymnasium import Space
 
-from maskrl.envs.detection import FirstLook, announce, find_mask, with_joint_masks
+from maskrl.envs.mask_detection import FirstReset, announce, find_mask, with_joint_masks
 from maskrl.errors import RuleError, SettingsError, say
 from maskrl.learn.settings import Settings
-from maskrl.policy.encoders import EncoderArgument
+from maskrl.networks.actor_critic import Architecture
+from maskrl.networks.encoders import EncoderArgument
 from maskrl.policy.model import Model
-from maskrl.policy.network import Architecture
-from maskrl.spec.mask_source import MaskArgument, MaskSource
+from maskrl.spec.masks.source import MaskArgument, MaskSource
 from maskrl.spec.rules import Rule, RuleArgument, as_rules
-from maskrl.spec.spec import Spec
-from maskrl.spec.structure import Structure
+from maskrl.spec.spec import ActionStructure, PolicySpec
 
 
 def new_spec(
     settings: Settings,
     mask: MaskArgument,
     rule: RuleArgument,
-    look: FirstLook,
+    first_reset: FirstReset,
     say: Callable[[str], None] = say,
-) -> Spec:
-    source = find_mask(mask, look, settings.binary_mask)
-    spec = plain_spec(settings, look.observation_space, look.action_space, source, as_rules(rule))
-    spec = with_joint_masks(spec, look, trained=False)
+) -> PolicySpec:
+    source = find_mask(mask, first_reset, settings.binary_mask)
+    spec = plain_spec(
+        settings, first_reset.observation_space, first_reset.action_space, source, as_rules(rule)
+    )
+    spec = with_joint_masks(spec, first_reset, trained=False)
     if mask is None:
         say(announce(spec))
     check_structure(settings, spec, say)
@@ -40,27 +41,27 @@ def plain_spec(
     source: MaskSource,
     rules: tuple[Rule, ...],
     inferred: Sequence[str] = (),
-) -> Spec:
+) -> PolicySpec:
     """With no room yet for joint masks."""
     candidates = settings.candidates, settings.candidates_part
-    return Spec(
+    return PolicySpec(
         observation_space,
         action_space,
         source,
         binary_mask=settings.binary_mask,
         mask_as_input=settings.mask_as_input,
         on_empty_mask=settings.on_empty_mask,
-        structure=Structure(rules, settings.order, settings.joint_mask, *candidates),
+        structure=ActionStructure(rules, settings.order, settings.joint_mask, *candidates),
         inferred=inferred,
     )
 
 
-def check_structure(settings: Settings, spec: Spec, say: Callable[[str], None] = say) -> None:
+def check_structure(settings: Settings, spec: PolicySpec, say: Callable[[str], None] = say) -> None:
     if settings.joint_mask and not spec.structure.tables:
         raise SettingsError(
             "joint_mask=True, but the mask is not joint. Give it an axis for each part."
         )
-    for part, by in spec.plan.indexed_by.items():
+    for part, by in spec.compiled_rules.indexed_by.items():
         if tuple(sorted((part, by))) not in spec.structure.tables:
             raise RuleError(
                 f"rules.Table expects a row for each value of {spec.actions.part_name(by)} in the "
@@ -72,7 +73,7 @@ def check_structure(settings: Settings, spec: Spec, say: Callable[[str], None] =
     for axes in spec.joint.as_read.values():
         say(f"a joint mask has the axes {', '.join(map(name, axes))}.")
     if spec.structure.rules and len(spec.actions.leaves) > 1:
-        say(f"picking {spec.actions.name_of(spec.plan.order)} in turn.")
+        say(f"picking {spec.actions.name_of(spec.order)} in turn.")
 
 
 def new_model(
@@ -80,19 +81,19 @@ def new_model(
     encoder: EncoderArgument,
     device: str | torch.device,
     seed: int,
-    spec: Spec,
+    spec: PolicySpec,
 ) -> Model:
     hidden = settings.hidden
     if hidden is None:
         is_encoded = encoder is not None and not spec.features_need_mask
         hidden = () if is_encoded else settings.default_hidden
-    has_parts, wanted = len(spec.plan.order) > 1, settings.autoregressive
+    has_parts, wanted = len(spec.order) > 1, settings.autoregressive
     if wanted is False and has_parts and spec.candidates:
         raise SettingsError(
             "With candidates, each part depends on those before it. Leave autoregressive out."
         )
     if wanted is None:
-        wanted = bool(spec.narrowers or spec.candidates)
+        wanted = bool(spec.constraints or spec.candidates)
     architecture = Architecture(
         hidden,
         settings.activation,

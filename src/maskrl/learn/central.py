@@ -6,17 +6,17 @@ from dataclasses import replace
 import numpy as np
 from gymnasium import spaces
 
-from maskrl.collect.rollout import Rollout
-from maskrl.envs.overview import Overview
+from maskrl.engine.legal_sets import LegalSets
+from maskrl.envs.multi_agent.global_state import GlobalState
 from maskrl.errors import nowhere
 from maskrl.learn.learner import Learner
 from maskrl.learn.settings import PPOSettings
-from maskrl.policy.legal import LegalSets
+from maskrl.networks.actor_critic import Architecture
 from maskrl.policy.model import Arrays, Model, under
-from maskrl.policy.network import Architecture
-from maskrl.report.metrics import Row
-from maskrl.spec.mask_source import MaskSource
-from maskrl.spec.spec import Spec
+from maskrl.report.metrics import Metrics
+from maskrl.rollout.rollout import Rollout
+from maskrl.spec.masks.source import MaskSource
+from maskrl.spec.spec import PolicySpec
 
 
 class CentralLearner(Learner):
@@ -27,9 +27,11 @@ class CentralLearner(Learner):
     learner trains its values and nothing else.
     """
 
-    def __init__(self, model: Model, settings: PPOSettings, overview: Overview, seed: int) -> None:
+    def __init__(
+        self, model: Model, settings: PPOSettings, global_state: GlobalState, seed: int
+    ) -> None:
         super().__init__(model, settings)
-        spec, self._order = _critic_spec(model.spec, overview)
+        spec, self._order = _critic_spec(model.spec, global_state)
         architecture = Architecture(
             model.architecture.hidden or settings.default_hidden,
             settings.activation,
@@ -41,19 +43,21 @@ class CentralLearner(Learner):
 
     def update(
         self, rollout: Rollout, steps: int, rng: np.random.Generator, baseline: object = None
-    ) -> Row:
+    ) -> Metrics:
         legal = LegalSets(self._critic.spec.actions, len(rollout))
-        legal.admit(np.ones((len(rollout), 1), np.float32), lambda flags: None, nowhere)
+        legal.admit(np.ones((len(rollout), 1), np.float32), lambda flat_mask: None, nowhere)
         seen = replace(
             rollout,
-            features=self._rows(rollout.features, rollout.overviews),
-            cut_features=self._rows(rollout.cut_features, rollout.cut_overviews),
+            features=self._rows(rollout.features, rollout.global_states),
+            bootstrap_features=self._rows(
+                rollout.bootstrap_features, rollout.bootstrap_global_states
+            ),
             legal=legal,
-            choices=np.zeros((len(rollout), 1), np.int64),
-            numbers=np.zeros((len(rollout), 0), np.float32),
+            discrete=np.zeros((len(rollout), 1), np.int64),
+            continuous=np.zeros((len(rollout), 0), np.float32),
             log_probs=np.zeros(len(rollout), np.float32),
-            states=None,
-            cut_states=None,
+            rnn_states=None,
+            bootstrap_rnn_states=None,
         )
         central = self._critic_learner.update(seen, steps, rng)
         row = super().update(rollout, steps, rng, self._critic_learner.last_values)
@@ -79,19 +83,19 @@ class CentralLearner(Learner):
 
         return undo
 
-    def _rows(self, features: np.ndarray, overviews: np.ndarray | None) -> np.ndarray:
-        assert overviews is not None
-        return np.hstack([features, overviews]).take(self._order, 1)
+    def _rows(self, features: np.ndarray, global_states: np.ndarray | None) -> np.ndarray:
+        assert global_states is not None
+        return np.hstack([features, global_states]).take(self._order, 1)
 
 
-def _critic_spec(own: Spec, overview: Overview) -> tuple[Spec, np.ndarray]:
+def _critic_spec(own: PolicySpec, global_state: GlobalState) -> tuple[PolicySpec, np.ndarray]:
     """Also returns where each of its columns is, among the own features and then the overview."""
     pieces = [(leaf.space, np.arange(own.width)[leaf.columns]) for leaf in own.features.leaves]
     rest = np.setdiff1d(np.arange(own.width), np.concatenate([[], *(x for _, x in pieces)]))
     if len(rest):  # A copy of the mask, or candidates.
         pieces.append((spaces.Box(-np.inf, np.inf, rest.shape), rest))
-    columns = own.width + np.arange(overview.features.width + 1)
-    pieces += [(leaf.space, columns[leaf.columns]) for leaf in overview.features.leaves]
-    pieces.append((spaces.Discrete(len(overview.agents) + 1), columns[-1:]))
-    spec = Spec(spaces.Tuple([x for x, _ in pieces]), spaces.Discrete(1), MaskSource("none"))
+    columns = own.width + np.arange(global_state.features.width + 1)
+    pieces += [(leaf.space, columns[leaf.columns]) for leaf in global_state.features.leaves]
+    pieces.append((spaces.Discrete(len(global_state.agents) + 1), columns[-1:]))
+    spec = PolicySpec(spaces.Tuple([x for x, _ in pieces]), spaces.Discrete(1), MaskSource("none"))
     return spec, np.concatenate([pieces[int(leaf.keys[0])][1] for leaf in spec.features.leaves])

@@ -8,27 +8,27 @@ from typing import Any
 import numpy as np
 
 from maskrl.data.dataset import Dataset
-from maskrl.data.table import Table
+from maskrl.data.table import StepTable
 from maskrl.errors import DataError, MaskRLError, SettingsError, SpaceError
 from maskrl.learn.building import check_structure, new_model, plain_spec
 from maskrl.learn.examples import Examples
 from maskrl.learn.imitator import Imitator
 from maskrl.learn.settings import MARWILSettings
 from maskrl.learn.starts import Starts
-from maskrl.policy.adapting import adapted
+from maskrl.policy.mapping import PolicyMapping
 from maskrl.policy.policy import Policy
-from maskrl.policy.restoring import Code
-from maskrl.policy.roster import Roster
+from maskrl.policy.restore import UserCode
 from maskrl.policy.team import Team
+from maskrl.policy.transfer import transfer_weights
 from maskrl.spec import rules
-from maskrl.spec.mask_source import MaskSource
-from maskrl.spec.spec import Spec
+from maskrl.spec.masks.source import MaskSource
+from maskrl.spec.spec import PolicySpec
 
 _FEWEST_TO_SPLIT = 20
 
 
 def cast(
-    data: Dataset, settings: MARWILSettings, code: Code, starts: Starts, seed: int
+    data: Dataset, settings: MARWILSettings, code: UserCode, starts: Starts, seed: int
 ) -> tuple[Any, dict[str, Imitator]]:
     if (table := data._tables.get(None)) is not None:
         code.check_one_agent("the log")
@@ -36,7 +36,7 @@ def cast(
             raise SettingsError("per_policy is for several agents, and the log has one.")
         imitator = _imitator([table], settings, code, starts.alone(), seed)
         return Policy(imitator.model, None, seed), {"": imitator}
-    groups, roster = _grouped(data, code.policies)
+    groups, mapping = _grouped(data, code.policies)
     code.check_names(groups)
     starts.check_names(groups)
     for name in (settings.per_policy or {}).keys() - groups.keys():
@@ -48,12 +48,12 @@ def cast(
             imitators[name] = _imitator(tables, *own, seed + zlib.crc32(name.encode()))
         except MaskRLError as error:
             raise error._at(f"policy {name!r}") from None
-    team = Team({name: Policy(x.model) for name, x in imitators.items()}, roster)
+    team = Team({name: Policy(x.model) for name, x in imitators.items()}, mapping)
     team.set_seed(seed)
     return team, imitators
 
 
-def _grouped(data: Dataset, policies: Any) -> tuple[dict[str, list[Table]], Roster]:
+def _grouped(data: Dataset, policies: Any) -> tuple[dict[str, list[StepTable]], PolicyMapping]:
     """`policies` regroups the log's agents. RLlib's JSON has only their positions, so there a
     mapping by id serves for acting alone."""
     tables = {str(name): table for name, table in data._tables.items()}
@@ -64,25 +64,29 @@ def _grouped(data: Dataset, policies: Any) -> tuple[dict[str, list[Table]], Rost
             for name, table in tables.items()
             for number in (np.unique(table.episode_agents) if has_ids else ())
         }
-        roster = Roster(next(iter(tables)) if len(tables) == 1 else by_agent)
+        mapping = PolicyMapping(next(iter(tables)) if len(tables) == 1 else by_agent)
     else:
-        roster = Roster(policies)
-    if policies is None or not (has_ids or len(roster.names or ()) == 1):
-        return {name: [table] for name, table in tables.items()}, roster
+        mapping = PolicyMapping(policies)
+    if policies is None or not (has_ids or len(mapping.names or ()) == 1):
+        return {name: [table] for name, table in tables.items()}, mapping
     groups = defaultdict(list)
     for table in tables.values():
         agents = table.agents or [None]
-        numbers = table.episode_agents
-        names = {number: roster.name_of(agents[number]) for number in np.unique(numbers)}
+        continuous = table.episode_agents
+        names = {number: mapping.name_of(agents[number]) for number in np.unique(continuous)}
         for name in dict.fromkeys(names.values()):
             groups[name].append(
-                table.only(np.isin(numbers, [k for k in names if names[k] == name]))
+                table.only(np.isin(continuous, [k for k in names if names[k] == name]))
             )
-    return groups, roster
+    return groups, mapping
 
 
 def _imitator(
-    tables: list[Table], settings: MARWILSettings, code: Code, start: Policy | None, seed: int
+    tables: list[StepTable],
+    settings: MARWILSettings,
+    code: UserCode,
+    start: Policy | None,
+    seed: int,
 ) -> Imitator:
     first = tables[0]
     for table in tables:
@@ -105,7 +109,7 @@ def _imitator(
     return Imitator(model, Examples(tables, model), is_held_out, settings, is_new=start is None)
 
 
-def _spec(table: Table, settings: MARWILSettings, code: Code) -> Spec:
+def _spec(table: StepTable, settings: MARWILSettings, code: UserCode) -> PolicySpec:
     """A recording brings the rules and mask settings that it was made under."""
     own_rules = rules.as_rules(code.rule)
     if (recorded := table.recorded) is not None:
@@ -124,14 +128,14 @@ def _spec(table: Table, settings: MARWILSettings, code: Code) -> Spec:
         return spec
     source = MaskSource.parse(code.mask, table.observation_space)
     if source.argument == table.source.argument:
-        return spec.reading(source)
+        return spec.with_mask_source(source)
     if not (source.masked and "mask" in table.columns):
         raise SettingsError("The log has been read with another mask. Pass mask= to read_dataset.")
     spec.inferred = tuple(what for what in spec.inferred if what != "mask")
-    return spec.reading(source)
+    return spec.with_mask_source(source)
 
 
-def _continued(start: Policy, table: Table, settings: MARWILSettings, code: Code) -> Policy:
+def _continued(start: Policy, table: StepTable, settings: MARWILSettings, code: UserCode) -> Policy:
     """Where the log's spaces were inferred, the policy's own stand, and the rows must fit them."""
     old, placement = start._spec, {"device": code.device, "fast": settings.fast}
     spaces = [
@@ -139,13 +143,13 @@ def _continued(start: Policy, table: Table, settings: MARWILSettings, code: Code
         for what in ("observation", "action")
     ]
     source = old.source if old.source.masked else table.source
-    policy = adapted(start, spaces[0], spaces[1], source, code.rule, **placement)
+    policy = transfer_weights(start, spaces[0], spaces[1], source, code.rule, **placement)
     table.check_fits(policy._spec)
     policy._model.spec = table.with_joint_masks(policy._spec, trained=True)
     return policy
 
 
-def _held_out(tables: list[Table], share: float | None, rng: np.random.Generator) -> np.ndarray:
+def _held_out(tables: list[StepTable], share: float | None, rng: np.random.Generator) -> np.ndarray:
     """For each trajectory. The agents of one episode stay together, or the test would leak."""
     ids = np.concatenate([table.columns["episode"][table.last_rows] for table in tables])
     _, groups = np.unique(ids, return_inverse=True)

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from maskrl.collect.rollout import Rollout
+from maskrl.engine.numba_engine import NumbaEngine
+from maskrl.engine.torch_engine import Minibatch
 from maskrl.learn.advantages import generalized_advantages
 from maskrl.learn.batches import Batches, most_rows
 from maskrl.learn.examples import Examples
@@ -15,11 +16,10 @@ from maskrl.learn.marwil_loss import REPORTED, Coefficients, marwil_loss, weight
 from maskrl.learn.optimizer import Adam
 from maskrl.learn.priming import prime
 from maskrl.learn.settings import MARWILSettings
-from maskrl.policy.diagnose import non_finite_gradient
-from maskrl.policy.engine import Batch
-from maskrl.policy.fast_engine import FastEngine
+from maskrl.networks.nan_trace import non_finite_gradient
 from maskrl.policy.model import Model
-from maskrl.report.metrics import Row
+from maskrl.report.metrics import Metrics
+from maskrl.rollout.rollout import Rollout
 
 _SCORED_AT_ONCE = 1024
 
@@ -69,11 +69,11 @@ class Imitator:
             self._latest = self.model.network.weights.clone()
             self.model.network.weights.copy_(self._best[0])
 
-    def epoch(self, steps: int, rng: np.random.Generator, tick: Callable[[int], None]) -> Row:
+    def epoch(self, steps: int, rng: np.random.Generator, tick: Callable[[int], None]) -> Metrics:
         """One pass, after `steps` steps of the run. If it fails, the weights are as before it."""
         network = self.model.network
         before = network.weights.clone(), self._adam.moments.clone()
-        numbers = self._adam.steps, self._squared_norm, self.epochs
+        continuous = self._adam.steps, self._squared_norm, self.epochs
         try:
             with np.errstate(all="ignore"):
                 row = self._train(steps, rng, tick)
@@ -82,13 +82,15 @@ class Imitator:
         except BaseException:
             network.weights.copy_(before[0])
             self._adam.moments.copy_(before[1])
-            self._adam.steps, self._squared_norm, self.epochs = numbers
+            self._adam.steps, self._squared_norm, self.epochs = continuous
             raise
 
-    def backpropagate(self, batch: Batch, returns: np.ndarray, share: float = 1.0) -> list[float]:
+    def backpropagate(
+        self, batch: Minibatch, returns: np.ndarray, share: float = 1.0
+    ) -> list[float]:
         """Add the loss's gradients for this share of a minibatch. Returns its report."""
         engine, reference = self.model.engine, self.model.reference
-        if isinstance(engine, FastEngine):
+        if isinstance(engine, NumbaEngine):
             log_probs, entropies, values, backward = engine.score(batch)
         else:
             with torch.enable_grad():
@@ -101,7 +103,7 @@ class Imitator:
         report, gradients = marwil_loss(
             log_probs, entropies, advantages, self._squared_norm, self._coefficients
         )
-        if isinstance(engine, FastEngine):
+        if isinstance(engine, NumbaEngine):
             backward(*gradients)
         else:
             torch.autograd.backward(outputs, [share * reference.tensor(x) for x in gradients])
@@ -111,7 +113,7 @@ class Imitator:
     def _patience(self) -> int:
         return self._settings.patience or 2**62
 
-    def _train(self, steps: int, rng: np.random.Generator, tick: Callable[[int], None]) -> Row:
+    def _train(self, steps: int, rng: np.random.Generator, tick: Callable[[int], None]) -> Metrics:
         settings, network = self._settings, self.model.network
         totals, norms, count = np.zeros(len(REPORTED)), 0.0, 0
         log_std = network.log_std.detach()
@@ -138,13 +140,13 @@ class Imitator:
             "lr": lr,
         }
 
-    def _validate(self) -> Row:
+    def _validate(self) -> Metrics:
         """The weights of actions move with the critic, so the best so far is judged anew."""
         scored, engine = [], self.model.engine
         for batches, returns in self._windows(self._validation, _SCORED_AT_ONCE):
             for minibatch in batches.epoch(np.random.default_rng(0)):
                 for x in batches.pieces(minibatch, self._most_rows):
-                    advantages = returns[x.rows] - engine.values(x.inputs, x.states)
+                    advantages = returns[x.rows] - engine.values(x.inputs, x.rnn_states)
                     scored.append(np.stack([engine.log_probs(x), advantages]))
         if not scored:
             self.best_epoch = self.epochs
@@ -173,12 +175,14 @@ class Imitator:
             inputs = model.normalizer.apply(window.features)
             if smoothing is not None:
                 _smooth(window, settings.label_smoothing, smoothing)
-            if model.network.state_width:
+            if model.network.rnn_state_size:
                 window = self._with_memories(window, inputs)
             values = np.zeros(len(window), np.float32)
             if settings.gae_lambda < 1:
-                values = model.values(inputs, window.states)
-            finals = model.values(model.normalizer.apply(window.cut_features), window.cut_states)
+                values = model.values(inputs, window.rnn_states)
+            finals = model.values(
+                model.normalizer.apply(window.bootstrap_features), window.bootstrap_rnn_states
+            )
             rewards = window.rewards / model.value_scale
             returns = values + generalized_advantages(
                 window, rewards, values, finals, settings.gamma, settings.gae_lambda
@@ -187,13 +191,13 @@ class Imitator:
 
     def _with_memories(self, window: Rollout, inputs: np.ndarray) -> Rollout:
         """All episodes advance together, a step at a time."""
-        before, after = np.zeros((2, len(window), self.model.network.state_width), np.float32)
+        before, after = np.zeros((2, len(window), self.model.network.rnn_state_size), np.float32)
         rows = np.flatnonzero(np.append(True, window.ended[:-1]))
         while len(rows):
-            after[rows] = self.model.reference.states_after(inputs[rows], before[rows])
+            after[rows] = self.model.reference.next_rnn_states(inputs[rows], before[rows])
             rows = rows[~window.ended[rows]] + 1
             before[rows] = after[rows - 1]
-        return replace(window, states=before, cut_states=after[window.cut_rows])
+        return replace(window, rnn_states=before, bootstrap_rnn_states=after[window.bootstrap_rows])
 
 
 def _smooth(window: Rollout, share: float, rng: np.random.Generator) -> None:
@@ -203,9 +207,9 @@ def _smooth(window: Rollout, share: float, rng: np.random.Generator) -> None:
     else, and its flaws would stay for good.
     """
     actions = window.legal.actions
-    if actions.choice_count:
+    if actions.discrete_count:
         rows = np.flatnonzero(rng.random(len(window)) < share)
-        parts, own = rng.integers(actions.choice_count, size=len(rows)), np.arange(len(rows))
+        parts, own = rng.integers(actions.discrete_count, size=len(rows)), np.arange(len(rows))
         bounds, columns = window.legal.columns(rows)
         picked = columns[rng.integers(bounds[own, parts], bounds[own, parts + 1])]
-        window.choices[rows, parts] = picked - actions.offsets[parts]
+        window.discrete[rows, parts] = picked - actions.offsets[parts]

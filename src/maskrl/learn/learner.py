@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from maskrl.collect.rollout import Rollout
+from maskrl.engine.numba_engine import NumbaEngine
+from maskrl.engine.torch_engine import Minibatch
 from maskrl.errors import NonFiniteNetworkError
 from maskrl.learn.advantages import ReturnScale, generalized_advantages
 from maskrl.learn.anchor import Anchor
@@ -16,18 +17,17 @@ from maskrl.learn.batches import Batches, most_rows
 from maskrl.learn.losses import REPORTED, Coefficients, Targets, ppo_gradients, ppo_loss
 from maskrl.learn.optimizer import Adam
 from maskrl.learn.settings import PPOSettings
-from maskrl.policy.diagnose import non_finite_gradient
-from maskrl.policy.engine import Batch
-from maskrl.policy.fast_engine import FastEngine
+from maskrl.networks.nan_trace import non_finite_gradient
 from maskrl.policy.model import Arrays, Model, under
-from maskrl.report.metrics import Row
+from maskrl.report.metrics import Metrics
+from maskrl.rollout.rollout import Rollout
 
 _KL = REPORTED.index("kl")
 _KL_MARGIN = 1.5
 """As in Stable-Baselines3, so that a `target_kl` tuned there means the same here."""
 
 Values = tuple[np.ndarray, np.ndarray]
-"""Of a rollout's decisions, and of its `cut_features`."""
+"""Of a rollout's decisions, and of its `bootstrap_features`."""
 
 
 class Learner:
@@ -49,7 +49,7 @@ class Learner:
 
     def update(
         self, rollout: Rollout, steps: int, rng: np.random.Generator, baseline: Values | None = None
-    ) -> Row:
+    ) -> Metrics:
         """Learn from a rollout that began after `steps` steps.
 
         Advantages come from `baseline` if there is one. The policy's own critic learns either way.
@@ -100,14 +100,14 @@ class Learner:
             self._anchor = Anchor(self.model, self._settings)
             self._anchor.load(own)
 
-    def _count_usage(self, rollout: Rollout) -> Row:
+    def _count_usage(self, rollout: Rollout) -> Metrics:
         actions = rollout.legal.actions
         legal, most_entropy = rollout.legal.tally(len(rollout))
         chosen = np.bincount(
-            (rollout.choices + actions.offsets[:-1]).ravel(), minlength=actions.width
+            (rollout.discrete + actions.offsets[:-1]).ravel(), minlength=actions.width
         )
         self._usage = self._usage + np.stack([legal, chosen])
-        return {} if actions.number_count else {"max_entropy": most_entropy}
+        return {} if actions.continuous_count else {"max_entropy": most_entropy}
 
     def _anchored(
         self,
@@ -117,7 +117,7 @@ class Learner:
         fresh_targets: Callable[[], Targets],
         steps: int,
         rng: np.random.Generator,
-    ) -> Row:
+    ) -> Metrics:
         """A rollout that reaches past the warm-up serves first the critic, and then both."""
         anchor, settings, end = self._anchor, self._settings, steps + len(rollout)
         assert anchor is not None
@@ -155,10 +155,12 @@ class Learner:
         self, rollout: Rollout, inputs: np.ndarray, log_probs: np.ndarray, baseline: Values | None
     ) -> Targets:
         model, settings = self.model, self._settings
-        values = model.values(inputs, rollout.states)
-        cut_values = model.values(model.normalizer.apply(rollout.cut_features), rollout.cut_states)
+        values = model.values(inputs, rollout.rnn_states)
+        bootstrap_values = model.values(
+            model.normalizer.apply(rollout.bootstrap_features), rollout.bootstrap_rnn_states
+        )
         rewards = rollout.rewards / model.value_scale
-        self.last_values = values, cut_values
+        self.last_values = values, bootstrap_values
         baseline = baseline or self.last_values
         advantages = generalized_advantages(
             rollout, rewards, *baseline, settings.gamma, settings.gae_lambda
@@ -172,10 +174,10 @@ class Learner:
         self,
         batches: Batches,
         columns: Targets,
-        scheduled: Row,
+        scheduled: Metrics,
         rng: np.random.Generator,
         trainable: torch.Tensor | None = None,
-    ) -> Row:
+    ) -> Metrics:
         settings, network = self._settings, self.model.network
         targets = np.stack(columns, 1, dtype=np.float32)
         coefficients = Coefficients(
@@ -202,11 +204,11 @@ class Learner:
         return metrics | {"gradient_norm": float(np.mean(norms)), "minibatches": len(norms)}
 
     def backpropagate(
-        self, batch: Batch, targets: np.ndarray, c: Coefficients, share: float = 1.0
+        self, batch: Minibatch, targets: np.ndarray, c: Coefficients, share: float = 1.0
     ) -> np.ndarray:
         """Fill in the loss's gradients for this share of a minibatch. Returns its report."""
         engine = self.model.engine
-        if isinstance(engine, FastEngine):
+        if isinstance(engine, NumbaEngine):
             log_probs, entropies, values, backward = engine.score(batch)
             reported = np.empty(len(REPORTED))
             ppo_gradients(log_probs, entropies, values, targets, *c, reported)
@@ -221,7 +223,7 @@ class Learner:
         return means.cpu().numpy()
 
     def _accumulate(
-        self, batches: Batches, batch: Batch, targets: np.ndarray, c: Coefficients
+        self, batches: Batches, batch: Minibatch, targets: np.ndarray, c: Coefficients
     ) -> np.ndarray:
         """`backpropagate`, in pieces if a whole minibatch's logits would fill the memory."""
         if len(batch.rows) <= self._most_rows:
@@ -241,7 +243,7 @@ class Learner:
                 log_probs[piece.rows] = model.engine.log_probs(piece)
         return log_probs
 
-    def _check_weights(self, sample: Batch) -> None:
+    def _check_weights(self, sample: Minibatch) -> None:
         network, engine = self.model.network, self.model.engine
         engine.values(sample.inputs)
         if not np.isfinite(engine.log_probs(sample)).all() or not math.isfinite(

@@ -7,7 +7,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from maskrl.policy.jit import kernel
+from maskrl.kernels.jit import kernel
 
 Array = TypeVar("Array", Tensor, ndarray)
 

@@ -13,30 +13,30 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from maskrl.collect.callbacks import Callbacks, CallbacksArgument
+from maskrl.data.column_mapping import ColumnsArgument
 from maskrl.data.dataset import Dataset
 from maskrl.data.reading import read_dataset
-from maskrl.data.roles import ColumnsArgument
-from maskrl.envs.opening import open_envs, takes_config
-from maskrl.envs.record import record_env
+from maskrl.envs.env_record import record_env
+from maskrl.envs.make import make_envs, takes_config
 from maskrl.errors import CheckpointError, NonFiniteNetworkError, SettingsError
-from maskrl.interop.load import opened_player
+from maskrl.interop.load import load_player
 from maskrl.learn.best import BestKeeper
 from maskrl.learn.cloning import cast
 from maskrl.learn.run_folder import RunFolder
 from maskrl.learn.settings import MARWILSettings
 from maskrl.learn.starts import Starts
-from maskrl.policy.encoders import EncoderArgument
-from maskrl.policy.restoring import Code
-from maskrl.policy.roster import PoliciesArgument
+from maskrl.networks.encoders import EncoderArgument
+from maskrl.policy.mapping import PoliciesArgument
+from maskrl.policy.restore import UserCode
 from maskrl.policy.threads import thread_limit
-from maskrl.report import board
-from maskrl.report.metrics import Row, by_policy
-from maskrl.report.progress import Display, display_for
-from maskrl.spec.arguments import PerPolicy, whole_number
-from maskrl.spec.mask_source import MaskArgument
+from maskrl.report import tensorboard
+from maskrl.report.metrics import Metrics, by_policy
+from maskrl.report.progress import ProgressDisplay, progress_display
+from maskrl.rollout.callbacks import Callbacks, CallbacksArgument
+from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spaces import plain
+from maskrl.validation import PerPolicy, whole_number
 
 _USUAL_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 3_000_000, 3, 200
 
@@ -82,18 +82,18 @@ class MARWIL:
         self._settings = own = self._settings_of(settings)
         self._seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, 0)
         self._folder = None if out is None else RunFolder(Path(out), own.overwrite)
-        board.check_wanted(own.tensorboard, out)
+        tensorboard.check_wanted(own.tensorboard, out)
         self._callbacks, self._progress = Callbacks(callbacks), progress
         self._rng = np.random.default_rng(self._seed)
         self._counts: dict[str, Any] = {"steps": 0, "epochs": 0, "seconds": 0.0}
-        self._metrics: Row = {}
+        self._metrics: Metrics = {}
         self._saved_at, self._closed = -math.inf, False
         if not isinstance(data, Dataset):
             reading = {"mask": mask, "columns": columns, "skip_bad": skip_bad}
             data = read_dataset(data, env=env, env_config=env_config, **reading)  # type: ignore[arg-type]
         elif columns is not None or skip_bad:
             raise SettingsError("The log has been read. Pass columns and skip_bad to read_dataset.")
-        code = Code(encoder, rule, mask, device, policies)
+        code = UserCode(encoder, rule, mask, device, policies)
         starts = Starts(init, code, own, settings)
         self._policy, self._imitators = cast(data, own, code, starts, self._seed)
         self._face(env if eval_env is None else eval_env, env_config, eval_opponent)
@@ -118,7 +118,7 @@ class MARWIL:
         return int(self._counts["steps"])
 
     @property
-    def metrics(self) -> Row:
+    def metrics(self) -> Metrics:
         """The row logged after the latest epoch."""
         return dict(self._metrics)
 
@@ -140,7 +140,7 @@ class MARWIL:
                 stack.enter_context(self._folder.held(self.steps, self._settings.tensorboard))
             stack.enter_context(thread_limit([x.model for x in imitators], self._settings.threads))
             last = self.steps + epochs * size
-            display = stack.enter_context(display_for(self._progress, self.steps, last))
+            display = stack.enter_context(progress_display(self._progress, self.steps, last))
             for imitator in imitators:
                 imitator.begin()
             try:
@@ -162,8 +162,8 @@ class MARWIL:
 
     def close(self) -> None:
         """Close the environment that this trainer opened. The policy stays usable."""
-        if self._best.opened is not None and not self._closed:
-            self._best.opened.close()
+        if self._best.env_set is not None and not self._closed:
+            self._best.env_set.close()
         self._closed = True
 
     def __enter__(self) -> Self:
@@ -177,7 +177,7 @@ class MARWIL:
         return MARWILSettings.of(values)
 
     def _face(self, env: Any, config: Mapping[str, Any] | None, opponent: Any) -> None:
-        self._env_record = opened = None
+        self._env_record = env_set = None
         if env is None and opponent is not None:
             raise SettingsError("eval_opponent needs an environment. Pass env=.")
         if env is None and (self._callbacks.wants_ends or self._callbacks.wants_steps):
@@ -185,14 +185,14 @@ class MARWIL:
         with ExitStack() as on_failure:
             if env is not None:
                 config = config if takes_config(env) else None
-                opened = on_failure.enter_context(closing(open_envs(env, config, None)))
-                self._env_record = record_env(opened.name, config)
-            own = self._settings, self._callbacks, self._seed, opened_player(opponent)
-            self._best = BestKeeper(opened, *own)
+                env_set = on_failure.enter_context(closing(make_envs(env, config, None)))
+                self._env_record = record_env(env_set.name, config)
+            own = self._settings, self._callbacks, self._seed, load_player(opponent)
+            self._best = BestKeeper(env_set, *own)
             self._best.check(self.policy)
             on_failure.pop_all()
 
-    def _epoch(self, display: Display, is_last: bool) -> bool:
+    def _epoch(self, display: ProgressDisplay, is_last: bool) -> bool:
         """Returns whether to stop."""
         started, counts, rows = time.perf_counter(), self._counts, {}
         steps = first = self.steps

@@ -8,8 +8,8 @@ import torch
 from numpy import ndarray
 
 from maskrl.errors import CheckpointError
-from maskrl.policy.jit import kernel
-from maskrl.policy.network import Network
+from maskrl.kernels.jit import kernel
+from maskrl.networks.actor_critic import ActorCritic
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-5
 _NEGLIGIBLE = np.float32(1e-30)
@@ -19,7 +19,7 @@ _NEGLIGIBLE = np.float32(1e-30)
 class Adam:
     """Kingma and Ba (2015). PyTorch's own routine, or with `fast` one pass of a kernel."""
 
-    def __init__(self, network: Network, fast: bool) -> None:
+    def __init__(self, network: ActorCritic, fast: bool) -> None:
         self._network, self._fast = network, fast
         self.steps = 0
         self.moments = network.weights.new_zeros((2, len(network.weights)))

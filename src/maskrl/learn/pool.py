@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from maskrl.collect.team_collector import Rival
 from maskrl.learn.settings import PPOSettings
 from maskrl.policy.model import Arrays, under
 from maskrl.policy.team import Team
+from maskrl.rollout.multi_agent_collector import Rival
 
 
 class Pool:

@@ -10,19 +10,19 @@ from typing import Any, Self
 
 import torch
 
-from maskrl.collect.callbacks import CallbacksArgument
 from maskrl.errors import CheckpointError, NonFiniteNetworkError, SettingsError
-from maskrl.interop.load import frozen_players
+from maskrl.interop.load import load_frozen_players
 from maskrl.learn.run import Arguments, Run
-from maskrl.policy.encoders import EncoderArgument
-from maskrl.policy.restoring import Code
-from maskrl.policy.roster import PoliciesArgument
+from maskrl.networks.encoders import EncoderArgument
+from maskrl.policy.mapping import PoliciesArgument
+from maskrl.policy.restore import UserCode
 from maskrl.policy.threads import thread_limit
-from maskrl.report.metrics import Row
-from maskrl.report.progress import Display, display_for
-from maskrl.spec.arguments import PerPolicy, whole_number
-from maskrl.spec.mask_source import MaskArgument
+from maskrl.report.metrics import Metrics
+from maskrl.report.progress import ProgressDisplay, progress_display
+from maskrl.rollout.callbacks import CallbacksArgument
+from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rules import RuleArgument
+from maskrl.validation import PerPolicy, whole_number
 
 
 class PPO:
@@ -83,7 +83,7 @@ class PPO:
         progress: bool = True,
         **settings: Any,
     ) -> None:
-        code = Code(encoder, rule, mask, device, policies, frozen_players(frozen))
+        code = UserCode(encoder, rule, mask, device, policies, load_frozen_players(frozen))
         arguments = Arguments(
             env, env_config, eval_env, eval_opponent, code, callbacks, workers, cluster, init
         )
@@ -119,7 +119,7 @@ class PPO:
         run's, except those that shape the networks. With `out`, the run goes on in that folder
         and `path` stays as it is.
         """
-        code = Code(encoder, rule, mask, device, policies, frozen_players(frozen))
+        code = UserCode(encoder, rule, mask, device, policies, load_frozen_players(frozen))
         arguments = Arguments(
             env, env_config, eval_env, eval_opponent, code, callbacks, workers, cluster
         )
@@ -148,7 +148,7 @@ class PPO:
         return self._run.seed
 
     @property
-    def metrics(self) -> Row:
+    def metrics(self) -> Metrics:
         """The row logged after the latest update."""
         return dict(self._metrics)
 
@@ -185,10 +185,10 @@ class PPO:
 
     def _begin(self, run: Run, progress: bool) -> None:
         self._run, self._progress = run, progress
-        self._metrics: Row = {}
+        self._metrics: Metrics = {}
         self._closed = False
 
-    def _iterate(self, display: Display) -> None:
+    def _iterate(self, display: ProgressDisplay) -> None:
         """One rollout and its update. Weights, counts and metrics move together or not at all."""
         run, started = self._run, time.perf_counter()
         before, metrics_before = run.counts, self._metrics
@@ -224,7 +224,7 @@ class PPO:
             return run.callbacks.update(self, self._metrics)
 
     @contextmanager
-    def _session(self, last: int) -> Iterator[Display]:
+    def _session(self, last: int) -> Iterator[ProgressDisplay]:
         run = self._run
         if self._closed:
             raise SettingsError("This trainer is closed. Continue its run with PPO.resume.")
@@ -235,7 +235,7 @@ class PPO:
             models = [learner.model for learner in run.trainee.learners.values()]
             stack.enter_context(thread_limit(models, run.settings.threads))
             rounded = self.steps - (self.steps - last) // run.trainee.granule * run.trainee.granule
-            display = stack.enter_context(display_for(self._progress, self.steps, rounded))
+            display = stack.enter_context(progress_display(self._progress, self.steps, rounded))
             try:
                 yield display
             except (NonFiniteNetworkError, CheckpointError):

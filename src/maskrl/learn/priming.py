@@ -6,24 +6,24 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from maskrl.collect.rollout import Rollout
 from maskrl.learn.advantages import generalized_advantages
 from maskrl.learn.settings import MARWILSettings
+from maskrl.networks.actor_critic import Linear
 from maskrl.policy.model import Model
-from maskrl.policy.network import Layer
+from maskrl.rollout.rollout import Rollout
 
 
 @torch.no_grad()
 def prime(model: Model, windows: Iterable[Rollout], settings: MARWILSettings) -> None:
     actions, network = model.spec.actions, model.network
-    count, sums, squares = 0, *np.zeros((2, 1 + actions.number_count))
+    count, sums, squares = 0, *np.zeros((2, 1 + actions.continuous_count))
     for window in windows:
         model.normalizer.update(window.features)
-        values, finals = np.zeros(len(window), np.float32), np.zeros(len(window.cut_rows))
+        values, finals = np.zeros(len(window), np.float32), np.zeros(len(window.bootstrap_rows))
         returns = generalized_advantages(
             window, window.rewards, values, finals, settings.gamma, 1.0
         )
-        columns = np.column_stack([returns, window.numbers])
+        columns = np.column_stack([returns, window.continuous])
         count, sums, squares = (
             count + len(window),
             sums + columns.sum(0),
@@ -42,5 +42,5 @@ def prime(model: Model, windows: Iterable[Rollout], settings: MARWILSettings) ->
     network.value.bias.fill_(means[0] / model.value_scale)
     log_std = np.where(actions.squashed, 0, np.log(variances[1:]) / 2).clip(settings.min_log_std)
     network.log_std.copy_(torch.from_numpy(log_std))
-    if isinstance(network.head, Layer):
+    if isinstance(network.head, Linear):
         network.head.bias[actions.width :] = torch.from_numpy(means[1:] * ~actions.squashed)

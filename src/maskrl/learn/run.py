@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from maskrl.collect.callbacks import Callbacks, CallbacksArgument
-from maskrl.collect.replaying import leave_failure
-from maskrl.envs.opening import Opened, open_envs, takes_config
-from maskrl.envs.record import Config, record_env, reopen
+from maskrl.diagnostics.reproduce import save_failure
+from maskrl.envs.env_record import EnvConfigArgument, record_env, reopen
+from maskrl.envs.make import EnvSet, make_envs, takes_config
 from maskrl.errors import CheckpointError, SettingsError, say
-from maskrl.interop.load import opened_player
+from maskrl.interop.load import load_player
 from maskrl.learn.best import BestKeeper
 from maskrl.learn.run_folder import BEST, RunFolder
 from maskrl.learn.settings import FINE_TUNING, PPOSettings
@@ -25,13 +24,14 @@ from maskrl.learn.squad import Squad
 from maskrl.learn.starts import Starts
 from maskrl.learn.trainee import DEFAULT_ENVS, Harvest, Setup, Trainee
 from maskrl.learn.workers import Workers, wanted
-from maskrl.policy import store
+from maskrl.policy import checkpoint
 from maskrl.policy.model import under
-from maskrl.policy.restoring import Code, restore
-from maskrl.report import board
-from maskrl.report.metrics import Row
-from maskrl.spec.arguments import whole_number
+from maskrl.policy.restore import UserCode, restore
+from maskrl.report import tensorboard
+from maskrl.report.metrics import Metrics
+from maskrl.rollout.callbacks import Callbacks, CallbacksArgument
 from maskrl.spec.spaces import plain
+from maskrl.validation import whole_number
 
 _FIXED_AT_START = (
     *("hidden", "activation", "share_encoder", "mask_as_input", "normalize_obs", "log_std"),
@@ -45,10 +45,10 @@ class Arguments:
     """What a user passes that a saved run cannot be relied on to hold."""
 
     env: Any
-    env_config: Config
+    env_config: EnvConfigArgument
     eval_env: Any
     eval_opponent: Any
-    code: Code
+    code: UserCode
     callbacks: CallbacksArgument
     workers: int | None
     cluster: str | None
@@ -70,7 +70,7 @@ class Run:
         self.settings, self.seed, self.callbacks = setup.settings, setup.seed, setup.callbacks
         self.counts, self.folder, self._arguments = counts, folder, arguments
         self._saved_at = -math.inf
-        board.check_wanted(self.settings.tensorboard, folder)
+        tensorboard.check_wanted(self.settings.tensorboard, folder)
         # With the step count mixed in, a resumed run does not replay its first episodes.
         for_collector, for_updates = np.random.SeedSequence([self.seed, counts.steps]).spawn(2)
         self.rng = np.random.default_rng(for_updates)
@@ -82,14 +82,14 @@ class Run:
             count = wanted(arguments.workers, arguments.cluster)
             with ExitStack() as probing:
                 if count == 0:
-                    opened = self._open(env, config, self.settings.num_envs, DEFAULT_ENVS)
+                    env_set = self._open(env, config, self.settings.num_envs, DEFAULT_ENVS)
                 else:
-                    opened = probing.enter_context(closing(open_envs(env, config, None)))
-                self._opened, kind = opened, Solo if opened.kind is None else Squad
-                self.trainee: Trainee = kind(opened, setup, for_collector)
+                    env_set = probing.enter_context(closing(make_envs(env, config, None)))
+                self._env_set, kind = env_set, Solo if env_set.adapter_class is None else Squad
+                self.trainee: Trainee = kind(env_set, setup, for_collector)
             self.policy, self.settings = self.trainee.policy, self.trainee.settings
             self._records: dict[str, Any] = {
-                "env": record_env(opened.name, config),
+                "env": record_env(env_set.name, config),
                 "eval_env": None,
             }
             self.best = BestKeeper(self._open_eval(), self.settings, self.callbacks, self.seed)
@@ -98,7 +98,7 @@ class Run:
             self.best.check(self.policy)
             self._workers = None
             if count != 0:
-                own = env, config, opened, setup, self.trainee, counts.steps
+                own = env, config, env_set, setup, self.trainee, counts.steps
                 self._workers = Workers(count, arguments.cluster, *own)
                 self._closing.callback(self._workers.close)
             on_failure.pop_all()
@@ -122,8 +122,8 @@ class Run:
         cls, path: Path, arguments: Arguments, values: Mapping[str, Any], out: Path | None
     ) -> "Run":
         path, code = path.expanduser(), arguments.code
-        saved, arrays = store.read(path, "run")
-        with store.understanding(path, "run"):
+        saved, arrays = checkpoint.read(path, "run")
+        with checkpoint.reporting_damage(path, "run"):
             check_resumable(saved)
             settings = _resumed_settings(saved, values)
             env, config = reopen(saved["env"], arguments.env, arguments.env_config, "env= or --env")
@@ -145,14 +145,14 @@ class Run:
         arguments = replace(arguments, env=env, env_config=config, eval_env=eval_env)
         setup = Setup(settings, code, Callbacks(arguments.callbacks), seed, policy, set(values))
         run = cls(arguments, setup, counts, folder)
-        with ExitStack() as on_failure, store.understanding(path, "run"):
+        with ExitStack() as on_failure, checkpoint.reporting_damage(path, "run"):
             on_failure.callback(run.close)
             run.trainee.load(saved, arrays)
             run.best.evaluated_at = counts.steps
             if not takes_config(env):  # A later resume with the class still needs it.
                 run._records["env"]["config"] = saved["env"]["config"]
             if (path / BEST / "policy.json").exists():
-                run.best.restore(run.policy, *store.read(path / BEST, "policy"))
+                run.best.restore(run.policy, *checkpoint.read(path / BEST, "policy"))
             on_failure.pop_all()
         return run
 
@@ -162,14 +162,14 @@ class Run:
             harvest = self.trainee.harvest((self._workers or self.trainee).play(rival, tick))
         except Exception as error:
             specs = [learner.model.spec for learner in self.trainee.learners.values()]
-            leave_failure(
+            save_failure(
                 error, self._records["env"], specs, self.folder.path if self.folder else None
             )
             raise
         harvest.metrics.update({} if self._workers is None else self._workers.metrics)
         return harvest
 
-    def evaluate(self, is_last: bool) -> Row:
+    def evaluate(self, is_last: bool) -> Metrics:
         """If an evaluation is due. That of a contest is the only score it has, so comes at once."""
         best, steps, every = self.best, self.counts.steps, self.settings.eval_every
         if is_new := self.trainee.is_contest and best.opponent is None:
@@ -182,7 +182,7 @@ class Run:
             self.folder.save_best(self.policy)
         return row
 
-    def log(self, row: Row) -> None:
+    def log(self, row: Metrics) -> None:
         """Write the row, and a checkpoint if one is due."""
         if self.folder is not None:
             self.folder.log(row)
@@ -210,39 +210,41 @@ class Run:
             self.folder.save_best(self.best.policy)  # The run was resumed into another folder.
         self._saved_at = time.monotonic()
 
-    def _open(self, env: Any, config: Config, count: int | None = None, default: int = 1) -> Opened:
-        opened = open_envs(env, config, count, default)
-        self._closing.callback(opened.close)
-        return opened
+    def _open(
+        self, env: Any, config: EnvConfigArgument, count: int | None = None, default: int = 1
+    ) -> EnvSet:
+        env_set = make_envs(env, config, count, default)
+        self._closing.callback(env_set.close)
+        return env_set
 
     def _face(self, opponent: Any) -> None:
         """Evaluate against this opponent, or a random one; on a spare copy if need be."""
         spare = None
-        if self.best.opened is None and not self._opened.borrowed:
+        if self.best.env_set is None and not self._env_set.borrowed:
             spare = self._open(self._arguments.env, self._arguments.env_config)
-        elif self.best.opened is None:
+        elif self.best.env_set is None:
             why = "env is one instance, so evaluating against an opponent needs eval_env."
             if opponent is not None:
                 raise SettingsError(why)
             say(why)
-        opponent = "random" if opponent is None else opened_player(opponent)
+        opponent = "random" if opponent is None else load_player(opponent)
         if opponent != "random":
             self._records["eval_opponent"] = True
         self.best.face(opponent, spare)
 
-    def _open_eval(self) -> Opened | None:
+    def _open_eval(self) -> EnvSet | None:
         arguments = self._arguments
         if arguments.eval_env is None:
             return None
         config = arguments.env_config if takes_config(arguments.eval_env) else None
-        opened = self._open(arguments.eval_env, config)
-        if opened.shares_with(self._opened):
+        env_set = self._open(arguments.eval_env, config)
+        if env_set.shares_with(self._env_set):
             raise SettingsError(
                 "eval_env is the instance that training runs in, and evaluating would reset it "
                 "in mid-episode. Pass another instance, or a factory."
             )
-        self._records["eval_env"] = record_env(opened.name, config)
-        return opened
+        self._records["eval_env"] = record_env(env_set.name, config)
+        return env_set
 
 
 def check_resumable(saved: Mapping[str, Any]) -> None:

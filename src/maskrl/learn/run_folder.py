@@ -10,12 +10,12 @@ import filelock
 
 from maskrl import files
 from maskrl.errors import CheckpointError
-from maskrl.policy import store
+from maskrl.policy import checkpoint
 from maskrl.policy.model import Arrays
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
-from maskrl.report.board import Board
-from maskrl.report.metrics import MetricsFile, Row
+from maskrl.report.metrics import Metrics, MetricsFile
+from maskrl.report.tensorboard import TensorBoardLogger
 
 BEST = "best"
 
@@ -30,7 +30,7 @@ class RunFolder:
         self._id = resumed_id or uuid.uuid4().hex
         self._overwrite = overwrite
         self._is_ours = resumed_id is not None
-        self._board: Board | None = None
+        self._board: TensorBoardLogger | None = None
         self._check()
 
     @contextmanager
@@ -49,14 +49,14 @@ class RunFolder:
             self._check(steps)
             if self._is_ours:
                 self._metrics.rewind(steps)
-            self._board = Board(self.path, steps) if with_board else None
+            self._board = TensorBoardLogger(self.path, steps) if with_board else None
             yield
         finally:
             if self._board is not None:
                 self._board.close()
             lock.release()
 
-    def log(self, row: Row, again: bool = False) -> None:
+    def log(self, row: Metrics, again: bool = False) -> None:
         self._claim()
         if again:
             self._metrics.rewind(int(row["steps"]) - 1)
@@ -68,7 +68,7 @@ class RunFolder:
         """The run holds its own copy of the weights, so each file pair is whole by itself."""
         self._claim()
         policy.save(self.path)
-        store.write(self.path, "run", {"id": self._id, **document}, arrays)
+        checkpoint.write(self.path, "run", {"id": self._id, **document}, arrays)
 
     def save_best(self, policy: Policy | Team) -> None:
         self._claim()
@@ -78,8 +78,8 @@ class RunFolder:
         if not self._is_ours:
             # The old policy stays until the first save replaces it, so the folder always loads.
             with files.writing(self.path):
-                store.remove(self.path, "run")
-                store.remove(self.best, "policy")
+                checkpoint.remove(self.path, "run")
+                checkpoint.remove(self.best, "policy")
                 self._metrics.path.unlink(missing_ok=True)
             self._is_ours = True
 
@@ -87,10 +87,10 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise CheckpointError(f"out={str(self.path)!r} is a file. Give a folder.")
         for kind in ("policy", "run"):
-            store.check_replaceable(self.path, kind)
+            checkpoint.check_replaceable(self.path, kind)
         if self._is_ours:
             if steps is not None and (self.path / "run.json").exists():
-                saved = store.read_document(self.path, "run")
+                saved = checkpoint.read_document(self.path, "run")
                 if saved["id"] != self._id or saved["counts"]["steps"] > steps:
                     raise CheckpointError(
                         f"Another trainer has written to {self.path} since this one did. "

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any, Literal, get_args, get_origin
 
 from maskrl.errors import SettingsError
-from maskrl.spec.arguments import is_number, whole_number
+from maskrl.validation import is_number, whole_number
 
 _LIMITS = {
     "at_least": (operator.ge, "at least"),

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from maskrl.errors import SettingsError
 from maskrl.learn.setting_fields import checked, setting, unknown_setting
-from maskrl.spec.arguments import as_order, is_number
+from maskrl.validation import as_order, is_number
 
 SELF_PLAY = {"activation": "relu", "lr": 2e-3, "entropy_coef": 0.1}
 """With the usual defaults, both sides of a board game soon settle on a few lines of play."""

@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from maskrl.collect.collector import Collector
-from maskrl.collect.team_collector import Played, Rival
-from maskrl.envs.detection import FirstLook, announce
-from maskrl.envs.opening import Opened
+from maskrl.envs.make import EnvSet
+from maskrl.envs.mask_detection import FirstReset, announce
 from maskrl.errors import SettingsError, say
 from maskrl.learn.building import new_model, new_spec
 from maskrl.learn.learner import Learner
@@ -18,42 +16,44 @@ from maskrl.learn.trainee import Harvest, Setup, Trainee, default_steps, episode
 from maskrl.policy.model import Arrays, under
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
-from maskrl.report.metrics import Row
-from maskrl.spec.spec import Spec
+from maskrl.report.metrics import Metrics
+from maskrl.rollout.collector import Collector
+from maskrl.rollout.multi_agent_collector import Played, Rival
+from maskrl.spec.spec import PolicySpec
 
 
 class Solo(Trainee):
     collector: Collector
 
-    def __init__(self, opened: Opened, setup: Setup, seed: np.random.SeedSequence) -> None:
+    def __init__(self, env_set: EnvSet, setup: Setup, seed: np.random.SeedSequence) -> None:
         settings, code, restored = setup.settings, setup.code, setup.restored
-        code.check_one_agent(opened.name)
+        code.check_one_agent(env_set.name)
         for name in ("critic", "self_play", "per_policy"):
             if getattr(settings, name) != getattr(PPOSettings, name):
-                raise SettingsError(f"{name} is for several agents, and {opened.name} has one.")
+                raise SettingsError(f"{name} is for several agents, and {env_set.name} has one.")
         if isinstance(restored, Team):
             raise SettingsError(
-                f"The run trained several agents, and {opened.name} has one. Resume it in its own "
+                f"The run trained several agents, and {env_set.name} has one. Resume it in its own "
                 "environment."
             )
         start = None if setup.starts is None else setup.starts.alone()
 
-        def make_spec(look: FirstLook) -> Spec:
+        def make_spec(first_reset: FirstReset) -> PolicySpec:
             if restored is not None:
                 self.policy = restored
-                return setup.resumed_spec(restored, settings, code.mask, look)
+                return setup.resumed_spec(restored, settings, code.mask, first_reset)
             if start is None:
-                spec = new_spec(settings, code.mask, code.rule, look)
+                spec = new_spec(settings, code.mask, code.rule, first_reset)
                 self.policy = Policy(
                     new_model(settings, code.encoder, code.device, setup.seed, spec)
                 )
             else:
-                self.policy = setup.started_from(start, "", look)
+                self.policy = setup.started_from(start, "", first_reset)
                 if code.mask is None:
                     say(announce(self.policy._spec))
             return self.policy._spec
 
-        self.collector = Collector(opened, make_spec, setup.callbacks, seed)
+        self.collector = Collector(env_set, make_spec, setup.callbacks, seed)
         self.policy.set_seed(setup.seed)
         if start is None and restored is None and self.policy._model.is_plain:
             own: dict[str, Any] = {k: x for k, x in PLAIN.items() if k not in setup.changed}
@@ -63,7 +63,7 @@ class Solo(Trainee):
         if start is not None:
             self.learner.fine_tune()
         self.learners = {"": self.learner}
-        self.granule = (settings.rollout_steps or default_steps(opened.size)) * opened.size
+        self.granule = (settings.rollout_steps or default_steps(env_set.size)) * env_set.size
 
     def play(self, rival: Rival | None, tick: Callable[[int], None]) -> Played:
         rollout = self.collector.collect(self.policy._model, self.granule, tick)
@@ -74,7 +74,7 @@ class Solo(Trainee):
         row = episodes_row([(x.total_reward, x.length, x.metrics) for x in endings])
         return Harvest(rollouts, decisions, len(endings), row | mask_row(rollouts[""]))
 
-    def update(self, harvest: Harvest, steps: int, rng: np.random.Generator) -> Row:
+    def update(self, harvest: Harvest, steps: int, rng: np.random.Generator) -> Metrics:
         return self.learner.update(harvest.rollouts[""], steps, rng)
 
     def saved(self) -> tuple[dict[str, Any], Arrays]:

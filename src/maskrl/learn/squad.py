@@ -9,62 +9,62 @@ from typing import Any
 
 import numpy as np
 
-from maskrl.collect.players import fitted, policy_spec, roster_by_spaces
-from maskrl.collect.team_collector import Played, Rival, TeamCollector
-from maskrl.envs.detection import FirstLook, announce
-from maskrl.envs.games import Game
-from maskrl.envs.opening import Opened
-from maskrl.envs.overview import Overview
-from maskrl.envs.team_stream import Result
+from maskrl.envs.make import EnvSet
+from maskrl.envs.mask_detection import FirstReset, announce
+from maskrl.envs.multi_agent.adapters import MultiAgentAdapter
+from maskrl.envs.multi_agent.global_state import GlobalState
+from maskrl.envs.multi_agent.runner import MultiAgentEpisodeResult
 from maskrl.errors import MaskRLError, SettingsError, say
 from maskrl.learn.building import new_model, new_spec
 from maskrl.learn.central import CentralLearner
 from maskrl.learn.learner import Learner
 from maskrl.learn.pool import Pool
 from maskrl.learn.trainee import DEFAULT_ROLLOUT, Harvest, Setup, Trainee, episodes_row, mask_row
+from maskrl.policy.mapping import PolicyMapping
 from maskrl.policy.model import Arrays, under
 from maskrl.policy.policy import Policy
-from maskrl.policy.roster import Roster
-from maskrl.policy.scripts import Scripted, script_for
+from maskrl.policy.scripted import ScriptedPolicy, script_for
 from maskrl.policy.team import Member, Team, script_of
-from maskrl.report.metrics import Row, by_policy
-from maskrl.spec.spec import Spec
+from maskrl.report.metrics import Metrics, by_policy
+from maskrl.rollout.multi_agent_collector import Played, Rival, TeamCollector
+from maskrl.rollout.players import adapt_to_env, mapping_by_spaces, spec_for_env
+from maskrl.spec.spec import PolicySpec
 
 
 class Squad(Trainee):
     policy: Team
     collector: TeamCollector
 
-    def __init__(self, opened: Opened, setup: Setup, seed: np.random.SeedSequence) -> None:
+    def __init__(self, env_set: EnvSet, setup: Setup, seed: np.random.SeedSequence) -> None:
         if isinstance(setup.restored, Policy):
             raise SettingsError(
-                f"The run trained one agent, and {opened.name} has several. Resume it in its own "
+                f"The run trained one agent, and {env_set.name} has several. Resume it in its own "
                 "environment."
             )
         self._setup, settings, code = setup, setup.settings, setup.code
         self.settings = settings
         self.policy = team = (
-            Team({}, Roster(code.policies), code.frozen or ())
+            Team({}, PolicyMapping(code.policies), code.frozen or ())
             if setup.restored is None
             else setup.restored
         )
         self.learners, self.is_contest = {}, settings.self_play
         self._may_be_contest = True
         self._said: set[str] = set()
-        self._overview = None if settings.critic == "own" else Overview(settings.critic)
+        self._global_state = None if settings.critic == "own" else GlobalState(settings.critic)
         self._pool = Pool(team, settings)
         for_collector, for_pool = seed.spawn(2)
         self._rng = np.random.default_rng(for_pool)
         self.collector = TeamCollector(
-            opened, team, self._enlist, setup.callbacks, for_collector, self._overview
+            env_set, team, self._enlist, setup.callbacks, for_collector, self._global_state
         )
         self.collector.start(self._cast)
         for name in team:
             self._add_learner(name)
         team.set_seed(setup.seed)
-        if self._overview is not None and settings.critic == "central" and not setup.workers:
+        if self._global_state is not None and settings.critic == "central" and not setup.workers:
             sees = {"state": "env.state()", "joined": "all agents' observations"}
-            say(f"the central critic sees {sees[self._overview.kind]}.")
+            say(f"the central critic sees {sees[self._global_state.kind]}.")
 
     def rival(self, steps: int) -> Rival | None:
         is_wanted = self._setup.settings.self_play
@@ -94,7 +94,7 @@ class Squad(Trainee):
         row |= self._by_policy({name: mask_row(rollout) for name, rollout in rollouts.items()})
         return Harvest(rollouts, decisions, len(results), row)
 
-    def update(self, harvest: Harvest, steps: int, rng: np.random.Generator) -> Row:
+    def update(self, harvest: Harvest, steps: int, rng: np.random.Generator) -> Metrics:
         rows = {}
         for name, rollout in harvest.rollouts.items():
             try:
@@ -116,11 +116,11 @@ class Squad(Trainee):
         self._pool.load(document["pool"], arrays)
         self.is_contest |= document["contest"]
 
-    def _cast(self, game: Game) -> None:
+    def _cast(self, adapter: MultiAgentAdapter) -> None:
         """Settle who follows which policy, and refuse names that lead nowhere."""
-        setup, team, agents = self._setup, self.policy, game.possible_agents()
+        setup, team, agents = self._setup, self.policy, adapter.possible_agents()
         if setup.restored is None and setup.code.policies is None:
-            team._roster = self._roster_for(game)
+            team._mapping = self._roster_for(adapter)
         for name in team._frozen - team._members.keys() - set(setup.code.frozen or ()):
             raise SettingsError(
                 f"The frozen player {name!r} is not in the run. Pass frozen= again."
@@ -128,10 +128,10 @@ class Squad(Trainee):
         self._has_rivals = len(agents) > 1
         if setup.settings.self_play and not self._has_rivals:
             raise SettingsError("self_play needs two or more agents in env.possible_agents.")
-        declared = {team._roster.name_of(agent) for agent in agents}
+        declared = {team._mapping.name_of(agent) for agent in agents}
         # A function may have other names for agents that the environment does not declare.
-        is_closed = bool(getattr(game.env, "possible_agents", None))
-        if names := team._roster.names or (declared if is_closed else ()):
+        is_closed = bool(getattr(adapter.env, "possible_agents", None))
+        if names := team._mapping.names or (declared if is_closed else ()):
             setup.code.check_names(names)
             if setup.starts is not None:
                 setup.starts.check_names(names)
@@ -140,45 +140,47 @@ class Squad(Trainee):
             if team._frozen >= set(names):
                 raise SettingsError("Every policy is frozen. Leave one to learn, or use evaluate.")
 
-    def _roster_for(self, game: Game) -> Roster:
+    def _roster_for(self, adapter: MultiAgentAdapter) -> PolicyMapping:
         """That of `init`, if it knows the agents."""
-        agents, starts = game.possible_agents(), self._setup.starts
-        if starts and starts.team and all(map(starts.team._roster.find, agents)):
-            return starts.team._roster
-        roster = roster_by_spaces(game)
-        if len(names := roster.names or ()) > 1:
+        agents, starts = adapter.possible_agents(), self._setup.starts
+        if starts and starts.team and all(map(starts.team._mapping.find, agents)):
+            return starts.team._mapping
+        mapping = mapping_by_spaces(adapter)
+        if len(names := mapping.names or ()) > 1:
             listed = ", ".join(sorted(names))
             say(
                 "agents with the same spaces share a policy, named after the first of them: "
                 f"{listed}."
             )
-        return roster
+        return mapping
 
-    def _enlist(self, name: str, look: FirstLook) -> Spec:
+    def _enlist(self, name: str, first_reset: FirstReset) -> PolicySpec:
         setup, members = self._setup, self.policy._members
         settings, code = setup.settings.of_policy(name), setup.code.of(name)
         member = members.get(name, (code.frozen or {}).get(name))
         if name in members and name not in self.policy._frozen:
-            return setup.resumed_spec(self.policy[name], settings, code.mask, look)
-        if isinstance(member, Scripted):
+            return setup.resumed_spec(self.policy[name], settings, code.mask, first_reset)
+        if isinstance(member, ScriptedPolicy):
             script_of(name, member)
-            return policy_spec(member, code.mask, look)
+            return spec_for_env(member, code.mask, first_reset)
         if isinstance(member, Policy):
             # A copy, since its owner may go on training it.
-            members[name] = own = copy.deepcopy(fitted(member, code.mask, look, code.rule))
+            members[name] = own = copy.deepcopy(
+                adapt_to_env(member, code.mask, first_reset, code.rule)
+            )
             if not isinstance(settings.on_empty_mask, str) or settings.on_empty_mask != "error":
-                own._spec = own._spec.tolerating(settings.on_empty_mask)
+                own._spec = own._spec.with_on_empty_mask(settings.on_empty_mask)
             return own._spec
         if member is None and setup.starts and (start := setup.starts.of(name)) is not None:
-            members[name] = policy = setup.started_from(start, name, look)
+            members[name] = policy = setup.started_from(start, name, first_reset)
             if code.mask is None:
                 self._say_once(name, announce(policy._spec))
             self._add_learner(name)
             self.learners[name].fine_tune()
             return policy._spec
-        spec = new_spec(settings, code.mask, code.rule, look, partial(self._say_once, name))
+        spec = new_spec(settings, code.mask, code.rule, first_reset, partial(self._say_once, name))
         if member is not None:
-            members[name] = Scripted(spec, script_for(member))
+            members[name] = ScriptedPolicy(spec, script_for(member))
         else:
             seed = self._seed_of(name)
             members[name] = Policy(
@@ -192,8 +194,8 @@ class Squad(Trainee):
             own = self.policy[name]._model, self._setup.settings.of_policy(name)
             self.learners[name] = (
                 Learner(*own)
-                if self._overview is None
-                else CentralLearner(*own, self._overview, self._seed_of(name) + 1)
+                if self._global_state is None
+                else CentralLearner(*own, self._global_state, self._seed_of(name) + 1)
             )
             if self._setup.on_enlisted is not None:
                 self._setup.on_enlisted(name)
@@ -206,7 +208,7 @@ class Squad(Trainee):
             say(f"for the policy {name!r}: {line}" if self._said else line)
         self._said.add(line)
 
-    def _notice_contest(self, results: list[Result]) -> None:
+    def _notice_contest(self, results: list[MultiAgentEpisodeResult]) -> None:
         """A game counts as zero-sum once one is decided, if all so far have summed to nothing."""
         sizes = [sum(map(abs, result.returns.values())) for result in results]
         self._may_be_contest &= self._has_rivals and all(
@@ -215,14 +217,14 @@ class Squad(Trainee):
         )
         self.is_contest |= self._may_be_contest and any(sizes)
 
-    def _returns_by_policy(self, results: list[Result]) -> Row:
+    def _returns_by_policy(self, results: list[MultiAgentEpisodeResult]) -> Metrics:
         """The mean return of an agent that the current policy played for."""
         returns = defaultdict(list)
         for result in results:
             for agent, value in result.returns.items():
-                if result.lineup is None or agent in result.lineup.learning:
-                    returns[self.policy._roster.find(agent)].append(value)
+                if result.matchup is None or agent in result.matchup.learning:
+                    returns[self.policy._mapping.find(agent)].append(value)
         return {f"policy/{name}/return": sum(x) / len(x) for name, x in returns.items() if name}
 
-    def _by_policy(self, rows: Mapping[str, Row]) -> Row:
+    def _by_policy(self, rows: Mapping[str, Metrics]) -> Metrics:
         return by_policy(rows, each_too=len(self.learners) > 1)

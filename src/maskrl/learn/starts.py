@@ -8,13 +8,15 @@ from maskrl.errors import SettingsError
 from maskrl.interop.load import load
 from maskrl.learn.settings import Settings
 from maskrl.policy.policy import Policy
-from maskrl.policy.restoring import Code
+from maskrl.policy.restore import UserCode
 from maskrl.policy.team import Team
 from maskrl.spec.spaces import describe
 
 
 class Starts:
-    def __init__(self, init: Any, code: Code, settings: Settings, given: Collection[str]) -> None:
+    def __init__(
+        self, init: Any, code: UserCode, settings: Settings, given: Collection[str]
+    ) -> None:
         """`given` names the settings that the user has set."""
         self._code, self._settings, self._given = code, settings, set(given)
         self.team: Team | None = None
@@ -38,7 +40,7 @@ class Starts:
     def are_discrete(self) -> bool:
         """Whether there are any, and none has a continuous part."""
         policies = [self._for_all] if self._for_all else self._by_name.values()
-        return bool(policies) and not any(x._spec.actions.number_count for x in policies)
+        return bool(policies) and not any(x._spec.actions.continuous_count for x in policies)
 
     def alone(self) -> Policy | None:
         if self._by_name:
@@ -85,7 +87,7 @@ class Starts:
             raise SettingsError("The policy in init has no custom encoder. Leave encoder= out.")
 
 
-def _opened(init: Any, code: Code) -> Any:
+def _opened(init: Any, code: UserCode) -> Any:
     if isinstance(init, str | PathLike):
         return load(init, encoder=code.encoder, rule=code.rule)
     if not isinstance(init, Policy | Team):

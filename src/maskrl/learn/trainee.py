@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskrl.collect.callbacks import Callbacks
-from maskrl.collect.collector import Running
-from maskrl.collect.players import policy_spec, refitted
-from maskrl.collect.rollout import Rollout
-from maskrl.collect.team_collector import Played, Rival
-from maskrl.envs.detection import FirstLook
+from maskrl.envs.mask_detection import FirstReset
 from maskrl.learn.learner import Learner
 from maskrl.learn.settings import PPOSettings
 from maskrl.learn.starts import Starts
 from maskrl.policy.model import Arrays
 from maskrl.policy.policy import Policy
-from maskrl.policy.restoring import Code
+from maskrl.policy.restore import UserCode
 from maskrl.policy.team import Member, Team
-from maskrl.report.metrics import Row, mean_by_name
-from maskrl.spec.spec import Spec
+from maskrl.report.metrics import Metrics, mean_by_name
+from maskrl.rollout.callbacks import Callbacks
+from maskrl.rollout.collector import Running
+from maskrl.rollout.multi_agent_collector import Played, Rival
+from maskrl.rollout.players import copy_for_env, spec_for_env
+from maskrl.rollout.rollout import Rollout
+from maskrl.spec.spec import PolicySpec
 
 DEFAULT_ENVS, DEFAULT_ROLLOUT = 16, 2048
 
@@ -33,7 +33,7 @@ def default_steps(copies: int) -> int:
 @dataclass(frozen=True)
 class Setup:
     settings: PPOSettings
-    code: Code
+    code: UserCode
     callbacks: Callbacks
     seed: int
     restored: Policy | Team | None = None
@@ -46,20 +46,24 @@ class Setup:
     on_enlisted: Callable[[str], None] | None = None
     """Told the name of each learner that is added."""
 
-    def started_from(self, start: Policy, name: str, look: FirstLook) -> Policy:
+    def started_from(self, start: Policy, name: str, first_reset: FirstReset) -> Policy:
         """A copy for this environment."""
         settings, code = self.settings.of_policy(name), self.code.of(name)
-        policy = refitted(start, code.mask, look, code.rule, device=code.device, fast=settings.fast)
+        policy = copy_for_env(
+            start, code.mask, first_reset, code.rule, device=code.device, fast=settings.fast
+        )
         if "on_empty_mask" in self.changed:
-            policy._spec = policy._model.spec = policy._spec.tolerating(settings.on_empty_mask)
+            policy._spec = policy._model.spec = policy._spec.with_on_empty_mask(
+                settings.on_empty_mask
+            )
         return policy
 
     def resumed_spec(
-        self, policy: Policy, settings: PPOSettings, mask: Any, look: FirstLook
-    ) -> Spec:
-        spec = policy_spec(policy, mask, look)
+        self, policy: Policy, settings: PPOSettings, mask: Any, first_reset: FirstReset
+    ) -> PolicySpec:
+        spec = spec_for_env(policy, mask, first_reset)
         if "on_empty_mask" in self.changed:
-            spec = spec.tolerating(settings.on_empty_mask)
+            spec = spec.with_on_empty_mask(settings.on_empty_mask)
         policy._spec = policy._model.spec = spec
         return spec
 
@@ -68,7 +72,7 @@ class Harvest(NamedTuple):
     rollouts: dict[str, Rollout]
     steps: int
     episodes: int
-    metrics: Row
+    metrics: Metrics
 
 
 class Trainee(ABC):
@@ -98,7 +102,7 @@ class Trainee(ABC):
     def harvest(self, played: Played) -> Harvest: ...
 
     @abstractmethod
-    def update(self, harvest: Harvest, steps: int, rng: np.random.Generator) -> Row: ...
+    def update(self, harvest: Harvest, steps: int, rng: np.random.Generator) -> Metrics: ...
 
     @abstractmethod
     def saved(self) -> tuple[dict[str, Any], Arrays]:
@@ -108,7 +112,7 @@ class Trainee(ABC):
     def load(self, document: Mapping[str, Any], arrays: Arrays) -> None: ...
 
 
-def episodes_row(episodes: list[tuple[float, int, Mapping[str, float]]]) -> Row:
+def episodes_row(episodes: list[tuple[float, int, Mapping[str, float]]]) -> Metrics:
     """From each one's return, length and custom metrics."""
     if not episodes:
         return {}
@@ -121,12 +125,12 @@ def episodes_row(episodes: list[tuple[float, int, Mapping[str, float]]]) -> Row:
     return row | {f"custom/{name}": value for name, value in mean_by_name(custom).items()}
 
 
-def mask_row(rollout: Rollout) -> Row:
+def mask_row(rollout: Rollout) -> Metrics:
     actions, counts = rollout.legal.actions, rollout.legal.counts[: len(rollout)]
     if not actions.width:
         return {}
     return {
         "legal_share": float(counts.mean()) / actions.width,
-        "forced_share": float((counts == actions.choice_count).mean()),
+        "forced_share": float((counts == actions.discrete_count).mean()),
         "empty_masks": rollout.empty_masks,
     }

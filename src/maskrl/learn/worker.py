@@ -8,15 +8,15 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from maskrl.collect.team_collector import Lineup, Played, Rival
-from maskrl.envs.opening import Share, open_envs
-from maskrl.envs.record import Config
-from maskrl.envs.registries import register
+from maskrl.envs.env_record import EnvConfigArgument
+from maskrl.envs.make import Shard, make_envs
+from maskrl.envs.registry import register
 from maskrl.learn.solo import Solo
 from maskrl.learn.squad import Squad
 from maskrl.learn.trainee import Setup, Trainee
 from maskrl.policy.model import Snapshot
 from maskrl.policy.team import Member, Team
+from maskrl.rollout.multi_agent_collector import Matchup, Played, Rival
 
 
 class Order(NamedTuple):
@@ -39,9 +39,9 @@ class Worker:
     def __init__(
         self,
         env: Any,
-        config: Config,
+        config: EnvConfigArgument,
         copies: int | None,
-        share: Share,
+        share: Shard,
         setup: Setup,
         seed: np.random.SeedSequence,
         ids: dict[str, bytes],
@@ -53,12 +53,14 @@ class Worker:
         self._order = Order({}, None, set())
         self._reported_names = 0
         with ExitStack() as on_failure:
-            opened = open_envs(env, config, copies, share=share)
-            self.close = opened.close
-            on_failure.callback(opened.close)
+            env_set = make_envs(env, config, copies, share=share)
+            self.close = env_set.close
+            on_failure.callback(env_set.close)
             setup.callbacks.first_index = share.first
             setup = replace(setup, on_enlisted=self._catch_up)
-            self._trainee: Trainee = (Solo if opened.kind is None else Squad)(opened, setup, seed)
+            self._trainee: Trainee = (Solo if env_set.adapter_class is None else Squad)(
+                env_set, setup, seed
+            )
             for learner in self._trainee.learners.values():
                 learner.model.warm_up()
             on_failure.pop_all()
@@ -84,10 +86,10 @@ class Worker:
             endings = [x._replace(final_features=None) for x in played.results]
             return Report(Played(rollouts, endings, played.decisions), {}, {})
         results = [
-            x._replace(lineup=x.lineup and Lineup(Rival({}), x.lineup.learning))
+            x._replace(matchup=x.matchup and Matchup(Rival({}), x.matchup.learning))
             for x in played.results
         ]
-        names = list(team._roster.answers.items())[self._reported_names :]
+        names = list(team._mapping.answers.items())[self._reported_names :]
         self._reported_names += len(names)
         members = {name: x for name, x in team._members.items() if name not in order.known}
         return Report(Played(rollouts, results, played.decisions), members, dict(names))

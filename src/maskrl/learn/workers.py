@@ -11,23 +11,23 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from maskrl.collect.cluster import Cluster
-from maskrl.collect.contest import shares
-from maskrl.collect.crew import Crew
-from maskrl.collect.processes import Processes
-from maskrl.collect.rollout import joined
-from maskrl.collect.team_collector import Played, Rival
-from maskrl.envs.opening import Opened, Share, default_copies, resolve
-from maskrl.envs.record import Config
-from maskrl.envs.registries import registrations, unsendable
+from maskrl.envs.env_record import EnvConfigArgument
+from maskrl.envs.make import EnvSet, Shard, default_copies, resolve
+from maskrl.envs.registry import registrations, unsendable
 from maskrl.errors import SettingsError
+from maskrl.evaluation.config import split_evenly
 from maskrl.learn.settings import PPOSettings
 from maskrl.learn.trainee import DEFAULT_ENVS, Setup, Trainee, default_steps
 from maskrl.learn.worker import Order, Report, Worker
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
-from maskrl.report.metrics import Row
-from maskrl.spec.arguments import whole_number
+from maskrl.report.metrics import Metrics
+from maskrl.rollout.multi_agent_collector import Played, Rival
+from maskrl.rollout.rollout import joined
+from maskrl.validation import whole_number
+from maskrl.workers.pool import WorkerPool
+from maskrl.workers.process_backend import ProcessBackend
+from maskrl.workers.ray_backend import RayBackend
 
 
 class Workers:
@@ -36,8 +36,8 @@ class Workers:
         count: int | None,
         cluster: str | None,
         env: Any,
-        config: Config,
-        probe: Opened,
+        config: EnvConfigArgument,
+        probe: EnvSet,
         setup: Setup,
         trainee: Trainee,
         steps: int,
@@ -49,13 +49,13 @@ class Workers:
                 "not reproduce. Pass its class or a factory: PPO(lambda: MyEnv(...), workers=2)."
             )
         settings, self._trainee = setup.settings, trainee
-        place: Any = Processes()
+        place: Any = ProcessBackend()
         if cluster is not None:
-            place = Cluster(cluster, settings.cluster_timeout, settings.worker_resources)
+            place = RayBackend(cluster, settings.cluster_timeout, settings.worker_resources)
             count = count or min(max(place.room(), 1), settings.num_envs or DEFAULT_ENVS)
         assert count is not None
         copies = _copies(settings, probe, count)
-        if probe.kind is None:
+        if probe.adapter_class is None:
             own = settings.rollout_steps or default_steps(sum(copies))
             settings, trainee.granule = replace(settings, rollout_steps=own), own * sum(copies)
         for learner in trainee.learners.values():
@@ -76,11 +76,13 @@ class Workers:
             trainee,
             steps,
         )
-        self._crew = Crew(place, count, builder, settings.worker_timeout, settings.max_restarts)
+        self._crew = WorkerPool(
+            place, count, builder, settings.worker_timeout, settings.max_restarts
+        )
         self.close, self._count, self._bytes_per_step = self._crew.close, count, 0.0
 
     @property
-    def metrics(self) -> Row:
+    def metrics(self) -> Metrics:
         return {
             "worker_restarts": self._crew.restarts,
             "dropped_rollouts": self._crew.dropped,
@@ -101,11 +103,11 @@ class Workers:
         by_name = defaultdict(list)
         for index, report in reports.items():
             if team is not None:
-                team._roster.answers.update(report.names)
+                team._mapping.answers.update(report.names)
             for name, member in report.members.items():
                 trainee.adopt(name, member)
             for name, rollout in report.played.rollouts.items():
-                by_name[name].append(replace(rollout, seats=rollout.seats * self._count + index))
+                by_name[name].append(replace(rollout, slots=rollout.slots * self._count + index))
         decisions = sum(report.played.decisions for report in reports.values())
         self._bytes_per_step = (self._crew.bytes_received - before) / decisions
         results = [result for report in reports.values() for result in report.played.results]
@@ -121,7 +123,7 @@ def wanted(workers: Any, cluster: Any) -> int | None:
     return (None if cluster else 0) if workers is None else whole_number("workers", workers, 0)
 
 
-def _copies(settings: PPOSettings, probe: Opened, count: int) -> list[int]:
+def _copies(settings: PPOSettings, probe: EnvSet, count: int) -> list[int]:
     """Each worker's."""
     total = settings.num_envs
     if probe.is_vector:
@@ -136,13 +138,13 @@ def _copies(settings: PPOSettings, probe: Opened, count: int) -> list[int]:
         raise SettingsError(
             f"num_envs={total} is the total over all {count} workers. Give at least one each."
         )
-    return shares(total, count)
+    return split_evenly(total, count)
 
 
 def _first_message(
     env: Any,
     ids: dict[str, bytes],
-    config: Config,
+    config: EnvConfigArgument,
     copies: list[int],
     is_vector: bool,
     setup: Setup,
@@ -158,13 +160,13 @@ def _first_message(
             k: x._on("cpu", fast) if isinstance(x, Policy) else x
             for k, x in policy._members.items()
         }
-        policy = Team(members, policy._roster, policy._frozen)
+        policy = Team(members, policy._mapping, policy._frozen)
     else:
         policy = policy._on("cpu", fast)
     setup = replace(
         setup, restored=policy, code=replace(setup.code, device="cpu"), workers=len(copies)
     )
-    share = Share(index + 1, len(copies), index if is_vector else sum(copies[:index]))
+    share = Shard(index + 1, len(copies), index if is_vector else sum(copies[:index]))
     seed = np.random.SeedSequence([setup.seed, steps, index + 1, starts])
     try:
         return cloudpickle.dumps(

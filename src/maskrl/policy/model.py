@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from maskrl.engine.fused_actor import FusedActor
+from maskrl.engine.legal_sets import LegalSets
+from maskrl.engine.normalizer import CandidateNormalizer, Normalizer
+from maskrl.engine.numba_engine import NumbaEngine
+from maskrl.engine.numba_trunk import runs_by_hand
+from maskrl.engine.torch_engine import Engine, RNNStates, TorchEngine
 from maskrl.errors import CheckpointError, NonFiniteNetworkError, SettingsError, nowhere
-from maskrl.policy.decoder import Decoder
-from maskrl.policy.encoders import EncoderArgument, UserEncoder
-from maskrl.policy.engine import Engine, ReferenceEngine, States
-from maskrl.policy.fast_engine import FastEngine
-from maskrl.policy.fast_trunk import runs_by_hand
-from maskrl.policy.jit import IS_COMPILING
-from maskrl.policy.legal import LegalSets
-from maskrl.policy.network import Architecture, Network
-from maskrl.policy.normalizer import CandidateNormalizer, Normalizer
-from maskrl.policy.one_step import OneStep
+from maskrl.kernels.jit import IS_COMPILING
+from maskrl.networks.actor_critic import ActorCritic, Architecture
+from maskrl.networks.encoders import EncoderArgument, UserEncoder
+from maskrl.networks.heads import AutoregressiveHead
 from maskrl.spec.rules import RuleArgument
-from maskrl.spec.spec import Spec
+from maskrl.spec.spec import PolicySpec
 
 Arrays = dict[str, np.ndarray]
 Snapshot = tuple[np.ndarray, Arrays]
@@ -32,7 +32,7 @@ class Model:
 
     def __init__(
         self,
-        spec: Spec,
+        spec: PolicySpec,
         architecture: Architecture,
         encoder: EncoderArgument = None,
         *,
@@ -47,7 +47,7 @@ class Model:
         self.fast = fast and IS_COMPILING and self.device.type == "cpu"
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed or 0)
-            self.network = Network(spec, architecture, encoder)
+            self.network = ActorCritic(spec, architecture, encoder)
             if seed is not None:
                 self.network.initialise(log_std)
         self.network.to(self.device)
@@ -61,24 +61,26 @@ class Model:
         """The critic's outputs times this are in the environment's units of reward."""
         self._connect()
 
-    def walks(self, spec: Spec) -> bool:
+    def walks(self, spec: PolicySpec) -> bool:
         """Whether parts have to be picked one at a time."""
-        return self._has_decoder or bool(spec.narrowers)
+        return self._has_decoder or bool(spec.constraints)
 
     def noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
         """What sampling consumes. Every engine turns the same noise into the same actions."""
         actions = self.spec.actions
-        uniforms = rng.random((rows, actions.choice_count), np.float32)
-        if not actions.number_count:
+        uniforms = rng.random((rows, actions.discrete_count), np.float32)
+        if not actions.continuous_count:
             return uniforms
-        return np.hstack([uniforms, rng.standard_normal((rows, actions.number_count), np.float32)])
+        return np.hstack(
+            [uniforms, rng.standard_normal((rows, actions.continuous_count), np.float32)]
+        )
 
-    def values(self, inputs: np.ndarray, states: States) -> np.ndarray:
+    def values(self, inputs: np.ndarray, rnn_states: RNNStates) -> np.ndarray:
         """The critic's outputs, a few rows at a time so that memory does not grow with them."""
         values = np.empty(len(inputs), np.float32)
         for rows in (slice(start, start + 512) for start in range(0, len(inputs), 512)):
             values[rows] = self.engine.values(
-                inputs[rows], None if states is None else states[rows]
+                inputs[rows], None if rnn_states is None else rnn_states[rows]
             )
         return values
 
@@ -101,16 +103,16 @@ class Model:
 
     def warm_up(self) -> None:
         """Compile or load the kernels that acting needs."""
-        features, flags = self.spec.rows(1)
+        features, flat_mask = self.spec.allocate(1)
         features[:] = 0
         features[:, : self.spec.features.width] = self.spec.features.least.clip(
             0, self.spec.features.most
         )
         inputs, legal = self.normalizer.apply(features), LegalSets(self.spec.actions, 1)
         if self.one_step is not None:
-            self.one_step.choose(features, flags, LegalSets(self.spec.actions, 1), None)
-        legal.admit(flags, lambda row: None, nowhere)
-        if isinstance(self.engine, FastEngine):
+            self.one_step.choose(features, flat_mask, LegalSets(self.spec.actions, 1), None)
+        legal.admit(flat_mask, lambda row: None, nowhere)
+        if isinstance(self.engine, NumbaEngine):
             with suppress(NonFiniteNetworkError):  # An encoder need not make sense of zeros.
                 self.engine.choose(inputs, legal, self.noise(np.random.default_rng(0), 1))
 
@@ -174,7 +176,7 @@ class Model:
         if description["encoder"] is None and encoder is not None:
             raise CheckpointError("This policy has no custom encoder. Leave encoder= out.")
         architecture = Architecture.from_json(description["network"])
-        spec = Spec.from_json(description["spec"], rule)
+        spec = PolicySpec.from_json(description["spec"], rule)
         for name, meaning in _meaning(spec).items():
             if description[name] != meaning and (name != "order" or architecture.autoregressive):
                 raise CheckpointError(
@@ -200,25 +202,28 @@ class Model:
     def _connect(self) -> None:
         self.network.flatten()
         network = self.network
-        self._has_decoder = isinstance(network.head, Decoder)
-        self.reference = ReferenceEngine(network)
+        self._has_decoder = isinstance(network.head, AutoregressiveHead)
+        self.reference = TorchEngine(network)
         self.engine: Engine = self.reference
-        self.one_step: OneStep | None = None
+        self.one_step: FusedActor | None = None
         has_kernels = not (
-            self._has_decoder or network.state_width or network.spread or self.spec.structure.rules
+            self._has_decoder
+            or network.rnn_state_size
+            or network.spread
+            or self.spec.structure.rules
         )
         self.is_plain = has_kernels and runs_by_hand(network.actor)
         """Small tanh or relu layers under independent parts, on whichever engine."""
         if self.fast and has_kernels:
-            self.engine = FastEngine(network, self.spec.actions)
+            self.engine = NumbaEngine(network, self.spec.actions)
             if self.is_plain:
-                self.one_step = OneStep(network, self.normalizer, self.spec.actions)
+                self.one_step = FusedActor(network, self.normalizer, self.spec.actions)
 
 
-def _meaning(spec: Spec) -> dict[str, Any]:
+def _meaning(spec: PolicySpec) -> dict[str, Any]:
     """What the weights were trained to mean, beyond their shapes."""
-    numbers = ["squashed" if x else "gaussian" for x in spec.actions.squashed]
-    return {"numbers": numbers, "order": spec.plan.order}
+    continuous = ["squashed" if x else "gaussian" for x in spec.actions.squashed]
+    return {"numbers": continuous, "order": spec.order}
 
 
 def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
+from maskrl.engine.legal_sets import LegalSets
+from maskrl.engine.torch_engine import RNNStates
 from maskrl.errors import MaskRLError, SettingsError, SpaceError
-from maskrl.policy import acting, store
-from maskrl.policy.acting import Situation
-from maskrl.policy.engine import States
-from maskrl.policy.explaining import explain
-from maskrl.policy.legal import LegalSets
+from maskrl.policy import acting, checkpoint
+from maskrl.policy.acting import ObsBatch
+from maskrl.policy.explain import explain
+from maskrl.policy.inputs import read_many, read_one
 from maskrl.policy.model import Arrays, Model
-from maskrl.policy.reading import read_many, read_one
-from maskrl.spec.arguments import whole_number
-from maskrl.spec.spec import Spec
+from maskrl.spec.spec import PolicySpec
+from maskrl.validation import whole_number
 
 
 class Policy:
@@ -32,7 +32,9 @@ class Policy:
     environment returns; likewise for their infos and masks.
     """
 
-    def __init__(self, model: Model, spec: Spec | None = None, seed: int | None = None) -> None:
+    def __init__(
+        self, model: Model, spec: PolicySpec | None = None, seed: int | None = None
+    ) -> None:
         self._model, self._spec = model, spec or model.spec
         self.set_seed(seed)
 
@@ -75,8 +77,8 @@ class Policy:
     ) -> Any:
         """An action for each observation: an array of them, or a list if they are Dict or Tuple."""
         self._check_memoryless()
-        now = read_many(self._spec, observations, infos, mask, on_empty_mask)
-        actions, _ = self._choose(now, self._noise(len(now.flags), deterministic))
+        obs_batch = read_many(self._spec, observations, infos, mask, on_empty_mask)
+        actions, _ = self._choose(obs_batch, self._noise(len(obs_batch.flat_mask), deterministic))
         space = self.action_space
         if space.shape is None:
             return actions
@@ -84,28 +86,28 @@ class Policy:
 
     def probs(self, observations: Any, infos: Any = None, *, mask: Any = None) -> np.ndarray:
         """(observations, options): each option's probability, discrete parts end to end."""
-        if not self._spec.actions.choice_count:
+        if not self._spec.actions.discrete_count:
             raise SpaceError(
                 f"probs needs a discrete part, and the action space is {self.action_space}. "
                 "Use log_prob for a density."
             )
-        now = read_many(self._spec, observations, infos, mask, "error")
-        if self._model.walks(now.spec) and len(now.spec.plan.order) > 1:
+        obs_batch = read_many(self._spec, observations, infos, mask, "error")
+        if self._model.walks(obs_batch.spec) and len(obs_batch.spec.order) > 1:
             raise SpaceError(
                 "The parts of this action depend on each other, so an option has no probability "
                 "by itself. Use log_prob on whole actions."
             )
-        return acting.probs(self._model, now)
+        return acting.probs(self._model, obs_batch)
 
     def value(self, observations: Any, infos: Any = None, *, mask: Any = None) -> np.ndarray:
         """The critic's estimate of each discounted return, in the environment's units.
 
         A mask is needed only with `mask_as_input` or `candidates`, and may be empty.
         """
-        now = read_many(
+        obs_batch = read_many(
             self._spec, observations, infos, mask, "error", self._spec.features_need_mask
         )
-        inputs = self._model.normalizer.apply(now.features, now.locate)
+        inputs = self._model.normalizer.apply(obs_batch.features, obs_batch.locate)
         return self._model.engine.values(inputs) * np.float32(self._model.value_scale)
 
     def log_prob(self, obs: Any, action: Any, info: Any = None, *, mask: Any = None) -> float:
@@ -125,7 +127,7 @@ class Policy:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a folder of JSON and safetensors, replacing a policy saved there."""
-        store.write(Path(path).expanduser(), "policy", *self._saved())
+        checkpoint.write(Path(path).expanduser(), "policy", *self._saved())
 
     def __repr__(self) -> str:
         source = self._spec.source
@@ -146,31 +148,31 @@ class Policy:
     def _at_once(self, obs: Any, info: Any, mask: Any, noise: Any) -> Any:
         """None unless the policy is plain and the decision sound."""
         model, spec = self._model, self._spec
-        if model.one_step is None or spec.narrowers:
+        if model.one_step is None or spec.constraints:
             return None
-        features, flags = spec.rows(1)
+        features, flat_mask = spec.allocate(1)
         try:
             if mask is None:
-                spec.read(obs, info, features[0], flags[0])
+                spec.read(obs, info, features[0], flat_mask[0])
             else:
-                spec.read_with_mask(obs, mask, features[0], flags[0])
+                spec.read_with_mask(obs, mask, features[0], flat_mask[0])
         except MaskRLError:
             return None
-        drawn = model.one_step.choose(features, flags, None, noise)
-        return None if drawn is None else spec.actions.decode(drawn.choices, drawn.numbers)[0]
+        drawn = model.one_step.choose(features, flat_mask, None, noise)
+        return None if drawn is None else spec.actions.decode(drawn.discrete, drawn.continuous)[0]
 
     def _noise(self, count: int, deterministic: bool) -> Any:
         return None if deterministic else self._model.noise(self._rng, count)
 
-    def _choose(self, now: Situation, noise: Any) -> tuple[list[Any], States]:
-        model, actions, count = self._model, now.spec.actions, len(now.flags)
+    def _choose(self, obs_batch: ObsBatch, noise: Any) -> tuple[list[Any], RNNStates]:
+        model, actions, count = self._model, obs_batch.spec.actions, len(obs_batch.flat_mask)
         if not count:
             return [], None
-        drawn, _ = acting.choose(model, now, LegalSets(actions, count), noise)
-        return actions.decode(drawn.choices, drawn.numbers), drawn.states
+        drawn, _ = acting.choose(model, obs_batch, LegalSets(actions, count), noise)
+        return actions.decode(drawn.discrete, drawn.continuous), drawn.rnn_states
 
     def _check_memoryless(self) -> None:
-        if self._model.network.state_width:
+        if self._model.network.rnn_state_size:
             raise SettingsError(
                 "This policy has memory, which a lone call would lose. Start each episode with "
                 "episode = policy.episode(), and call episode.act."
@@ -182,7 +184,7 @@ class EpisodePolicy:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._states: States = None
+        self._rnn_states: RNNStates = None
 
     def act(
         self,
@@ -195,16 +197,20 @@ class EpisodePolicy:
     ) -> Any:
         """As `Policy.act`. Call it once for each step, in order."""
         policy = self._policy
-        now = read_one(policy._spec, obs, info, mask, on_empty_mask)._replace(states=self._states)
-        (action,), self._states = policy._choose(now, policy._noise(1, deterministic))
+        obs_batch = read_one(policy._spec, obs, info, mask, on_empty_mask)._replace(
+            rnn_states=self._rnn_states
+        )
+        (action,), self._rnn_states = policy._choose(obs_batch, policy._noise(1, deterministic))
         return action
 
     def log_prob(self, obs: Any, action: Any, info: Any = None, *, mask: Any = None) -> float:
         """As `Policy.log_prob`, for the step that `act` would take next. Changes no memory."""
-        now = read_one(self._policy._spec, obs, info, mask, "error")
-        return acting.log_prob(self._policy._model, now._replace(states=self._states), action)
+        obs_batch = read_one(self._policy._spec, obs, info, mask, "error")
+        return acting.log_prob(
+            self._policy._model, obs_batch._replace(rnn_states=self._rnn_states), action
+        )
 
     def explain(self, obs: Any, info: Any = None, *, mask: Any = None) -> str:
         """As `Policy.explain`, for the step that `act` would take next. Changes no memory."""
-        now = read_one(self._policy._spec, obs, info, mask, "error")
-        return explain(self._policy._model, now._replace(states=self._states))
+        obs_batch = read_one(self._policy._spec, obs, info, mask, "error")
+        return explain(self._policy._model, obs_batch._replace(rnn_states=self._rnn_states))

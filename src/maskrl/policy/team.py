@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from maskrl.errors import SettingsError, SpaceError
-from maskrl.policy import store
-from maskrl.policy.acting import Situation
+from maskrl.policy import checkpoint
+from maskrl.policy.acting import ObsBatch
+from maskrl.policy.inputs import read_rows
+from maskrl.policy.mapping import PolicyMapping
 from maskrl.policy.model import Arrays, under
 from maskrl.policy.policy import Policy
-from maskrl.policy.reading import read_rows
-from maskrl.policy.roster import Roster
-from maskrl.policy.scripts import Script, Scripted, View, random_legal
-from maskrl.spec.arguments import whole_number
+from maskrl.policy.scripted import AgentView, Script, ScriptedPolicy, random_legal
 from maskrl.spec.spaces import describe
+from maskrl.validation import whole_number
 
-Member = Policy | Scripted
+Member = Policy | ScriptedPolicy
 
 
 class Team:
@@ -29,9 +29,9 @@ class Team:
     """
 
     def __init__(
-        self, members: dict[str, Member], roster: Roster, frozen: Collection[str] = ()
+        self, members: dict[str, Member], mapping: PolicyMapping, frozen: Collection[str] = ()
     ) -> None:
-        self._members, self._roster, self._frozen = members, roster, set(frozen)
+        self._members, self._mapping, self._frozen = members, mapping, set(frozen)
         self._rng = np.random.default_rng()
 
     def __getitem__(self, name: str) -> Policy:
@@ -50,7 +50,7 @@ class Team:
 
     def policy_of(self, agent: Any) -> Policy:
         """The policy that this agent follows."""
-        return self[self._roster.name_of(agent)]
+        return self[self._mapping.name_of(agent)]
 
     def set_seed(self, seed: int | None) -> None:
         """Make the actions drawn with `deterministic=False` repeatable."""
@@ -80,13 +80,13 @@ class Team:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a folder of JSON and safetensors, replacing a policy or team saved there."""
-        store.write(Path(path).expanduser(), "policy", *self._saved())
+        checkpoint.write(Path(path).expanduser(), "policy", *self._saved())
 
     def __repr__(self) -> str:
         return f"Team({', '.join(self._members)})"
 
     def _member_for(self, agent: Any) -> tuple[str, Member]:
-        name = self._roster.name_of(agent)
+        name = self._mapping.name_of(agent)
         if name not in self._members:
             raise SettingsError(
                 f"Agent {agent!r} is to follow the policy {name!r}, but the team has only "
@@ -98,7 +98,7 @@ class Team:
         """The sides of a game: each learnt policy's agents, or each agent if one plays for all."""
         by_name = defaultdict(list)
         for agent in agents:
-            by_name[self._roster.find(agent)].append(agent)
+            by_name[self._mapping.find(agent)].append(agent)
         if len(by_name) == 1:
             return [(agent,) for agent in agents]
         return [tuple(x) for name, x in by_name.items() if name and name not in self._frozen]
@@ -121,16 +121,20 @@ class Team:
         remembered: dict[Any, np.ndarray] = {}
         for name, agents in agents_of.items():
             member = self._members[name]
-            agents, now = _due(member, agents, (observations, infos, masks), on_empty)
+            agents, obs_batch = _due(member, agents, (observations, infos, masks), on_empty)
             if not agents:
                 continue
-            if isinstance(member, Scripted):
-                views = [View(observations[x], infos.get(x), None, x) for x in agents]
-                chosen = script_of(name, member)(now, views, self._rng)
+            if isinstance(member, ScriptedPolicy):
+                views = [AgentView(observations[x], infos.get(x), None, x) for x in agents]
+                chosen = script_of(name, member)(obs_batch, views, self._rng)
             else:
-                now = _with_memory(member, agents, now, memories)
-                chosen, states = member._choose(now, member._noise(len(now.flags), deterministic))
-                remembered.update(() if states is None else zip(agents, states, strict=True))
+                obs_batch = _with_memory(member, agents, obs_batch, memories)
+                chosen, rnn_states = member._choose(
+                    obs_batch, member._noise(len(obs_batch.flat_mask), deterministic)
+                )
+                remembered.update(
+                    () if rnn_states is None else zip(agents, rnn_states, strict=True)
+                )
             actions.update(zip(agents, chosen, strict=True))
         if memories is not None:
             memories.update(remembered)
@@ -154,7 +158,7 @@ class Team:
         arrays: Arrays = {}
         for index, (name, member) in enumerate(self._members.items()):
             entry: dict[str, Any] = {"name": name, "frozen": name in self._frozen}
-            if isinstance(member, Scripted):
+            if isinstance(member, ScriptedPolicy):
                 kind = "random" if member.script is random_legal else "code"
                 entry |= {"script": kind, "spec": member._spec.to_json()}
             else:
@@ -163,7 +167,7 @@ class Team:
             members.append(entry)
         return {
             "team": members,
-            "policies": self._roster.to_json(),
+            "policies": self._mapping.to_json(),
             "frozen": sorted(self._frozen),
         }, arrays
 
@@ -203,7 +207,7 @@ class UnknownPolicy(SettingsError, KeyError):
     __str__ = SettingsError.__str__  # KeyError's would put the message in quotes.
 
 
-def script_of(name: str, member: Scripted) -> Script:
+def script_of(name: str, member: ScriptedPolicy) -> Script:
     if member.script is None:
         raise SettingsError(
             f"{name!r} was a controller in training, and a checkpoint holds no code. Pass it to "
@@ -215,10 +219,10 @@ def script_of(name: str, member: Scripted) -> Script:
 
 def _due(
     member: Member, agents: list[Any], given: tuple[Mapping[Any, Any], ...], on_empty: Any
-) -> tuple[list[Any], Situation]:
+) -> tuple[list[Any], ObsBatch]:
     """Those of the agents that are not waiting, and their decisions."""
     observations, infos, masks = ([column.get(agent) for agent in agents] for column in given)
-    now = read_rows(
+    obs_batch = read_rows(
         member._spec,
         observations,
         infos,
@@ -226,21 +230,24 @@ def _due(
         "error" if on_empty is None else on_empty,
         lambda row: f"agent {agents[row]!r}",
     )
-    if on_empty is not None or not (waiting := now.spec.guard.waiting(now.flags)).any():
-        return agents, now
+    if (
+        on_empty is not None
+        or not (waiting := obs_batch.spec.mask_validator.waiting(obs_batch.flat_mask)).any()
+    ):
+        return agents, obs_batch
     rows = np.flatnonzero(~waiting).tolist()
-    return [agents[row] for row in rows], now.take(rows)
+    return [agents[row] for row in rows], obs_batch.take(rows)
 
 
 def _with_memory(
-    policy: Policy, agents: list[Any], now: Situation, memories: dict[Any, np.ndarray] | None
-) -> Situation:
-    if not (width := policy._model.network.state_width):
-        return now
+    policy: Policy, agents: list[Any], obs_batch: ObsBatch, memories: dict[Any, np.ndarray] | None
+) -> ObsBatch:
+    if not (width := policy._model.network.rnn_state_size):
+        return obs_batch
     if memories is None:
         raise SettingsError(
             "This team has memory, which a lone call would lose. Start each episode with "
             "episode = team.episode(), and call episode.act."
         )
     blank = np.zeros(width, np.float32)
-    return now._replace(states=np.stack([memories.get(agent, blank) for agent in agents]))
+    return obs_batch._replace(rnn_states=np.stack([memories.get(agent, blank) for agent in agents]))

@@ -5,9 +5,9 @@ from contextlib import ExitStack, closing, contextmanager
 
 import torch
 
-from maskrl.policy.fast_engine import FastEngine
-from maskrl.policy.fast_trunk import HEAVY
-from maskrl.policy.helper import Helper
+from maskrl.engine.background import BackgroundThread
+from maskrl.engine.numba_engine import NumbaEngine
+from maskrl.engine.numba_trunk import HEAVY
 from maskrl.policy.model import Model
 
 
@@ -22,12 +22,12 @@ def thread_limit(models: Sequence[Model], threads: int | None) -> Iterator[None]
         for_torch = 1
     else:
         for_torch = threads or (before if any(_is_heavy(x.network.actor) for x in models) else 1)
-    engines = [x.engine for x in models if isinstance(x.engine, FastEngine) and x.is_plain]
+    engines = [x.engine for x in models if isinstance(x.engine, NumbaEngine) and x.is_plain]
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, before)
         torch.set_num_threads(for_torch)
         if engines and (threads or before) > 1:
-            helper = stack.enter_context(closing(Helper()))
+            helper = stack.enter_context(closing(BackgroundThread()))
             for engine in engines:
                 stack.callback(setattr, engine, "helper", None)
                 engine.helper = helper

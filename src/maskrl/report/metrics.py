@@ -7,10 +7,10 @@ from pathlib import Path
 
 from maskrl import files
 
-Row = dict[str, float]
+Metrics = dict[str, float]
 
 
-def mean_by_name(rows: Iterable[Mapping[str, float]]) -> Row:
+def mean_by_name(rows: Iterable[Mapping[str, float]]) -> Metrics:
     """Each name's mean over the rows that have it. A name that none has is left out."""
     values = defaultdict(list)
     for row in rows:
@@ -19,7 +19,7 @@ def mean_by_name(rows: Iterable[Mapping[str, float]]) -> Row:
     return {name: sum(found) / len(found) for name, found in values.items()}
 
 
-def by_policy(rows: Mapping[str, Row], each_too: bool) -> Row:
+def by_policy(rows: Mapping[str, Metrics], each_too: bool) -> Metrics:
     """The policies' means under the usual names, and if asked each one's own."""
     own = {f"policy/{name}/{key}": x for name, row in rows.items() for key, x in row.items()}
     return (next(iter(rows.values())) if len(rows) == 1 else mean_by_name(rows.values())) | (
@@ -31,7 +31,7 @@ class MetricsFile:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "metrics.jsonl"
 
-    def append(self, row: Row) -> None:
+    def append(self, row: Metrics) -> None:
         with files.writing(self.path.parent), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row, allow_nan=False) + "\n")
 

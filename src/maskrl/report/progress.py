@@ -11,20 +11,20 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from maskrl.errors import say
-from maskrl.policy.jit import watching_compilation
-from maskrl.report.metrics import Row
+from maskrl.kernels.jit import watching_compilation
+from maskrl.report.metrics import Metrics
 
 LINE_EVERY = 5.0
 """Seconds between plain lines."""
 
 
-class Display:
+class ProgressDisplay:
     """Shows one call of `learn`, from `first` steps to `last`. This base shows nothing."""
 
     def __init__(self, first: int, last: int) -> None:
         self._first, self._last, self._steps = first, last, first
         self._started = time.monotonic()
-        self._latest: Row = {}
+        self._latest: Metrics = {}
         self.seconds_compiling: Callable[[], float] = lambda: 0.0
         """They would spoil the speed and the time left."""
 
@@ -35,7 +35,7 @@ class Display:
         """Within a rollout."""
         self._steps = steps
 
-    def update(self, row: Row) -> None:
+    def update(self, row: Metrics) -> None:
         self._steps = int(row["steps"])
         self._latest |= row
 
@@ -67,7 +67,7 @@ class Display:
         return "  ".join(parts)
 
 
-class _Lines(Display):
+class _Lines(ProgressDisplay):
     def __init__(self, first: int, last: int) -> None:
         super().__init__(first, last)
         self._printed_at, self._unprinted = -math.inf, False
@@ -75,7 +75,7 @@ class _Lines(Display):
     def tell(self, line: str) -> None:
         say(line)
 
-    def update(self, row: Row) -> None:
+    def update(self, row: Metrics) -> None:
         super().update(row)
         self._unprinted = True
         if time.monotonic() - self._printed_at >= LINE_EVERY:
@@ -88,7 +88,7 @@ class _Lines(Display):
         self._printed_at, self._unprinted = time.monotonic(), False
 
 
-class _Bar(Display):
+class _Bar(ProgressDisplay):
     def __init__(self, first: int, last: int, console: Console) -> None:
         super().__init__(first, last)
         columns = BarColumn(bar_width=None), TaskProgressColumn(), TextColumn("{task.description}")
@@ -114,7 +114,7 @@ class _Bar(Display):
         if time.monotonic() - self._drawn_at >= 0.2:
             self._draw()
 
-    def update(self, row: Row) -> None:
+    def update(self, row: Metrics) -> None:
         super().update(row)
         self.advance(self._steps)
 
@@ -129,9 +129,9 @@ class _Bar(Display):
 
 
 @contextmanager
-def display_for(progress: bool, first: int, last: int) -> Iterator[Display]:
+def progress_display(progress: bool, first: int, last: int) -> Iterator[ProgressDisplay]:
     if not progress:
-        yield Display(first, last)
+        yield ProgressDisplay(first, last)
         return
     console = Console()
     live = console.is_interactive and console.file.isatty()

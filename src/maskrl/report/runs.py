@@ -11,8 +11,8 @@ import numpy as np
 
 from maskrl import files
 from maskrl.errors import CheckpointError
-from maskrl.policy import store
-from maskrl.report.metrics import MetricsFile, Row
+from maskrl.policy import checkpoint
+from maskrl.report.metrics import Metrics, MetricsFile
 from maskrl.spec import spaces
 from maskrl.spec.actions import ActionSpec
 
@@ -30,7 +30,7 @@ class Usage(NamedTuple):
 @dataclass
 class Logged:
     name: str
-    rows: list[Row]
+    rows: list[Metrics]
     about: dict[str, Any]
     usage: list[Usage]
 
@@ -69,8 +69,8 @@ def _read(folder: Path, name: str) -> Logged:
             raise CheckpointError(f"{file}, line {number} is damaged. Remove it.") from None
     if not (folder / "run.json").is_file():
         return Logged(name, rows, {}, [])
-    run, arrays = store.read(folder, "run")
-    with store.understanding(folder, "run"):
+    run, arrays = checkpoint.read(folder, "run")
+    with checkpoint.reporting_damage(folder, "run"):
         about = {
             "algorithm": run["algorithm"],
             "environment": (run["env"] or {}).get("name"),
@@ -91,7 +91,7 @@ def _read(folder: Path, name: str) -> Logged:
 
 def _usage(counts: np.ndarray, space: Any, policy: str) -> list[Usage]:
     actions = ActionSpec(spaces.from_json(space))
-    by_part = np.split(counts, actions.offsets[1:-1], 1)[: actions.choice_count]
+    by_part = np.split(counts, actions.offsets[1:-1], 1)[: actions.discrete_count]
     return [
         Usage(
             f"{policy}: " * bool(policy) + actions.part_name(part),

@@ -22,7 +22,7 @@ Saved weights rely on this, so a change needs a new format."""
 class ActionLeaf:
     keys: Keys
     space: Any
-    discrete: bool
+    is_discrete: bool
     parts: slice
     """Its columns among the choices if it is discrete, else among the numbers."""
 
@@ -30,8 +30,8 @@ class ActionLeaf:
 class ActionSpec:
     """Converts between an environment's actions and the two arrays that the learner sees.
 
-    `choices` is (rows, choice parts): each part's option, counted from 0. A bit is a choice
-    among two. `numbers` is (rows, number parts), in units where finite bounds are -1 and 1.
+    `discrete` is (rows, choice parts): each part's option, counted from 0. A bit is a choice
+    among two. `continuous` is (rows, number parts), in units where finite bounds are -1 and 1.
     The options of all choices lie end to end in `width` columns, part p from `offsets[p]`.
     """
 
@@ -44,10 +44,10 @@ class ActionSpec:
         highs: list[float] = []
         for keys, leaf in leaves(space, "action"):
             count = int(np.prod(leaf.shape))
-            discrete = leaf.dtype.kind != "f"
-            first = len(sizes if discrete else lows)
-            self.leaves.append(ActionLeaf(keys, leaf, discrete, slice(first, first + count)))
-            if discrete:
+            is_discrete = leaf.dtype.kind != "f"
+            first = len(sizes if is_discrete else lows)
+            self.leaves.append(ActionLeaf(keys, leaf, is_discrete, slice(first, first + count)))
+            if is_discrete:
                 low, high = (bound.tolist() for bound in whole_range(leaf))
                 starts += low
                 sizes += [last - start + 1 for start, last in zip(low, high, strict=True)]
@@ -66,7 +66,7 @@ class ActionSpec:
         self.sizes = np.array(sizes, np.int64)
         self.offsets = np.concatenate([[0], np.cumsum(self.sizes)]).astype(np.int64)
         self.width = int(self.offsets[-1])
-        self.choice_count, self.number_count = len(sizes), len(lows)
+        self.discrete_count, self.continuous_count = len(sizes), len(lows)
         self.low, self.high = np.array(lows), np.array(highs)
         self.centre, self.scale = np.clip(0.0, self.low, self.high), np.ones(len(lows))
         half = self.high / 2 - self.low / 2
@@ -78,15 +78,15 @@ class ActionSpec:
         """Every part as the space lists them. Numbers are numbered on from the last choice."""
         self._is_index = isinstance(space, spaces.Discrete) and space.start == 0
 
-    def decode(self, choices: np.ndarray, numbers: np.ndarray) -> list[Any]:
+    def decode(self, discrete: np.ndarray, continuous: np.ndarray) -> list[Any]:
         """One element of the action space for each row. Numbers are clipped to their bounds."""
         if self._is_index:
-            return choices.ravel().tolist()
-        values = {leaf.keys: self._leaf_rows(leaf, choices, numbers) for leaf in self.leaves}
+            return discrete.ravel().tolist()
+        values = {leaf.keys: self._leaf_rows(leaf, discrete, continuous) for leaf in self.leaves}
         if () in values:
             return values[()]
         rows = {keys: iter(column) for keys, column in values.items()}
-        return [assemble(self.space, lambda keys: next(rows[keys])) for _ in range(len(choices))]
+        return [assemble(self.space, lambda keys: next(rows[keys])) for _ in range(len(discrete))]
 
     def encode(self, action: Any) -> tuple[np.ndarray, np.ndarray]:
         """One action as (choices, numbers). A choice that is not in the space becomes -1."""
@@ -96,34 +96,34 @@ class ActionSpec:
             values[leaf.keys] = shaped(pick(action, leaf.keys, "action"), leaf.space.shape, name)
             if not np.isfinite(values[leaf.keys]).all():
                 raise SpaceError(f"{name} is {values[leaf.keys].ravel()}. Give finite numbers.")
-        choices, numbers = self.encode_rows(1, values.__getitem__)
-        return choices[0], numbers[0]
+        discrete, continuous = self.encode_rows(1, values.__getitem__)
+        return discrete[0], continuous[0]
 
     def encode_rows(
         self, count: int, column: Callable[[Keys], np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray]:
         """`encode` for many actions, given each leaf's values with a row for each."""
-        choices = np.empty((count, self.choice_count), np.int64)
-        numbers = np.empty((count, self.number_count), np.float32)
+        discrete = np.empty((count, self.discrete_count), np.int64)
+        continuous = np.empty((count, self.continuous_count), np.float32)
         for leaf in self.leaves:
             parts = leaf.parts
             values = column(leaf.keys).reshape(count, parts.stop - parts.start)
-            if leaf.discrete:
+            if leaf.is_discrete:
                 options = values - self.starts[parts]
                 inside = (options >= 0) & (options < self.sizes[parts]) & (options % 1 == 0)
-                choices[:, parts] = np.where(inside, options, -1)
+                discrete[:, parts] = np.where(inside, options, -1)
             else:
-                numbers[:, parts] = (values - self.centre[parts]) / self.scale[parts]
-        return choices, numbers
+                continuous[:, parts] = (values - self.centre[parts]) / self.scale[parts]
+        return discrete, continuous
 
     def squash(self, parts: Sequence[int]) -> None:
-        numbers = [part - self.choice_count for part in parts]
-        self.squashed[numbers], self.centre[numbers], self.scale[numbers] = True, 0, 1
+        continuous = [part - self.discrete_count for part in parts]
+        self.squashed[continuous], self.centre[continuous], self.scale[continuous] = True, 0, 1
 
-    def in_own_units(self, stored: np.ndarray, numbers: int | slice) -> np.ndarray:
+    def in_own_units(self, stored: np.ndarray, continuous: int | slice) -> np.ndarray:
         """Stored numbers as the environment gets them: scaled, and clipped to the Box."""
-        values = self.centre[numbers] + self.scale[numbers] * stored
-        return np.minimum(np.maximum(values, self.low[numbers]), self.high[numbers])
+        values = self.centre[continuous] + self.scale[continuous] * stored
+        return np.minimum(np.maximum(values, self.low[continuous]), self.high[continuous])
 
     def stored_range(self, number: int) -> tuple[float, float]:
         low, high = (
@@ -167,7 +167,7 @@ class ActionSpec:
         )
 
     def _parts_of(self, leaf: ActionLeaf) -> range:
-        first = 0 if leaf.discrete else self.choice_count
+        first = 0 if leaf.is_discrete else self.discrete_count
         return range(first + leaf.parts.start, first + leaf.parts.stop)
 
     def _place(self, part: int) -> tuple[Keys, tuple[int, ...]]:
@@ -175,12 +175,14 @@ class ActionSpec:
         index = np.unravel_index(part - self._parts_of(leaf).start, leaf.space.shape)
         return leaf.keys, tuple(map(int, index))
 
-    def _leaf_rows(self, leaf: ActionLeaf, choices: np.ndarray, numbers: np.ndarray) -> list[Any]:
+    def _leaf_rows(
+        self, leaf: ActionLeaf, discrete: np.ndarray, continuous: np.ndarray
+    ) -> list[Any]:
         parts = leaf.parts
-        if leaf.discrete:
-            values = choices[:, parts] + self.starts[parts]
+        if leaf.is_discrete:
+            values = discrete[:, parts] + self.starts[parts]
         else:
-            values = self.in_own_units(numbers[:, parts], parts)
+            values = self.in_own_units(continuous[:, parts], parts)
         if isinstance(leaf.space, spaces.Discrete):
             return values.ravel().tolist()
         values = values.astype(leaf.space.dtype).reshape(len(values), *leaf.space.shape)

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from maskrl.errors import SettingsError
-from maskrl.spec.arguments import accepts
 from maskrl.spec.spaces import describe, plain
+from maskrl.validation import accepts
 
 PartName = str | int | Sequence[str | int]
 

@@ -9,20 +9,20 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from maskrl._version import __version__
-from maskrl.data.chunk import Chunk, Declared, Place, Skipped
+from maskrl.data.chunk import Chunk, ErrorPolicy, Schema, SourceLocation
 from maskrl.data.columns import arrow_columns
 from maskrl.data.formats.rllib_episodes import episode_chunks
 from maskrl.data.formats.text import open_bytes
 from maskrl.errors import DataError
 from maskrl.spec import spaces
-from maskrl.spec.mask_source import MaskSource
+from maskrl.spec.masks.source import MaskSource
 
 FORMAT = 1
 HEADER = b"maskrl"
 _CHUNK_VALUES = 2**21
 
 
-def read_parquet(path: Path, skipped: Skipped) -> Iterator[Chunk]:
+def read_parquet(path: Path, skipped: ErrorPolicy) -> Iterator[Chunk]:
     with open_bytes(path) as opened:
         # Arrow has its own fast way to read a file that is not gzipped.
         source = opened if path.suffix == ".gz" else path
@@ -36,7 +36,7 @@ def read_parquet(path: Path, skipped: Skipped) -> Iterator[Chunk]:
             yield from arrow_chunks(batches, file.schema_arrow, str(path), "Parquet", skipped)
 
 
-def read_arrow(path: Path, skipped: Skipped) -> Iterator[Chunk]:
+def read_arrow(path: Path, skipped: ErrorPolicy) -> Iterator[Chunk]:
     with open_bytes(path) as opened:
         file = pa.ipc.open_file(opened)
         batches = (file.get_batch(i) for i in range(file.num_record_batches))
@@ -44,16 +44,20 @@ def read_arrow(path: Path, skipped: Skipped) -> Iterator[Chunk]:
 
 
 def arrow_chunks(
-    batches: Iterable[pa.RecordBatch], schema: pa.Schema, source: str, kind: str, skipped: Skipped
+    batches: Iterable[pa.RecordBatch],
+    schema: pa.Schema,
+    source: str,
+    kind: str,
+    skipped: ErrorPolicy,
 ) -> Iterator[Chunk]:
-    declared, policy, first_row = Declared(), None, 0
+    declared, policy, first_row = Schema(), None, 0
     if HEADER in (schema.metadata or {}):
         header = json.loads(schema.metadata[HEADER])
         declared, policy, kind = _declared(header), header["policy"], f"maskrl {kind}"
     elif {"eps_id", "module_id"} <= set(schema.names) or "weights_seq_no" in schema.names:
         kind = f"RLlib {kind} of columns"
     for batch in batches:
-        place = Place(source, first_row)
+        place = SourceLocation(source, first_row)
         if schema.names == ["item"]:
             yield from episode_chunks(batch.column(0).to_pylist(), place, skipped)
         elif len(batch):
@@ -61,11 +65,11 @@ def arrow_chunks(
         first_row += len(batch)
 
 
-def _declared(header: dict[str, Any]) -> Declared:
+def _declared(header: dict[str, Any]) -> Schema:
     if header["format"] > FORMAT:
         raise DataError(
             f"it has format {header['format']}, and maskrl {__version__} reads up to format "
             f"{FORMAT}. Upgrade maskrl."
         )
     own = (spaces.from_json(header[f"{what}_space"]) for what in ("observation", "action"))
-    return Declared(next(own), next(own), MaskSource.from_json(header["mask"]), header)
+    return Schema(next(own), next(own), MaskSource.from_json(header["mask"]), header)

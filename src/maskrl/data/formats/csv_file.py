@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from maskrl.data.chunk import Chunk, Place, Skipped
+from maskrl.data.chunk import Chunk, ErrorPolicy, SourceLocation
 from maskrl.data.formats.text import encoding_of, head_of, open_bytes
 from maskrl.errors import DataError
 
 _BLOCK = 2**23
 
 
-def read_csv(path: Path, skipped: Skipped) -> Iterator[Chunk]:
+def read_csv(path: Path, skipped: ErrorPolicy) -> Iterator[Chunk]:
     """Cells are read as text, so a bad one is reported with its place and an id stays whole."""
     head = head_of(path, _BLOCK)
     encoding = encoding_of(head)
@@ -70,7 +70,7 @@ def read_csv(path: Path, skipped: Skipped) -> Iterator[Chunk]:
             if filled.any():
                 batch = batch if filled.all() else batch.filter(filled)
                 columns = dict(zip(names, batch.columns, strict=True))
-                yield Chunk(columns, Place(str(path), first_row, lines[filled]), "CSV")
+                yield Chunk(columns, SourceLocation(str(path), first_row, lines[filled]), "CSV")
                 first_row += len(batch)
     report_misfits()
 

@@ -9,16 +9,16 @@ from typing import IO, Any
 
 import numpy as np
 
-from maskrl.data import pickles
-from maskrl.data.chunk import CHUNK_ROWS, Chunk, Place, Skipped
+from maskrl import safe_pickle
+from maskrl.data.chunk import CHUNK_ROWS, Chunk, ErrorPolicy, SourceLocation
+from maskrl.data.column_mapping import role_of
 from maskrl.data.columns import length_of
 from maskrl.data.formats.text import encoding_of, head_of, open_bytes
-from maskrl.data.packed import is_packed, unpack
-from maskrl.data.roles import role_of
+from maskrl.data.rllib_packed import is_packed, unpack
 from maskrl.errors import DataError
 
 
-def read_json(path: Path, skipped: Skipped, named: Mapping[str, Any]) -> Iterator[Chunk]:
+def read_json(path: Path, skipped: ErrorPolicy, named: Mapping[str, Any]) -> Iterator[Chunk]:
     rows: list[Any] = []
     lines: list[int] = []
     first_row = 0
@@ -26,7 +26,7 @@ def read_json(path: Path, skipped: Skipped, named: Mapping[str, Any]) -> Iterato
     def rows_so_far() -> Iterator[Chunk]:
         nonlocal first_row
         if rows:
-            place = Place(str(path), first_row, np.array(lines))
+            place = SourceLocation(str(path), first_row, np.array(lines))
             yield Chunk(columns_of_rows(rows, place), place, "JSON Lines")
             first_row += len(rows)
             del rows[:], lines[:]
@@ -51,7 +51,7 @@ def read_json(path: Path, skipped: Skipped, named: Mapping[str, Any]) -> Iterato
         yield from rows_so_far()
 
 
-def columns_of_rows(rows: list[Any], place: Place) -> dict[str, Any]:
+def columns_of_rows(rows: list[Any], place: SourceLocation) -> dict[str, Any]:
     for row, value in enumerate(rows):
         if not isinstance(value, Mapping):
             raise DataError(f"{place.of(row)} is not an object. Give each step its columns' names.")
@@ -59,20 +59,20 @@ def columns_of_rows(rows: list[Any], place: Place) -> dict[str, Any]:
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def _documents(file: IO[str], path: Path, skipped: Skipped) -> Iterator[tuple[int, Any]]:
+def _documents(file: IO[str], path: Path, skipped: ErrorPolicy) -> Iterator[tuple[int, Any]]:
     """(the line where it begins, its value) for each. One may also be spread over many lines."""
     number, is_first = 0, True
-    while line := file.readline(pickles.MOST_BYTES):
+    while line := file.readline(safe_pickle.MOST_BYTES):
         number += 1
-        if len(line) == pickles.MOST_BYTES:
-            raise pickles.too_large()._at(f"line {number}")
+        if len(line) == safe_pickle.MOST_BYTES:
+            raise safe_pickle.too_large()._at(f"line {number}")
         if not line.strip():
             continue
         try:
             yield number, json.loads(line)
         except json.JSONDecodeError as error:
             if is_first and line.rstrip()[-1] in "[{,]}" and error.pos >= len(line.rstrip()):
-                yield from _spread("\n" * (number - 1) + line + file.read(pickles.MOST_BYTES))
+                yield from _spread("\n" * (number - 1) + line + file.read(safe_pickle.MOST_BYTES))
                 return
             skipped.line(f"{path}, line {number}", _not_json(error))
         except RecursionError:
@@ -81,8 +81,8 @@ def _documents(file: IO[str], path: Path, skipped: Skipped) -> Iterator[tuple[in
 
 
 def _spread(text: str) -> Iterator[tuple[int, Any]]:
-    if len(text) > pickles.MOST_BYTES:
-        raise pickles.too_large()
+    if len(text) > safe_pickle.MOST_BYTES:
+        raise safe_pickle.too_large()
     decoder, end, start, line = json.JSONDecoder(), 0, 0, 1
     while (after := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]
         line, start = line + text.count("\n", start, after), after
@@ -145,17 +145,21 @@ def _wrapped(document: dict[str, Any]) -> Any:
 def _chunks(document: Any, source: str, named: Mapping[str, Any]) -> Iterator[Chunk]:
     if isinstance(document, dict) and isinstance(document.get("policy_batches"), dict):
         for policy, batch in document["policy_batches"].items():
-            place = Place(f"{source}, policy {policy!r}")
+            place = SourceLocation(f"{source}, policy {policy!r}")
             yield Chunk(_columns(batch), place, "RLlib JSON", policy=policy)
     elif isinstance(document, dict) and not _wrapped(document):
         kind = "RLlib JSON" if document.get("type") == "SampleBatch" else "JSON of columns"
-        yield Chunk(_columns(document), Place(source), kind)
+        yield Chunk(_columns(document), SourceLocation(source), kind)
     elif isinstance(rows := _wrapped(document) if isinstance(document, dict) else document, list):
         if rows and isinstance(rows[0], dict) and not _is_row(rows[0], named):
             for index, episode in enumerate(rows):
                 yield from _chunks(episode, f"{source}, item {index}", named)
         elif rows:
-            yield Chunk(columns_of_rows(rows, Place(source)), Place(source), "JSON of rows")
+            yield Chunk(
+                columns_of_rows(rows, SourceLocation(source)),
+                SourceLocation(source),
+                "JSON of rows",
+            )
     else:
         raise DataError("it is neither an object nor a list")
 

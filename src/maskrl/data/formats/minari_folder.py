@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 from gymnasium import Space, spaces
 
-from maskrl.data.chunk import Chunk, Declared, Place
+from maskrl.data.chunk import Chunk, Schema, SourceLocation
 from maskrl.data.columns import arrow_columns, as_list, fields_of, length_of
 from maskrl.errors import DataError
 from maskrl.spec.spaces import children
@@ -42,7 +42,7 @@ def read_minari(folder: Path) -> Iterator[Chunk]:
         steps |= {"observations": _decoded(columns["observations"], own[0])}
         steps |= {"episode_id": [name] * count}
         kind = f"Minari {'HDF5' if is_hdf5 else 'Arrow'}"
-        yield Chunk(steps, Place(name), kind, Declared(own[0], own[1]))
+        yield Chunk(steps, SourceLocation(name), kind, Schema(own[0], own[1]))
     if found < metadata["total_episodes"]:
         raise DataError(
             f"it has {found} of the {metadata['total_episodes']} episodes that metadata.json "

@@ -8,10 +8,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from maskrl.data import pickles
-from maskrl.data.chunk import Chunk, Place
+from maskrl import safe_pickle
+from maskrl.data.chunk import Chunk, SourceLocation
 from maskrl.data.formats.text import open_bytes
-from maskrl.data.spool import MOST_IN_MEMORY, Spool
+from maskrl.data.spill_array import MOST_IN_MEMORY, SpillArray
 from maskrl.errors import DataError
 
 
@@ -27,7 +27,7 @@ def read_npz(path: Path) -> Iterator[Chunk]:
                 raise error._at(f"column {name}") from None
             if isinstance(column, list | tuple | dict) or np.ndim(column):
                 columns[name] = column
-    yield Chunk(columns, Place(str(path)), "NPZ")
+    yield Chunk(columns, SourceLocation(str(path)), "NPZ")
 
 
 def _column(entry: IO[bytes]) -> Any:
@@ -35,10 +35,10 @@ def _column(entry: IO[bytes]) -> Any:
     read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
     shape, is_fortran, dtype = read_header(entry)
     if dtype.hasobject:
-        if len(content := entry.read(pickles.MOST_BYTES + 1)) > pickles.MOST_BYTES:
-            raise pickles.too_large()
-        return pickles.unpickle(content)
-    spool = Spool()
+        if len(content := entry.read(safe_pickle.MOST_BYTES + 1)) > safe_pickle.MOST_BYTES:
+            raise safe_pickle.too_large()
+        return safe_pickle.unpickle(content)
+    spool = SpillArray()
     spool.append(np.empty(0, dtype if dtype.kind in "biuf" else np.uint8))
     while content := entry.read(MOST_IN_MEMORY):
         spool.append(np.frombuffer(content, dtype if dtype.kind in "biuf" else np.uint8))

@@ -10,12 +10,15 @@ import msgpack
 import numpy as np
 from gymnasium import Space, spaces
 
-from maskrl.data import pickles, trees
-from maskrl.data.chunk import Chunk, Declared, Place, Skipped
+from maskrl import safe_pickle
+from maskrl.data import trees
+from maskrl.data.chunk import Chunk, ErrorPolicy, Schema, SourceLocation
 from maskrl.errors import DataError
 
 
-def episode_chunks(items: list[bytes], place: Place, skipped: Skipped) -> Iterator[Chunk]:
+def episode_chunks(
+    items: list[bytes], place: SourceLocation, skipped: ErrorPolicy
+) -> Iterator[Chunk]:
     known: dict[str, Space | None] = {}
     for row, item in enumerate(items):
         try:
@@ -55,8 +58,8 @@ def _chunk(
     for described in own:
         if repr(described) not in known:
             known[repr(described)] = space_of(described)
-    declared = Declared(known[repr(own[0])], known[repr(own[1])])
-    place = Place(f"{source}: its episode")
+    declared = Schema(known[repr(own[0])], known[repr(own[1])])
+    place = SourceLocation(f"{source}: its episode")
     return Chunk(columns, place, "RLlib Parquet of episodes", declared, state.get("module_id"))
 
 
@@ -97,7 +100,7 @@ def space_of(data: Any) -> Any:
 
 def _npy(text: str) -> np.ndarray:
     inflater = zlib.decompressobj()
-    content = inflater.decompress(base64.b64decode(text), pickles.MOST_BYTES)
+    content = inflater.decompress(base64.b64decode(text), safe_pickle.MOST_BYTES)
     if inflater.unconsumed_tail:
         raise DataError("a space's bounds unpack to over 1 GB. Record it again.")
     return np.load(io.BytesIO(content), allow_pickle=False)

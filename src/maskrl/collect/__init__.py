@@ -1,1 +1,0 @@
-"""Running policies in environments, to learn from or to score."""

@@ -1,0 +1,1 @@
+"""Finding an environment's faults: the checker, reproducing a failure, and video."""

@@ -1,0 +1,70 @@
+"""From "module:Name" or "file.py:Name" to the object it names."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from maskrl.errors import SettingsError
+
+
+def module_of(reference: str) -> tuple[ModuleType, str]:
+    """The imported module, and the name after the colon."""
+    where, _, name = reference.rpartition(":")  # From the right: "C:\\envs\\shop.py:Shop".
+    if not where or not name:
+        raise SettingsError(
+            f'{reference!r} names no object. Write "module:Name" or "file.py:Name".'
+        )
+    if where.endswith(".py"):
+        return _from_file(Path(where).expanduser().resolve()), name
+    try:
+        return importlib.import_module(where), name
+    except (ModuleNotFoundError, TypeError) as error:
+        raise SettingsError(
+            f"Cannot import {where!r} for {reference!r}: {error}. "
+            'Install it, or write "file.py:Name".'
+        ) from error
+
+
+def import_object(reference: str) -> Any:
+    module, name = module_of(reference)
+    if not hasattr(module, name):
+        raise SettingsError(missing(module, name))
+    return getattr(module, name)
+
+
+def missing(module: ModuleType, name: str) -> str:
+    return f"{module.__name__} has no {name!r}. It defines: {defined_in(module)}."
+
+
+def defined_in(module: ModuleType) -> str:
+    own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
+    return ", ".join(own) or "nothing callable"
+
+
+def _from_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise SettingsError(f"{path} does not exist. Give a path from the current folder.")
+    name = path.stem
+    while name in sys.modules or _shadows_another(name, path):
+        if getattr(sys.modules.get(name), "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # The file may import its neighbours.
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    vars(module)["__maskrl_renamed__"] = name != path.stem
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _shadows_another(name: str, path: Path) -> bool:
+    other = importlib.util.find_spec(name) if name.isidentifier() else None
+    return other is not None and other.origin != str(path)

@@ -1,0 +1,1 @@
+"""RLlib's checkpoints and configs."""

@@ -1,0 +1,181 @@
+"""Matrix products that kernels can call.
+
+A policy's matrices are so small that a BLAS spends as long on the call and on repacking them as on
+the arithmetic. Here a tile of the result stays in vector registers while its sums run. Numba does
+not find that form by itself, so the tile is spelt out in LLVM's portable vector types.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy import ndarray
+
+from maskrl.kernels.jit import inlined, inner
+
+
+def _has_avx512() -> bool:
+    features = getattr(numba.config, "CPU_FEATURES", None)
+    try:
+        features = binding.get_host_cpu_features().flatten() if features is None else features
+    except RuntimeError:  # LLVM cannot ask every kind of processor.
+        return False
+    return "+avx512f" in features
+
+
+# A tile fills most of the registers: 24 of AVX-512's 32, 12 of AVX2's 16, 24 of NEON's 32.
+_ROWS = 6
+_LANES, _VECTORS = (16, 4) if _has_avx512() else (8, 2)
+_COLUMNS = _LANES * _VECTORS
+_DEPTH = 128
+"""Terms of the sums in one pass, so that the panel of `b` that it reads stays in the cache."""
+
+
+@inlined
+def add_product(a: ndarray, b: ndarray, out: ndarray) -> None:
+    """out += a @ b in float32. `a` may have any strides and spare rows and columns; the others
+    are in C order."""
+    _add_panels(a[::1, ::1], b, np.bool_(False), out)  # Plain types, so one compilation serves all.
+
+
+@inlined
+def add_product_transposed(a: ndarray, b: ndarray, out: ndarray) -> None:
+    """out += a @ b.T."""
+    _add_panels(a[::1, ::1], b, np.bool_(True), out)
+
+
+@inner
+def _add_panels(a: ndarray, b: ndarray, is_transposed: np.bool_, out: ndarray) -> None:
+    """Copying a panel pays if many rows read it, and its own rows are far apart."""
+    rows, columns = out.shape
+    terms = b.shape[1] if is_transposed else len(b)
+    copies = is_transposed or (rows > 8 * _ROWS and columns > 4 * _COLUMNS)
+    room = np.empty((_DEPTH if copies else 0, _COLUMNS), np.float32)
+    for first in range(0, terms, _DEPTH):
+        depth = min(_DEPTH, terms - first)
+        for column in range(0, columns, _COLUMNS):
+            width = min(_COLUMNS, columns - column)
+            if is_transposed:
+                for j in range(width):
+                    line = b[column + j, first:]
+                    for k in range(depth):
+                        room[k, j] = line[k]
+            elif copies:
+                for k in range(depth):
+                    line = b[first + k, column:]
+                    for j in range(width):
+                        room[k, j] = line[j]
+            panel = room[:depth, :width] if copies else b[first : first + depth, column:]
+            left, target = a[:, first:], out[:, column:]
+            for row in range(0, rows, _ROWS):
+                if width < _COLUMNS:
+                    for part in range(0, width, _COLUMNS // 2):
+                        _edge_tile(left, panel, target, row, part)
+                elif rows == 1:
+                    _row_tile(left, panel, target, row, 0)
+                else:
+                    _whole_tile(left, panel, target, row, 0)
+
+
+def _tile(rows: int, vectors: int, is_edge: bool) -> Any:
+    """A function that adds `a @ b` to the tile at `out[row, column]`.
+
+    Rows past the last repeat it. At an edge, lanes past the last column are left alone.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        a, b, out = (
+            context.make_array(kind)(context, builder, value)
+            for kind, value in zip(signature.args[:3], arguments, strict=False)
+        )
+        row, column = arguments[3:]
+        height, width = cgutils.unpack_tuple(builder, out.shape)
+        lanes, index = _Lanes(builder), row.type
+        down = [builder.add(row, index(i)) for i in range(rows)]
+        last = builder.sub(height, index(1))
+        down = [builder.select(builder.icmp_signed("<", i, last), i, last) for i in down]
+        across = [builder.add(column, index(_LANES * j)) for j in range(vectors)]
+        masks = [lanes.below(builder.sub(width, j)) if is_edge else None for j in across]
+        pairs = list(zip(across, masks, strict=True))
+        sums = [
+            [cgutils.alloca_once_value(builder, lanes.load(out, i, j, mask)) for j, mask in pairs]
+            for i in down
+        ]
+        with cgutils.for_range(builder, builder.extract_value(b.shape, 0)) as term:
+            right = [lanes.load(b, term.index, j, mask) for j, mask in pairs]
+            for i, own in zip(down, sums, strict=True):
+                left = lanes.spread(builder.load(lanes.address(a, i, term.index)))
+                for vector, total in zip(right, own, strict=True):
+                    builder.store(lanes.multiply_add(left, vector, builder.load(total)), total)
+        for i, own in zip(down, sums, strict=True):
+            for (j, mask), total in zip(pairs, own, strict=True):
+                lanes.store(builder.load(total), out, i, j, mask)
+
+    def typed(_: Any, a: Any, b: Any, out: Any, row: Any, column: Any) -> Any:
+        if {a.dtype, b.dtype, out.dtype} != {numba.float32}:
+            return None
+        return numba.void(a, b, out, numba.intp, numba.intp), generate
+
+    return intrinsic(typed)
+
+
+class _Lanes:
+    """Emits instructions on vectors of floats."""
+
+    _FLOATS = ir.VectorType(ir.FloatType(), _LANES)
+    _ALIGNMENT = ir.IntType(32)(4)
+
+    def __init__(self, builder: Any) -> None:
+        self._builder = builder
+
+    def address(self, matrix: Any, row: Any, column: Any) -> Any:
+        builder = self._builder
+        down, across = cgutils.unpack_tuple(builder, matrix.strides)
+        offset = builder.add(builder.mul(row, down), builder.mul(column, across))
+        first = builder.bitcast(matrix.data, ir.IntType(8).as_pointer())
+        return builder.bitcast(builder.gep(first, [offset]), matrix.data.type)
+
+    def load(self, matrix: Any, row: Any, column: Any, mask: Any) -> Any:
+        place = self._builder.bitcast(self.address(matrix, row, column), self._FLOATS.as_pointer())
+        if mask is None:
+            return self._builder.load(place, align=4)
+        return self._call(
+            "masked.load", self._FLOATS, place, self._ALIGNMENT, mask, self._FLOATS(None)
+        )
+
+    def store(self, vector: Any, matrix: Any, row: Any, column: Any, mask: Any) -> None:
+        place = self._builder.bitcast(self.address(matrix, row, column), self._FLOATS.as_pointer())
+        if mask is None:
+            self._builder.store(vector, place, align=4)
+        else:
+            self._call("masked.store", ir.VoidType(), vector, place, self._ALIGNMENT, mask)
+
+    def spread(self, value: Any) -> Any:
+        """The value in every lane."""
+        blank, lane = ir.VectorType(value.type, _LANES)(None), ir.IntType(32)
+        first = self._builder.insert_element(blank, value, lane(0))
+        return self._builder.shuffle_vector(first, blank, ir.VectorType(lane, _LANES)(None))
+
+    def below(self, count: Any) -> Any:
+        """A mask of the first `count` lanes."""
+        numbers = ir.VectorType(count.type, _LANES)(list(range(_LANES)))
+        return self._builder.icmp_signed("<", numbers, self.spread(count))
+
+    def multiply_add(self, left: Any, right: Any, total: Any) -> Any:
+        return self._call("fmuladd", self._FLOATS, left, right, total)
+
+    def _call(self, name: str, result: Any, *arguments: Any) -> Any:
+        suffix = f"v{_LANES}f32" + ".p0" * name.startswith("masked")
+        kind = ir.FunctionType(result, [x.type for x in arguments])
+        function = cgutils.get_or_insert_function(
+            self._builder.module, kind, f"llvm.{name}.{suffix}"
+        )
+        return self._builder.call(function, arguments)
+
+
+_whole_tile = _tile(_ROWS, _VECTORS, is_edge=False)
+_row_tile = _tile(1, _VECTORS, is_edge=False)
+_edge_tile = _tile(_ROWS, _VECTORS // 2, is_edge=True)

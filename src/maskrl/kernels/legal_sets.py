@@ -1,0 +1,121 @@
+"""Packing flat masks into the words of `LegalSets`, and listing the legal options again."""
+
+import numpy as np
+
+from maskrl.kernels.jit import inner, kernel
+
+SLACK = 32
+"""Unpacking writes up to a word's worth of entries past the last legal one."""
+
+
+@kernel
+def pack(
+    flat_mask: np.ndarray,
+    offsets: np.ndarray,
+    first_row: int,
+    starts: np.ndarray,
+    counts: np.ndarray,
+    words: np.ndarray,
+) -> int:
+    """Returns the number of rows stored, or -1 if `words` is too short."""
+    parts = len(offsets) - 1
+    end = starts[first_row * parts]
+    for row in range(len(flat_mask)):
+        total = 0
+        for part in range(parts):
+            values = flat_mask[row, offsets[part] : offsets[part + 1]]
+            length = (len(values) + 31) // 32
+            if end + 2 * length > len(words):
+                return -1
+            ones, zeros = _count(values)
+            if ones == 0 or ones + zeros != len(values):
+                return row
+            if ones < length:
+                _write_list(values, words[end:])
+                end += ones
+            else:
+                _write_bits(values, words[end : end + length])
+                end += length
+            starts[(first_row + row) * parts + part + 1] = end
+            total += ones
+        counts[first_row + row] = total
+    return len(flat_mask)
+
+
+@kernel
+def count_legal(counts: np.ndarray, rows: np.ndarray) -> int:
+    total = 0
+    for row in rows:
+        total += counts[row]
+    return total
+
+
+@inner
+def _count(values: np.ndarray) -> tuple[int, int]:
+    # Counting in float32 keeps the loop at full SIMD width, and is exact up to 2**24.
+    ones, zeros = np.float32(0), np.float32(0)
+    for i in range(len(values)):
+        ones += np.float32(values[i] == np.float32(1))
+        zeros += np.float32(values[i] == np.float32(0))
+    return int(ones), int(zeros)
+
+
+@inner
+def _write_list(values: np.ndarray, out: np.ndarray) -> None:
+    bits, found = values.view(np.uint32), 0
+    whole = len(values) // 16 * 16
+    for block in range(0, whole, 16):
+        any_set = np.uint32(0)
+        for i in range(16):
+            any_set |= bits[np.uint64(block + i)]
+        if any_set:
+            for i in range(block, block + 16):
+                out[found] = i
+                found += values[np.uint64(i)] != 0
+    for i in range(whole, len(values)):
+        out[found] = i
+        found += values[i] != 0
+
+
+@inner
+def _write_bits(values: np.ndarray, out: np.ndarray) -> None:
+    for index in range(len(out)):
+        word, block = 0, values[32 * index : 32 * index + 32]
+        for i in range(len(block)):
+            word |= int(block[i] != 0) << i
+        out[index] = word
+
+
+@kernel
+def list_columns(
+    starts: np.ndarray,
+    words: np.ndarray,
+    offsets: np.ndarray,
+    continuous_count: int,
+    rows: np.ndarray,
+    bounds: np.ndarray,
+    columns: np.ndarray,
+) -> None:
+    """Fill `bounds` and `columns` as `LegalSets.columns` describes them."""
+    parts, end = len(offsets) - 1, 0
+    for i in range(len(rows)):
+        for part in range(parts):
+            bounds[i, part] = end
+            first, size = offsets[part], offsets[part + 1] - offsets[part]
+            start, stop = starts[rows[i] * parts + part], starts[rows[i] * parts + part + 1]
+            if stop - start < (size + 31) // 32:
+                for index in range(start, stop):
+                    columns[end] = first + words[index]
+                    end += 1
+                continue
+            for index in range(stop - start):
+                word = int(words[start + index])
+                for bit in range(min(32, size - 32 * index)):
+                    # Always writing and moving on only past a set bit avoids a random branch.
+                    columns[np.uint64(end)] = first + 32 * index + bit
+                    end += (word >> bit) & 1
+        bounds[i, parts] = end
+        for number in range(continuous_count):
+            columns[end] = offsets[parts] + number
+            end += 1
+        bounds[i, parts + 1] = end

@@ -1,0 +1,1 @@
+"""The PyTorch modules, and the distribution over actions."""

@@ -1,0 +1,124 @@
+"""A JSON document and a safetensors file, replaced together or not at all.
+
+The arrays go into a file named after their digest, and then the document that names that file
+takes the place of the old one in one rename. Whenever the writer dies, the document on disk names
+a whole file.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from maskrl._version import __version__
+from maskrl.errors import CheckpointError
+from maskrl.files import ATTEMPTS, contents, replace_file, writing
+
+FORMAT = 1
+
+
+def write(
+    folder: Path, kind: str, document: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
+) -> None:
+    """Write `KIND.json` and its arrays into `folder`, replacing those there. Touches no other."""
+    check_replaceable(folder, kind)
+    content = safetensors.numpy.save(dict(arrays))
+    digest = hashlib.sha256(content).hexdigest()
+    header = {
+        "kind": f"maskrl.{kind}",
+        "format": FORMAT,
+        "written_by": __version__,
+        "sha256": digest,
+    }
+    text = json.dumps({**header, **document}, indent=1, allow_nan=False) + "\n"
+    array_file = _array_file(folder, kind, digest)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        replace_file(array_file, content)
+        replace_file(folder / f"{kind}.json", text.encode())
+        _remove_arrays(folder, kind, keep=array_file)
+
+
+def read(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The document and arrays that `write` left. Runs nothing that they name."""
+    for _ in range(ATTEMPTS):
+        document = read_document(folder, kind)
+        with reporting_damage(folder, kind):
+            array_file = _array_file(folder, kind, document["sha256"])
+            try:
+                content = array_file.read_bytes()
+            except FileNotFoundError:
+                continue
+            if hashlib.sha256(content).hexdigest() != document["sha256"]:
+                raise CheckpointError(
+                    f"{array_file.name} is cut short or changed: its checksum differs from that "
+                    f"in {kind}.json. Copy the folder again."
+                )
+            return document, safetensors.numpy.load(content)
+    raise CheckpointError(f"{array_file} is missing. Copy the whole folder, not only {kind}.json.")
+
+
+def read_document(folder: Path, kind: str) -> dict[str, Any]:
+    path = folder / f"{kind}.json"
+    if not path.is_file() and (folder / "failure.json").is_file():
+        raise CheckpointError(f"The run in {folder} failed before it was saved. Start it anew.")
+    if not path.is_file():
+        raise CheckpointError(
+            f"Expected a folder with {path.name}, but {folder} {contents(folder)}. Give the "
+            f"folder that was passed as out={' or to save()' if kind == 'policy' else ''}."
+        )
+    with reporting_damage(folder, kind):
+        document = json.loads(path.read_text(encoding="utf-8-sig"))
+        if document["kind"] != f"maskrl.{kind}":
+            raise ValueError(f"its kind is {document['kind']!r}")
+        if document["format"] > FORMAT:
+            raise CheckpointError(
+                f"{path.name} has format {document['format']}, and maskrl {__version__} reads up "
+                f"to format {FORMAT}. Upgrade maskrl."
+            )
+    return document
+
+
+def remove(folder: Path, kind: str) -> None:
+    (folder / f"{kind}.json").unlink(missing_ok=True)
+    _remove_arrays(folder, kind, keep=None)
+
+
+def check_replaceable(folder: Path, kind: str) -> None:
+    """Refuse to write over a `KIND.json` that some other program made."""
+    path = folder / f"{kind}.json"
+    with writing(folder):
+        if path.is_file() and path.stat().st_size and b'"maskrl.' not in path.read_bytes():
+            raise CheckpointError(f"{path} was not written by maskrl. Save to another folder.")
+
+
+@contextmanager
+def reporting_damage(folder: Path, kind: str) -> Iterator[None]:
+    """Report whatever goes wrong while making sense of a document as damage to it."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise error._at(str(folder)) from None
+    except (KeyError, ValueError, TypeError, OSError, safetensors.SafetensorError) as error:
+        raise CheckpointError(
+            f"{folder / f'{kind}.json'} is damaged or is not a maskrl {kind} "
+            f"({type(error).__name__}: {error}). Use a sound copy of the folder."
+        ) from error
+
+
+def _array_file(folder: Path, kind: str, digest: str) -> Path:
+    return folder / f"{kind}-{int(digest[:12], 16):012x}.safetensors"
+
+
+def _remove_arrays(folder: Path, kind: str, keep: Path | None) -> None:
+    arrays = f"{kind}-{'[0-9a-f]' * 12}.safetensors"
+    for pattern in (arrays, f".{arrays}.*.tmp", f".{kind}.json.*.tmp"):
+        for path in set(folder.glob(pattern)) - {keep}:
+            with suppress(OSError):  # A reader holds it open on Windows; the next save gets it.
+                path.unlink()

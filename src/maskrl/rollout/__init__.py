@@ -1,0 +1,1 @@
+"""Running policies in environments: the collectors, the players and the callbacks."""

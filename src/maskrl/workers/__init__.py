@@ -1,0 +1,1 @@
+"""Collecting rollouts in other processes, on this machine or on a Ray cluster."""

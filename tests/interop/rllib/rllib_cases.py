@@ -1,0 +1,208 @@
+"""Has the installed RLlib write checkpoints, and say what they compute.
+
+This needs no maskrl, so that it can also run beside an older Ray:
+
+    python -m tests.interop.rllib.rllib_cases FOLDER
+    MASKRL_RLLIB_CASES=FOLDER python -m pytest tests/interop/rllib/test_checkpoint.py
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from benchmarks.ray_loopback import ray_on_loopback
+
+FEATURES = spaces.Box(-1, 1, (4,))
+MASKED = spaces.Dict(observations=FEATURES, action_mask=spaces.Box(0, 1, (5,)))
+NESTED = spaces.Dict([("z", spaces.Discrete(3)), ("a", FEATURES)])
+RANGE, FIVE = spaces.Box(np.float32([0, -3]), np.float32([10, -1])), spaces.Discrete(5)
+SHIP = spaces.Dict([("thrust", RANGE), ("rotate", spaces.Discrete(3))])
+
+# By name: the algorithm, the spaces, the model's config, and other settings.
+CASES = {
+    "masked": ("PPO", MASKED, FIVE, {"fcnet_hiddens": [7, 9, 5], "fcnet_activation": "relu"}, {}),
+    "masked-parts": ("PPO", MASKED, spaces.MultiDiscrete([2, 3]), {"vf_share_layers": True}, {}),
+    "heads": ("PPO", FEATURES, FIVE, {"fcnet_activation": "swish", "head_fcnet_hiddens": [6]}, {}),
+    "box": ("PPO", FEATURES, RANGE, {"log_std_clip_param": 0.5}, {}),
+    "box-free": ("PPO", FEATURES, RANGE, {"free_log_std": True}, {"normalize_actions": False}),
+    "flattened": ("PPO", NESTED, SHIP, {"fcnet_activation": "elu"}, {}),
+    "bc": ("BC", FEATURES, RANGE, {}, {}),
+    "marwil": ("MARWIL", FEATURES, spaces.MultiDiscrete([4, 2]), {}, {}),
+    "old-masked": (
+        "PPO",
+        MASKED,
+        FIVE,
+        {"fcnet_activation": "relu", "post_fcnet_hiddens": [6]},
+        {},
+    ),
+    "old-128": ("PPO", spaces.Box(0, 1, (128,)), FIVE, {"fcnet_activation": "relu"}, {}),
+    "old-box": ("PPO", NESTED, RANGE, {"vf_share_layers": True}, {}),
+}
+REFUSED = ["MeanStdFilter", "use_lstm", "OwnModule", "old-MeanStdFilter"]
+
+
+class Anything(gym.Env):
+    def __init__(self, config):
+        self.observation_space, self.action_space = config["spaces"]
+
+    def reset(self, *, seed=None, options=None):
+        obs = self.observation_space.sample()
+        if isinstance(obs, dict) and "action_mask" in obs:
+            obs["action_mask"] = np.float32(np.random.permutation(5) != 0)
+        return obs, {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, True, False, {}
+
+
+def configured(name, algorithm, observation_space, action_space, model, settings):
+    from ray.rllib.algorithms import bc, marwil, ppo
+    from ray.rllib.connectors.env_to_module import FlattenObservations
+    from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+    from ray.rllib.examples._old_api_stack.models.action_mask_model import TorchActionMaskModel
+    from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
+
+    config = {"PPO": ppo.PPOConfig, "BC": bc.BCConfig, "MARWIL": marwil.MARWILConfig}[algorithm]()
+    both = {"spaces": (observation_space, action_space)}
+    config.environment(Anything, env_config=both, disable_env_checking=True, **settings)
+    config.env_runners(num_env_runners=0).debugging(log_level="ERROR")
+    model = {"fcnet_hiddens": [8, 8]} | model
+    if name.startswith("old"):
+        config.api_stack(
+            enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False
+        )
+        return config.training(
+            model=model
+            | {"custom_model": TorchActionMaskModel if observation_space is MASKED else None}
+        )
+    if observation_space is NESTED:
+        config.env_runners(env_to_module_connector=lambda *_: FlattenObservations())
+    module = ActionMaskingTorchRLModule if observation_space is MASKED else None
+    return config.rl_module(model_config=model, rl_module_spec=RLModuleSpec(module))
+
+
+def roughen(module):
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter += 0.3 * torch.randn_like(parameter)
+
+
+def answers(config, module, observation_space, action_space):
+    """Rows of (observation, a drawn action, its log-probability, the greedy action, the value)."""
+    import tree
+    from ray.rllib.models import ModelCatalog
+    from ray.rllib.utils.numpy import flatten_inputs_to_1d_tensor
+    from ray.rllib.utils.spaces import space_utils
+
+    struct = space_utils.get_base_struct_from_space(action_space)
+    to_env = space_utils.unsquash_action if config.normalize_actions else space_utils.clip_action
+    rows, env = [], Anything({"spaces": (observation_space, action_space)})
+    for _ in range(8):
+        obs = seen = env.reset()[0]
+        if hasattr(module, "dist_class") and observation_space.shape:
+            seen = np.float32(
+                ModelCatalog.get_preprocessor_for_space(observation_space).transform(obs)
+            )
+        elif observation_space is NESTED:
+            seen = flatten_inputs_to_1d_tensor(obs, dict(NESTED), batch_axis=False)
+
+        def batch(seen=seen):
+            return {"obs": tree.map_structure(lambda x: torch.tensor(x)[None], seen)}
+
+        if hasattr(module, "dist_class"):
+            distribution = module.dist_class(module.model(batch())[0], module.model)
+            value, greedy = module.model.value_function(), distribution.deterministic_sample()
+        else:
+            logits = module.forward_exploration(batch())["action_dist_inputs"]
+            distribution = module.get_exploration_action_dist_cls().from_logits(logits)
+            value = module.compute_values(batch()) if hasattr(module, "vf") else torch.zeros(1)
+            greedy = distribution.to_deterministic().sample()
+        drawn = distribution.sample()
+        if isinstance(action_space, spaces.MultiDiscrete):
+            greedy = greedy.reshape(1, -1)  # Ray 2.44 has the parts first.
+        plain, best = tree.map_structure(lambda x: x[0].detach().numpy(), (drawn, greedy))
+        rows.append(
+            (obs, plain, distribution.logp(drawn).item(), to_env(best, struct), value.item())
+        )
+    return rows
+
+
+def write_case(name, folder):
+    algorithm, observation_space, action_space, *_ = CASES[name]
+    config = configured(name, *CASES[name])
+    if algorithm != "PPO":
+        import pyarrow as pa
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pa.table({"obs": [0]}), log := folder.with_suffix(".parquet"))
+        config.environment(observation_space=observation_space, action_space=action_space)
+        config.offline_data(input_=[str(log)], dataset_num_iters_per_learner=1)
+    trainer = config.build_algo()
+    if name.startswith("old"):
+        roughen((module := trainer.get_policy()).model)
+    else:
+        roughen(module := trainer.learner_group._learner.module["default_policy"])
+    trainer.save(str(folder))
+    folder.with_suffix(".truth").write_bytes(
+        pickle.dumps(answers(config, module, observation_space, action_space))
+    )
+    trainer.stop()
+
+
+def write_team(folder, names):
+    from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
+    from ray.rllib.env.multi_agent_env import make_multi_agent
+
+    config = configured("team", "PPO", MASKED, FIVE, {}, {})
+    config.environment(make_multi_agent(Anything), env_config={"num_agents": 2})
+    config.multi_agent(policies=set(names), policy_mapping_fn=lambda agent, *_, **__: names[-agent])
+    specs = dict.fromkeys(names, config._rl_module_spec)
+    trainer = config.rl_module(rl_module_spec=MultiRLModuleSpec(rl_module_specs=specs)).build_algo()
+    modules = trainer.learner_group._learner.module
+    for name in names:
+        roughen(modules[name])
+    trainer.save(str(folder))
+    truth = {name: answers(config, modules[name], MASKED, FIVE) for name in names}
+    folder.with_suffix(".truth").write_bytes(pickle.dumps(truth))
+    trainer.stop()
+
+
+def write_refused(name, folder):
+    from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
+    from ray.rllib.connectors.env_to_module import MeanStdFilter
+    from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+    class OwnModule(DefaultPPOTorchRLModule):
+        pass
+
+    config = configured(name, "PPO", FEATURES, FIVE, {"use_lstm": name == "use_lstm"}, {})
+    if name == "MeanStdFilter":
+        config.env_runners(env_to_module_connector=lambda *_: MeanStdFilter())
+    if name == "old-MeanStdFilter":
+        config.env_runners(observation_filter="MeanStdFilter")
+    if name == "OwnModule":
+        config.rl_module(rl_module_spec=RLModuleSpec(OwnModule))
+    trainer = config.build_algo()
+    trainer.save(str(folder))
+    trainer.stop()
+
+
+def write_all(root):
+    torch.manual_seed(0)
+    with ray_on_loopback(cpus=2):
+        for name in CASES:
+            write_case(name, root / name)
+        write_team(root / "one", ["shared_policy"])
+        write_team(root / "two", ["left", "right"])
+        for name in REFUSED:
+            write_refused(name, root / name)
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
+    write_all(Path(sys.argv[1]).resolve())
