@@ -1,3 +1,5 @@
+"""The fast reader, held to `PolicySpec.read`."""
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -24,19 +26,19 @@ MASKS = [
 
 
 @pytest.mark.parametrize("where", ["obs.action_mask", "info.legal", "env.legal", "list:info.legal"])
-def test_the_quick_reader_writes_and_refuses_what_the_general_one_does(where):
+def test_the_fast_reader_writes_and_refuses_what_the_general_one_does(where):
     spec = PolicySpec(SPACE, spaces.Discrete(3), MaskSource.parse(where, SPACE))
 
-    def outcome(make_read, *given):
-        (features,), (flags,) = spec.allocate(1)
+    def outcome(make_read, *arguments):
+        (features,), (flat_mask,) = spec.allocate(1)
         try:
-            make_read(features, flags)(*given)
+            make_read(features, flat_mask)(*arguments)
         except maskrl.MaskRLError as error:
             return str(error)
-        return features.tolist(), flags.tolist()
+        return features.tolist(), flat_mask.tolist()
 
-    def general(features, flags):
-        return lambda obs, info, from_env: spec.read(obs, info, features, flags, from_env)
+    def general(features, flat_mask):
+        return lambda obs, info, from_env: spec.read(obs, info, features, flat_mask, from_env)
 
     kinds = set()
     for grid in [*GRIDS, None]:
@@ -46,8 +48,8 @@ def test_the_quick_reader_writes_and_refuses_what_the_general_one_does(where):
                 "action_mask": mask if where[0] == "o" else MASKS[0],
             }
             obs |= {} if grid is None else {"grid": grid}
-            given = obs, {"legal": mask}, mask if where == "env.legal" else None
-            wanted = outcome(general, *given)
-            assert outcome(lambda *rows: reader_into(spec, *rows), *given) == wanted
-            kinds.add(type(wanted))
+            arguments = obs, {"legal": mask}, mask if where == "env.legal" else None
+            expected = outcome(general, *arguments)
+            assert outcome(lambda *rows: reader_into(spec, *rows), *arguments) == expected
+            kinds.add(type(expected))
     assert kinds == {str, tuple}

@@ -1,1 +1,4 @@
-"""Spaces as parts, where the mask is and how to take it out. NumPy only."""
+"""What a policy knows about its environment: spaces, masks and rules, laid out as flat arrays.
+
+`spec.PolicySpec` is the entry. Nothing here needs PyTorch or Numba.
+"""

@@ -1,4 +1,4 @@
-"""`PolicySpec.read` for rows that stay in place, with all that can be worked out beforehand."""
+"""A faster `PolicySpec.read` for rows that stay in place, with its lookups done beforehand."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,45 +8,55 @@ import numpy as np
 from maskrl.spec.spec import PolicySpec
 
 Read = Callable[[Any, Any, Any], None]
-"""Takes the observation, the info, and the value of an `"env.NAME"` source."""
+"""A function that reads a decision from (obs, info, the value of an `"env.NAME"` source)."""
+
+_ARGUMENT_OF = {"obs": 0, "info": 1, "env": 2}
+"""The argument of a `Read` that holds what is in each place."""
 
 
 def reader_into(spec: PolicySpec, features: np.ndarray, flat_mask: np.ndarray) -> Read:
-    """Arrays of the expected shapes are copied at once. Anything else goes to `PolicySpec.read`."""
+    """Return a function that reads a decision into these two rows.
+
+    It copies arrays of the expected shapes at once, and hands anything else to `PolicySpec.read`.
+    """
 
     def read(obs: Any, info: Any, from_env: Any) -> None:
         spec.read(obs, info, features, flat_mask, from_env)
 
-    source, places = spec.source, ("obs", "info", "env")
+    source = spec.source
+    mask_shape = spec.mask_parser.ready_shape
     if (
-        source.place not in places
+        source.place not in _ARGUMENT_OF
         or source.listed
         or source.stacked
         or spec.features_need_mask
-        or spec.mask_parser.ready_shape is None
+        or mask_shape is None
         or not all(leaf.shape for leaf in spec.features.leaves)
     ):
         return read
-    copies = [
-        (0, x.keys, x.shape, features[x.columns].reshape(x.shape)) for x in spec.features.leaves
-    ]
-    mask_keys = () if source.place == "env" else source.keys
-    copies.append((places.index(source.place), mask_keys, spec.mask_parser.ready_shape, flat_mask))
 
-    def copy(*given: Any) -> None:
-        for place, keys, shape, target in copies:
-            value = given[place]
+    # (argument, keys, shape, target). Plain tuples, which unpack faster than named ones.
+    copies = []
+    for leaf in spec.features.leaves:
+        target = features[leaf.columns].reshape(leaf.shape)
+        copies.append((_ARGUMENT_OF["obs"], leaf.keys, leaf.shape, target))
+    mask_keys = () if source.place == "env" else source.keys
+    copies.append((_ARGUMENT_OF[source.place], mask_keys, mask_shape, flat_mask))
+
+    def copy(*arguments: Any) -> None:
+        for argument, keys, shape, target in copies:
+            value = arguments[argument]
             try:
                 for key in keys:
                     value = value[key]
             except (KeyError, IndexError, TypeError):
-                return read(*given)
+                return read(*arguments)
             if (
                 type(value) is not np.ndarray
                 or value.shape != shape
                 or value.dtype.kind not in "biuf"
             ):
-                return read(*given)
+                return read(*arguments)
             target[...] = value
 
     return copy

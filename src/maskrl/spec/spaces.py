@@ -9,13 +9,13 @@ from gymnasium import Space, spaces
 from maskrl.errors import SpaceError
 
 Keys = tuple[str | int, ...]
-"""The way from the root of a tree to one of its nodes."""
+"""The path from the root of a tree to one of its nodes."""
 
 LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def children(space: Space) -> dict[Any, Space] | None:
-    """The subspaces of a Dict or Tuple by key or position; None for a leaf."""
+    """Return the subspaces of a Dict or Tuple by key or position, or None for a leaf."""
     if isinstance(space, spaces.Dict):
         return dict(space.spaces)
     if isinstance(space, spaces.Tuple):
@@ -26,12 +26,15 @@ def children(space: Space) -> dict[Any, Space] | None:
 def leaves(
     space: Space, root: str, skip: Collection[Keys] = (), keys: Keys = ()
 ) -> Iterator[tuple[Keys, Any]]:
-    """Every leaf in the space's own order, except those under `skip`."""
+    """Yield every leaf with its keys, in the space's order, except those under `skip`.
+
+    `root` is what an error calls the whole space: "obs" or "action".
+    """
     if keys in skip:
         return
-    below = children(space)
-    if below is not None:
-        for key, child in below.items():
+    subspaces = children(space)
+    if subspaces is not None:
+        for key, child in subspaces.items():
             yield from leaves(child, root, skip, (*keys, key))
     elif isinstance(space, LEAF_TYPES):
         yield keys, space
@@ -39,23 +42,34 @@ def leaves(
         raise _unsupported(label(root, keys), space)
 
 
+def nodes(
+    node: Any, children_of: Callable[[Any], Mapping[Any, Any] | None], keys: Keys = ()
+) -> list[Keys]:
+    """Return the keys of every node below the root of any tree, shallow ones first."""
+    paths = []
+    for key, child in (children_of(node) or {}).items():
+        paths.append((*keys, key))
+        paths += nodes(child, children_of, (*keys, key))
+    return sorted(paths, key=len)
+
+
 def assemble(
     space: Space, leaf: Callable[[Keys], Any], skip: Collection[Keys] = (), keys: Keys = ()
 ) -> Any:
-    """Dicts and tuples shaped like the space, with `leaf(keys)` at each leaf."""
-    below = children(space)
-    if below is None:
+    """Build dicts and tuples shaped like the space, with `leaf(keys)` at each leaf."""
+    subspaces = children(space)
+    if subspaces is None:
         return leaf(keys)
     built = {
         key: assemble(child, leaf, skip, (*keys, key))
-        for key, child in below.items()
+        for key, child in subspaces.items()
         if (*keys, key) not in skip
     }
     return built if isinstance(space, spaces.Dict) else tuple(built.values())
 
 
 def pick(value: Any, keys: Keys, root: str) -> Any:
-    """The node of `value` at `keys`."""
+    """Return the node of `value` at `keys`. `root` is what an error calls `value`."""
     try:
         for key in keys:
             value = value[key]
@@ -68,13 +82,20 @@ def pick(value: Any, keys: Keys, root: str) -> Any:
 
 
 def label(root: str, keys: Keys, index: tuple[int, ...] = ()) -> str:
-    """A node as the user would write it, such as `obs["board"][2, 0]`."""
+    """Name a node as the user would write it, such as `obs["board"][2, 0]`."""
     text = root + "".join(f'["{key}"]' if isinstance(key, str) else f"[{key}]" for key in keys)
-    return text + (f"[{', '.join(str(int(i)) for i in index)}]" if index else "")
+    if index:
+        text += f"[{', '.join(str(int(i)) for i in index)}]"
+    return text
+
+
+def dotted(keys: Keys) -> str:
+    """Name a node as a setting would, such as "obs.board.2"."""
+    return ".".join(map(str, keys))
 
 
 def describe(value: Any) -> str:
-    """A few words on what a value is, for an error message."""
+    """Say in a few words what a value is, for an error message."""
     if isinstance(value, Mapping):
         return f"a dict with keys {list(value)}"
     if isinstance(value, np.ndarray):
@@ -86,7 +107,7 @@ def describe(value: Any) -> str:
 
 
 def numeric(value: Any) -> np.ndarray | None:
-    """`value` as an array of real numbers, or None if it is anything else."""
+    """Return `value` as an array of real numbers, or None if it is anything else."""
     try:
         array = np.asarray(value)
         if array.dtype == object:
@@ -97,7 +118,7 @@ def numeric(value: Any) -> np.ndarray | None:
 
 
 def shaped(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
-    """`value` as a numeric array of `shape`. A lone number fits any shape of one element."""
+    """Return `value` as a numeric array of `shape`. A lone number fits any shape of size 1."""
     array = numeric(value)
     if array is None:
         raise SpaceError(
@@ -113,9 +134,10 @@ def shaped(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
 
 
 def whole_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The least and greatest value of each element of a leaf of whole numbers, flattened."""
+    """Return the least and greatest value of each element of an integer leaf, flattened."""
     if isinstance(space, spaces.Discrete):
-        low, high = int(space.start), int(space.start) + int(space.n) - 1
+        low = int(space.start)
+        high = low + int(space.n) - 1
         return np.array([low]), np.array([high])
     if isinstance(space, spaces.MultiDiscrete):
         start = space.start.astype(np.int64).ravel()
@@ -127,7 +149,7 @@ def whole_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def plain(value: Any) -> Any:
-    """`value` with NumPy's types and tuples replaced by those that JSON has."""
+    """Return `value` with NumPy's types and tuples replaced by those that JSON has."""
     if isinstance(value, Mapping):
         return {key: plain(child) for key, child in value.items()}
     if isinstance(value, list | tuple):
@@ -136,18 +158,17 @@ def plain(value: Any) -> Any:
 
 
 def unstack(batch: Any) -> list[Any]:
-    """Dicts and tuples of arrays with a row each, as a list of dicts and tuples."""
-    if isinstance(batch, Mapping | tuple):
-        columns = list(map(unstack, batch.values() if isinstance(batch, Mapping) else batch))
-        rows = zip(*columns, strict=True)
-        if isinstance(batch, tuple):
-            return list(rows)
+    """Turn dicts and tuples of arrays with a row each into a list of dicts and tuples."""
+    if isinstance(batch, Mapping):
+        rows = zip(*map(unstack, batch.values()), strict=True)
         return [dict(zip(batch, row, strict=True)) for row in rows]
+    if isinstance(batch, tuple):
+        return list(zip(*map(unstack, batch), strict=True))
     return list(batch)
 
 
 def info_row(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
-    """One environment's info out of a vector environment's, where `_key` says who has `key`."""
+    """Take one environment's info out of a vector environment's. `_key` says who has `key`."""
     info: dict[str, Any] = {}
     for key, value in infos.items():
         present = infos.get(f"_{key}")
@@ -158,13 +179,15 @@ def info_row(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
             info[key] = info_row(value, row)
         elif isinstance(value, tuple):
             info[key] = tuple(child[row] for child in value)
+        elif isinstance(value, list) or np.ndim(value):
+            info[key] = value[row]
         else:
-            info[key] = value[row] if isinstance(value, list) or np.ndim(value) else value
+            info[key] = value
     return info
 
 
 def to_json(space: Space) -> dict[str, Any]:
-    """The space as plain data. A Dict becomes a list of pairs, to keep its order."""
+    """Return the space as plain data. A Dict becomes a list of pairs, to keep its order."""
     match space:
         case spaces.Dict():
             return {"type": "Dict", "spaces": [[k, to_json(s)] for k, s in space.spaces.items()]}
@@ -173,21 +196,34 @@ def to_json(space: Space) -> dict[str, Any]:
         case spaces.Sequence():  # Holds lists of legal actions; never a feature.
             return {"type": "Sequence", "space": to_json(space.feature_space)}
         case spaces.Discrete():
-            fields: dict[str, Any] = {"n": int(space.n), "start": int(space.start)}
-            return {"type": "Discrete", **fields, "dtype": str(space.dtype)}
+            return {
+                "type": "Discrete",
+                "n": int(space.n),
+                "start": int(space.start),
+                "dtype": str(space.dtype),
+            }
         case spaces.MultiDiscrete():
-            fields = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
-            return {"type": "MultiDiscrete", **fields, "dtype": str(space.dtype)}
+            return {
+                "type": "MultiDiscrete",
+                "nvec": space.nvec.tolist(),
+                "start": space.start.tolist(),
+                "dtype": str(space.dtype),
+            }
         case spaces.MultiBinary():
             return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
         case spaces.Box():
-            fields = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
-            return {"type": "Box", **fields, "shape": list(space.shape), "dtype": str(space.dtype)}
+            return {
+                "type": "Box",
+                "low": _bound_to_json(space.low),
+                "high": _bound_to_json(space.high),
+                "shape": list(space.shape),
+                "dtype": str(space.dtype),
+            }
     raise _unsupported("a space", space)
 
 
 def from_json(data: Mapping[str, Any]) -> Space:
-    """The inverse of `to_json`."""
+    """Rebuild a space from what `to_json` returned."""
     match data["type"]:
         case "Dict":
             return spaces.Dict([(key, from_json(child)) for key, child in data["spaces"]])
@@ -204,19 +240,21 @@ def from_json(data: Mapping[str, Any]) -> Space:
         case "MultiBinary":
             return spaces.MultiBinary(data["n"])
         case "Box":
-            low, high = (
-                np.resize(np.array(data[side], object).astype(data["dtype"]), data["shape"])
-                for side in ("low", "high")
-            )
+            low = _bound_from_json(data["low"], data["shape"], data["dtype"])
+            high = _bound_from_json(data["high"], data["shape"], data["dtype"])
             return spaces.Box(low, high, tuple(data["shape"]), data["dtype"])
     raise ValueError(f"unknown kind of space {data['type']!r}")
 
 
 def _bound_to_json(bound: np.ndarray) -> list[Any]:
-    """One entry if all are equal. JSON has no infinity, so that is spelt out."""
+    """List a Box's bound, as one entry if all are equal. JSON has no infinity: it is spelt out."""
     flat = bound.ravel()
     values = flat[:1] if np.all(flat == flat[:1]) else flat
     return [value if np.isfinite(value) else str(value) for value in values.tolist()]
+
+
+def _bound_from_json(values: list[Any], shape: list[int], dtype: str) -> np.ndarray:
+    return np.resize(np.array(values, object).astype(dtype), shape)
 
 
 def _unsupported(name: str, space: object) -> SpaceError:
@@ -225,13 +263,3 @@ def _unsupported(name: str, space: object) -> SpaceError:
         "Use Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, in any nesting of Dict "
         "and Tuple; a wrapper can convert or drop it."
     )
-
-
-def nodes(
-    node: Any, below: Callable[[Any], Mapping[Any, Any] | None], keys: Keys = ()
-) -> list[Keys]:
-    """The keys of every node of a tree, shallow ones first."""
-    found = []
-    for key, child in (below(node) or {}).items():
-        found += [(*keys, key), *nodes(child, below, (*keys, key))]
-    return sorted(found, key=len)

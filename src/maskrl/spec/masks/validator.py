@@ -1,4 +1,4 @@
-"""What is wrong with a row of flags, and what replaces an empty mask."""
+"""Checks on the values in a flat mask, and the repair of an empty one."""
 
 from typing import Any
 
@@ -13,52 +13,66 @@ WHEN_TRAINING = (
     ", but the episode has not ended.\nEnd the episode there, add an action that is always legal, "
     'or set on_empty_mask="allow_all" or on_empty_mask=<a fallback action>.'
 )
+"""The end of the message for an empty mask in a running environment."""
+
 WHEN_ACTING = (
     ".\nDo not ask for an action once the episode has ended, or pass "
     'on_empty_mask="allow_all" or on_empty_mask=<a fallback action> to this call.'
 )
+"""The end of the message for an empty mask that was passed to a policy."""
 
 
 class MaskValidator:
-    """A row has a segment for each choice, then one for each joint mask."""
+    """A checker of flat masks, which have a segment for each discrete part and each joint mask.
+
+    A row is invalid if it holds anything but 0 and 1, or if a segment allows nothing. Only the
+    segments of `optional` parts may be empty.
+    """
 
     def __init__(self, actions: ActionSpec, joint: JointMasks, optional: set[int]) -> None:
-        self._actions, self._joint = actions, joint
-        self._segments = [*actions.offsets.tolist(), *(x.stop for x in joint.columns.values())]
+        self._actions = actions
+        self._joint = joint
+        joint_ends = [columns.stop for columns in joint.columns.values()]
+        self._segment_edges = [*actions.offsets.tolist(), *joint_ends]
         self._may_be_empty = [part for part in optional if part < actions.discrete_count]
 
     def invalid_rows(self, flat_mask: np.ndarray) -> list[int]:
-        """The rows that `repair` has to see."""
+        """Return the rows of a batch that `repair` has to see."""
         if not flat_mask.size:
             return []
         is_malformed = ((flat_mask != 0) & (flat_mask != 1)).any(1)
-        return np.flatnonzero(is_malformed | self._empty(flat_mask).any(1)).tolist()
+        return np.flatnonzero(is_malformed | self._empty_segments(flat_mask).any(1)).tolist()
 
     def waiting(self, flat_mask: np.ndarray) -> np.ndarray:
-        """Whether each row is well formed and allows no action."""
+        """Return whether each row of a batch is well formed and allows no action."""
         if not flat_mask.size:
             return np.zeros(len(flat_mask), bool)
-        empty: Any = self._empty(flat_mask).any(1)
-        return empty & ((flat_mask == 0) | (flat_mask == 1)).all(1) if empty.any() else empty
+        is_empty: Any = self._empty_segments(flat_mask).any(1)
+        if not is_empty.any():
+            return is_empty
+        return is_empty & ((flat_mask == 0) | (flat_mask == 1)).all(1)
 
     def repair(self, flat_mask: np.ndarray, on_empty_mask: Any, name: str, remedy: str) -> None:
-        """Fill the empty segments of a refused row, or raise what is wrong with it."""
-        for index in np.flatnonzero((flat_mask != 0) & (flat_mask != 1)):
+        """Fill the empty segments of an invalid row, or raise what is wrong with it.
+
+        An error calls the mask `name`, and for an empty one ends with `remedy`.
+        """
+        malformed = np.flatnonzero((flat_mask != 0) & (flat_mask != 1))
+        if len(malformed):
+            index = malformed[0]
             raise MaskError(
                 f"{name} holds {flat_mask[index]:g} at index {index}, where 1 means legal and 0 "
                 f"illegal. {_hint(flat_mask[index])}"
             )
-        actions, fallback_mask = self._actions, self.fallback_mask(on_empty_mask)
-        for part in np.flatnonzero(self._empty(flat_mask[None])).tolist():
+        fallback_mask = self.fallback_mask(on_empty_mask)
+        for segment in np.flatnonzero(self._empty_segments(flat_mask[None])).tolist():
             if fallback_mask is None:
-                is_one_of_several = part < actions.discrete_count and actions.discrete_count > 1
-                what = f"value of {actions.part_name(part)}" if is_one_of_several else "action"
-                raise EmptyMaskError(f"{name} allows no {what}{remedy}")
-            segment = slice(*self._segments[part : part + 2])
-            flat_mask[segment] = fallback_mask[segment]
+                raise EmptyMaskError(f"{name} allows no {self._subject_of(segment)}{remedy}")
+            first, end = self._segment_edges[segment : segment + 2]
+            flat_mask[first:end] = fallback_mask[first:end]
 
     def fallback_mask(self, on_empty_mask: Any) -> np.ndarray | None:
-        """The flags that replace an empty mask, or None if that is an error."""
+        """Return the flat mask that replaces an empty one, or None if that is an error."""
         actions = self._actions
         if isinstance(on_empty_mask, str) and on_empty_mask in ("error", "allow_all"):
             return None if on_empty_mask == "error" else np.ones(self._joint.width)
@@ -74,16 +88,26 @@ class MaskValidator:
         flat_mask = np.zeros(self._joint.width)
         flat_mask[actions.offsets[:-1] + discrete] = 1
         for parts, columns in self._joint.columns.items():
-            flat_mask[columns].reshape(actions.sizes[list(parts)])[tuple(discrete[list(parts)])] = 1
+            joint_mask = flat_mask[columns].reshape(actions.sizes[list(parts)])
+            joint_mask[tuple(discrete[list(parts)])] = 1
         return flat_mask
 
-    def _empty(self, flat_mask: np.ndarray) -> np.ndarray:
-        empty = np.add.reduceat(flat_mask, self._segments[:-1], axis=1) == 0
-        empty[:, self._may_be_empty] = False
-        return empty
+    def _empty_segments(self, flat_mask: np.ndarray) -> np.ndarray:
+        """Return (rows, segments), true where a segment is empty and must not be."""
+        is_empty = np.add.reduceat(flat_mask, self._segment_edges[:-1], axis=1) == 0
+        is_empty[:, self._may_be_empty] = False
+        return is_empty
+
+    def _subject_of(self, segment: int) -> str:
+        """Name what a segment allows: values of one part among several, or else whole actions."""
+        count = self._actions.discrete_count
+        if segment < count and count > 1:
+            return f"value of {self._actions.part_name(segment)}"
+        return "action"
 
 
 def _hint(value: float) -> str:
+    """Guess from a value that is neither 0 nor 1 what the user meant, and say what to do."""
     if value < -1:
         return "For a mask that is added to logits, give mask == 0."
     if np.isfinite(value) and value % 1:
