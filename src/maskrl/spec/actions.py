@@ -1,4 +1,4 @@
-"""An action space compiled into parts: choices among n, then real numbers."""
+"""An action space compiled into action parts: the discrete ones, then the continuous ones."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,31 +8,39 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl.errors import RuleError, SpaceError
-from maskrl.spec.spaces import Keys, assemble, label, leaves, pick, shaped, whole_range
+from maskrl.spec.spaces import Keys, assemble, dotted, label, leaves, pick, shaped, whole_range
 
-MOST_OPTIONS = 2**22
-"""Each option is a row of the last layer, so more than this is a mistake in the space."""
+MAX_OPTIONS = 2**22
+"""The limit on options. Each is a row of the last layer, so more is a mistake in the space."""
 
 WIDEST_RANGE = 1e9
-"""Bounds further apart stand for "unbounded" and say nothing about the action's scale.
-Saved weights rely on this, so a change needs a new format."""
+"""The widest pair of bounds that counts as finite.
+
+Bounds further apart stand for "unbounded" and say nothing about the action's scale. Saved weights
+rely on this, so a change needs a new format.
+"""
 
 
 @dataclass(frozen=True)
 class ActionLeaf:
+    """A leaf of the action space. Each of its elements is one action part."""
+
     keys: Keys
     space: Any
     is_discrete: bool
     parts: slice
-    """Its columns among the choices if it is discrete, else among the numbers."""
+    """Its columns in the `discrete` array if it is discrete, else in the `continuous` one."""
 
 
 class ActionSpec:
-    """Converts between an environment's actions and the two arrays that the learner sees.
+    """The layout of an action space, which converts its actions to two arrays and back.
 
-    `discrete` is (rows, choice parts): each part's option, counted from 0. A bit is a choice
-    among two. `continuous` is (rows, number parts), in units where finite bounds are -1 and 1.
-    The options of all choices lie end to end in `width` columns, part p from `offsets[p]`.
+    `discrete` is (rows, discrete parts): each part's option, counted from 0. A bit is a part with
+    two options. `continuous` is (rows, continuous parts), in units where finite bounds are -1
+    and 1.
+
+    A `part` is an index over both kinds, discrete ones first. A `column` is an index among the
+    continuous parts alone: `part - discrete_count`.
     """
 
     def __init__(self, space: Space) -> None:
@@ -43,18 +51,18 @@ class ActionSpec:
         lows: list[float] = []
         highs: list[float] = []
         for keys, leaf in leaves(space, "action"):
-            count = int(np.prod(leaf.shape))
             is_discrete = leaf.dtype.kind != "f"
-            first = len(sizes if is_discrete else lows)
-            self.leaves.append(ActionLeaf(keys, leaf, is_discrete, slice(first, first + count)))
+            first = len(sizes) if is_discrete else len(lows)
+            parts = slice(first, first + int(np.prod(leaf.shape)))
+            self.leaves.append(ActionLeaf(keys, leaf, is_discrete, parts))
             if is_discrete:
-                low, high = (bound.tolist() for bound in whole_range(leaf))
-                starts += low
-                sizes += [last - start + 1 for start, last in zip(low, high, strict=True)]
-                if sum(sizes) > MOST_OPTIONS or min(sizes, default=1) < 1:
+                least, most = (bound.tolist() for bound in whole_range(leaf))
+                starts += least
+                sizes += [last - start + 1 for start, last in zip(least, most, strict=True)]
+                if sum(sizes) > MAX_OPTIONS or min(sizes, default=1) < 1:
                     raise SpaceError(
                         f"{label('action', keys)} is {leaf}, which brings the action to over "
-                        f"{MOST_OPTIONS:,} options. Tighten its bounds, or use a float Box."
+                        f"{MAX_OPTIONS:,} options. Tighten its bounds, or use a float Box."
                     )
             else:
                 lows += leaf.low.ravel().tolist()
@@ -62,47 +70,64 @@ class ActionSpec:
         if not sizes and not lows:
             raise SpaceError(f"The action space {space} is empty. Give it something to decide.")
 
+        self.discrete_count = len(sizes)
         self.starts = np.array(starts, np.int64)
+        """The value that each discrete part's option 0 stands for."""
         self.sizes = np.array(sizes, np.int64)
+        """The number of options of each discrete part."""
         self.offsets = np.concatenate([[0], np.cumsum(self.sizes)]).astype(np.int64)
+        """Where each discrete part begins when all options lie end to end, and where they end."""
         self.width = int(self.offsets[-1])
-        self.discrete_count, self.continuous_count = len(sizes), len(lows)
-        self.low, self.high = np.array(lows), np.array(highs)
-        self.centre, self.scale = np.clip(0.0, self.low, self.high), np.ones(len(lows))
-        half = self.high / 2 - self.low / 2
-        self.ranged = ranged = (half > 0) & (half <= WIDEST_RANGE / 2)
-        self.centre[ranged], self.scale[ranged] = self.low[ranged] + half[ranged], half[ranged]
-        self.squashed = np.zeros(len(lows), bool)
-        """Numbers whose bounds change. They are stored in their Box's own units."""
+        """The number of options of all discrete parts together."""
+
+        self.continuous_count = len(lows)
+        self.low = np.array(lows)
+        self.high = np.array(highs)
+        half_range = self.high / 2 - self.low / 2
+        self.ranged = (half_range > 0) & (half_range <= WIDEST_RANGE / 2)
+        """Whether each continuous part has two finite bounds, which are stored as -1 and 1."""
+        self.centre = np.clip(0.0, self.low, self.high)
+        self.centre[self.ranged] = self.low[self.ranged] + half_range[self.ranged]
+        self.scale = np.where(self.ranged, half_range, 1.0)
+        self.squashed = np.zeros(self.continuous_count, bool)
+        """Whether each continuous part has changing bounds, and is stored in its Box's units."""
+
         self.space_order = [part for leaf in self.leaves for part in self._parts_of(leaf)]
-        """Every part as the space lists them. Numbers are numbered on from the last choice."""
+        """Every part, in the order in which the space lists them."""
         self._is_index = isinstance(space, spaces.Discrete) and space.start == 0
 
-    def decode(self, discrete: np.ndarray, continuous: np.ndarray) -> list[Any]:
-        """One element of the action space for each row. Numbers are clipped to their bounds."""
+    def decode(self, discrete: np.ndarray, continuous: np.ndarray, clip: bool = True) -> list[Any]:
+        """Return one action for each row, with continuous parts in their Box's own units.
+
+        They are clipped to the Box, so that the action is an element of the space. With
+        `clip=False`, Gaussian parts are left as they were drawn and may lie outside it.
+        """
         if self._is_index:
             return discrete.ravel().tolist()
-        values = {leaf.keys: self._leaf_rows(leaf, discrete, continuous) for leaf in self.leaves}
+        values = {
+            leaf.keys: self._leaf_rows(leaf, discrete, continuous, clip) for leaf in self.leaves
+        }
         if () in values:
             return values[()]
         rows = {keys: iter(column) for keys, column in values.items()}
         return [assemble(self.space, lambda keys: next(rows[keys])) for _ in range(len(discrete))]
 
     def encode(self, action: Any) -> tuple[np.ndarray, np.ndarray]:
-        """One action as (choices, numbers). A choice that is not in the space becomes -1."""
+        """Return one action as (discrete, continuous). A value that is no option becomes -1."""
         values = {}
         for leaf in self.leaves:
             name = label("action", leaf.keys)
-            values[leaf.keys] = shaped(pick(action, leaf.keys, "action"), leaf.space.shape, name)
-            if not np.isfinite(values[leaf.keys]).all():
-                raise SpaceError(f"{name} is {values[leaf.keys].ravel()}. Give finite numbers.")
+            value = shaped(pick(action, leaf.keys, "action"), leaf.space.shape, name)
+            if not np.isfinite(value).all():
+                raise SpaceError(f"{name} is {value.ravel()}. Give finite numbers.")
+            values[leaf.keys] = value
         discrete, continuous = self.encode_rows(1, values.__getitem__)
         return discrete[0], continuous[0]
 
     def encode_rows(
         self, count: int, column: Callable[[Keys], np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """`encode` for many actions, given each leaf's values with a row for each."""
+        """Encode `count` actions. `column(keys)` gives a leaf's values, with a row for each."""
         discrete = np.empty((count, self.discrete_count), np.int64)
         continuous = np.empty((count, self.continuous_count), np.float32)
         for leaf in self.leaves:
@@ -117,72 +142,84 @@ class ActionSpec:
         return discrete, continuous
 
     def squash(self, parts: Sequence[int]) -> None:
-        continuous = [part - self.discrete_count for part in parts]
-        self.squashed[continuous], self.centre[continuous], self.scale[continuous] = True, 0, 1
+        """Mark continuous parts as squashed between changing bounds, and stop rescaling them."""
+        columns = [part - self.discrete_count for part in parts]
+        self.squashed[columns] = True
+        self.centre[columns] = 0
+        self.scale[columns] = 1
 
-    def in_own_units(self, stored: np.ndarray, continuous: int | slice) -> np.ndarray:
-        """Stored numbers as the environment gets them: scaled, and clipped to the Box."""
-        values = self.centre[continuous] + self.scale[continuous] * stored
-        return np.minimum(np.maximum(values, self.low[continuous]), self.high[continuous])
+    def in_own_units(self, stored: np.ndarray, columns: int | slice) -> np.ndarray:
+        """Return stored continuous values as the environment gets them: scaled, and clipped."""
+        values = self.centre[columns] + self.scale[columns] * stored
+        return np.minimum(np.maximum(values, self.low[columns]), self.high[columns])
 
-    def stored_range(self, number: int) -> tuple[float, float]:
-        low, high = (
-            np.array([self.low[number], self.high[number]]) - self.centre[number]
-        ) / self.scale[number]
+    def stored_range(self, column: int) -> tuple[float, float]:
+        """Return a continuous part's bounds in the units that it is stored in."""
+        bounds = np.array([self.low[column], self.high[column]])
+        low, high = (bounds - self.centre[column]) / self.scale[column]
         return float(low), float(high)
 
     def find(self, name: Any) -> list[int]:
-        """The parts under a key, a position, or several joined by dots; or under a list of such."""
+        """Return the parts under a key, a position, several joined by dots, or a list of such."""
         if isinstance(name, list | tuple):
-            return [part for one in name for part in self.find(one)]
-        paths = {
-            part: ".".join(map(str, keys + index))
-            for part in self.space_order
-            for keys, index in [self._place(part)]
-        }
-        parts = [part for part, path in paths.items() if f"{path}.".startswith(f"{name}.")]
+            return [part for item in name for part in self.find(item)]
+        parts = [part for part in self.space_order if f"{self._path(part)}.".startswith(f"{name}.")]
         if not parts:
             raise RuleError(
                 f"The action has no part {name!r}. Name a key or a position in {self.space}, such "
-                f"as {paths[self.space_order[0]]!r}."
+                f"as {self._path(self.space_order[0])!r}."
             )
         return parts
 
     def part_name(self, part: int) -> str:
-        """A part as the user would write it, such as `action["target"][1]`."""
-        return label("action", *self._place(part))
+        """Name a part as the user would write it, such as `action["target"][1]`."""
+        keys, index = self._locate(part)
+        return label("action", keys, index)
 
     def name_of(self, parts: Sequence[int]) -> str:
-        """Several parts, by the leaves that they are in."""
-        return ", ".join(dict.fromkeys(label("action", self._place(part)[0]) for part in parts))
+        """Name several parts by the leaves that they are in."""
+        names = [label("action", keys) for keys, _ in map(self._locate, parts)]
+        return ", ".join(dict.fromkeys(names))
 
     def matches(self, other: "ActionSpec") -> bool:
-        """Whether an action means the same in both."""
-        same_tree = [(x.keys, x.space.shape) for x in self.leaves] == [
-            (x.keys, x.space.shape) for x in other.leaves
-        ]
-        return same_tree and all(
-            np.array_equal(getattr(self, name), getattr(other, name))
-            for name in ("starts", "sizes", "low", "high")
+        """Return whether an action means the same in both."""
+        tree = [(leaf.keys, leaf.space.shape) for leaf in self.leaves]
+        other_tree = [(leaf.keys, leaf.space.shape) for leaf in other.leaves]
+        return (
+            tree == other_tree
+            and np.array_equal(self.starts, other.starts)
+            and np.array_equal(self.sizes, other.sizes)
+            and np.array_equal(self.low, other.low)
+            and np.array_equal(self.high, other.high)
         )
 
     def _parts_of(self, leaf: ActionLeaf) -> range:
         first = 0 if leaf.is_discrete else self.discrete_count
         return range(first + leaf.parts.start, first + leaf.parts.stop)
 
-    def _place(self, part: int) -> tuple[Keys, tuple[int, ...]]:
-        leaf = next(x for x in self.leaves if part in self._parts_of(x))
+    def _locate(self, part: int) -> tuple[Keys, tuple[int, ...]]:
+        """Return the keys of a part's leaf, and the part's index within that leaf."""
+        leaf = next(leaf for leaf in self.leaves if part in self._parts_of(leaf))
         index = np.unravel_index(part - self._parts_of(leaf).start, leaf.space.shape)
         return leaf.keys, tuple(map(int, index))
 
+    def _path(self, part: int) -> str:
+        """Name a part as a rule would, such as "target.1"."""
+        keys, index = self._locate(part)
+        return dotted(keys + index)
+
     def _leaf_rows(
-        self, leaf: ActionLeaf, discrete: np.ndarray, continuous: np.ndarray
+        self, leaf: ActionLeaf, discrete: np.ndarray, continuous: np.ndarray, clip: bool
     ) -> list[Any]:
+        """Return one leaf's value for each row, in the leaf's shape and dtype."""
         parts = leaf.parts
         if leaf.is_discrete:
             values = discrete[:, parts] + self.starts[parts]
         else:
             values = self.in_own_units(continuous[:, parts], parts)
+            if not clip:  # A squashed part can be outside its Box only by rounding.
+                unclipped = self.centre[parts] + self.scale[parts] * continuous[:, parts]
+                values = np.where(self.squashed[parts], values, unclipped)
         if isinstance(leaf.space, spaces.Discrete):
             return values.ravel().tolist()
         values = values.astype(leaf.space.dtype).reshape(len(values), *leaf.space.shape)

@@ -1,7 +1,7 @@
-"""Rules as data. What each does to a decision is in `narrowing` and `sequences`."""
+"""Rules as data, and their JSON form. `constraints.compiled_rules` turns them into constraints."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
 from maskrl.errors import SettingsError
@@ -9,17 +9,43 @@ from maskrl.spec.spaces import describe, plain
 from maskrl.validation import accepts
 
 PartName = str | int | Sequence[str | int]
+"""A key or position in the action space, several joined by dots, or a list of such names."""
+
+VALUE_OF = "value_of"
+"""The metadata key of a field that holds a value of an action part. It names the part's field."""
+VALUES_OF = "values_of"
+"""The same for a field that holds one such value or a list of them."""
 
 
 @dataclass(frozen=True, eq=False)
-class NoRepeat:
+class Ready:
+    """The base of the ready rules, which are plain data and are saved with a policy.
+
+    To add one:
+
+    1. Derive a dataclass from this, or from `SequenceRule`, and export it from `maskrl.rules`. Mark
+       fields that hold action values with `VALUE_OF` or `VALUES_OF`, so that they follow when the
+       number of candidates changes.
+    2. Write its `Constraint`, and append that in `CompiledRules.constraints`.
+    3. For ONNX, add the constraint's tensor form in `interop.onnx.constraints`.
+
+    Without step 2 the rule is refused, and without step 3 its export is.
+    """
+
+
+class SequenceRule(Ready):
+    """The base of the ready rules whose `part` is a sequence of tokens over one vocabulary."""
+
+
+@dataclass(frozen=True, eq=False)
+class NoRepeat(SequenceRule):
     """No value is picked twice within `part`: a permutation, or k of n."""
 
     part: PartName | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Automaton:
+class Automaton(SequenceRule):
     """The sequence `part` is one that a finite automaton accepts.
 
     `transitions[state, token]` is the next state, or -1 if there is none; tokens are counted from
@@ -34,35 +60,34 @@ class Automaton:
 
 
 @dataclass(frozen=True, eq=False)
-class EndToken:
+class EndToken(SequenceRule):
     """After `token`, the rest of the sequence `part` is `pad`, at no cost in probability.
 
     `pad` defaults to `token`. With `required`, a sequence cannot run to its length without it.
     """
 
-    token: int
+    token: int = field(metadata={VALUE_OF: "part"})
     _: KW_ONLY
-    pad: int | None = None
+    pad: int | None = field(default=None, metadata={VALUE_OF: "part"})
     required: bool = False
     part: PartName | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class OnlyIf:
-    """`part` is a parameter that matters only if the choice `when` `equals` a value, or any of a
-    list. Otherwise it is set to a placeholder, and adds nothing to log-probability or entropy."""
+class OnlyIf(Ready):
+    """`part` is a parameter that matters only if the discrete part `when` `equals` a value.
+
+    `equals` may be a list of values. Under any other, `part` is set to a placeholder, and adds
+    nothing to log-probability or entropy.
+    """
 
     part: PartName
     when: PartName
-    equals: int | Sequence[int]
-
-    @property
-    def _values(self) -> list[Any]:
-        return list(self.equals) if isinstance(self.equals, Iterable) else [self.equals]
+    equals: int | Sequence[int] = field(metadata={VALUES_OF: "when"})
 
 
 @dataclass(frozen=True, eq=False)
-class Bounds:
+class Bounds(Ready):
     """The continuous `part` lies between bounds that change with the state.
 
     Each bound is a number, or a place in the observation such as "obs.budget" or "obs.3". Left
@@ -78,7 +103,7 @@ class Bounds:
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class Table(Ready):
     """The mask of `part` has a row for each value of `by`. Needed only where shapes leave doubt."""
 
     part: PartName
@@ -96,58 +121,84 @@ class Batched:
     function: Callable[[Any, Any], Any]
 
 
-Ready = NoRepeat | Automaton | EndToken | OnlyIf | Bounds | Table
-Rule = Ready | Batched | Callable[[Any, tuple[Any, ...]], Any]
+RuleFunction = Callable[[Any, tuple[Any, ...]], Any]
+"""A rule for one decision: `(obs, chosen) -> a mask, (low, high) or None`."""
+Rule = Ready | Batched | RuleFunction
 RuleArgument = Rule | Sequence[Rule] | None
-
-_READY = {kind.__name__: kind for kind in Ready.__args__}
+"""What `rule=` takes."""
 
 
 def as_rules(rule: RuleArgument) -> tuple[Rule, ...]:
-    rules: Any = () if rule is None else rule if isinstance(rule, list | tuple) else (rule,)
-    for one in rules:
-        if isinstance(one, type) or not (isinstance(one, Ready) or _takes_two(one)):
+    """Return `rule=` as a tuple of rules, and refuse anything that is no rule."""
+    if rule is None:
+        return ()
+    rules: tuple[Any, ...] = tuple(rule) if isinstance(rule, list | tuple) else (rule,)
+    for item in rules:
+        if not _is_rule(item):
             raise SettingsError(
-                f"rule= holds {describe(one)}. Give a function of two arguments, (obs, chosen); "
+                f"rule= holds {describe(item)}. Give a function of two arguments, (obs, chosen); "
                 "a ready rule with its brackets, such as maskrl.rules.NoRepeat(); or a list."
             )
-    return tuple(rules)
+    return rules
 
 
-def _takes_two(rule: Any) -> bool:
-    function = rule.function if isinstance(rule, Batched) else rule
-    return callable(function) and accepts(function, 2)
+def as_values(values: Any) -> list[Any]:
+    """Return one value or several, such as `OnlyIf.equals`, as a list."""
+    return list(values) if isinstance(values, Iterable) else [values]
 
 
 def to_json(rule: Rule) -> dict[str, Any]:
-    """A function is recorded by its name alone."""
-    if isinstance(rule, Ready):
-        values = {field.name: getattr(rule, field.name) for field in fields(rule)}
-        listed = {
-            k: sorted(v) if isinstance(v, set | frozenset | range) else v for k, v in values.items()
-        }
-        return {"kind": type(rule).__name__, **plain(listed)}
-    function = rule.function if isinstance(rule, Batched) else rule
-    return {"kind": "function", "name": getattr(function, "__name__", type(function).__name__)}
+    """Return a rule as plain data. A function is recorded by its name alone."""
+    if not isinstance(rule, Ready):
+        function = _function_of(rule)
+        return {"kind": "function", "name": getattr(function, "__name__", type(function).__name__)}
+    data = {"kind": type(rule).__name__}
+    for rule_field in fields(rule):
+        value = getattr(rule, rule_field.name)
+        if isinstance(value, set | frozenset | range):
+            value = sorted(value)
+        data[rule_field.name] = plain(value)
+    return data
 
 
 def restore(
     saved: Sequence[Mapping[str, Any]],
-    given: RuleArgument,
+    rule: RuleArgument,
     origin: str = "This policy was trained",
     otherwise: str = "",
 ) -> tuple[Rule, ...]:
-    """The saved ready rules, and those given that are not among them."""
-    rules = as_rules(given)
-    names = [data["name"] for data in saved if data["kind"] == "function"]
-    if len(names) > sum(not isinstance(rule, Ready) for rule in rules):
+    """Return the saved ready rules, followed by those in `rule=` that are not among them.
+
+    Saved rule functions have to be passed again. The error for a missing one begins with `origin`
+    and ends with `otherwise`.
+    """
+    passed = as_rules(rule)
+    passed_functions = [x for x in passed if not isinstance(x, Ready)]
+    function_names = [data["name"] for data in saved if data["kind"] == "function"]
+    if len(function_names) > len(passed_functions):
         raise SettingsError(
-            f"{origin} with the rule function {', '.join(names)}, and its files hold no code. "
-            f"Pass it as rule=, or --rule on the command line{otherwise}."
+            f"{origin} with the rule function {', '.join(function_names)}, and its files hold no "
+            f"code. Pass it as rule=, or --rule on the command line{otherwise}."
         )
-    ready = [
-        _READY[data["kind"]](**{name: value for name, value in data.items() if name != "kind"})
-        for data in saved
-        if data["kind"] != "function"
-    ]
-    return (*ready, *(x for x in rules if not isinstance(x, Ready) or to_json(x) not in saved))
+    restored = [_from_json(data) for data in saved if data["kind"] != "function"]
+    added = [x for x in passed if not isinstance(x, Ready) or to_json(x) not in saved]
+    return (*restored, *added)
+
+
+def _from_json(data: Mapping[str, Any]) -> Ready:
+    kinds = [*Ready.__subclasses__(), *SequenceRule.__subclasses__()]
+    kind = {kind.__name__: kind for kind in kinds}[data["kind"]]
+    return kind(**{name: value for name, value in data.items() if name != "kind"})
+
+
+def _is_rule(value: Any) -> bool:
+    if isinstance(value, type):  # A class is callable, but stands for forgotten brackets.
+        return False
+    if isinstance(value, Ready):
+        return True
+    function = _function_of(value)
+    return callable(function) and accepts(function, 2)
+
+
+def _function_of(rule: Any) -> Any:
+    return rule.function if isinstance(rule, Batched) else rule

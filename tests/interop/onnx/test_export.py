@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from click.testing import CliRunner
 from gymnasium import spaces
 from torch import nn
@@ -15,6 +16,7 @@ import maskrl
 from examples.knapsack import Knapsack
 from maskrl import rules
 from maskrl.cli.main import main
+from maskrl.spec.constraints.decoding import Constraint
 from tests.team_toys import Picks
 from tests.toys import Fixed, Pick, box, observations, roughened, trainer
 
@@ -60,11 +62,13 @@ def test_nested_observations_and_a_hybrid_action(autoregressive, tmp_path):
         kind=spaces.Discrete(3, start=-1), bits=spaces.MultiBinary(2), size=box(2, low=0, high=9)
     )
     mask = np.int8([0, 1, 1, 1, 0, 1, 1])
-    policy = rough(env := Fixed(seen, action, {"action_mask": mask}), autoregressive=autoregressive)
+    env = Fixed(seen, action, {"action_mask": mask})
+    policy = rough(env, autoregressive=autoregressive)
     run = exported(policy, tmp_path)
     for obs in observations(env, 4)[0]:
         feed = {"kind": [obs["kind"]], "deep.0": [obs["deep"][0]], "deep.1": [obs["deep"][1]]}
-        result, wanted = run(**feed, action_mask=[mask]), policy.act(obs, mask=mask)
+        result = run(**feed, action_mask=[mask])
+        wanted = policy.act(obs, mask=mask)
         for name, key in [("action.kind", "kind"), ("bits", "bits"), ("size", "size")]:
             np.testing.assert_allclose(result[name][0], wanted[key], atol=1e-4)
 
@@ -73,13 +77,17 @@ def test_memory_goes_in_and_out_with_a_custom_encoder_and_a_tail_mask(tmp_path):
     def encoder():
         return nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8))
 
-    policy = rough(env := Pick("tail"), mask="tail", memory="lstm", memory_size=4, encoder=encoder)
-    run, episode, state = exported(policy, tmp_path), policy.episode(), np.zeros((1, 16))
+    env = Pick("tail")
+    policy = rough(env, mask="tail", memory="lstm", memory_size=4, encoder=encoder)
+    run = exported(policy, tmp_path)
+    episode = policy.episode()
+    state = np.zeros((1, 16))
     obs, _ = env.reset(seed=0)
     for _ in range(5):
         result = run(obs=[obs], action_mask=[obs[-6:]], state_in=state)
         assert result["action"][0] == episode.act(obs)
-        state, obs = result["state_out"], env.step(result["action"][0])[0]
+        state = result["state_out"]
+        obs = env.step(result["action"][0])[0]
     np.testing.assert_allclose(state, episode._rnn_states, atol=1e-5)
     assert (run(obs=[obs], action_mask=[np.zeros(6)], state_in=state)["state_out"] == state).all()
 
@@ -87,7 +95,8 @@ def test_memory_goes_in_and_out_with_a_custom_encoder_and_a_tail_mask(tmp_path):
 def test_a_joint_mask_is_an_input_with_an_axis_for_each_part(tmp_path):
     rng = np.random.default_rng(0)
     policy = rough(Fixed(box(2), spaces.MultiDiscrete([3, 4]), {"action_mask": np.ones((3, 4))}))
-    batch, masks = rng.normal(size=(30, 2)), rng.random((30, 3, 4)) < 0.3
+    batch = rng.normal(size=(30, 2))
+    masks = rng.random((30, 3, 4)) < 0.3
     masks[:, 1, 2] = True
     result = exported(policy, tmp_path)(obs=batch, action_mask=masks)
     assert result["action"].tolist() == policy.act_batch(batch, mask=list(masks)).tolist()
@@ -120,7 +129,8 @@ def test_ready_rules_are_in_the_graph(name, tmp_path):
     action_space, rule = RULED[name]
     width = {"no repeats": 15, "grammar": 16, "parameters": 7}[name]
     env = Fixed(box(2, low=0, high=4), action_space, {"action_mask": np.ones(width)})
-    policy, batch = rough(env, rule=rule), observations(env, 30)[0]
+    policy = rough(env, rule=rule)
+    batch = observations(env, 30)[0]
     result = exported(policy, tmp_path)(obs=batch, action_mask=np.ones((30, width)))
     for row, wanted in enumerate(policy.act_batch(batch, mask=np.ones((30, width)))):
         for key, value in wanted.items() if isinstance(wanted, dict) else [("action", wanted)]:
@@ -128,7 +138,8 @@ def test_ready_rules_are_in_the_graph(name, tmp_path):
 
 
 def test_candidates(tmp_path):
-    policy, batch = rough(Knapsack, candidates="obs.items"), observations(Knapsack(), 20)[0]
+    policy = rough(Knapsack, candidates="obs.items")
+    batch = observations(Knapsack(), 20)[0]
     result = exported(policy, tmp_path)(**{key: [obs[key] for obs in batch] for key in batch[0]})
     assert result["action"].tolist() == policy.act_batch(batch).tolist()
 
@@ -147,6 +158,27 @@ def test_what_a_graph_cannot_hold_is_refused_and_nothing_is_written(tmp_path):
         maskrl.export_onnx(trainer(env, rule=never_first).policy, tmp_path / "a.onnx")
     with pytest.raises(maskrl.CheckpointError, match="branches on its input"):
         maskrl.export_onnx(rough(env, encoder=Branching(6, 4)), tmp_path / "a.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+class NumPyOnly(Constraint):
+    """A kind of constraint for which nobody has written a tensor form."""
+
+    def start(self, decoding):
+        return lambda part: None
+
+
+def test_a_constraint_without_a_tensor_form_is_refused_before_any_tracing(tmp_path, monkeypatch):
+    team = trainer(lambda: Picks((3, 5))).learn(1).policy
+    last = team["agent_1"]
+    last._spec.constraints.append(NumPyOnly())
+    traced = []
+    monkeypatch.setattr(torch.onnx, "export", lambda *args, **keywords: traced.append(args))
+    with pytest.raises(maskrl.RuleError, match=r"^The constraint NumPyOnly has no form"):
+        maskrl.export_onnx(last, tmp_path / "a.onnx")
+    with pytest.raises(maskrl.RuleError, match=r"^policy 'agent_1': The constraint NumPyOnly"):
+        maskrl.export_onnx(team, tmp_path / "a.onnx")
+    assert not traced
     assert not list(tmp_path.iterdir())
 
 

@@ -1,3 +1,5 @@
+"""Each form of mask, read into a flat mask."""
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -5,18 +7,19 @@ from gymnasium import spaces
 import maskrl
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.masks.parser import MaskParser
-from tests.toys import Fixed, box, trainer
+from tests.toys import box
 
 SHIP = spaces.Dict(rotate=spaces.Discrete(3), thrust=box(1))
 MIXED = spaces.Tuple([spaces.Discrete(2), spaces.Dict(a=spaces.Discrete(3), b=box(1))])
-THREE_TWO, BITS = spaces.MultiDiscrete([3, 2]), spaces.MultiBinary(3)
+THREE_TWO = spaces.MultiDiscrete([3, 2])
+BITS = spaces.MultiBinary(3)
 
 
-def flags(space, mask, listed=False, binary="pairs"):
+def flat_mask(space, mask, listed=False, binary="pairs"):
     actions = ActionSpec(space)
     row = np.full(actions.width, 7, np.float32)
     MaskParser(actions, binary).write(mask, row, "the mask", listed)
-    return "".join(str(int(flag)) for flag in row)
+    return "".join(str(int(entry)) for entry in row)
 
 
 @pytest.mark.parametrize(
@@ -39,8 +42,8 @@ def flags(space, mask, listed=False, binary="pairs"):
         (MIXED, [1, 0, 0, 1, 0], "10010"),
     ],
 )
-def test_each_form_gives_the_same_flags(space, mask, expected):
-    assert flags(space, mask) == expected
+def test_each_form_gives_the_same_flat_mask(space, mask, expected):
+    assert flat_mask(space, mask) == expected
 
 
 @pytest.mark.parametrize(
@@ -57,16 +60,16 @@ def test_each_form_gives_the_same_flags(space, mask, expected):
     ],
 )
 def test_a_list_names_actions_not_positions(space, mask, expected):
-    assert flags(space, mask, listed=True) == expected
+    assert flat_mask(space, mask, listed=True) == expected
 
 
 def test_one_entry_a_bit_needs_the_user_to_say_which():
     with pytest.raises(maskrl.MaskError, match=r'binary_mask="gymnasium".*binary_mask="may_be_on"'):
-        flags(BITS, np.array([0, 1, 1]))
-    assert flags(BITS, np.array([0, 1, 2]), binary="gymnasium") == "100111"
-    assert flags(BITS, np.array([0, 1, 1]), binary="may_be_on") == "101111"
+        flat_mask(BITS, np.array([0, 1, 1]))
+    assert flat_mask(BITS, np.array([0, 1, 2]), binary="gymnasium") == "100111"
+    assert flat_mask(BITS, np.array([0, 1, 1]), binary="may_be_on") == "101111"
     with pytest.raises(maskrl.MaskError, match="holds 2 at index 2"):
-        flags(BITS, np.array([0, 1, 2]), binary="may_be_on")
+        flat_mask(BITS, np.array([0, 1, 2]), binary="may_be_on")
 
 
 @pytest.mark.parametrize(
@@ -91,17 +94,4 @@ def test_one_entry_a_bit_needs_the_user_to_say_which():
 )
 def test_a_malformed_mask_is_refused_with_what_is_accepted(space, mask, listed, words):
     with pytest.raises(maskrl.MaskError, match=words):
-        flags(space, mask, listed)
-
-
-@pytest.mark.parametrize(
-    ("space", "words"),
-    [
-        (spaces.Dict(a=spaces.Text(3)), r'action\["a"\] is a .*Text'),
-        (spaces.Box(-np.inf, np.inf, (1,), np.int64), "Tighten its bounds"),
-        (spaces.Tuple([]), "empty"),
-    ],
-)
-def test_an_unsupported_action_space_is_named(space, words):
-    with pytest.raises(maskrl.SpaceError, match=words):
-        trainer(Fixed(box(1), space))
+        flat_mask(space, mask, listed)

@@ -1,4 +1,4 @@
-"""Holds an exported graph to the policy's own actions, on made-up observations and masks."""
+"""The check that an exported graph gives the policy's own actions, on random inputs."""
 
 from functools import partial
 from typing import Any
@@ -7,115 +7,134 @@ import numpy as np
 import torch
 
 from maskrl.errors import CheckpointError, MaskError, nowhere
-from maskrl.interop.onnx.graph import EMPTY, MASK, STATE_IN, STATE_OUT, Graph, name_of
+from maskrl.interop.onnx.graph import EMPTY, MASK, STATE_IN, STATE_OUT, Graph, tensor_name
 from maskrl.policy import acting
 from maskrl.policy.acting import ObsBatch
 from maskrl.policy.policy import Policy
 from maskrl.spec.spaces import Keys, assemble, pick, whole_range
 
+Feed = dict[str, np.ndarray]
+"""A batch of a graph's inputs, by name."""
+
 BATCH_SIZES = (1, 7, 33)
 
-
-def made_up(
-    graph: Graph, policy: Policy, rows: int, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    """Near what the policy was trained on. In a batch of several, the last mask is empty."""
-    spec, normalizer = graph.spec, policy._model.normalizer
-    feed: dict[str, Any] = {
-        name: rng.normal(0, 0.5, (rows, *port.shape)) for name, port in graph.ports.items()
-    }
-    for leaf in spec.features.leaves:
-        space: Any = pick(spec.observation_space, leaf.keys, "obs")
-        name, shape = name_of(leaf.keys, "obs"), (rows, *leaf.shape)
-        if leaf.kind == "category":
-            low, high = (x.reshape(leaf.shape) for x in whole_range(space))
-            feed[name] = rng.integers(low, high + 1, shape)
-            continue
-        mean, variance = (
-            x[leaf.columns].reshape(leaf.shape) for x in (normalizer.mean, normalizer.variance)
-        )
-        values = (
-            rng.uniform(0, 255, shape)
-            if leaf.kind == "image"
-            else rng.normal(mean, variance**0.5, shape)
-        )
-        feed[name][..., : shape[-1]] = values
-        feed[name] = feed[name].clip(getattr(space, "low", 0), getattr(space, "high", 1))
-    for name in {MASK, *graph.table_axes} & feed.keys():
-        feed[name] = (rng.uniform(0.4, 1, rows) > rng.random(feed[name].shape).T).T
-        feed[name][-1] &= rows == 1
-    if MASK in feed and MASK not in graph.table_axes:
-        actions = spec.actions
-        ensured = actions.offsets[:-1] + rng.integers(
-            actions.sizes, size=(rows - 1, actions.discrete_count)
-        )
-        feed[MASK] = feed[MASK].reshape(rows, -1)
-        np.put_along_axis(feed[MASK][:-1], ensured, True, 1)
-    return {k: np.array(feed[k], x.dtype).reshape(rows, *x.shape) for k, x in graph.ports.items()}
+_is_close = partial(np.allclose, rtol=1e-3, atol=1e-4)
 
 
-def check(session: Any, graph: Graph, policy: Policy) -> None:
+def check_against_policy(session: Any, graph: Graph, policy: Policy) -> None:
+    """Raise a `CheckpointError` if the onnxruntime session acts otherwise than the policy."""
     rng = np.random.default_rng(0)
     for rows in BATCH_SIZES:
-        feed = made_up(graph, policy, rows, rng)
-        results = dict(zip(graph.output_names, session.run(graph.output_names, feed), strict=True))
-        obs_batch = _situation(graph, feed)
+        feed = random_feed(graph, policy, rows, rng)
+        outputs = dict(zip(graph.output_names, session.run(graph.output_names, feed), strict=True))
+        obs_batch = _as_obs_batch(graph, feed)
         for row in range(rows):
-            own = {name: array[row] for name, array in results.items()}
-            if fault := _difference(graph, policy, obs_batch.take([row]), own):
+            row_outputs = {name: array[row] for name, array in outputs.items()}
+            difference = _difference(graph, policy, obs_batch.take([row]), row_outputs)
+            if difference is not None:
                 raise CheckpointError(
-                    f"Nothing was written, since in a batch of {rows} the graph gives {fault}. If "
-                    "the encoder branches on its input or takes len() of it, use tensor operations "
-                    "and x.shape[0]."
+                    f"Nothing was written, since in a batch of {rows} the graph gives "
+                    f"{difference}. If the encoder branches on its input or takes len() of it, use "
+                    "tensor operations and x.shape[0]."
                 )
 
 
-def _situation(graph: Graph, feed: dict[str, np.ndarray]) -> ObsBatch:
+def random_feed(graph: Graph, policy: Policy, rows: int, rng: np.random.Generator) -> Feed:
+    """Draw inputs near what the policy was trained on, with random masks."""
+    feed = {name: rng.normal(0, 0.5, (rows, *x.shape)) for name, x in graph.inputs.items()}
+    _draw_observations(feed, graph, policy, rows, rng)
+    _draw_masks(feed, graph, rows, rng)
+    return {
+        name: np.array(feed[name], dtype).reshape(rows, *shape)
+        for name, (shape, dtype) in graph.inputs.items()
+    }
+
+
+def _draw_observations(
+    feed: Feed, graph: Graph, policy: Policy, rows: int, rng: np.random.Generator
+) -> None:
+    """Draw each leaf of the features from the normaliser's statistics, within its space."""
     spec = graph.spec
-    flat_mask = graph.flat_mask({name: torch.from_numpy(x) for name, x in feed.items()}).numpy()
-    features, flat_mask = (
-        spec.allocate(len(flat_mask))[0],
-        flat_mask[:, : spec.mask_parser.width].copy(),
-    )
+    normalizer = policy._model.normalizer
+    for leaf in spec.features.leaves:
+        space: Any = pick(spec.observation_space, leaf.keys, "obs")
+        name = tensor_name(leaf.keys, "obs")
+        shape = (rows, *leaf.shape)
+        if leaf.kind == "category":
+            low, high = (bound.reshape(leaf.shape) for bound in whole_range(space))
+            feed[name] = rng.integers(low, high + 1, shape)
+            continue
+        if leaf.kind == "image":
+            values = rng.uniform(0, 255, shape)
+        else:
+            mean = normalizer.mean[leaf.columns].reshape(leaf.shape)
+            variance = normalizer.variance[leaf.columns].reshape(leaf.shape)
+            values = rng.normal(mean, variance**0.5, shape)
+        feed[name][..., : shape[-1]] = values  # The input may go on with a mask at the tail.
+        feed[name] = feed[name].clip(getattr(space, "low", 0), getattr(space, "high", 1))
+
+
+def _draw_masks(feed: Feed, graph: Graph, rows: int, rng: np.random.Generator) -> None:
+    """Draw masks of varying density. In a batch of several, the last mask is empty."""
+    for name in sorted({MASK, *graph.joint_axes} & feed.keys()):
+        density = rng.uniform(0.4, 1, rows)
+        feed[name] = (density > rng.random(feed[name].shape).T).T
+        if rows > 1:
+            feed[name][-1] = False
+    if MASK in feed and MASK not in graph.joint_axes:
+        # In every row but the last, make sure that each part has a legal option.
+        actions = graph.spec.actions
+        options = rng.integers(actions.sizes, size=(rows - 1, actions.discrete_count))
+        feed[MASK] = feed[MASK].reshape(rows, -1)
+        np.put_along_axis(feed[MASK][:-1], actions.offsets[:-1] + options, True, axis=1)
+
+
+def _as_obs_batch(graph: Graph, feed: Feed) -> ObsBatch:
+    """Read a graph's inputs as the policy reads observations."""
+    spec = graph.spec
+    tensors = {name: torch.from_numpy(array) for name, array in feed.items()}
+    flat_mask = graph.flat_mask(tensors).numpy()[:, : spec.mask_parser.width].copy()
+    features, _ = spec.allocate(len(flat_mask))
     for row in range(len(flat_mask)):
-        obs = assemble(spec.observation_space, partial(_value, feed, row))
+        obs = assemble(spec.observation_space, partial(_leaf_value, feed, row))
         spec.read_with_flat_mask(obs, flat_mask[row], features[row])
 
-    def repair(row_flags: np.ndarray) -> None:
-        spec.mask_validator.repair(row_flags, "error", MASK, "")
+    def repair(row_mask: np.ndarray) -> None:
+        spec.mask_validator.repair(row_mask, on_empty_mask="error", name=MASK, remedy="")
 
     return ObsBatch(spec, features, flat_mask, (), repair, nowhere, feed.get(STATE_IN))
 
 
-def _value(feed: dict[str, np.ndarray], row: int, keys: Keys) -> Any:
-    return feed[name][row] if (name := name_of(keys, "obs")) in feed else None
+def _leaf_value(feed: Feed, row: int, keys: Keys) -> Any:
+    """Return one row of an observation leaf, or None for a leaf that is no input."""
+    name = tensor_name(keys, "obs")
+    return feed[name][row] if name in feed else None
 
 
-def _difference(graph: Graph, policy: Policy, obs_batch: ObsBatch, results: dict[str, Any]) -> str:
+def _difference(
+    graph: Graph, policy: Policy, obs_batch: ObsBatch, outputs: dict[str, Any]
+) -> str | None:
+    """Say how the graph's outputs for one decision differ from the policy's, if they do."""
     actions = obs_batch.spec.actions
     try:
-        (wanted,), rnn_states = policy._choose(obs_batch, None)
+        (expected,), rnn_states = policy._choose(obs_batch, None)
     except MaskError:
-        return "" if results[EMPTY] else "an action where there is no legal one"
-    if results[EMPTY]:
-        return f"no action, and the policy {wanted}"
-    by_keys = {
-        x.keys: results[name] for x, name in zip(actions.leaves, graph.action_names, strict=True)
-    }
-    found = assemble(actions.space, by_keys.__getitem__)
-    (discrete, continuous), (own_choices, own_numbers) = (
-        actions.encode(found),
-        actions.encode(wanted),
-    )
-    if (discrete != own_choices).any():  # Rounding may break a tie the other way.
-        scores = [acting.log_prob(policy._model, obs_batch, action) for action in (found, wanted)]
+        return None if outputs[EMPTY] else "an action where there is no legal one"
+    if outputs[EMPTY]:
+        return f"no action, and the policy {expected}"
+
+    leaf_names = zip(actions.leaves, graph.action_names, strict=True)
+    by_keys = {leaf.keys: outputs[name] for leaf, name in leaf_names}
+    actual = assemble(actions.space, by_keys.__getitem__)
+    discrete, continuous = actions.encode(actual)
+    expected_discrete, expected_continuous = actions.encode(expected)
+    if (discrete != expected_discrete).any():  # Rounding may break a tie the other way.
+        scores = [acting.log_prob(policy._model, obs_batch, x) for x in (actual, expected)]
         is_same = abs(scores[0] - scores[1]) < 1e-5
     else:
-        is_same = np.allclose(continuous, own_numbers, 1e-3, 1e-4)
+        is_same = _is_close(continuous, expected_continuous)
     if not is_same:
-        return f"{found}, and the policy {wanted}"
-    return (
-        ""
-        if rnn_states is None or np.allclose(rnn_states[0], results[STATE_OUT], 1e-3, 1e-4)
-        else "another state"
-    )
+        return f"{actual}, and the policy {expected}"
+    if rnn_states is not None and not _is_close(rnn_states[0], outputs[STATE_OUT]):
+        return "another state"
+    return None

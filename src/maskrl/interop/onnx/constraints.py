@@ -1,7 +1,7 @@
-"""Joint masks and ready rules as tensor operations, for an exported graph.
+"""Each kind of constraint as tensor operations, for an exported graph.
 
-Acting narrows NumPy arrays in place, which cannot be traced. Each function here mirrors a narrower
-of `Plan.constraints`, in the same order, and every export is checked against those.
+Acting narrows NumPy arrays in place, which cannot be traced. A tensor form mirrors the `start`
+method of one `Constraint` class, and every export is checked against the policy's own actions.
 """
 
 from collections.abc import Callable
@@ -9,34 +9,65 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from maskrl.errors import RuleError
 from maskrl.spec import rules
+from maskrl.spec.actions import ActionSpec
+from maskrl.spec.constraints.decoding import Constraint, Narrow
+from maskrl.spec.constraints.dependencies import (
+    Bound,
+    BoundsConstraint,
+    JointMaskConstraint,
+    ObservedBound,
+    OnlyIfConstraint,
+    PlaceholderConstraint,
+)
 from maskrl.spec.constraints.sequences import AllDifferent, DFAConstraint
 from maskrl.spec.spec import PolicySpec
 
-Narrow = Callable[[int], None]
-_MOST_SEARCHED = 10
+_MAX_LOOKAHEAD = 10
+"""The longest sequence over which `NoRepeat` looks ahead. It tries every subset of positions."""
+
+_EPSILON = 2.0**-23
+"""The spacing of float32 at 1."""
 
 
 @dataclass
 class TensorDecodingState:
-    """A `Walk` whose entries are replaced, never changed. Everything is by part."""
+    """A `DecodingState` whose tensors are replaced, never changed. The dicts are by part."""
 
+    actions: ActionSpec
     features: Tensor
+    flat_mask: Tensor
     options: dict[int, Tensor]
-    tables: dict[tuple[int, ...], Tensor]
     low: dict[int, Tensor]
     high: dict[int, Tensor]
     picked: dict[int, Tensor] = field(default_factory=dict)
     unused: dict[int, Tensor] = field(default_factory=dict)
     settled: dict[int, Tensor] = field(default_factory=dict)
 
+    @classmethod
+    def initial(
+        cls, actions: ActionSpec, features: Tensor, flat_mask: Tensor, bounds: Tensor
+    ) -> "TensorDecodingState":
+        """Split boolean flat masks, and bounds of shape (rows, continuous parts, 2), by part."""
+        count = actions.discrete_count
+        offsets = actions.offsets.tolist()
+        columns = range(actions.continuous_count)
+        return cls(
+            actions=actions,
+            features=features,
+            flat_mask=flat_mask,
+            options={x: flat_mask[:, offsets[x] : offsets[x + 1]] for x in range(count)},
+            low={count + column: bounds[:, column, 0] for column in columns},
+            high={count + column: bounds[:, column, 1] for column in columns},
+        )
+
 
 def check_exportable(spec: PolicySpec) -> None:
+    """Raise a `RuleError` if a graph cannot hold one of the spec's constraints."""
     for rule in spec.structure.rules:
         if not isinstance(rule, rules.Ready):
             raise RuleError(
@@ -44,162 +75,214 @@ def check_exportable(spec: PolicySpec) -> None:
                 "hold. Train with a joint mask or ready rules in its place, or serve with "
                 "maskrl.load."
             )
-    for one in spec.constraints if spec.source.masked else ():
-        if isinstance(one, AllDifferent) and one.looks_ahead and len(one.parts) > _MOST_SEARCHED:
+    for constraint in spec.constraints:
+        if type(constraint) not in TENSOR_FORMS:
+            raise RuleError(
+                f"The constraint {type(constraint).__name__} has no form that a graph can hold. "
+                "Train with a joint mask or other rules in its place, or serve with maskrl.load."
+            )
+        if (
+            isinstance(constraint, AllDifferent)
+            and constraint.looks_ahead
+            and spec.source.masked
+            and len(constraint.parts) > _MAX_LOOKAHEAD
+        ):
             raise RuleError(
                 "Under masks, NoRepeat searches ahead for a value for each later position, which a "
-                f"graph can do for at most {_MOST_SEARCHED} positions. Serve with maskrl.load."
+                f"graph can do for at most {_MAX_LOOKAHEAD} positions. Serve with maskrl.load."
             )
 
 
-def narrows(spec: PolicySpec, turn: TensorDecodingState) -> list[Narrow]:
-    compiled_rules, given = spec.compiled_rules, spec.structure.rules
-    conditions = [x for x in given if isinstance(x, rules.OnlyIf)]
-    conditions.sort(key=lambda x: -compiled_rules.order.index(spec.actions.find(x.when)[0]))
-    found = [_parameter(spec, turn, rule) for rule in conditions]
-    found += [_joint(turn)] * bool(turn.tables)
-    found += [_grammar(x, turn) for x in spec.constraints if isinstance(x, DFAConstraint)]
-    found += [_distinct(x, turn) for x in spec.constraints if isinstance(x, AllDifferent)]
-    found += [_bounded(spec, turn, x) for x in given if isinstance(x, rules.Bounds)]
-    return [*found, _placeholders(spec, turn)]
+def start_constraints(spec: PolicySpec, decoding: TensorDecodingState) -> list[Narrow]:
+    """Start the tensor form of each of the spec's constraints, in the spec's order."""
+    return [TENSOR_FORMS[type(constraint)](constraint, decoding) for constraint in spec.constraints]
 
 
 def _one_hot(discrete: Tensor, size: int) -> Tensor:
     return discrete[:, None] == torch.arange(size)
 
 
-def _parameter(spec: PolicySpec, turn: TensorDecodingState, rule: rules.OnlyIf) -> Narrow:
-    actions = spec.actions
-    parts, (when,) = actions.find(rule.part), actions.find(rule.when)
-    applies = torch.tensor(
-        np.isin(actions.starts[when] + np.arange(actions.sizes[when]), rule._values)
-    )
-    for part in (x for x in parts if x in turn.options):
-        turn.options[when] = turn.options[when] & (turn.options[part].any(1)[:, None] | ~applies)
+def _only_if(constraint: OnlyIfConstraint, decoding: TensorDecodingState) -> Narrow:
+    when = constraint.when
+    applies = torch.tensor(constraint.applies)
+    for part in constraint.parts:
+        if part in decoding.options:
+            has_option = decoding.options[part].any(1)
+            decoding.options[when] = decoding.options[when] & (has_option[:, None] | ~applies)
 
     def narrow(part: int) -> None:
-        if part in parts:
-            unused = ~(_one_hot(turn.picked[when], len(applies)) & applies).any(1)
-            unused = unused | turn.unused.get(when, unused) | turn.unused.get(part, unused)
-            turn.unused[part] = turn.settled[part] = unused
+        if part not in constraint.parts:
+            return
+        is_unused = ~(_one_hot(decoding.picked[when], len(applies)) & applies).any(1)
+        for marked in (when, part):
+            if marked in decoding.unused:
+                is_unused = is_unused | decoding.unused[marked]
+        decoding.unused[part] = is_unused
+        decoding.settled[part] = is_unused
 
     return narrow
 
 
-def _placeholders(spec: PolicySpec, turn: TensorDecodingState) -> Narrow:
-    actions = spec.actions
+def _placeholders(constraint: PlaceholderConstraint, decoding: TensorDecodingState) -> Narrow:
+    actions = decoding.actions
 
     def narrow(part: int) -> None:
-        if (unused := turn.unused.get(part)) is None:
+        if part not in decoding.unused:
             return
-        if part in turn.options:
-            options = turn.options[part]
-            first = _one_hot(options.float().argmax(1), options.shape[1])
-            turn.options[part] = (first & unused[:, None]) | (options & ~unused[:, None])
-            return
-        number, low, high = part - actions.discrete_count, turn.low[part], turn.high[part]
-        nearest = np.clip(0, actions.low[number], actions.high[number])
-        value = torch.full_like(low, (nearest - actions.centre[number]) / actions.scale[number])
-        turn.low[part], turn.high[part] = (
-            torch.where(unused, value.clamp(low, high), x) for x in (low, high)
-        )
+        is_unused = decoding.unused[part]
+        if part < actions.discrete_count:
+            options = decoding.options[part]
+            first_legal = _one_hot(options.float().argmax(1), options.shape[1])
+            is_unused = is_unused[:, None]
+            decoding.options[part] = (first_legal & is_unused) | (options & ~is_unused)
+        else:
+            low, high = decoding.low[part], decoding.high[part]
+            zero = torch.full_like(low, constraint.zeros[part - actions.discrete_count])
+            placeholder = zero.clamp(low, high)
+            decoding.low[part] = torch.where(is_unused, placeholder, low)
+            decoding.high[part] = torch.where(is_unused, placeholder, high)
 
     return narrow
 
 
-def _joint(turn: TensorDecodingState) -> Narrow:
+def _joint_masks(constraint: JointMaskConstraint, decoding: TensorDecodingState) -> Narrow:
+    joint_masks = {}
+    for parts, columns in constraint.columns.items():
+        sizes = decoding.actions.sizes[list(parts)].tolist()
+        joint_masks[parts] = decoding.flat_mask[:, columns].unflatten(1, sizes)
+
     def narrow(part: int) -> None:
-        if turn.picked and not any(part in parts for parts in turn.tables):
+        if decoding.picked and part not in constraint.parts:
             return
-        for parts, table in list(turn.tables.items()) * len(turn.tables):
-            others = [[x + 1 for x in range(len(parts)) if x != axis] for axis in range(len(parts))]
-            for own, rest in zip(parts, others, strict=True):
-                options = turn.options[own]
-                if own in turn.picked:
-                    options = _one_hot(turn.picked[own], options.shape[1])
-                for axis in rest:
-                    options = options.unsqueeze(axis)
-                table = table & options
-            for own, rest in zip(parts, others, strict=True):
-                turn.options[own] = table.float().amax(rest) > 0
+        # A graph cannot repeat until nothing changes. In a tree, a round for each mask is enough.
+        for _ in joint_masks:
+            for parts, joint_mask in joint_masks.items():
+                _keep_supported(decoding, parts, joint_mask)
 
     return narrow
 
 
-def _grammar(grammar: DFAConstraint, turn: TensorDecodingState) -> Narrow:
-    parts, table = grammar.sentence.parts, torch.tensor(grammar.table % len(grammar.table))
-    accept, is_finished = torch.tensor(grammar.accept), torch.arange(len(table)) == grammar.finished
-    viable = [accept.float().expand(turn.features.shape[0], -1)]
+def _keep_supported(
+    decoding: TensorDecodingState, parts: tuple[int, ...], joint_mask: Tensor
+) -> None:
+    """Narrow each part to the options that a joint mask supports, given what has been picked."""
+    axes = range(1, len(parts) + 1)
+    other_axes = [[x for x in axes if x != axis] for axis in axes]
+    for part, others in zip(parts, other_axes, strict=True):
+        options = decoding.options[part]
+        if part in decoding.picked:
+            options = _one_hot(decoding.picked[part], options.shape[1])
+        for axis in others:
+            options = options.unsqueeze(axis)
+        joint_mask = joint_mask & options
+    for part, others in zip(parts, other_axes, strict=True):
+        decoding.options[part] = joint_mask.float().amax(others) > 0
+
+
+def _dfa(constraint: DFAConstraint, decoding: TensorDecodingState) -> Narrow:
+    parts = constraint.parts
+    rows = decoding.features.shape[0]
+    state_count, token_count = constraint.transitions.shape
+    transitions = torch.tensor(constraint.transitions % state_count)  # -1 is the last state.
+    accept = torch.tensor(constraint.accept).float()
+    is_finished_state = torch.arange(state_count) == constraint.finished
+
+    # After each position, (rows, states): 1 where acceptance is in reach.
+    viable_after = [accept.expand(rows, -1)]
     for part in reversed(parts[1:]):
-        reach = (viable[0][:, table] * turn.options[part][:, None]).amax(2)
-        viable.insert(0, torch.where(is_finished, accept.float(), reach))
-    states = [torch.zeros(turn.features.shape[0], dtype=torch.long)]
+        reach = (viable_after[0][:, transitions] * decoding.options[part][:, None]).amax(2)
+        viable_after.insert(0, torch.where(is_finished_state, accept, reach))
+    states = torch.zeros(rows, dtype=torch.long)
 
     def narrow(part: int) -> None:
-        if part in parts:
-            if position := parts.index(part):
-                states[0] = table[states[0], turn.picked[parts[position - 1]]]
-            finished = states[0] == grammar.finished
-            padding = finished[:, None] & (torch.arange(table.shape[1]) == grammar.pad)
-            in_reach = viable[position].gather(1, table[states[0]]) > 0
-            turn.options[part] = (turn.options[part] | padding) & in_reach
-            turn.settled[part] = finished | turn.settled.get(part, finished)
-
-    return narrow
-
-
-def _distinct(distinct: AllDifferent, turn: TensorDecodingState) -> Narrow:
-    """By Hall's theorem, a value can be spared unless some k later positions would be left with
-    fewer than k values between them."""
-    masks = torch.stack([turn.options[part] for part in distinct.parts], 1).float()
-
-    def narrow(part: int) -> None:
-        if part not in distinct.parts:
+        nonlocal states
+        if part not in parts:
             return
-        position, free = distinct.parts.index(part), torch.ones_like(turn.options[part])
-        for earlier in distinct.parts[:position]:
-            free = free & ~_one_hot(turn.picked[earlier], free.shape[1])
-        options = turn.options[part] & (
-            free | turn.settled[part][:, None] if part in turn.settled else free
-        )
-        if (
-            distinct.looks_ahead
-            and 0 < (later := len(distinct.parts) - position - 1) < _MOST_SEARCHED
-        ):
-            subsets = torch.tensor(list(product([0.0, 1.0], repeat=later)))
-            values = (subsets @ (masks[:, position + 1 :] * free[:, None])).clamp(max=1)
-            left = values.sum(2, keepdim=True) - values - subsets.sum(1)[:, None]
-            options = options & (left.amin(1) >= 0)
-        turn.options[part] = options
+        position = parts.index(part)
+        if position:
+            states = transitions[states, decoding.picked[parts[position - 1]]]
+        is_finished = states == constraint.finished
+        padding = is_finished[:, None] & (torch.arange(token_count) == constraint.pad)
+        in_reach = viable_after[position].gather(1, transitions[states]) > 0
+        decoding.options[part] = (decoding.options[part] | padding) & in_reach
+        decoding.settled[part] = is_finished | decoding.settled.get(part, is_finished)
 
     return narrow
 
 
-def _bounded(spec: PolicySpec, turn: TensorDecodingState, rule: rules.Bounds) -> Narrow:
-    parts = spec.compiled_rules.parts_of(rule.part, is_discrete=False)
-
-    def read(bound: Any, default: float) -> Tensor:
-        if isinstance(bound, str):
-            return turn.features[:, spec.features.columns_of(bound)].expand(-1, len(parts))
-        values = torch.tensor(np.ravel(default if bound is None else bound), dtype=torch.float32)
-        return values.expand(1, len(parts))
-
-    lows, highs = read(rule.low, -np.inf), read(rule.high, np.inf)
-    for index, part in enumerate(parts):
-        turn.low[part] = turn.low[part].maximum(lows[:, index])
-        turn.high[part] = (
-            turn.high[part] if rule.total else turn.high[part].minimum(highs[:, index])
-        )
+def _all_different(constraint: AllDifferent, decoding: TensorDecodingState) -> Narrow:
+    parts = constraint.parts
+    masks = torch.stack([decoding.options[part] for part in parts], 1).float()
 
     def narrow(part: int) -> None:
-        if rule.total and part in parts:
-            index, total, low = parts.index(part), highs[:, 0].double(), turn.low[part].double()
-            taken = [turn.picked[x] for x in parts[:index]] + [
-                turn.low[x] for x in parts[index + 1 :]
-            ]
-            room = total - sum(x.double() for x in taken)
-            safe = (room - len(parts) * 2.0**-23 * total.abs()).maximum(low)
-            room = safe if index else torch.where(room >= low, safe, room)
-            turn.high[part] = turn.high[part].minimum(room.float())
+        if part not in parts:
+            return
+        position = parts.index(part)
+        is_free = torch.ones_like(decoding.options[part])
+        for earlier in parts[:position]:
+            is_free = is_free & ~_one_hot(decoding.picked[earlier], is_free.shape[1])
+        allowed = is_free
+        if part in decoding.settled:
+            allowed = is_free | decoding.settled[part][:, None]
+        options = decoding.options[part] & allowed
+        later_count = len(parts) - position - 1
+        if constraint.looks_ahead and 0 < later_count < _MAX_LOOKAHEAD:
+            options = options & _can_be_spared(masks[:, position + 1 :] * is_free[:, None])
+        decoding.options[part] = options
 
     return narrow
+
+
+def _can_be_spared(allowed: Tensor) -> Tensor:
+    """Return whether, without each value, every position can still get a value of its own.
+
+    `allowed` is (rows, positions, values). By Hall's theorem, a value can be spared unless some k
+    positions would be left with fewer than k values between them.
+    """
+    subsets = torch.tensor(list(product([0.0, 1.0], repeat=allowed.shape[1])))
+    in_union = (subsets @ allowed).clamp(max=1)  # (rows, subsets, values)
+    surplus = in_union.sum(2, keepdim=True) - in_union - subsets.sum(1)[:, None]
+    return surplus.amin(1) >= 0
+
+
+def _bounds(constraint: BoundsConstraint, decoding: TensorDecodingState) -> Narrow:
+    parts = constraint.parts
+    lows = _read_bound(constraint.low, decoding.features, len(parts))
+    highs = _read_bound(constraint.high, decoding.features, len(parts))
+    for index, part in enumerate(parts):
+        decoding.low[part] = decoding.low[part].maximum(lows[:, index])
+        if not constraint.is_total:
+            decoding.high[part] = decoding.high[part].minimum(highs[:, index])
+
+    def narrow(part: int) -> None:
+        if not constraint.is_total or part not in parts:
+            return
+        index = parts.index(part)
+        total = highs[:, 0].double()
+        low = decoding.low[part].double()
+        spent = [decoding.picked[earlier] for earlier in parts[:index]]
+        reserved = [decoding.low[later] for later in parts[index + 1 :]]
+        room = total - sum(amount.double() for amount in spent + reserved)
+        safe_room = (room - len(parts) * _EPSILON * total.abs()).maximum(low)
+        high = safe_room if index else torch.where(room >= low, safe_room, room)
+        decoding.high[part] = decoding.high[part].minimum(high.float())
+
+    return narrow
+
+
+def _read_bound(bound: Bound, features: Tensor, count: int) -> Tensor:
+    """Return a bound as (rows, count), or as (1, count) if it is fixed."""
+    if isinstance(bound, ObservedBound):
+        return features[:, bound.columns].expand(-1, count)
+    return torch.tensor(bound.values, dtype=torch.float32).expand(1, count)
+
+
+TENSOR_FORMS: dict[type[Constraint], Callable[[Any, TensorDecodingState], Narrow]] = {
+    AllDifferent: _all_different,
+    BoundsConstraint: _bounds,
+    DFAConstraint: _dfa,
+    JointMaskConstraint: _joint_masks,
+    OnlyIfConstraint: _only_if,
+    PlaceholderConstraint: _placeholders,
+}
+"""The tensor form of each kind of constraint. A subclass may narrow otherwise, so needs its own."""

@@ -1,10 +1,11 @@
-"""`export_onnx`."""
+"""`export_onnx`: trace a policy's graph, check it in onnxruntime, and write it."""
 
 import json
 import logging
 import re
 import warnings
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from io import StringIO
 from os import PathLike
@@ -18,13 +19,14 @@ from maskrl import files
 from maskrl._version import __version__
 from maskrl.errors import CheckpointError, MaskRLError, SettingsError
 from maskrl.interop.load import load_player
-from maskrl.interop.onnx.check import check, made_up
+from maskrl.interop.onnx.check import Feed, check_against_policy, random_feed
 from maskrl.interop.onnx.graph import Graph
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
 from maskrl.spec.spaces import describe
 
 OPSET = 18
+"""The version of ONNX's operator set that the files use."""
 
 
 def export_onnx(policy: Any, path: str | PathLike[str]) -> list[Path]:
@@ -42,25 +44,31 @@ def export_onnx(policy: Any, path: str | PathLike[str]) -> list[Path]:
     for package in ("onnx", "onnxscript", "onnxruntime"):
         if find_spec(package) is None:
             raise SettingsError(f'Exporting needs {package}: pip install "maskrl[onnx]"')
-    policy, path = load_player(policy), Path(path).expanduser()
+    policy = load_player(policy)
+    path = Path(path).expanduser()
     if not isinstance(policy, Policy | Team):
         raise SettingsError(f"Cannot export {describe(policy)}. Give a Policy, a Team or a folder.")
     if path.exists() and path.suffix != ".onnx":
         raise SettingsError(f"{path} exists, and is no .onnx file. Name one, such as policy.onnx.")
     policies = {name: policy[name] for name in policy} if isinstance(policy, Team) else {"": policy}
-    contents: dict[Path, bytes] = {}
-    for name, own in policies.items():
-        file = path
-        if len(policies) > 1:
-            file = path.with_name(
-                f"{path.stem}.{re.sub(r'[^A-Za-z0-9_-]', '_', name)}{path.suffix}"
-            )
-        try:
-            if file in contents:
+
+    # Build every graph first, so that a rule that none can hold is refused before any tracing.
+    graphs: dict[str, Graph] = {}
+    paths: dict[str, Path] = {}
+    for name, member in policies.items():
+        file = _path_for(name, path) if len(policies) > 1 else path
+        with _naming_policy(name):
+            if file in paths.values():
                 raise SettingsError(f"{file} is taken by another. Export team[name] by itself.")
-            contents[file] = _checked_model(own)
-        except MaskRLError as error:
-            raise error._at(name and f"policy {name!r}") from error.__cause__
+            graphs[name] = Graph(member)
+        paths[name] = file
+
+    contents: dict[Path, bytes] = {}
+    for name, member in policies.items():
+        with _naming_policy(name):
+            contents[paths[name]] = _serialize(graphs[name], member)
+            _run_check(contents[paths[name]], graphs[name], member)
+
     with files.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         for file, content in contents.items():
@@ -68,52 +76,61 @@ def export_onnx(policy: Any, path: str | PathLike[str]) -> list[Path]:
     return list(contents)
 
 
-def _checked_model(policy: Policy) -> bytes:
-    import onnxruntime
+def _path_for(name: str, path: Path) -> Path:
+    """Return the file of one of a team's several policies."""
+    safe_name = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    return path.with_name(f"{path.stem}.{safe_name}{path.suffix}")
 
-    graph = Graph(policy)
-    model = _traced(graph, made_up(graph, policy, 5, np.random.default_rng(0)))
-    actions = graph.spec.actions
-    notes = {
-        "observation_space": str(policy.observation_space),
-        "action_space": str(policy.action_space),
-        "mask_axes": json.dumps(
-            {k: [*map(actions.part_name, x)] for k, x in graph.table_axes.items()}
-        ),
-    }
-    for key, value in notes.items():
-        model.metadata_props.add(key=key, value=value)
-    model.producer_name, model.producer_version = "maskrl", __version__
+
+@contextmanager
+def _naming_policy(name: str) -> Iterator[None]:
+    """Put a policy's name, if it has one, in front of the errors raised inside."""
+    try:
+        yield
+    except MaskRLError as error:
+        place = f"policy {name!r}" if name else ""
+        raise error._at(place) from error.__cause__
+
+
+def _serialize(graph: Graph, policy: Policy) -> bytes:
+    """Trace a graph, and return the ONNX file with the spaces and mask axes in its metadata."""
+    model = _trace(graph, random_feed(graph, policy, rows=5, rng=np.random.default_rng(0)))
+    part_name = graph.spec.actions.part_name
+    mask_axes = {name: list(map(part_name, axes)) for name, axes in graph.joint_axes.items()}
+    model.metadata_props.add(key="observation_space", value=str(policy.observation_space))
+    model.metadata_props.add(key="action_space", value=str(policy.action_space))
+    model.metadata_props.add(key="mask_axes", value=json.dumps(mask_axes))
+    model.producer_name = "maskrl"
+    model.producer_version = __version__
     for node in model.graph.node:  # The exporter notes stack traces there, with local paths.
         del node.metadata_props[:]
-    content = model.SerializeToString()
+    return model.SerializeToString()
+
+
+def _run_check(content: bytes, graph: Graph, policy: Policy) -> None:
+    """Load an ONNX file in onnxruntime, and hold it to the policy's own actions."""
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
+    options.log_severity_level = 4  # Fatal errors only.
     try:
-        check(
-            onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"]), graph, policy
-        )
+        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        check_against_policy(session, graph, policy)
     except MaskRLError:
         raise
     except Exception as error:
         raise _untraceable(error) from error
-    return content
 
 
-def _traced(graph: Graph, feed: dict[str, np.ndarray]) -> Any:
-    """The exporter logs and warns about much that is no concern of the user's."""
-    batch, before = torch.export.Dim("batch"), logging.root.manager.disable
-    logging.disable(logging.ERROR)
+def _trace(graph: Graph, feed: Feed) -> Any:
+    """Return the graph as an ONNX `ModelProto` whose first axes take any batch size."""
+    batch = torch.export.Dim("batch")
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            redirect_stdout(StringIO()),
-            redirect_stderr(StringIO()),
-        ):
+        with _silenced():
             program: Any = torch.onnx.export(
                 graph,
                 tuple(map(torch.from_numpy, feed.values())),
-                input_names=list(graph.ports),
+                input_names=list(graph.inputs),
                 output_names=graph.output_names,
                 dynamic_shapes=(tuple({0: batch} for _ in feed),),
                 opset_version=OPSET,
@@ -123,11 +140,26 @@ def _traced(graph: Graph, feed: dict[str, np.ndarray]) -> Any:
             return program.model_proto
     except Exception as error:
         raise _untraceable(error) from error
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Hide logs, warnings and prints. The exporter says much that is no concern of the user's."""
+    previous_level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(StringIO()),
+            redirect_stderr(StringIO()),
+        ):
+            yield
     finally:
-        logging.disable(before)
+        logging.disable(previous_level)
 
 
 def _untraceable(error: BaseException) -> CheckpointError:
+    """Return the error for a network that could not be traced or run, with the root cause."""
     while error.__cause__ is not None:
         error = error.__cause__
     reason = " ".join(str(error).split())[:300]

@@ -7,208 +7,252 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from maskrl.interop.onnx.constraints import TensorDecodingState, check_exportable, narrows
+from maskrl.interop.onnx.constraints import (
+    TensorDecodingState,
+    check_exportable,
+    start_constraints,
+)
 from maskrl.networks.actor_critic import TrunkOutput
 from maskrl.networks.distributions import ActionDistribution, MaskedCategorical, SquashedGaussian
 from maskrl.policy.policy import Policy
-from maskrl.spec.spaces import Keys, pick
+from maskrl.spec.spaces import Keys, dotted, pick
+from maskrl.spec.spec import PolicySpec
 
-MASK, STATE_IN, STATE_OUT, EMPTY = "action_mask", "state_in", "state_out", "empty_mask"
+# The names of the inputs and outputs that do not come from a space.
+MASK = "action_mask"
+STATE_IN = "state_in"
+STATE_OUT = "state_out"
+EMPTY = "empty_mask"
 
 
 class InputSpec(NamedTuple):
-    """An input, without its batch axis."""
+    """The shape and dtype of one of a graph's inputs, without the batch axis."""
 
     shape: tuple[int, ...]
     dtype: type = np.float32
 
 
-def name_of(keys: Keys, root: str) -> str:
-    """Dict keys joined by dots. A Tuple's positions come after `root`."""
-    return ".".join(map(str, keys if keys and isinstance(keys[0], str) else (root, *keys)))
+class _GreedyAction(NamedTuple):
+    """The likeliest action of each row, in stored units, and whether it is legal."""
+
+    discrete: Tensor
+    continuous: Tensor
+    is_legal: Tensor
 
 
-def _inwards(bounds: np.ndarray, sign: int) -> np.ndarray:
-    """As float32 that a Box of float64 still contains."""
-    with np.errstate(all="ignore"):
-        near = bounds.astype(np.float32)
-        return np.where(
-            sign * (near - bounds) < 0, np.nextafter(near, np.float32(sign * np.inf)), near
-        )
+def tensor_name(keys: Keys, root: str) -> str:
+    """Name a leaf's input or output by its keys. `root` goes first unless a Dict's key does."""
+    if keys and isinstance(keys[0], str):
+        return dotted(keys)
+    return dotted((root, *keys))
 
 
 class Graph(nn.Module):
+    """The module that is traced for export: normalisation, networks, masks and the greedy action.
+
+    A graph cannot raise. Where `Policy.act` would, it sets the output `empty_mask`, gives actions
+    that are outside the space, and leaves the recurrent state as it was.
+    """
+
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.spec = spec = policy._spec
+        spec = policy._spec
         check_exportable(spec)
-        self._walks, self.network = (
-            policy._model.walks(spec),
-            copy.deepcopy(policy._model.network).cpu(),
-        )
+        self.spec = spec
+        self._picks_in_turn = policy._model.walks(spec)
+        self.network = copy.deepcopy(policy._model.network).cpu()
         self.network.requires_grad_(False).eval()
-        table, own = policy._model.normalizer.table(), spec.features.width
-        max_candidates = spec.candidates.max_candidates if spec.candidates else 0
-        self._table = torch.tensor(
-            np.hstack([table[:, :own], np.tile(table[:, own:], max_candidates)])
-        )
+        self._normalization = _per_column(policy._model.normalizer.table(), spec)
+        rnn_state_size = self.network.rnn_state_size
 
-        self.ports: dict[str, InputSpec] = {}
-        for keys in [x.keys for x in spec.features.leaves] + (
-            [spec.candidates.keys] if spec.candidates else []
-        ):
-            space = pick(spec.observation_space, keys, "obs")
-            is_category = any(x.keys == keys and x.kind == "category" for x in spec.features.leaves)
-            self.ports[name_of(keys, "obs")] = InputSpec(
-                space.shape, np.int64 if is_category else np.float32
-            )
-        self.table_axes: dict[str, list[int]] = {}
-        """Each joint mask's input, and the parts along its axes."""
-        tables, actions = spec.structure.tables, spec.actions
-        is_whole = len(tables) == 1 and len(tables[0]) == actions.discrete_count
-        if spec.source.masked and not is_whole:
-            self.ports.setdefault(MASK, InputSpec((actions.width,)))
-        for index, parts in enumerate(tables):
-            name = MASK if is_whole else f"joint_mask_{index}"
-            self.table_axes[name] = axes = sorted(parts, key=spec.order.index)
-            self.ports[name] = InputSpec(tuple(actions.sizes[axes].tolist()))
-        if self.network.rnn_state_size:
-            self.ports[STATE_IN] = InputSpec((self.network.rnn_state_size,))
-        names = [name_of(leaf.keys, "action") for leaf in actions.leaves]
-        taken = {*self.ports, EMPTY, STATE_OUT}
+        self.inputs = _observation_inputs(spec)
+        """The inputs by name, in the order in which `forward` takes them."""
+        self.joint_axes: dict[str, list[int]] = {}
+        """The name of each joint mask's input, and the parts along its axes."""
+        self._add_mask_inputs()
+        if rnn_state_size:
+            self.inputs[STATE_IN] = InputSpec((rnn_state_size,))
+
+        taken = {*self.inputs, EMPTY, STATE_OUT}
+        names = [tensor_name(leaf.keys, "action") for leaf in spec.actions.leaves]
         self.action_names = [f"action.{name}" if name in taken else name for name in names]
-        self.output_names = [*self.action_names, EMPTY, *[STATE_OUT] * (STATE_IN in self.ports)]
+        """The name of each action leaf's output."""
+        self.output_names = [*self.action_names, EMPTY]
+        if STATE_IN in self.inputs:
+            self.output_names.append(STATE_OUT)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        given, actions = dict(zip(self.ports, tensors, strict=True)), self.spec.actions
-        flat_mask = self.flat_mask(given)
-        features = self._features(given, flat_mask)
-        least, most, shift, scale, clip = self._table
-        is_sound = ((features >= least) & (features <= most)).all(1)
-        is_sound = is_sound & ((flat_mask == 0) | (flat_mask == 1)).all(1)
-        inputs = ((features - shift) * scale).clamp(-clip, clip)
-        readings = self.network.read(
-            torch.where(is_sound[:, None], inputs, 0), given.get(STATE_IN), None, False
-        )
-        discrete, continuous, is_legal = (self._in_turn if self._walks else self._at_once)(
-            readings[0], features, flat_mask != 0
-        )
-        has_none = ~(is_sound & is_legal)
+        feed = dict(zip(self.inputs, tensors, strict=True))
+        flat_mask = self.flat_mask(feed)
+        features = self._features(feed, flat_mask)
+        least, most, shift, scale, clip = self._normalization
+        is_valid = ((features >= least) & (features <= most)).all(1)
+        is_valid = is_valid & ((flat_mask == 0) | (flat_mask == 1)).all(1)
+        normalized = ((features - shift) * scale).clamp(-clip, clip)
+        normalized = torch.where(is_valid[:, None], normalized, 0)
+        actor, critic = self.network.read(normalized, feed.get(STATE_IN), None, False)
 
-        centre, scale, low, high = torch.tensor(
-            np.array(
-                [
-                    actions.centre,
-                    actions.scale,
-                    _inwards(actions.low, 1),
-                    _inwards(actions.high, -1),
-                ],
-                np.float32,
-            )
-        )
-        discrete = (
-            torch.where(has_none[:, None], -1, discrete) + torch.tensor(actions.starts)
-            if actions.discrete_count
-            else discrete
-        )
-        if actions.continuous_count:
-            continuous = torch.where(
-                has_none[:, None], torch.nan, (centre + scale * continuous).clamp(low, high)
-            )
-        outputs = [
-            (discrete if x.is_discrete else continuous)[:, x.parts].reshape(-1, *x.space.shape)
-            for x in actions.leaves
-        ]
-        if (rnn_states := self.network.next_rnn_states(*readings)) is None:
-            return *outputs, has_none
-        return *outputs, has_none, torch.where(has_none[:, None], given[STATE_IN], rnn_states)
+        pick_action = self._pick_in_turn if self._picks_in_turn else self._pick_at_once
+        action = pick_action(actor, features, flat_mask != 0)
+        has_no_action = ~(is_valid & action.is_legal)
 
-    def flat_mask(self, given: dict[str, Tensor]) -> Tensor:
-        """As `Spec` lays them out. With no discrete part there is one, which is set."""
-        rows, width = next(iter(given.values())).shape[0], self.spec.actions.width
-        is_given = self.spec.source.masked and MASK not in self.table_axes
-        pieces = [given[MASK].flatten(1).float() if is_given else torch.ones(rows, max(width, 1))]
-        for name, axes in self.table_axes.items():
-            pieces.append(given[name].permute(0, *(1 + np.argsort(axes)).tolist()).flatten(1))
+        outputs = [*self._action_outputs(action, has_no_action), has_no_action]
+        rnn_states = self.network.next_rnn_states(actor, critic)
+        if rnn_states is not None:
+            outputs.append(torch.where(has_no_action[:, None], feed[STATE_IN], rnn_states))
+        return tuple(outputs)
+
+    def flat_mask(self, feed: dict[str, Tensor]) -> Tensor:
+        """Join the mask inputs into flat masks. With no discrete part, they are a column of 1."""
+        if self.spec.source.masked and MASK not in self.joint_axes:
+            pieces = [feed[MASK].flatten(1).float()]
+        else:
+            rows = next(iter(feed.values())).shape[0]
+            pieces = [torch.ones(rows, max(self.spec.actions.width, 1))]
+        for name, axes in self.joint_axes.items():
+            ascending = (1 + np.argsort(axes)).tolist()
+            pieces.append(feed[name].permute(0, *ascending).flatten(1))
         return torch.cat(pieces, 1)
 
-    def _features(self, given: dict[str, Tensor], flat_mask: Tensor) -> Tensor:
-        spec, pieces = self.spec, {}
+    def _add_mask_inputs(self) -> None:
+        """Add the mask and the joint masks. A lone joint mask over all parts is the mask."""
+        spec = self.spec
+        actions = spec.actions
+        joint_parts = spec.structure.tables
+        mask_is_joint = len(joint_parts) == 1 and len(joint_parts[0]) == actions.discrete_count
+        if spec.source.masked and not mask_is_joint:
+            self.inputs.setdefault(MASK, InputSpec((actions.width,)))
+        for index, parts in enumerate(joint_parts):
+            name = MASK if mask_is_joint else f"joint_mask_{index}"
+            axes = sorted(parts, key=spec.order.index)
+            self.joint_axes[name] = axes
+            self.inputs[name] = InputSpec(tuple(actions.sizes[axes].tolist()))
+
+    def _features(self, feed: dict[str, Tensor], flat_mask: Tensor) -> Tensor:
+        """Join the inputs into rows of raw features, as `PolicySpec.read` lays them out."""
+        spec = self.spec
+        by_first_column = {}
         for leaf in spec.features.leaves:
-            value = given[name_of(leaf.keys, "obs")].float()
-            value = value[..., : leaf.shape[-1]] if leaf.shape else value[:, None]  # Less a tail.
-            pieces[leaf.columns.start] = value.flatten(1)
+            value = feed[tensor_name(leaf.keys, "obs")].float()
+            # The slice drops a mask at the tail.
+            value = value[..., : leaf.shape[-1]] if leaf.shape else value[:, None]
+            by_first_column[leaf.columns.start] = value.flatten(1)
         if spec.mask_copy:
-            pieces[spec.features.mask_columns.start] = flat_mask[:, : spec.mask_copy]
-        if (candidates := spec.candidates) is not None:
-            first, end = spec.actions.offsets[
-                [candidates.leaf.parts.start, candidates.leaf.parts.stop]
-            ].tolist()
-            by_part = flat_mask[:, first:end].unflatten(
-                1, (-1, candidates.max_candidates + candidates.extras)
-            )
-            used = by_part[..., : candidates.max_candidates].amax(1)[..., None]
-            items = torch.where(used > 0, given[name_of(candidates.keys, "obs")], 0)
-            pieces[spec.features.width] = torch.cat([items, used], 2).flatten(1)
-        return torch.cat([pieces[start] for start in sorted(pieces)], 1)
+            by_first_column[spec.features.mask_columns.start] = flat_mask[:, : spec.mask_copy]
+        candidates = spec.candidates
+        if candidates is not None:
+            count = candidates.max_candidates
+            leaf_mask = flat_mask[:, candidates.mask_columns]
+            mask_by_part = leaf_mask.unflatten(1, (-1, count + candidates.extras))
+            in_use = mask_by_part[..., :count].amax(1)[..., None]
+            values = torch.where(in_use > 0, feed[tensor_name(candidates.keys, "obs")], 0)
+            by_first_column[spec.features.width] = torch.cat([values, in_use], 2).flatten(1)
+        return torch.cat([by_first_column[first] for first in sorted(by_first_column)], 1)
 
-    def _bounds(self, features: Tensor) -> Tensor:
+    def _initial_bounds(self, features: Tensor) -> Tensor:
+        """Return (rows, continuous parts, 2): a squashed part's Box, and else infinite bounds."""
         actions = self.spec.actions
-        ends = np.where(actions.squashed, [actions.low, actions.high], [[-np.inf], [np.inf]])
-        return torch.tensor(np.float32(ends.T)).expand(features.shape[0], -1, -1)
+        low = np.where(actions.squashed, actions.low, -np.inf)
+        high = np.where(actions.squashed, actions.high, np.inf)
+        bounds = torch.tensor(np.stack([low, high], 1).astype(np.float32))
+        return bounds.expand(features.shape[0], -1, -1)
 
-    def _at_once(
-        self, actor: TrunkOutput, features: Tensor, legal: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        actions, outputs = self.spec.actions, self.network.outputs(actor)
-        log_std, is_legal = self.network.log_stds(actor), outputs.isfinite().all(1)
-        discrete, continuous = ActionDistribution(
-            actions, outputs, legal, log_std, self._bounds(features)
-        ).sample(None)
+    def _pick_at_once(self, actor: TrunkOutput, features: Tensor, legal: Tensor) -> _GreedyAction:
+        """Pick parts that do not depend on each other."""
+        actions = self.spec.actions
+        outputs = self.network.outputs(actor)
+        log_std = self.network.log_stds(actor)
+        is_legal = outputs.isfinite().all(1)
+        bounds = self._initial_bounds(features)
+        distribution = ActionDistribution(actions, outputs, legal, log_std, bounds)
+        discrete, continuous = distribution.sample(None)
         if actions.discrete_count:
-            is_legal = is_legal & legal.gather(
-                1, discrete + torch.tensor(actions.offsets[:-1])
-            ).all(1)
-        return discrete, continuous, is_legal
+            columns = discrete + torch.tensor(actions.offsets[:-1])
+            is_legal = is_legal & legal.gather(1, columns).all(1)
+        return _GreedyAction(discrete, continuous, is_legal)
 
-    def _in_turn(
-        self, actor: TrunkOutput, features: Tensor, legal: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        spec, actions, bounds = self.spec, self.spec.actions, self._bounds(features)
-        count, offsets = actions.discrete_count, actions.offsets.tolist()
-        turn = TensorDecodingState(
-            features,
-            {part: legal[:, offsets[part] : offsets[part + 1]] for part in range(count)},
-            {
-                k: legal[:, x].unflatten(1, actions.sizes[list(k)].tolist())
-                for k, x in spec.joint.columns.items()
-            },
-            *(
-                {count + x: bounds[:, x, side] for x in range(actions.continuous_count)}
-                for side in (0, 1)
-            ),
-        )
-        rules, source = narrows(spec, turn), self.network.decode_parts(actor, actions, spec.order)
-        checks, picked = [], None
+    def _pick_in_turn(self, actor: TrunkOutput, features: Tensor, legal: Tensor) -> _GreedyAction:
+        """Pick the parts one at a time, under the constraints."""
+        spec = self.spec
+        actions = spec.actions
+        count = actions.discrete_count
+        bounds = self._initial_bounds(features)
+        decoding = TensorDecodingState.initial(actions, features, legal, bounds)
+        narrows = start_constraints(spec, decoding)
+        decoder = self.network.decode_parts(actor, actions, spec.order)
+        checks = []
+        picked = None
         for part in spec.order:
-            for narrow in rules:
+            for narrow in narrows:
                 narrow(part)
-            output = next(source) if picked is None else source.send(picked)
+            output = next(decoder) if picked is None else decoder.send(picked)
             if part < count:
-                picked = MaskedCategorical(output[:, None], turn.options[part][:, None]).sample(
-                    None
-                )[:, 0]
-                checks.append(turn.options[part].gather(1, picked[:, None])[:, 0])
+                options = decoding.options[part]
+                picked = MaskedCategorical(output[:, None], options[:, None]).sample(None)[:, 0]
+                checks.append(options.gather(1, picked[:, None])[:, 0])
             else:
-                ends = torch.stack([turn.low[part], turn.high[part]], 1)[:, None]
-                picked = SquashedGaussian(output, self.network.log_std[part - count], ends).sample(
-                    None
-                )[:, 0]
-                checks.append(turn.low[part] <= turn.high[part])
+                low, high = decoding.low[part], decoding.high[part]
+                part_bounds = torch.stack([low, high], 1)[:, None]
+                log_std = self.network.log_std[part - count]
+                picked = SquashedGaussian(output, log_std, part_bounds).sample(None)[:, 0]
+                checks.append(low <= high)
             checks.append(output.isfinite().all(1))
-            turn.picked[part] = picked
-        values = [turn.picked[part] for part in sorted(turn.picked)]
-        discrete, continuous = (
-            torch.stack(x, 1) if x else features for x in (values[:count], values[count:])
-        )
-        return discrete, continuous, torch.stack(checks, 1).all(1)
+            decoding.picked[part] = picked
+
+        values = [decoding.picked[part] for part in sorted(decoding.picked)]
+        # The features stand in for a kind of part that the action lacks, which nothing reads.
+        discrete = torch.stack(values[:count], 1) if count else features
+        continuous = torch.stack(values[count:], 1) if actions.continuous_count else features
+        return _GreedyAction(discrete, continuous, torch.stack(checks, 1).all(1))
+
+    def _action_outputs(self, action: _GreedyAction, has_no_action: Tensor) -> list[Tensor]:
+        """Return each action leaf in its own units. No action is option -1, or NaN."""
+        actions = self.spec.actions
+        discrete = action.discrete
+        if actions.discrete_count:
+            discrete = torch.where(has_no_action[:, None], -1, discrete)
+            discrete = discrete + torch.tensor(actions.starts)
+        continuous = action.continuous
+        if actions.continuous_count:
+            centre = torch.tensor(actions.centre.astype(np.float32))
+            scale = torch.tensor(actions.scale.astype(np.float32))
+            low = torch.tensor(_rounded_inwards(actions.low, direction=1))
+            high = torch.tensor(_rounded_inwards(actions.high, direction=-1))
+            continuous = (centre + scale * continuous).clamp(low, high)
+            continuous = torch.where(has_no_action[:, None], torch.nan, continuous)
+        outputs = []
+        for leaf in actions.leaves:
+            values = discrete if leaf.is_discrete else continuous
+            outputs.append(values[:, leaf.parts].reshape(-1, *leaf.space.shape))
+        return outputs
+
+
+def _observation_inputs(spec: PolicySpec) -> dict[str, InputSpec]:
+    """Return an input for each leaf of the observation that holds features or candidates."""
+    dtypes: dict[Keys, type] = {
+        leaf.keys: np.int64 if leaf.kind == "category" else np.float32
+        for leaf in spec.features.leaves
+    }
+    if spec.candidates is not None:
+        dtypes[spec.candidates.keys] = np.float32
+    inputs = {}
+    for keys, dtype in dtypes.items():
+        space = pick(spec.observation_space, keys, "obs")
+        inputs[tensor_name(keys, "obs")] = InputSpec(space.shape, dtype)
+    return inputs
+
+
+def _per_column(constants: np.ndarray, spec: PolicySpec) -> Tensor:
+    """Widen the normaliser's constants to a whole row, by repeating those of one candidate."""
+    width = spec.features.width
+    max_candidates = spec.candidates.max_candidates if spec.candidates else 0
+    of_candidates = np.tile(constants[:, width:], max_candidates)
+    return torch.tensor(np.hstack([constants[:, :width], of_candidates]))
+
+
+def _rounded_inwards(bounds: np.ndarray, direction: int) -> np.ndarray:
+    """Round bounds to float32, up (1) or down (-1), so that a Box of float64 contains them."""
+    with np.errstate(all="ignore"):
+        nearest = bounds.astype(np.float32)
+        is_outside = direction * (nearest - bounds) < 0
+        return np.where(is_outside, np.nextafter(nearest, np.float32(direction * np.inf)), nearest)

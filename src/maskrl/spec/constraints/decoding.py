@@ -1,5 +1,6 @@
-"""A batch of decisions being made one part at a time, with what is legal narrowing as they go."""
+"""A batch of decisions being made one part at a time, under constraints that narrow as they go."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -7,16 +8,35 @@ import numpy as np
 
 from maskrl.errors import DeadEndError, Locate, RuleError
 from maskrl.spec.actions import ActionSpec
+from maskrl.spec.rules import Rule
 
 Narrow = Callable[[int], None]
-"""Narrows what is legal for the part about to be picked. It is called for every part, in order."""
-Constraint = Callable[["DecodingState"], Narrow]
-"""A rule bound to an action space. It may hold state for one walk in the function it returns."""
+"""A function that narrows what is legal for the part about to be picked.
+
+It is called for every part, in order.
+"""
+
 _ROUNDING = 1e-4
+"""The distance, relative to the size of its bounds, by which a logged value may exceed them."""
+
+
+class Constraint(ABC):
+    """A rule or joint mask, compiled for one action space.
+
+    It never changes, and is shared by all decisions. What it has to remember from one part to the
+    next lives in the function that `start` returns.
+    """
+
+    compiled_from: Sequence[Rule] = ()
+    """The rules that it enforces. `CompiledRules` refuses a rule that no constraint lists here."""
+
+    @abstractmethod
+    def start(self, decoding: "DecodingState") -> Narrow:
+        """Apply what is known before any part is picked, and return what narrows each part."""
 
 
 class DecodingState:
-    """Parts are numbered choices first, then numbers, and picked in `order`.
+    """A batch of decisions whose parts are being picked in `order`.
 
     When it is over, `legal` and `bounds` hold what each part was picked under. That is what gets
     stored, so an update needs no rule.
@@ -32,99 +52,125 @@ class DecodingState:
         observations: Sequence[Any],
         locate: Locate,
     ) -> None:
-        self.actions, self.order, self.locate = actions, order, locate
-        self.features, self.observations = features, observations
-        self.size = size = len(flat_mask)
+        size = len(flat_mask)
+        self.size = size
+        self.actions = actions
+        self.order = order
+        self.locate = locate
+        self.features = features
+        self.observations = observations
+        """The observations as the environment gave them, for rule functions."""
         self.flat_mask = flat_mask != 0
-        """Each part's flags, then the joint masks."""
+        """A boolean copy of the flat masks: each part's options, then the joint masks."""
         self.legal = self.flat_mask[:, : actions.width]
+        """A view of the options alone."""
         self.bounds = np.empty((size, actions.continuous_count, 2), np.float32)
+        """The (low, high) of each continuous part. They are infinite for a Gaussian one."""
         self.bounds[..., 0] = np.where(actions.squashed, actions.low, -np.inf)
         self.bounds[..., 1] = np.where(actions.squashed, actions.high, np.inf)
         self.discrete = np.zeros((size, actions.discrete_count), np.int64)
         self.continuous = np.zeros((size, actions.continuous_count), np.float32)
         self.unused = np.zeros((size, len(order)), bool)
-        """Parameters that do not apply: any value given for them stands for the placeholder."""
+        """The parameters that do not apply: any value given for them stands for the placeholder."""
         self.settled = np.zeros((size, len(order)), bool)
-        """Unused parameters and padding, on which rule functions have no say."""
-        self.done = 0
-        self._narrows = [constraint(self) for constraint in constraints]
+        """The unused parameters and padding, on which rule functions have no say."""
+        self.picked_count = 0
+        """The number of parts that have been picked."""
+        self._narrows = [constraint.start(self) for constraint in constraints]
 
     def __iter__(self) -> Iterator[int]:
-        """Each part in turn, once its legal set is final. The caller then fills in its value."""
+        """Yield each part once its legal set is final. The caller then fills in its value."""
         for part in self.order:
             for narrow in self._narrows:
                 narrow(part)
-            self._check(part)
+            self._check_not_empty(part)
             yield part
-            self.done += 1
+            self.picked_count += 1
 
     def options(self, part: int) -> np.ndarray:
-        """A view of one choice's flags."""
+        """Return a view of which options of a discrete part are legal: (rows, options)."""
         return self.legal[:, self.actions.offsets[part] : self.actions.offsets[part + 1]]
 
     def range(self, part: int) -> np.ndarray:
-        """A view of one number's (low, high)."""
+        """Return a view of a continuous part's bounds: (rows, 2)."""
         return self.bounds[:, part - self.actions.discrete_count]
 
     def values(self, part: int) -> np.ndarray:
-        """What was picked for a part, as the environment will see it."""
-        actions, number = self.actions, part - self.actions.discrete_count
-        if number < 0:
+        """Return what was picked for a part, as the environment will see it."""
+        actions = self.actions
+        if part < actions.discrete_count:
             return self.discrete[:, part] + actions.starts[part]
-        return actions.in_own_units(self.continuous[:, number], number)
+        column = part - actions.discrete_count
+        return actions.in_own_units(self.continuous[:, column], column)
 
     def follow(self, discrete: np.ndarray, continuous: np.ndarray) -> int | None:
-        """Walk one given action. Returns its first illegal part, beyond which no rule is asked."""
+        """Decode along one given action, and return its first illegal part, if it has one.
+
+        No rule is asked about the parts after that.
+        """
         try:
             for part in self:
-                number, unused = part - len(discrete), self.unused[0, part]
-                if number < 0:
+                is_unused = self.unused[0, part]
+                if part < len(discrete):
                     options = self.options(part)[0]
-                    self.discrete[0, part] = choice = options.argmax() if unused else discrete[part]
-                    if choice < 0 or not options[choice]:
+                    option = options.argmax() if is_unused else discrete[part]
+                    self.discrete[0, part] = option
+                    if option < 0 or not options[option]:
                         return part
                 else:
+                    column = part - len(discrete)
                     low, high = self.range(part)[0]
-                    self.continuous[0, number] = value = low if unused else continuous[number]
+                    value = low if is_unused else continuous[column]
+                    self.continuous[0, column] = value
                     if not low <= value <= high:
                         return part
         except DeadEndError:
-            return self.order[self.done]
+            return self.order[self.picked_count]
         return None
 
     def follow_all(self, discrete: np.ndarray, continuous: np.ndarray) -> tuple[int, int] | None:
-        """Walk logged actions. Returns the (row, part) of the first that is illegal.
+        """Decode along logged actions, and return the (row, part) of the first that is illegal.
 
-        A number within rounding of its bound counts as on it.
+        A continuous value within rounding of its bound counts as on it.
         """
+        discrete_count = discrete.shape[1]
         for part in self:
-            number, unused = part - discrete.shape[1], self.unused[:, part]
-            if number < 0:
+            is_unused = self.unused[:, part]
+            if part < discrete_count:
                 options = self.options(part)
-                self.discrete[:, part] = np.where(unused, options.argmax(1), discrete[:, part])
+                self.discrete[:, part] = np.where(is_unused, options.argmax(1), discrete[:, part])
                 is_legal = options[np.arange(self.size), self.discrete[:, part]]
             else:
-                limits, given = self.range(part), continuous[:, number]
-                self.continuous[:, number] = inside = given.clip(*limits.T)
-                size = np.abs(np.nan_to_num(limits, posinf=0, neginf=0)).max(1, initial=1)
-                is_legal = unused | (np.abs(given - inside) <= _ROUNDING * size)
+                column = part - discrete_count
+                bounds = self.range(part)
+                logged = continuous[:, column]
+                clipped = logged.clip(bounds[:, 0], bounds[:, 1])
+                self.continuous[:, column] = clipped
+                finite_bounds = np.nan_to_num(bounds, posinf=0, neginf=0)
+                tolerance = _ROUNDING * np.abs(finite_bounds).max(1, initial=1)
+                is_legal = is_unused | (np.abs(logged - clipped) <= tolerance)
             if not is_legal.all():
                 return int(is_legal.argmin()), part
         return None
 
-    def _check(self, part: int) -> None:
+    def _check_not_empty(self, part: int) -> None:
+        """Raise if some decision has no legal value left for this part."""
         actions = self.actions
         if part < actions.discrete_count:
-            for row in np.flatnonzero(~self.options(part).any(1)).tolist():
-                prefix = tuple(self.values(x)[row].item() for x in self.order[: self.done])
+            has_option = self.options(part).any(1)
+            if not has_option.all():
+                row = int(has_option.argmin())
+                picked = self.order[: self.picked_count]
+                chosen = tuple(self.values(earlier)[row].item() for earlier in picked)
                 raise DeadEndError(
-                    f"nothing is legal for {actions.part_name(part)} after choosing {prefix}. "
+                    f"nothing is legal for {actions.part_name(part)} after choosing {chosen}. "
                     "Make the rules and the mask allow only values that can be completed."
                 )._at(self.locate(row))
         elif actions.squashed[part - actions.discrete_count]:
             low, high = self.range(part).T
-            for row in np.flatnonzero(~((low <= high) & np.isfinite(high - low))).tolist():
+            is_valid = (low <= high) & np.isfinite(high - low)
+            if not is_valid.all():
+                row = int(is_valid.argmin())
                 raise RuleError(
                     f"the bounds of {actions.part_name(part)} are {low[row]:g} to {high[row]:g}. "
                     "They must be finite, and low must not be above high."

@@ -1,4 +1,4 @@
-"""Masks over several parts at once. Each form becomes a table with an axis for each part."""
+"""Joint masks, over several parts at once. Each form becomes an array with an axis a part."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,12 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl.errors import MaskError
-from maskrl.spec.actions import MOST_OPTIONS, ActionSpec
+from maskrl.spec.actions import MAX_OPTIONS, ActionSpec
 from maskrl.spec.constraints.compiled_rules import CompiledRules
 from maskrl.spec.spaces import Keys, children, describe, numeric, pick
 
 Parts = tuple[int, ...]
+"""The discrete parts that a joint mask covers, in ascending order."""
 
 
 class AmbiguousMask(MaskError):
@@ -20,38 +21,53 @@ class AmbiguousMask(MaskError):
 
 
 class UnexpectedJointMask(MaskError):
-    """A joint mask for which the row of flags has no room. Whoever can make room catches this."""
+    """A joint mask for which the flat mask has no room. Whoever can make room catches this."""
 
     parts: Parts
 
 
 class JointMasks:
-    """The tables follow the parts' own flags in a row, each with its axes in the parts' order."""
+    """The layout and parser of the joint masks in a flat mask.
+
+    They follow the entries of the single parts, each flattened with its axes in ascending order of
+    parts.
+
+    Args:
+        actions: The action space's layout.
+        compiled_rules: The order and `Table` rules, which say what a mask's axes are.
+        covered: The parts of each joint mask to make room for.
+        is_joint: The setting `joint_mask`.
+    """
 
     def __init__(
         self,
         actions: ActionSpec,
         compiled_rules: CompiledRules,
-        tables: Sequence[Parts],
+        covered: Sequence[Parts],
         is_joint: bool | None,
     ) -> None:
-        self._actions, self._plan, self._is_joint = actions, compiled_rules, is_joint
+        self._actions = actions
+        self._compiled_rules = compiled_rules
+        self._is_joint = is_joint
         self.columns: dict[Parts, slice] = {}
+        """Where each joint mask is in the flat mask."""
         self.as_read: dict[Parts, list[int]] = {}
-        """Each table's axes as the user's mask had them, for telling the user."""
-        self._axes_of: dict[Any, list[int]] = {}
+        """Each joint mask's axes as the user's mask had them, for telling the user."""
+        self._known_axes: dict[Any, list[int]] = {}
+        """The axes of the arrays that were seen before, by their keys, shape and dtype."""
         self.width = actions.width
-        for parts in tables:
-            self.columns[parts] = slice(self.width, self.width + self._entries(parts))
+        """The length of the whole flat mask."""
+        for parts in covered:
+            self.columns[parts] = slice(self.width, self.width + self._checked_size(parts))
             self.width = self.columns[parts].stop
 
     def write(
         self, space: Space, keys: Keys, mask: Any, flat_mask: np.ndarray, name: str, listed: bool
     ) -> bool:
-        """Write `mask` if it is a joint mask over the choices under `keys`. Returns whether."""
-        seen = (keys, mask.shape, mask.dtype) if type(mask) is np.ndarray and not listed else None
-        if seen in self._axes_of:
-            self._put(self._axes_of[seen], mask, flat_mask, name)
+        """Write `mask` if it is a joint mask over the parts under `keys`, and return whether."""
+        form = (keys, mask.shape, mask.dtype) if type(mask) is np.ndarray and not listed else None
+        if form in self._known_axes:
+            self._write_array(self._known_axes[form], mask, flat_mask, name)
             return True
         leaves = [x for x in self._actions.leaves if x.is_discrete and x.keys[: len(keys)] == keys]
         parts = [part for leaf in leaves for part in range(leaf.parts.start, leaf.parts.stop)]
@@ -60,16 +76,18 @@ class JointMasks:
         if listed:
             entries = list(mask) if isinstance(mask, set | frozenset | list | tuple) else mask
             if isinstance(entries, list) and entries and isinstance(entries[0], Mapping):
-                below = [leaf.keys[len(keys) :] for leaf in leaves]
-                entries = [np.hstack([pick(x, way, name) for way in below]) for x in entries]
+                paths = [leaf.keys[len(keys) :] for leaf in leaves]
+                entries = [np.hstack([pick(x, path, name) for path in paths]) for x in entries]
             else:
                 parts = self._axes(parts, None, name)
             self._write_list(parts, entries, flat_mask, name)
             return True
 
-        array, sizes = numeric(mask), self._actions.sizes[parts].tolist()
+        array = numeric(mask)
+        sizes = self._actions.sizes[parts].tolist()
         if array is None or sorted(array.shape) != sorted(sizes):
             return False
+        # Only the keys of a Dict excuse axes that are not in the space's order.
         has_keys = any(isinstance(key, str) for leaf in leaves for key in leaf.keys[len(keys) :])
         if list(array.shape) != sizes and not (has_keys and len(leaves) > 1):
             return False
@@ -84,37 +102,46 @@ class JointMasks:
                 return False
         if self._is_joint is False:
             return False
-        self._put(axes := self._axes(parts, array.shape, name), array, flat_mask, name)
-        if seen is not None and mask.dtype != object:
-            self._axes_of[seen] = axes
+        axes = self._axes(parts, array.shape, name)
+        self._write_array(axes, array, flat_mask, name)
+        if form is not None and mask.dtype != object:
+            self._known_axes[form] = axes
         return True
 
     def write_indexed(self, part: int, array: np.ndarray, flat_mask: np.ndarray, name: str) -> bool:
-        """Write `array` if it has a row of this part's flags for each value of another part."""
-        actions, order = self._actions, self._plan.order
+        """Write `array` if it has a mask of `part` for each option of another part.
+
+        Returns whether it has.
+        """
+        actions = self._actions
         if array.ndim != 2 or array.shape[1] != actions.sizes[part]:
             return False
-        others = [x for x in order if x < actions.discrete_count and x != part]
-        if part in self._plan.indexed_by:
-            others = [self._plan.indexed_by[part]]
+        order = self._compiled_rules.order
+        if part in self._compiled_rules.indexed_by:
+            others = [self._compiled_rules.indexed_by[part]]
+        else:
+            others = [x for x in order if x < actions.discrete_count and x != part]
         fitting = [x for x in others if actions.sizes[x] == len(array)]
-        if len(fitting) > 1 and (known := self._in_users_order([*fitting, part])):
-            earlier = [x for x in fitting if order.index(x) < order.index(part)]
-            fitting = (
-                earlier if earlier and set(earlier) <= set(known[: known.index(part)]) else fitting
-            )
+        if len(fitting) > 1:
+            # Prefer those picked earlier, provided that the user also lists them earlier.
+            users_order = self._in_users_order([*fitting, part])
+            if users_order:
+                earlier = [x for x in fitting if order.index(x) < order.index(part)]
+                if earlier and set(earlier) <= set(users_order[: users_order.index(part)]):
+                    fitting = earlier
         if len(fitting) > 1:
             raise AmbiguousMask(
                 f"{name} has {len(array)} rows, so it could be indexed by "
                 f"{' or '.join(map(actions.part_name, fitting))}. Say which with "
                 "rule=rules.Table(part, by=...)."
             )
-        if fitting:
-            self._put([fitting[0], part], array, flat_mask, name)
-        return bool(fitting)
+        if not fitting:
+            return False
+        self._write_array([fitting[0], part], array, flat_mask, name)
+        return True
 
-    def _axes(self, parts: list[int], shape: Parts | None, name: str) -> list[int]:
-        """Which part each axis, or each entry of a listed action, is."""
+    def _axes(self, parts: list[int], shape: tuple[int, ...] | None, name: str) -> list[int]:
+        """Return the part along each axis, or with no shape in each entry of a listed action."""
         sizes = self._actions.sizes
         if shape is not None and len(set(shape)) == len(shape):
             return sorted(parts, key=lambda part: shape.index(sizes[part]))
@@ -128,19 +155,25 @@ class JointMasks:
         return axes
 
     def _in_users_order(self, parts: list[int]) -> list[int] | None:
-        """As the space has them, or where its keys may have been sorted as `order` does."""
-        leaves = [
-            x
-            for x in self._actions.leaves
-            if x.is_discrete and any(x.parts.start <= part < x.parts.stop for part in parts)
+        """Return the parts in the order that the user wrote them in, or None if that is unknown.
+
+        It is the space's order, or that of `order=` where Gymnasium may have sorted the keys.
+        """
+        paths = [
+            leaf.keys
+            for leaf in self._actions.leaves
+            if leaf.is_discrete and any(leaf.parts.start <= x < leaf.parts.stop for x in parts)
         ]
-        if not _may_be_sorted(self._actions.space, [leaf.keys for leaf in leaves]):
+        if not _may_be_sorted(self._actions.space, paths):
             return sorted(parts)
-        is_named = self._plan.named.issuperset(parts)
-        return [part for part in self._plan.order if part in parts] if is_named else None
+        if not self._compiled_rules.named.issuperset(parts):
+            return None
+        return [part for part in self._compiled_rules.order if part in parts]
 
     def _write_list(self, parts: list[int], entries: Any, flat_mask: np.ndarray, name: str) -> None:
-        starts, sizes = self._actions.starts[parts], self._actions.sizes[parts]
+        """Write a list of legal actions, each with a value for each of `parts`."""
+        starts = self._actions.starts[parts]
+        sizes = self._actions.sizes[parts]
         array = numeric(entries)
         if array is not None and array.shape == (0,):
             array = array.reshape(0, len(parts))
@@ -149,43 +182,54 @@ class JointMasks:
                 f"{name} is {describe(entries)}. Give a list of legal actions, each with "
                 f"{len(parts)} values."
             )
-        options = array[~((array == -1) & (starts >= 0)).all(1)] - starts
+        is_padding = ((array == -1) & (starts >= 0)).all(1)
+        options = array[~is_padding] - starts
         outside = ~((options >= 0) & (options < sizes) & (np.floor(options) == options)).all(1)
         if outside.any():
             raise MaskError(
                 f"{name} lists {(options[outside][0] + starts).tolist()}, which is not in "
                 f"{self._actions.space}. List only actions in the space; pad with rows of -1."
             )
-        self._entries(parts)
-        table = np.zeros(sizes, bool)
-        table[tuple(options.astype(np.int64).T)] = True
-        self._put(parts, table, flat_mask, name)
+        self._checked_size(parts)
+        joint_mask = np.zeros(sizes, bool)
+        joint_mask[tuple(options.astype(np.int64).T)] = True
+        self._write_array(parts, joint_mask, flat_mask, name)
 
-    def _put(self, parts: list[int], table: np.ndarray, flat_mask: np.ndarray, name: str) -> None:
-        key = tuple(sorted(parts))
-        if key not in self.columns:
+    def _write_array(
+        self, axes: list[int], joint_mask: np.ndarray, flat_mask: np.ndarray, name: str
+    ) -> None:
+        """Combine a joint mask, with these parts along its axes, with what is in its columns."""
+        parts = tuple(sorted(axes))
+        if parts not in self.columns:
             error = UnexpectedJointMask(
                 f"{name} is a joint mask, which the first mask was not. Keep to one form."
             )
-            error.parts = key
+            error.parts = parts
             raise error
-        self.as_read[key] = parts
-        flat_mask[self.columns[key]] *= table.transpose([parts.index(part) for part in key]).ravel()
+        self.as_read[parts] = axes
+        transposed = joint_mask.transpose([axes.index(part) for part in parts])
+        flat_mask[self.columns[parts]] *= transposed.ravel()
 
-    def _entries(self, parts: Sequence[int]) -> int:
+    def _checked_size(self, parts: Sequence[int]) -> int:
+        """Return the number of entries of a joint mask over these parts, unless it is too many."""
         entries = math.prod(self._actions.sizes[list(parts)].tolist())
-        if entries > MOST_OPTIONS:
+        if entries > MAX_OPTIONS:
             raise MaskError(
                 f"A joint mask over {self._actions.name_of(parts)} has {entries:,} entries, and "
-                f"the limit is {MOST_OPTIONS:,}. Say what is legal with rule= instead."
+                f"the limit is {MAX_OPTIONS:,}. Say what is legal with rule= instead."
             )
         return entries
 
 
-def _may_be_sorted(space: Space, ways: list[Keys]) -> bool:
-    """Whether any of these leaves part ways at a Dict whose keys are in alphabetical order."""
-    below = children(space) or {}
-    taken = {way[0] for way in ways if way}
-    if isinstance(space, spaces.Dict) and len(taken) > 1 and list(below) == sorted(below, key=str):
+def _may_be_sorted(space: Space, paths: list[Keys]) -> bool:
+    """Return whether any of these paths diverge at a Dict whose keys are in alphabetical order."""
+    subspaces = children(space) or {}
+    branches = {path[0] for path in paths if path}
+    diverges_at_dict = isinstance(space, spaces.Dict) and len(branches) > 1
+    if diverges_at_dict and list(subspaces) == sorted(subspaces, key=str):
         return True
-    return any(_may_be_sorted(below[key], [x[1:] for x in ways if x[0] == key]) for key in taken)
+    for key in branches:
+        remainders = [path[1:] for path in paths if path[0] == key]
+        if _may_be_sorted(subspaces[key], remainders):
+            return True
+    return False

@@ -5,6 +5,7 @@ import math
 import pickle
 import re
 from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -13,6 +14,9 @@ from scipy import stats
 
 import maskrl
 from maskrl import rules
+from maskrl.spec.masks.source import MaskSource
+from maskrl.spec.rules import Ready
+from maskrl.spec.spec import ActionStructure, PolicySpec
 from tests import random_spaces as rs
 from tests.toys import Fixed, box, roughened, trainer
 
@@ -20,10 +24,8 @@ OBS = np.array([0.5], np.float32)
 RNG = np.random.default_rng(0)
 CUBE = RNG.random((2, 3, 4)) < 0.3
 SQUARE = np.array([[0, 1, 0], [0, 0, 0], [1, 1, 0]], bool)
-BY_UNIT, BY_TARGET = (
-    np.array([[1, 0, 1], [0, 1, 0]]),
-    np.array([[0, 0, 0, 0], [1, 0, 0, 1], [0, 1, 1, 0]]),
-)
+BY_UNIT = np.array([[1, 0, 1], [0, 1, 0]])
+BY_TARGET = np.array([[0, 0, 0, 0], [1, 0, 0, 1], [0, 1, 1, 0]])
 UNEVEN = np.array([[1, 1, 1, 1], [1, 1, 0, 0], [1, 1, 0, 0]])
 AB = [[1, -1, -1], [1, 2, -1], [-1, 2, -1]]  # a+ b+, beside a third token that it never reads
 AB_RULE = rules.Automaton(AB, [2])
@@ -119,7 +121,7 @@ CASES = {
         {"mask": "list:info.action_mask"},
         lambda a: (a["unit"], a["target"]) in [(0, 2), (1, 1)],
     ),
-    "chained tables": (
+    "chained joint masks": (
         keyed(unit=2, target=3, tool=4),
         {"target": BY_UNIT, "tool": BY_TARGET},
         {"order": "unit, target, tool"},
@@ -267,15 +269,16 @@ def test_a_rule_function_is_asked_for_and_rules_can_be_added(tmp_path):
     policy_for(tokens(4, 2), None, {"rule": rising})[0].save(tmp_path)
     with pytest.raises(maskrl.MaskRLError, match=r"rule function rising.*rule="):
         maskrl.load(tmp_path)
-    constraint = maskrl.load(tmp_path, rule=[rising, rules.NoRepeat()])
-    assert constraint.log_prob(OBS, [1, 1]) == constraint.log_prob(OBS, [2, 1]) == -math.inf
+    policy = maskrl.load(tmp_path, rule=[rising, rules.NoRepeat()])
+    assert policy.log_prob(OBS, [1, 1]) == policy.log_prob(OBS, [2, 1]) == -math.inf
 
 
 def test_a_joint_mask_is_honoured_by_a_policy_trained_without():
     policy, _, env = policy_for(tokens(3, 2), None, {})
     drawn = policy.act_batch([OBS] * 200, mask=[SQUARE] * 200, deterministic=False)
     assert {tuple(x) for x in drawn} == {(0, 1), (2, 0), (2, 1)}
-    env.info, env.actions = {"action_mask": SQUARE}, []
+    env.info = {"action_mask": SQUARE}
+    env.actions = []
     maskrl.evaluate(policy, env, episodes=3, deterministic=False)
     assert all(SQUARE[tuple(x)] for x in env.actions)
 
@@ -304,6 +307,42 @@ def test_nested_parameters_look_ahead_in_any_listing():
     for rule in (nested, nested[::-1]):
         *_, env = policy_for(keyed(a=2, b=2, c=2), {"b": [0, 1], "c": [0, 0]}, {"rule": rule})
         assert {action["a"] for action in env.actions} == {0}
+
+
+def test_constraints_have_one_order_however_the_rules_are_listed():
+    space = spaces.Dict(a=tokens(3, 2), kind=spaces.Discrete(2), spend=box(1), words=tokens(3, 2))
+    listed = (
+        rising,
+        rules.Batched(rising_batched),
+        rules.Bounds("spend"),
+        rules.NoRepeat("words"),
+        rules.EndToken(2, part="words"),
+        rules.OnlyIf("spend", "kind", 1),
+    )
+    for rule_list in (listed, listed[::-1]):
+        structure = ActionStructure(rules=rule_list, tables=((0, 1),))
+        spec = PolicySpec(box(1), space, MaskSource("none"), structure=structure)
+        assert [type(constraint).__name__ for constraint in spec.constraints] == [
+            "OnlyIfConstraint",
+            "JointMaskConstraint",
+            "DFAConstraint",
+            "AllDifferent",
+            "BoundsConstraint",
+            "BatchedFunctionConstraint",
+            "FunctionConstraint",
+            "PlaceholderConstraint",
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class Ascending(Ready):
+    """A kind of rule for which nobody has written a constraint."""
+
+
+def test_an_unknown_kind_of_rule_is_refused():
+    for rule in (Ascending(), [rules.NoRepeat(), Ascending()]):
+        with pytest.raises(maskrl.RuleError, match="Ascending is a kind of rule that nothing"):
+            policy_for(tokens(3, 2), None, {"rule": rule})
 
 
 SHIP = spaces.Dict(rotate=spaces.Discrete(3), thrust=box(1))
