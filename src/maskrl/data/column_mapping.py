@@ -1,19 +1,19 @@
-"""Which column is what: the usual names, dotted and numbered columns, and `columns=`."""
+"""Which column plays which role: the usual names, dotted and numbered columns, and `columns=`."""
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from maskrl.data.columns import as_list, fields_of, parsed
-from maskrl.data.trees import Tree
+from maskrl.data.columns import as_list, fields_of, parse_cell
+from maskrl.data.trees import Tree, stack_if_alike
 from maskrl.errors import DataError, SettingsError
 
 ColumnsArgument = Mapping[str, str | Sequence[str]] | None
+NamesByRole = dict[str, str | Sequence[str]]
+"""`columns=` once it is checked: the name, or list of names, that the user gave for a role."""
 
-NAMES = {
+USUAL_NAMES = {
     "obs": "obs observation observations state states",
     "action": "action actions act",
     "reward": "reward rewards rew",
@@ -30,151 +30,213 @@ NAMES = {
     "info": "info infos",
     "logits": "action_dist_inputs",
 }
-_ROLE_OF = {name: role for role, names in NAMES.items() for name in (role, *names.split())}
-_SECOND_CHOICE = {"state", "states", "agent_index", "step", "episodes", "timestep"}
-_ABOUT_A_STEP = re.compile(r"prob|logp|mask|dist|space|^state_(in|out)")
-NUMBERED = re.compile(r"(.*?[^\d_])_?(\d+)")
+"""For each role, the column names that are recognised without `columns=`."""
+NUMBERED = re.compile(r"(?P<stem>.*?[^\d_])_?(?P<number>\d+)")
+"""A name such as "obs_3" or "obs3"."""
+
+_ROLE_OF = {name: role for role, names in USUAL_NAMES.items() for name in (role, *names.split())}
+_VAGUE_NAMES = ("mask", "policy", "logits")
+"""Roles whose own name is too vague to give a column that role."""
+_FALLBACK_NAMES = {"state", "states", "agent_index", "step", "episodes", "timestep"}
+"""Names that get their role only if no other column has it."""
+_NOT_A_PART = re.compile(r"prob|logp|mask|dist|space|^state_(in|out)")
+"""Names such as "action_logp", which say something about an action or state but are no part."""
+_REQUIRED_ROLES = ("obs", "action")
 
 
-class Joined(dict[str, Any]):
-    """Columns that the user has listed for one role, by position."""
+class NamedColumn(NamedTuple):
+    """A column as its file holds it, with the name that messages call it by."""
 
-    names: list[str]
+    name: str
+    values: Any
 
 
-def checked_columns(columns: ColumnsArgument) -> dict[str, Any]:
-    """By role. A pair may also be given the other way round, as for renaming."""
+Roles = dict[str, NamedColumn]
+"""A chunk's columns by their role."""
+
+
+class ListedColumns(dict[str, Any]):
+    """The columns that the user has listed for one role, keyed by position."""
+
+    def __init__(self, names: Sequence[str], columns: Iterable[Any]) -> None:
+        super().__init__((str(position), column) for position, column in enumerate(columns))
+        self.names = list(names)
+
+
+def parse_columns_argument(columns: ColumnsArgument) -> NamesByRole:
+    """Check `columns=`. A pair may also be given the other way round, as for renaming."""
     if not isinstance(columns, Mapping | None):
         raise SettingsError('columns= takes names by role, such as {"obs": "sensors"}.')
-    by_role = {}
+    names_by_role = {}
     for role, name in (columns or {}).items():
         if role not in _ROLE_OF and isinstance(name, str) and name in _ROLE_OF:
             role, name = name, role
         if role not in _ROLE_OF:
-            raise SettingsError(f"columns= has no role {role!r}. The roles: {', '.join(NAMES)}.")
-        by_role[_ROLE_OF[role]] = name
-    return by_role
+            raise SettingsError(
+                f"columns= has no role {role!r}. The roles: {', '.join(USUAL_NAMES)}."
+            )
+        names_by_role[_ROLE_OF[role]] = name
+    return names_by_role
 
 
 def role_of(name: str) -> str | None:
-    spelt = re.sub(r"[\s-]+", "_", name.strip().lower())
-    return None if spelt in ("mask", "policy", "logits") else _ROLE_OF.get(spelt)
+    """Return the role that a column of this name usually has, in any case and spacing."""
+    normalized = re.sub(r"[\s-]+", "_", name.strip().lower())
+    return None if normalized in _VAGUE_NAMES else _ROLE_OF.get(normalized)
 
 
-def by_role(
-    columns: Mapping[str, Any], named: Mapping[str, Any]
-) -> tuple[dict[str, tuple[str, Any]], dict[str, Any]]:
-    """({role: (its name in the file, its column)}, the columns that have no role)."""
-    stems = {x for x in named.values() if isinstance(x, str)}
-    nested = _nested(columns, stems)
-    found: dict[str, tuple[str, Any]] = {}
-    for role, name in named.items():
-        if isinstance(name, str):
-            found[role] = name, _named(name, columns, nested)
+def assign_roles(
+    columns: Mapping[str, Any], names_by_role: NamesByRole
+) -> tuple[Roles, dict[str, Any]]:
+    """Return a chunk's columns by role, and those that have no role by name."""
+    user_stems = {names for names in names_by_role.values() if isinstance(names, str)}
+    nested = _nest(columns, user_stems)
+
+    roles: Roles = {}
+    taken: set[str] = set()
+    for role, names in names_by_role.items():
+        if isinstance(names, str):
+            roles[role] = NamedColumn(names, _look_up(names, columns, nested))
+            taken.add(names)
         else:
-            listed = Joined({str(i): _named(one, columns, nested) for i, one in enumerate(name)})
-            listed.names = list(name)
-            found[role] = f"[{', '.join(name)}]", listed
-    taken = {x for name in named.values() for x in ([name] if isinstance(name, str) else name)}
-    unused = {}
-    for name in sorted(nested.keys() - taken, key=lambda x: (x in _SECOND_CHOICE, x)):
-        own = role_of(name)
-        if own is None or own in named or (own in found and name in _SECOND_CHOICE):
-            unused[name] = nested[name]
-        elif own in found:
-            raise DataError(
-                f"Both {found[own][0]!r} and {name!r} could be the {own}. Say which with "
-                f'columns={{"{own}": ...}}.'
-            )
-        else:
-            found[own] = name, nested[name]
-    for role in {"obs", "action"} - found.keys():
-        if keyed := _prefixed(unused, role):
-            found[role] = role, {key: unused.pop(name) for name, key in keyed.items()}
-    if "truncated" not in found and (cut := _time_limit(unused, found.get("info", ("", {}))[1])):
-        found["truncated"] = "TimeLimit.truncated", cut
-    for role in ("obs", "action"):
-        if role not in found:
+            listed = ListedColumns(names, [_look_up(name, columns, nested) for name in names])
+            roles[role] = NamedColumn(f"[{', '.join(names)}]", listed)
+            taken.update(names)
+
+    remaining = {name: column for name, column in nested.items() if name not in taken}
+    usual_roles, unused = _by_usual_names(remaining, settled_roles=names_by_role)
+    roles |= usual_roles
+
+    for role in _REQUIRED_ROLES:
+        keys = {} if role in roles else _prefixed_keys(unused, role)
+        if keys:
+            roles[role] = NamedColumn(role, {key: unused.pop(name) for name, key in keys.items()})
+    if "truncated" not in roles:
+        truncated = _take_time_limit(unused, roles["info"].values if "info" in roles else {})
+        if truncated:
+            roles["truncated"] = NamedColumn("TimeLimit.truncated", truncated)
+
+    for role in _REQUIRED_ROLES:
+        if role not in roles:
             raise DataError(
                 f"There is no column for the {role} among {list(nested)[:30]}. Name it with "
                 f'columns={{"{role}": "NAME"}} (--column {role}=NAME), or give a list of names.'
             )
-    return found, unused
+    return roles, unused
 
 
-def strays(unused: Mapping[str, Any]) -> list[str]:
-    """Unused columns that look like a part of the observation or the action."""
-    return [name for role in ("obs", "action") for name in _prefixed(unused, role)]
+def stray_columns(unused: Collection[str]) -> list[str]:
+    """Return the unused columns that look like a part of the observation or the action."""
+    return [name for role in _REQUIRED_ROLES for name in _prefixed_keys(unused, role)]
 
 
-def _prefixed(unused: Mapping[str, Any], role: str) -> dict[str, str]:
-    """ "obs_speed" has the key "speed"."""
-    parts = {name: name.partition("_") for name in unused}
-    return {
-        name: key
-        for name, (stem, _, key) in parts.items()
-        if key and role_of(stem) == role and not _ABOUT_A_STEP.search(f"{stem}_{key}")
-    }
-
-
-def _time_limit(unused: dict[str, Any], info: Any) -> list[bool]:
-    """How Gym and Stable-Baselines3 tell that a done episode was only cut."""
-    fields = fields_of(info)
-    column = fields_of(unused.pop("TimeLimit", fields.get("TimeLimit", {}))).get("truncated")
-    column = fields.get("TimeLimit.truncated") if column is None else column
-    return [] if column is None else [parsed(x) == 1 for x in as_list(column)]
-
-
-def stacked(tree: Tree, name: str) -> Tree:
-    """With numbered columns of one shape joined into an array, and others into a tuple."""
+def stack_numbered(tree: Tree, name: str) -> Tree:
+    """Join numbered columns into an array if they have one shape, and otherwise into a tuple."""
+    if isinstance(tree, tuple):
+        return tuple(stack_numbered(child, name) for child in tree)
     if not isinstance(tree, dict):
-        return tuple(stacked(x, name) for x in tree) if isinstance(tree, tuple) else tree
-    tree = {key: stacked(child, f"{name}.{key}") for key, child in sorted(tree.items())}
+        return tree
+    tree = {key: stack_numbered(tree[key], f"{name}.{key}") for key in sorted(tree)}
     if not tree or not all(key.isdecimal() for key in tree):
         return tree
     numbers = sorted(map(int, tree))
-    if numbers[0] > 1 or numbers[-1] - numbers[0] != len(numbers) - 1:
-        lacking = next(x for x in range(min(numbers[0], 1), numbers[-1]) if x not in numbers)
+    first, last = numbers[0], numbers[-1]
+    if first > 1 or last - first != len(numbers) - 1:  # They may count from 0 or from 1.
+        missing = next(x for x in range(min(first, 1), last) if x not in numbers)
         raise DataError(
-            f"The column {name}.{lacking} is missing among {name}'s numbered ones. Add it, or list "
+            f"The column {name}.{missing} is missing among {name}'s numbered ones. Add it, or list "
             "the columns with columns=."
         )
-    children = [tree[key] for key in sorted(tree, key=int)]
+    children = tuple(tree[key] for key in sorted(tree, key=int))
     if any(child is None for child in children):
         return None
-    is_even = all(isinstance(x, np.ndarray) and x.shape == children[0].shape for x in children)
-    return np.stack(children, 1) if is_even else tuple(children)
+    return stack_if_alike(children)
 
 
-def _nested(columns: Mapping[str, Any], stems: set[str]) -> dict[str, Any]:
-    """ "obs.a.0", "obs/a", "obs[0]" and "obs_0" all become branches of "obs"."""
-    nested: dict[str, Any] = {}
-    branches: set[int] = {id(nested)}
-    for name, column in columns.items():
-        keys = [key.strip() for key in re.split(r"[./\[\]]+", str(name)) if key.strip()] or [""]
-        numbered = NUMBERED.fullmatch(keys[0])
-        if numbered and (role_of(numbered[1]) or numbered[1] in stems):
-            keys[:1] = numbered.groups()
-        node = nested
-        for key in keys[:-1]:
-            if key not in node:
-                node[key] = {}
-                branches.add(id(node[key]))
-            node = node[key] if id(node) in branches else node
-        if id(node) not in branches or keys[-1] in node:
-            if role_of(keys[0]):
-                raise DataError(f"The column {name!r} overlaps another. Rename or drop one.")
+def _by_usual_names(
+    columns: dict[str, Any], settled_roles: Collection[str]
+) -> tuple[Roles, dict[str, Any]]:
+    """Return the columns whose names give them a role that is still open, and the others."""
+    roles: Roles = {}
+    unused = {}
+    for name in sorted(columns, key=lambda name: (name in _FALLBACK_NAMES, name)):
+        role = role_of(name)
+        if role is None or role in settled_roles or (role in roles and name in _FALLBACK_NAMES):
+            unused[name] = columns[name]
+        elif role in roles:
+            raise DataError(
+                f"Both {roles[role].name!r} and {name!r} could be the {role}. Say which with "
+                f'columns={{"{role}": ...}}.'
+            )
         else:
-            node[keys[-1]] = column
-    return nested
+            roles[role] = NamedColumn(name, columns[name])
+    return roles, unused
 
 
-def _named(name: str, columns: Mapping[str, Any], nested: dict[str, Any]) -> Any:
+def _prefixed_keys(names: Iterable[str], role: str) -> dict[str, str]:
+    """Return the key in each name that begins with a role: "obs_speed" has the key "speed"."""
+    keys = {}
+    for name in names:
+        prefix, _, key = name.partition("_")
+        if key and role_of(prefix) == role and not _NOT_A_PART.search(name):
+            keys[name] = key
+    return keys
+
+
+def _take_time_limit(unused: dict[str, Any], infos: Any) -> list[bool]:
+    """Return "TimeLimit.truncated" from the unused columns or the infos, or [] if it is absent.
+
+    That is how Gym and Stable-Baselines3 tell that a done episode was only truncated.
+    """
+    info_fields = fields_of(infos)
+    time_limit = unused.pop("TimeLimit", info_fields.get("TimeLimit", {}))
+    column = fields_of(time_limit).get("truncated")
+    if column is None:
+        column = info_fields.get("TimeLimit.truncated")
+    if column is None:
+        return []
+    return [parse_cell(cell) == 1 for cell in as_list(column)]
+
+
+class _Branch(dict[str, Any]):
+    """A dict that `_nest` has made, as opposed to a column that is itself a dict."""
+
+
+def _nest(columns: Mapping[str, Any], user_stems: set[str]) -> dict[str, Any]:
+    """Group columns by name: "obs.a.0", "obs/a", "obs[0]" and "obs_0" become branches of "obs"."""
+    root = _Branch()
+    for name, column in columns.items():
+        keys = _split_name(str(name), user_stems)
+        parent: Any = root
+        for key in keys[:-1]:
+            if not isinstance(parent, _Branch):
+                break
+            parent = parent.setdefault(key, _Branch())
+        if isinstance(parent, _Branch) and keys[-1] not in parent:
+            parent[keys[-1]] = column
+        elif role_of(keys[0]):
+            raise DataError(f"The column {name!r} overlaps another. Rename or drop one.")
+    return root
+
+
+def _split_name(name: str, user_stems: set[str]) -> list[str]:
+    """Split a column's name into keys. A number is split off only from a stem that has a role."""
+    pieces = [piece.strip() for piece in re.split(r"[./\[\]]+", name)]
+    keys = [piece for piece in pieces if piece] or [""]
+    numbered = NUMBERED.fullmatch(keys[0])
+    if numbered and (role_of(numbered["stem"]) or numbered["stem"] in user_stems):
+        return [numbered["stem"], numbered["number"], *keys[1:]]
+    return keys
+
+
+def _look_up(name: str, columns: Mapping[str, Any], nested: dict[str, Any]) -> Any:
+    """Return the column that the user means: the one of that name, or else of that dotted path."""
     if name in columns:
         return columns[name]
     node: Any = nested
     for key in name.split("."):
-        if (node := fields_of(node).get(key)) is None:
+        node = fields_of(node).get(key)
+        if node is None:
             nearest = difflib.get_close_matches(name, list(map(str, columns)), n=1)
             hint = f"Did you mean {nearest[0]!r}?" if nearest else f"There are {list(nested)[:30]}."
             raise DataError(f"columns= names {name!r}, which is not there. {hint}")

@@ -1,4 +1,4 @@
-"""`Dataset` and `Episode`."""
+"""The public view of a log that has been read: a `Dataset` of `Episode`s."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,25 +9,30 @@ from gymnasium import Space
 
 from maskrl.data import trees
 from maskrl.data.table import StepTable
+from maskrl.data.trees import Tree
 from maskrl.errors import DataError
 from maskrl.spec.spaces import Keys, pick
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Episode:
-    """One agent's trajectory. The first four are arrays, or nested ones, with a row a step."""
+    """One agent's trajectory.
+
+    `observations`, `actions`, `rewards` and `masks` are arrays, or nested ones, with a row a step.
+    """
 
     observations: Any
-    """Without the mask."""
+    """The observations, without their masks."""
     actions: Any
     rewards: np.ndarray
     masks: Any
-    """None if the log has none."""
+    """The action masks, or None if the log has none."""
     terminated: bool
     truncated: bool
-    """Neither is set if the log stops before the episode does."""
+    """Whether the episode was truncated. Neither this nor `terminated` is set if the log stops
+    before the episode does."""
     final_observation: Any
-    """After the last action, without its mask. None if the log does not have it."""
+    """The observation after the last action, without its mask. None if the log lacks it."""
     agent: Any = None
     policy: str | None = None
 
@@ -46,13 +51,13 @@ class Dataset(Sequence[Episode]):
         skipped: int,
         unused_columns: list[str],
     ) -> None:
-        """A table's key is its policy's name, or None if there is one agent."""
         self._tables = tables
+        """Each policy's steps under its name, or under None if there is one agent."""
         self.format = ", ".join(formats)
         self.problems = problems
-        """What was warned about."""
+        """The warnings that reading gave."""
         self.skipped = skipped
-        """The rows and lines that `skip_bad` left out."""
+        """The number of rows and lines that `skip_bad` left out."""
         self.unused_columns = unused_columns
 
     @property
@@ -62,62 +67,62 @@ class Dataset(Sequence[Episode]):
     @property
     def returns(self) -> np.ndarray:
         """The sum of each episode's rewards."""
-        return np.concatenate(
-            [
-                np.add.reduceat(table.rewards(table.order.rows), table.order.starts[:-1])
-                for table in self._tables.values()
-            ]
-        )
+        return np.concatenate([table.returns for table in self._tables.values()])
 
     @property
     def observation_space(self) -> Space:
-        return self._common("observation_space")
+        return self._shared_space("observation_space")
 
     @property
     def action_space(self) -> Space:
-        return self._common("action_space")
+        return self._shared_space("action_space")
 
     @property
     def inferred(self) -> bool:
         """Whether a space was read off the values. Fine-tuning may then widen it."""
-        return any({"observation", "action"} & set(x.inferred) for x in self._tables.values())
+        return any(table.inferred_spaces for table in self._tables.values())
 
     @property
     def by_policy(self) -> dict[str, "Dataset"]:
-        """With several agents, each policy's episodes."""
+        """Each policy's episodes, if there are several agents."""
         return {
-            name: Dataset(
-                {name: table}, [self.format], self.problems, self.skipped, self.unused_columns
+            policy: Dataset(
+                tables={policy: table},
+                formats=[self.format],
+                problems=self.problems,
+                skipped=self.skipped,
+                unused_columns=self.unused_columns,
             )
-            for name, table in self._tables.items()
-            if name is not None
+            for policy, table in self._tables.items()
+            if policy is not None
         }
 
     def __len__(self) -> int:
-        return sum(len(table.order.starts) - 1 for table in self._tables.values())
+        return sum(table.episode_count for table in self._tables.values())
 
     def __iter__(self) -> Iterator[Episode]:
-        for name, table in self._tables.items():
-            for index in range(len(table.order.starts) - 1):
-                yield _episode(table, index, name)
+        for policy, table in self._tables.items():
+            for index in range(table.episode_count):
+                yield _episode(table, index, policy)
 
     @overload
     def __getitem__(self, index: int) -> Episode: ...
     @overload
     def __getitem__(self, index: slice) -> list[Episode]: ...
     def __getitem__(self, index: int | slice) -> Episode | list[Episode]:
-        if isinstance(chosen := range(len(self))[index], range):
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
             return [self[position] for position in chosen]
-        for name, table in self._tables.items():
-            if chosen < (count := len(table.order.starts) - 1):
-                return _episode(table, chosen, name)
-            chosen -= count
+        for policy, table in self._tables.items():
+            if chosen < table.episode_count:
+                return _episode(table, chosen, policy)
+            chosen -= table.episode_count
         raise AssertionError("the range has refused such an index")
 
     def __repr__(self) -> str:
         return f"Dataset({len(self):,} episodes, {self.steps:,} steps, {self.format})"
 
-    def _common(self, name: str) -> Any:
+    def _shared_space(self, name: str) -> Space:
         first, *others = (getattr(table, name) for table in self._tables.values())
         if any(other != first for other in others):
             raise DataError(f"Its policies differ in their {name}. Ask data.by_policy[name].")
@@ -125,32 +130,41 @@ class Dataset(Sequence[Episode]):
 
 
 def _episode(table: StepTable, index: int, policy: str | None) -> Episode:
+    """Gather one episode's rows from a table."""
     columns = table.columns
-    rows = table.order.rows[table.order.starts[index] : table.order.starts[index + 1]]
-    last, masks = rows[-1], trees.take(columns.get("mask"), rows)
+    rows = table.order.rows_of(index)
+    last_row = rows[-1]
+    masks = trees.take(columns.get("mask"), rows)
 
-    def observed(role: str, which: Any) -> Any:
-        obs = _typed(trees.take(columns[role], which), table.observation_space)
+    def without_mask(obs: Tree) -> Tree:
+        obs = _with_dtypes(obs, table.observation_space)
         if table.source.place == "tail" and masks is not None:
             return obs[..., : -masks.shape[-1]]
-        return tuple(x for x in obs if x is not None) if isinstance(obs, tuple) else obs
+        if isinstance(obs, tuple):  # A mask that was taken out has left a None.
+            return tuple(x for x in obs if x is not None)
+        return obs
 
-    agent = int(columns["agent"][last])
+    final_observation = None
+    if columns["has_next"][last_row]:
+        final_observation = without_mask(trees.take(columns["next_obs"], last_row))
+    agent_index = int(columns["agent"][last_row])
     return Episode(
-        observations=observed("obs", rows),
-        actions=_typed(trees.take(columns["action"], rows), table.action_space),
+        observations=without_mask(trees.take(columns["obs"], rows)),
+        actions=_with_dtypes(trees.take(columns["action"], rows), table.action_space),
         rewards=table.rewards(rows),
         masks=masks,
-        terminated=bool(columns["terminated"][last]),
-        truncated=bool(columns["truncated"][last]),
-        final_observation=observed("next_obs", last) if columns["has_next"][last] else None,
-        agent=None if policy is None or agent < 0 else table.agents[agent],
+        terminated=bool(columns["terminated"][last_row]),
+        truncated=bool(columns["truncated"][last_row]),
+        final_observation=final_observation,
+        agent=None if policy is None or agent_index < 0 else table.agents[agent_index],
         policy=policy,
     )
 
 
-def _typed(tree: Any, space: Space) -> Any:
-    def leaf(keys: Keys, array: np.ndarray) -> np.ndarray:
+def _with_dtypes(tree: Tree, space: Space) -> Tree:
+    """Cast each array to the dtype of its leaf of the space."""
+
+    def cast_leaf(keys: Keys, array: np.ndarray) -> np.ndarray:
         return array.astype(pick(space, keys, "").dtype, copy=False)
 
-    return trees.rebuilt(tree, leaf)
+    return trees.rebuilt(tree, cast_leaf)

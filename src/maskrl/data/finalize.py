@@ -1,17 +1,17 @@
-"""From the columns that were taken in to a checked `StepTable`."""
+"""From accumulated columns to a checked `StepTable`, with its mask, spaces and episodes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from maskrl.data import infer_spaces, trees
-from maskrl.data.chunk import ErrorPolicy, RowErrors
-from maskrl.data.masks import MaskColumn, may_hide_mask, proven_start
-from maskrl.data.ordering import EpisodeIndex, episodes_of
+from maskrl.data.chunk import ErrorPolicy, RowErrors, Schema, Warn
+from maskrl.data.masks import MaskColumn, find_mask_in_flat_obs, may_hide_mask
+from maskrl.data.ordering import EpisodeIndex, find_episodes
 from maskrl.data.table import StepTable, blocks
 from maskrl.data.table_builder import TableBuilder
+from maskrl.data.trees import Tree
 from maskrl.errors import DataError, MaskError
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.masks.joint import AmbiguousMask
@@ -19,89 +19,133 @@ from maskrl.spec.masks.parser import MaskParser
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec
 
-Report = Callable[[str], None]
+_EPISODE_MARKS = {"episode", "t", "terminated", "truncated", "done"}
+"""The roles that can tell where an episode ends."""
 
 
-def assemble(
-    intake: TableBuilder, is_rllib: bool, skipped: ErrorPolicy, report: Report
+def finalize_table(
+    builder: TableBuilder, is_rllib: bool, error_policy: ErrorPolicy, warn: Warn
 ) -> StepTable:
-    columns, declared = intake.finish(), intake.declared
-    good = ~columns["bad"]
-    if not good.any():
-        raise DataError(f"No row is sound. The first fault: {skipped.first}")
-    mask = _recovered(columns, intake)
-    source, names = mask.source, {"mask": mask.source.argument} | intake.names
-    action_space = declared.action_space
+    """Make a builder's table: recover the mask, infer spaces, check rows and find episodes."""
+    columns = builder.finish()
+    schema = builder.schema
+    names = dict(builder.names)
+    _check_any_valid(columns, error_policy)
+
+    mask_column = builder.mask_column
+    legal_by_logits = columns.pop("logits", None)
+    if mask_column.in_log == "tail":
+        columns["mask"] = _tail_masks(columns["obs"], schema, mask_column.source)
+    elif mask_column.in_log is None and legal_by_logits is not None and not legal_by_logits.all():
+        mask_column = _recover_masks(columns, legal_by_logits, schema, mask_column.source)
+        if mask_column.in_log == "column":
+            names["mask"] = names["logits"]
+    names.setdefault("mask", mask_column.source.argument)
+
+    is_valid = ~columns["bad"]
+    action_space = schema.action_space
     if action_space is None:
-        action_space = infer_spaces.action_space_of(columns["action"], columns.get("mask"), good)
-    observation_space = declared.observation_space
+        action_space = infer_spaces.action_space_of(
+            columns["action"], columns.get("mask"), is_valid
+        )
+    observation_space = schema.observation_space
     if observation_space is None:
-        observation_space = _observation_space(columns, source, good)
-    guessed = {
-        "observation": declared.observation_space is None,
-        "action": declared.action_space is None,
-        "mask": mask.is_guess,
+        observation_space = _infer_observation_space(columns, mask_column.source, is_valid)
+    is_inferred = {
+        "observation": schema.observation_space is None,
+        "action": schema.action_space is None,
+        "mask": mask_column.is_guess,
     }
+
     table = StepTable(
-        columns,
-        names,
-        intake.places,
-        observation_space,
-        action_space,
-        source,
-        tuple(name for name, is_guess in guessed.items() if is_guess),
-        list(intake.agents.numbers),
-        declared.recorded,
-        EpisodeIndex(np.arange(0), np.zeros(1, np.int64)),
+        columns=columns,
+        names=names,
+        places=builder.origins,
+        observation_space=observation_space,
+        action_space=action_space,
+        source=mask_column.source,
+        inferred=tuple(what for what in is_inferred if is_inferred[what]),
+        agents=builder.agents.ids,
+        recorded=schema.recorded,
+        order=EpisodeIndex(np.arange(0), np.zeros(1, np.int64)),  # Until all bad rows are known.
     )
-    _check_rows(table, skipped, report)
-    skipped.rows += int(columns["bad"].sum())
-    if columns["bad"].all():
-        raise DataError(f"No row is sound. The first fault: {skipped.first}")
-    table.order = episodes_of(columns, intake.places, is_rllib, report)
-    _note_gaps(table, report)
+    _check_rows(table, error_policy, warn)
+    error_policy.skipped_rows += int(columns["bad"].sum())
+    _check_any_valid(columns, error_policy)
+    table.order = find_episodes(columns, builder.origins, is_rllib, warn)
+    if not names.keys() & _EPISODE_MARKS:
+        warn(
+            "Nothing marks where episodes end, so each file or record is one. Name a column with "
+            'columns={"done": ...}.'
+        )
+    _warn_of_missing_mask(table, warn)
     return table
 
 
-def _recovered(columns: dict[str, Any], intake: TableBuilder) -> MaskColumn:
-    """Fills in the mask column from the tail, or from what the logged logits ruled out."""
-    mask, declared, obs = intake.mask, intake.declared, columns["obs"]
-    legal = columns.pop("logits", None)
-    is_flat = isinstance(obs, np.ndarray) and obs.ndim == 2
-    if mask.in_log == "tail":
-        if isinstance(obs, dict) and declared.observation_space is not None:
-            raise MaskError(
-                "With a Dict space, flat observations are split in the order of its keys. Leave "
-                'mask="tail" '
-                "out, or pass action_space= in place of that space."
-            )
-        if declared.action_space is None or not isinstance(obs, np.ndarray) or obs.ndim < 2:
-            raise MaskError(
-                'mask="tail" needs flat observations, and the number of actions. Pass '
-                "action_space= or env=."
-            )
-        width = MaskParser(ActionSpec(declared.action_space)).flat_size
-        columns["mask"] = (obs[:, -1] if mask.source.stacked else obs)[:, -width:]
-    if mask.in_log or legal is None or legal.all():
-        return mask
-    columns["mask"], width = legal, legal.shape[1]
-    start = proven_start(obs, legal) if is_flat else None
-    if start is not None and start + width == obs.shape[1] > width:
+def _check_any_valid(columns: dict[str, Tree], error_policy: ErrorPolicy) -> None:
+    if columns["bad"].all():
+        raise DataError(f"No row is sound. The first fault: {error_policy.first_fault}")
+
+
+def _tail_masks(obs: Tree, schema: Schema, source: MaskSource) -> np.ndarray:
+    """Return the masks that are at the end of flat observations."""
+    if isinstance(obs, dict) and schema.observation_space is not None:
+        raise MaskError(
+            "With a Dict space, flat observations are split in the order of its keys. Leave "
+            'mask="tail" out, or pass action_space= in place of that space.'
+        )
+    if schema.action_space is None or not isinstance(obs, np.ndarray) or obs.ndim < 2:
+        raise MaskError(
+            'mask="tail" needs flat observations, and the number of actions. Pass '
+            "action_space= or env=."
+        )
+    width = MaskParser(ActionSpec(schema.action_space)).flat_size
+    last_frames = obs[:, -1] if source.stacked else obs
+    return last_frames[:, -width:]
+
+
+def _recover_masks(
+    columns: dict[str, Tree], legal: np.ndarray, schema: Schema, source: MaskSource
+) -> MaskColumn:
+    """Fill in the mask column from what the logged logits left `legal`, and say where it is.
+
+    If flat observations hold the same values, then that is where the environment has its mask.
+    """
+    obs = columns["obs"]
+    width = legal.shape[1]
+    columns["mask"] = legal
+    start = find_mask_in_flat_obs(obs, legal) if _is_flat(obs) else None
+    if start is not None and start > 0 and start + width == obs.shape[1]:
         return MaskColumn(MaskSource("tail"), "tail")
-    if start is None or declared.observation_space is not None:
-        intake.names["mask"] = intake.names["logits"]
-        own = mask.source if mask.source.masked else MaskSource("info", ("action_mask",))
-        return MaskColumn(own, "column", is_guess=not mask.source.masked)
-    columns["mask"] = obs[:, start : start + width]
-    for role in columns.keys() & {"obs", "next_obs"}:
-        flat = columns[role]
-        rest = np.delete(flat, np.s_[start : start + width], 1) if start else flat[:, width:]
-        columns[role] = {"observations": rest} if rest.size else {}
-    return MaskColumn(MaskSource("obs", ("action_mask",)), "obs")
+    if start is not None and schema.observation_space is None:
+        _split_flat_obs(columns, start, width)
+        return MaskColumn(MaskSource("obs", ("action_mask",)), "obs")
+    if source.masked:
+        return MaskColumn(source, "column")
+    return MaskColumn(MaskSource("info", ("action_mask",)), "column", is_guess=True)
 
 
-def _observation_space(columns: dict[str, Any], source: MaskSource, good: np.ndarray) -> Any:
-    space = infer_spaces.observation_space_of(columns["obs"], good, columns.get("next_obs"))
+def _split_flat_obs(columns: dict[str, Tree], start: int, width: int) -> None:
+    """Split flat observations into the mask, which begins at `start`, and "observations"."""
+    mask_slice = slice(start, start + width)
+    columns["mask"] = columns["obs"][:, mask_slice]
+    for role in ("obs", "next_obs"):
+        if role in columns:
+            flat = columns[role]
+            # A slice, where it will do, is not copied into memory.
+            rest = np.delete(flat, mask_slice, 1) if start else flat[:, width:]
+            columns[role] = {"observations": rest} if rest.size else {}
+
+
+def _is_flat(obs: Tree) -> bool:
+    return isinstance(obs, np.ndarray) and obs.ndim == 2
+
+
+def _infer_observation_space(
+    columns: dict[str, Tree], source: MaskSource, is_valid: np.ndarray
+) -> Space:
+    """Infer the space of the observations, with the mask put back if it was inside them."""
+    space = infer_spaces.observation_space_of(columns["obs"], is_valid, columns.get("next_obs"))
     if source.place != "obs":
         return space
 
@@ -112,110 +156,148 @@ def _observation_space(columns: dict[str, Any], source: MaskSource, good: np.nda
     return infer_spaces.as_space(trees.with_node(as_tree(space), source.keys, mask_space))
 
 
-def _check_rows(table: StepTable, skipped: ErrorPolicy, report: Report) -> None:
-    """Values against their spaces, and each action against its own mask."""
+def _check_rows(table: StepTable, error_policy: ErrorPolicy, warn: Warn) -> None:
+    """Mark the rows whose values are outside their spaces, or whose action is masked."""
     spec = PolicySpec(table.observation_space, table.action_space, table.source)
+    has_masks = "mask" in table.columns
     try:
-        spec, has_flags = table.with_joint_masks(spec, trained=False), "mask" in table.columns
+        spec = table.with_joint_masks(spec, trained=False)
     except AmbiguousMask:
-        has_flags = False  # A trainer's settings say how to read it, and the trainer checks it.
-    bad, has_choice, outside = table.columns["bad"], not spec.actions.discrete_count, 0
-    for rows in blocks(np.flatnonzero(~bad), spec):
-        faults = RowErrors(skipped, lambda row, rows=rows: table.places.of(rows[row]))  # type: ignore[misc]
-        _check_categories(table, spec, rows, faults)
+        has_masks = False  # A trainer's settings say how to read it, and the trainer checks it.
+    actions = spec.actions
+    is_bad = table.columns["bad"]
+    has_decision = not (has_masks and actions.discrete_count)
+    out_of_bounds = 0
+    for rows in blocks(np.flatnonzero(~is_bad), spec):
+        checker = _BlockChecker(table, spec, rows, error_policy)
+        checker.check_categories()
         discrete, continuous = table.actions(spec, rows)
-        flat_mask = table.flat_mask(spec, rows) if has_flags else None
-        check_actions(table, spec, rows, discrete, flat_mask, faults)
-        bad[rows[list(faults.rows)]] = True
-        has_choice |= flat_mask is None or bool(
-            (flat_mask[:, : spec.actions.width].sum(1) > spec.actions.discrete_count).any()
+        flat_mask = table.flat_mask(spec, rows) if has_masks else None
+        checker.check_actions(discrete, flat_mask)
+        is_bad[checker.bad_rows] = True
+        if flat_mask is not None:
+            legal_counts = flat_mask[:, : actions.width].sum(1)
+            has_decision |= bool((legal_counts > actions.discrete_count).any())
+        # Bounded continuous parts are encoded in [-1, 1].
+        out_of_bounds += int((np.abs(continuous[:, actions.ranged]) > 1.001).any(1).sum())
+    if not has_decision and not actions.continuous_count:
+        warn("Every row has one legal action, so there is nothing to learn.")
+    if out_of_bounds:
+        warn(
+            f"{out_of_bounds:,} actions lie outside the bounds of {table.action_space}. They are "
+            "learnt as logged, and clipped when acting. Check that they were not rescaled."
         )
-        outside += int((np.abs(continuous[:, spec.actions.ranged]) > 1.001).any(1).sum())
-    if not has_choice and not spec.actions.continuous_count:
-        report("Every row has one legal action, so there is nothing to learn.")
-    if outside:
-        report(
-            f"{outside:,} actions lie outside the bounds of {table.action_space}. They are learnt "
-            "as logged, and clipped when acting. Check that they were not rescaled."
+
+
+class _BlockChecker:
+    """The checks on one block of a table's rows. A position counts within the block."""
+
+    def __init__(
+        self, table: StepTable, spec: PolicySpec, rows: np.ndarray, error_policy: ErrorPolicy
+    ) -> None:
+        self._table = table
+        self._spec = spec
+        self._rows = rows
+        self._errors = RowErrors(error_policy, lambda position: table.places.of(rows[position]))
+
+    @property
+    def bad_rows(self) -> np.ndarray:
+        """The rows of the table that have failed a check."""
+        return self._rows[list(self._errors.rows)]
+
+    def check_categories(self) -> None:
+        """Report categorical observations that are not in their space."""
+        for leaf in self._spec.features.leaves:
+            if leaf.kind == "category":
+                self._check_category(leaf)
+
+    def check_actions(self, discrete: np.ndarray, flat_mask: np.ndarray | None) -> None:
+        """Report actions that are not in their space, malformed masks, and illegal actions."""
+        names = self._table.names
+        is_outside = (discrete < 0).any(1)
+        self._errors.add(
+            np.flatnonzero(is_outside),
+            names["action"],
+            lambda position: f"{self._action_at(position)} is not in {self._spec.actions.space}",
+        )
+        if flat_mask is None:
+            return
+        self._check_mask_values(flat_mask)
+        is_illegal = _is_illegal(self._spec, discrete.clip(0), flat_mask)
+        self._errors.add(
+            np.flatnonzero(is_illegal & ~is_outside),
+            names["action"],
+            lambda position: (
+                f"the action {self._action_at(position)} is illegal under its own mask, "
+                f"{names['mask']}"
+            ),
         )
 
+    def _check_category(self, leaf: Any) -> None:
+        values = trees.by_row(trees.find(self._table.columns["obs"], leaf.keys)[self._rows])
+        low = self._spec.features.least[leaf.columns]
+        high = self._spec.features.most[leaf.columns]
+        is_outside = (values < low) | (values > high) | (values % 1 != 0)
+        self._errors.add(
+            np.flatnonzero(is_outside.any(1)),
+            trees.dotted(self._table.names["obs"], leaf.keys),
+            lambda position: f"{values[position].tolist()} is not in {leaf.space}",
+        )
 
-def check_actions(
-    table: StepTable,
-    spec: PolicySpec,
-    rows: np.ndarray,
-    discrete: np.ndarray,
-    flat_mask: np.ndarray | None,
-    faults: RowErrors,
-) -> None:
-    name, actions = table.names["action"], spec.actions
+    def _check_mask_values(self, flat_mask: np.ndarray) -> None:
+        is_invalid = (flat_mask != 0) & (flat_mask != 1)
 
-    def shown(row: int) -> Any:
-        return trees.rebuilt(table.columns["action"], lambda _, array: array[rows[row]].tolist())
+        def fault(position: int) -> str:
+            value = flat_mask[position][is_invalid[position]][0]
+            return f"it holds {value:g}, where 1 means legal and 0 illegal"
 
-    outside = (discrete < 0).any(1)
-    faults.add(np.flatnonzero(outside), name, lambda x: f"{shown(x)} is not in {actions.space}")
-    if flat_mask is None:
-        return
-    odd = (flat_mask != 0) & (flat_mask != 1)
-    faults.add(
-        np.flatnonzero(odd.any(1)),
-        table.names["mask"],
-        lambda row: f"it holds {flat_mask[row][odd[row]][0]:g}, where 1 means legal and 0 illegal",
-    )
-    illegal = np.take_along_axis(flat_mask, actions.offsets[:-1] + discrete.clip(0), 1) == 0
+        self._errors.add(np.flatnonzero(is_invalid.any(1)), self._table.names["mask"], fault)
+
+    def _action_at(self, position: int) -> Any:
+        """Return an action in plain Python values, for a message."""
+        row = self._rows[position]
+        return trees.rebuilt(self._table.columns["action"], lambda keys, x: x[row].tolist())
+
+
+def _is_illegal(spec: PolicySpec, discrete: np.ndarray, flat_mask: np.ndarray) -> np.ndarray:
+    """Return whether each row's mask forbids a part of its action, or a combination of parts."""
+    actions = spec.actions
+    part_starts = actions.offsets[:-1]
+    is_part_illegal = np.take_along_axis(flat_mask, part_starts + discrete, 1) == 0
     if len(actions.space_order) > 1 and actions.discrete_count:
         # Under a rule, a parameter that does not apply may have an empty mask.
-        illegal &= np.add.reduceat(flat_mask[:, : actions.width], actions.offsets[:-1], 1) > 0
-    illegal = illegal.any(1)
-    for parts, own in spec.joint.columns.items():
-        cell = np.ravel_multi_index(discrete.clip(0).T[list(parts)], actions.sizes[list(parts)])
-        illegal |= flat_mask[np.arange(len(rows)), own.start + cell] == 0
-    faults.add(
-        np.flatnonzero(illegal & ~outside),
-        name,
-        lambda row: f"the action {shown(row)} is illegal under its own mask, {table.names['mask']}",
-    )
+        is_part_illegal &= np.add.reduceat(flat_mask[:, : actions.width], part_starts, 1) > 0
+    is_illegal = is_part_illegal.any(1)
+    for parts, joint_columns in spec.joint.columns.items():
+        cell = np.ravel_multi_index(discrete.T[list(parts)], actions.sizes[list(parts)])
+        is_illegal |= flat_mask[np.arange(len(flat_mask)), joint_columns.start + cell] == 0
+    return is_illegal
 
 
-def _check_categories(
-    table: StepTable, spec: PolicySpec, rows: np.ndarray, faults: RowErrors
-) -> None:
-    for leaf in (leaf for leaf in spec.features.leaves if leaf.kind == "category"):
-        values = trees.by_row(trees.find(table.columns["obs"], leaf.keys)[rows])
-        least, most = spec.features.least[leaf.columns], spec.features.most[leaf.columns]
-        faults.add(
-            np.flatnonzero(((values < least) | (values > most) | (values % 1 != 0)).any(1)),
-            trees.dotted(table.names["obs"], leaf.keys),
-            lambda row, x=values, space=leaf.space: f"{x[row].tolist()} is not in {space}",  # type: ignore[misc]
-        )
-
-
-def _note_gaps(table: StepTable, report: Report) -> None:
-    columns, space = table.columns, table.action_space
-    if not table.names.keys() & {"episode", "t", "terminated", "truncated", "done"}:
-        report(
-            "Nothing marks where episodes end, so each file or record is one. Name a column with "
-            'columns={"done": ...}.'
-        )
-    if "mask" in columns or table.source.place == "none":
+def _warn_of_missing_mask(table: StepTable, warn: Warn) -> None:
+    """Warn if the log has no masks, but the environment has them or may have had."""
+    if "mask" in table.columns or table.source.place == "none":
         return
-    obs = columns["obs"]
     if table.source.masked:
-        report(
+        warn(
             f"The environment has a mask in {table.source.name}, but the log has none, so every "
             'action counts as legal in learning. If it has one, pass columns={"mask": ...}.'
         )
-    elif isinstance(obs, np.ndarray) and obs.ndim == 2 and isinstance(space, spaces.Discrete):
-        rows = table.order.rows[:4096]
-        discrete = columns["action"][rows].ravel() - space.start
-        if (
-            table.recorded is None
-            and space.n > 1
-            and may_hide_mask(obs[rows], discrete, int(space.n))
-        ):
-            report(
-                "The observations are flat, and an action mask may be among their columns; nothing "
-                'in the log proves where. Pass env= or observation_space=, or mask="tail" and '
-                "action_space=."
-            )
+    elif _may_have_flattened_mask(table):
+        warn(
+            "The observations are flat, and an action mask may be among their columns; nothing "
+            'in the log proves where. Pass env= or observation_space=, or mask="tail" and '
+            "action_space=."
+        )
+
+
+def _may_have_flattened_mask(table: StepTable) -> bool:
+    obs = table.columns["obs"]
+    space = table.action_space
+    if table.recorded is not None or not _is_flat(obs):
+        return False
+    if not isinstance(space, spaces.Discrete) or space.n <= 1:
+        return False
+    sample = table.order.rows[:4096]
+    options = table.columns["action"][sample].ravel() - space.start
+    return may_hide_mask(obs[sample], options, int(space.n))

@@ -1,6 +1,6 @@
 """Spaces for a log that declares none. They are marked as inferred, and may be widened later."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -10,64 +10,75 @@ from maskrl.data.trees import Tree
 from maskrl.errors import DataError
 from maskrl.spec.spaces import Keys
 
-_MOST_CATEGORIES = 2**16
+_MAX_CATEGORIES = 2**16
+_SAMPLE_ROWS = 4096
+"""The rows that decide between two readings of a mask."""
 
 
-def observation_space_of(obs: Tree, good: np.ndarray, following: Tree = None) -> Space:
-    """Lone whole numbers are categories. All else is a Box, unbounded unless it holds pixels."""
+class _ActionRange(NamedTuple):
+    """The least and greatest logged value of each element of one leaf of the actions."""
 
-    def leaf(keys: Keys, array: np.ndarray) -> Space:
+    low: np.ndarray
+    high: np.ndarray
+    is_discrete: bool
+
+    @property
+    def start(self) -> np.ndarray:
+        """The first option of each discrete part: 0, unless a negative one was logged."""
+        return np.minimum(self.low, 0).astype(np.int64)
+
+
+def observation_space_of(obs: Tree, is_valid: np.ndarray, next_obs: Tree = None) -> Space:
+    """Infer an observation space.
+
+    Lone whole numbers are categories. All else is a Box, unbounded unless it holds bits or pixels.
+    """
+
+    def leaf_space(keys: Keys, array: np.ndarray) -> Space:
         shape = array.shape[1:]
         if array.dtype.kind == "f":
-            return spaces.Box(
-                -np.inf, np.inf, shape, np.float32 if array.itemsize < 8 else np.float64
-            )
+            dtype = np.float32 if array.itemsize < 8 else np.float64
+            return spaces.Box(-np.inf, np.inf, shape, dtype)
         if array.dtype == bool:
             return spaces.Box(0, 1, shape, np.int8)
         if array.dtype == np.uint8 and len(shape) > 1 and array.max() > 1:
             return spaces.Box(0, 255, shape, np.uint8)
         if not shape:
-            later = trees.find(following, keys)
-            seen = array[good] if later is None else np.append(array[good], later[good])
-            if seen.min() >= 0 and seen.max() < _MOST_CATEGORIES:
+            seen = array[is_valid]
+            next_array = trees.find(next_obs, keys)
+            if next_array is not None:
+                seen = np.append(seen, next_array[is_valid])
+            if seen.min() >= 0 and seen.max() < _MAX_CATEGORIES:
                 return spaces.Discrete(int(seen.max()) + 1)
         return spaces.Box(-(2**62), 2**62, shape, np.int64)
 
-    return as_space(trees.rebuilt(obs, leaf))
+    return as_space(trees.rebuilt(obs, leaf_space))
 
 
-def action_space_of(actions: Tree, mask: Tree, good: np.ndarray) -> Space:
-    """A choice reaches as far as its mask, or else as far as the log shows."""
-    ranges = {keys: _range(array, good) for keys, array in trees.arrays_of(actions)}
+def action_space_of(actions: Tree, mask: Tree, is_valid: np.ndarray) -> Space:
+    """Infer an action space. A discrete part reaches as far as its mask, or else its log."""
+    ranges = {keys: _logged_range(array, is_valid) for keys, array in trees.arrays_of(actions)}
     if isinstance(actions, np.ndarray) and isinstance(mask, np.ndarray):
-        low, high, _ = ranges[()]
-        is_shifted = (
-            mask.ndim != 2 or actions.size != len(actions) or _is_shifted(actions, mask, low)
-        )
-        ranges[()] = (
-            np.floor(low) if is_shifted else np.zeros_like(low),
-            high,
-            True,
-        )  # It is masked.
+        ranges[()] = _masked_range(ranges[()], actions, mask)
     sizes = {
-        keys: high.astype(np.int64) + 1 - np.minimum(low, 0).astype(np.int64)
-        for keys, (low, high, is_choice) in ranges.items()
-        if is_choice
+        keys: logged.high.astype(np.int64) + 1 - logged.start
+        for keys, logged in ranges.items()
+        if logged.is_discrete
     }
-    _fit_to_mask(sizes, mask, actions, ())
+    _resize_to_mask(sizes, mask, actions)
 
-    def leaf(keys: Keys, array: np.ndarray) -> Space:
-        low, high, is_choice = ranges[keys]
-        if not is_choice:
-            return spaces.Box(np.float32(low), np.float32(high), low.shape, np.float32)
-        start = np.minimum(low, 0).astype(np.int64)
-        if not low.shape:
-            return spaces.Discrete(int(sizes[keys]), start=int(start))
+    def leaf_space(keys: Keys, array: np.ndarray) -> Space:
+        logged = ranges[keys]
+        shape = logged.low.shape
+        if not logged.is_discrete:
+            return spaces.Box(np.float32(logged.low), np.float32(logged.high), shape, np.float32)
+        if not shape:
+            return spaces.Discrete(int(sizes[keys]), start=int(logged.start))
         if array.dtype == bool:
-            return spaces.MultiBinary(low.shape if low.ndim > 1 else len(low))
-        return spaces.MultiDiscrete(sizes[keys], start=start)
+            return spaces.MultiBinary(shape if len(shape) > 1 else shape[0])
+        return spaces.MultiDiscrete(sizes[keys], start=logged.start)
 
-    return as_space(trees.rebuilt(actions, leaf))
+    return as_space(trees.rebuilt(actions, leaf_space))
 
 
 def mask_space_of(mask: Tree) -> Space:
@@ -75,61 +86,92 @@ def mask_space_of(mask: Tree) -> Space:
 
 
 def as_space(tree: Any) -> Space:
+    """Turn dicts and tuples of spaces into Dict and Tuple spaces."""
     if isinstance(tree, dict):
         return spaces.Dict({key: as_space(tree[key]) for key in sorted(tree)})
     return spaces.Tuple(map(as_space, tree)) if isinstance(tree, tuple) else tree
 
 
-def _is_shifted(actions: np.ndarray, mask: np.ndarray, low: np.ndarray) -> bool:
-    """Whether the mask's first entry stands for a negative action, and not 0 beside a bad row."""
-    chosen, sample = actions[:4096].reshape(-1, 1).astype(np.int64), mask[:4096]
-    fits = [
-        ((chosen - start == np.arange(mask.shape[1])) & (sample != 0)).sum()
-        for start in (int(low.min()), 0)
-    ]
-    return bool(low.min() < 0 and fits[0] > fits[1])
+def _logged_range(array: np.ndarray, is_valid: np.ndarray) -> _ActionRange:
+    values = array if is_valid.all() else array[is_valid]
+    low = np.asarray(values.min(0), np.float64)
+    high = np.asarray(values.max(0), np.float64)
+    if array.dtype.kind != "f":
+        return _ActionRange(low, high, is_discrete=True)
+    # Text files may write the option 2 as 2.0.
+    is_option = not low.shape and low >= 0 and not (values % 1).any()
+    return _ActionRange(low, high, is_discrete=bool(is_option))
 
 
-def _range(array: np.ndarray, good: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
-    """(least, greatest, whether it is a choice). Text files may write the choice 2 as 2.0."""
-    values = array if good.all() else array[good]
-    low, high = (np.asarray(x, np.float64) for x in (values.min(0), values.max(0)))
-    is_choice = array.dtype.kind != "f" or (not low.shape and low >= 0 and not (values % 1).any())
-    return low, high, bool(is_choice)
+def _masked_range(logged: _ActionRange, actions: np.ndarray, mask: np.ndarray) -> _ActionRange:
+    """Return the range of actions that have a mask, and so are discrete whatever their dtype."""
+    is_one_part = mask.ndim == 2 and actions.size == len(actions)
+    if is_one_part and not _starts_below_zero(actions, mask, int(logged.low.min())):
+        return _ActionRange(np.zeros_like(logged.low), logged.high, is_discrete=True)
+    return _ActionRange(np.floor(logged.low), logged.high, is_discrete=True)
 
 
-def _fit_to_mask(sizes: dict[Keys, np.ndarray], mask: Tree, actions: Tree, keys: Keys) -> None:
-    inside = [own for own in sizes if own[: len(keys)] == keys]
-    if (below := trees.branches(mask)) is not None:
-        for key, child in below.items():
-            _fit_to_mask(sizes, child, actions, (*keys, key))
+def _starts_below_zero(actions: np.ndarray, mask: np.ndarray, lowest: int) -> bool:
+    """Return whether a mask's first entry stands for the lowest action, which is negative.
+
+    Otherwise it stands for 0, and negative actions are bad rows.
+    """
+    chosen = actions[:_SAMPLE_ROWS].reshape(-1, 1).astype(np.int64)
+    is_legal = mask[:_SAMPLE_ROWS] != 0
+
+    def legal_rows(start: int) -> int:
+        return int(((chosen - start == np.arange(mask.shape[1])) & is_legal).sum())
+
+    return lowest < 0 and legal_rows(lowest) > legal_rows(0)
+
+
+def _resize_to_mask(
+    sizes: dict[Keys, np.ndarray], mask: Tree, actions: Tree, keys: Keys = ()
+) -> None:
+    """Replace the sizes of the discrete leaves at or below `keys` by those that the mask shows."""
+    children = trees.branches(mask)
+    if children is not None:
+        for key, child in children.items():
+            _resize_to_mask(sizes, child, actions, (*keys, key))
         return
-    if mask is None or not inside:
+    covered = [leaf for leaf in sizes if leaf[: len(keys)] == keys]
+    if mask is None or not covered:
         return
-    seen, shape = np.concatenate([sizes[own].ravel() for own in inside]), mask.shape[1:]
-    has_rows = len(shape) > 1 and len(inside) == 1 and shape[:-1] == sizes[inside[0]].shape
-    if has_rows and len(shape) == len(seen):  # It may be joint too. The actions decide.
-        chosen, sample = trees.find(actions, inside[0])[:4096].astype(np.int64), mask[:4096]
-        first, second = chosen.clip(0, shape[1] - 1).T
-        rows = np.arange(len(sample))
-        by_row = np.minimum(sample[rows, 0, first], sample[rows, 1, second])
-        has_rows = (
-            seen[0] > 2
-            or (by_row != 0).sum() >= (sample[rows, first.clip(0, 1), second] != 0).sum()
-        )
-    if has_rows:
-        fitted = np.full(len(seen), shape[-1])  # A row for each part.
-    elif len(shape) == len(seen):
-        fitted = np.array(shape)  # One part, or a joint mask.
-    elif shape == (seen.sum(),):
-        fitted = seen
-    elif len(shape) == 1 and set(seen) == {2} and shape == seen.shape:
+    logged_sizes = np.concatenate([sizes[leaf].ravel() for leaf in covered])
+    shape = mask.shape[1:]
+    if len(covered) == 1 and _has_row_per_part(
+        mask, trees.find(actions, covered[0]), sizes[covered[0]]
+    ):
+        mask_sizes = np.full(len(logged_sizes), shape[-1])
+    elif len(shape) == len(logged_sizes):
+        mask_sizes = np.array(shape)  # One part, or a joint mask.
+    elif shape == (logged_sizes.sum(),):
+        return  # The parts end to end, each with its last option logged.
+    elif shape == logged_sizes.shape and set(logged_sizes) == {2}:
         return  # An entry for each bit.
     else:
         raise DataError(
-            f"The mask has shape {shape}, and the actions reach {(seen - 1).tolist()}, which does "
-            "not tell how many options each part has. Pass action_space= or env=."
+            f"The mask has shape {shape}, and the actions reach {(logged_sizes - 1).tolist()}, "
+            "which does not tell how many options each part has. Pass action_space= or env=."
         )
-    for own in inside:
-        count = sizes[own].size
-        sizes[own], fitted = fitted[:count].reshape(sizes[own].shape), fitted[count:]
+    start = 0
+    for leaf in covered:
+        stop = start + sizes[leaf].size
+        sizes[leaf] = mask_sizes[start:stop].reshape(sizes[leaf].shape)
+        start = stop
+
+
+def _has_row_per_part(mask: np.ndarray, actions: np.ndarray, sizes: np.ndarray) -> bool:
+    """Return whether the mask of one leaf has a row of options for each of its parts."""
+    shape = mask.shape[1:]
+    if len(shape) < 2 or shape[:-1] != sizes.shape:
+        return False
+    if len(shape) != sizes.size:
+        return True
+    # Two parts under a mask of shape (2, n), which may be a joint mask too. The actions decide.
+    sample = mask[:_SAMPLE_ROWS]
+    rows = np.arange(len(sample))
+    first, second = actions[:_SAMPLE_ROWS].astype(np.int64).clip(0, shape[1] - 1).T
+    legal_by_part = np.minimum(sample[rows, 0, first], sample[rows, 1, second]) != 0
+    legal_jointly = sample[rows, first.clip(0, 1), second] != 0
+    return bool(sizes.flat[0] > 2 or legal_by_part.sum() >= legal_jointly.sum())

@@ -1,4 +1,8 @@
-"""`read_dataset`."""
+"""`read_dataset`, which ties the steps of reading together.
+
+`sources` turns files into chunks, `column_mapping` gives their columns roles, a `TableBuilder`
+for each policy parses and accumulates them, and `finalize` checks the result and finds episodes.
+"""
 
 import re
 import warnings
@@ -11,28 +15,35 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from maskrl.data.chunk import Chunk, ErrorPolicy, Schema
-from maskrl.data.column_mapping import ColumnsArgument, by_role, checked_columns, strays
-from maskrl.data.columns import as_list, fields_of, length_of
+from maskrl.data.chunk import Chunk, ErrorPolicy, Schema, naming_source
+from maskrl.data.column_mapping import (
+    ColumnsArgument,
+    NamesByRole,
+    Roles,
+    assign_roles,
+    parse_columns_argument,
+    stray_columns,
+)
+from maskrl.data.columns import as_list, length_of
 from maskrl.data.dataset import Dataset
-from maskrl.data.finalize import assemble
+from maskrl.data.finalize import finalize_table
 from maskrl.data.masks import locate_mask, offers_mask
-from maskrl.data.remote import shown
-from maskrl.data.rllib_packed import is_packed, unpack
-from maskrl.data.sources import Sources
+from maskrl.data.remote import without_secrets
+from maskrl.data.sources import SourceReader
 from maskrl.data.summary import spaces_line
 from maskrl.data.table import StepTable
-from maskrl.data.table_builder import IdEncoder, Roles, TableBuilder
+from maskrl.data.table_builder import IdEncoder, TableBuilder
 from maskrl.envs.env_info import EnvInfo, read_env_info
 from maskrl.envs.make import make_envs
-from maskrl.errors import DataError, MaskRLError, SettingsError, say
+from maskrl.errors import DataError, SettingsError, say
 from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.spaces import describe
 from maskrl.validation import SHARED
 
 _MAY_BE_DATA = re.compile(r"\.(txt|dat|gz|bz2|xz|zst|zip|pkl|npy|h5|hdf5|xlsx?)$", re.I)
-_ONLY_POLICY = "default_policy"
-"""What RLlib calls the policy of a single agent."""
+"""The suffixes of files that a folder is not searched for, but that may hold steps."""
+_RLLIB_DEFAULT_POLICY = "default_policy"
+"""RLlib's name for the policy of a single agent."""
 
 
 def read_dataset(
@@ -63,138 +74,187 @@ def read_dataset(
     for name, space in [("observation_space", observation_space), ("action_space", action_space)]:
         if not isinstance(space, Space | None):
             raise SettingsError(f"{name} is {describe(space)}. Give a Gymnasium space.")
-    surveyed = None
+    env_info = None
     if env is not None:
         with closing(make_envs(env, env_config, None)) as env_set:
-            surveyed = read_env_info(env_set, mask)
-    reading = _Reading(Schema(observation_space, action_space), surveyed, mask, columns, skip_bad)
-    sources = Sources(reading.skipped, reading.named)
-    for chunk in sources.chunks(source):
-        try:
-            reading.add(chunk)
-        except MaskRLError as error:
-            is_placed = chunk.place.source in str(error)
-            raise error if is_placed else error._at(chunk.place.source) from None
-    data = reading.finish(shown(str(source)) if isinstance(source, str | PathLike) else "The data")
-    for policy, table in data._tables.items():
-        whose = f" of {policy!r}" if policy else ""
-        say(f"read {len(table.lengths):,} episodes{whose}: {spaces_line(table)}.")
-    if data.unused_columns:
-        say(f"columns not used: {', '.join(data.unused_columns[:20])}.")
-    if unread := [name for name in sources.passed_over if _MAY_BE_DATA.search(name)]:
-        data.problems.append(
-            f"Not read, for their suffix: {', '.join(unread[:8])}. Name each itself, or convert it."
-        )
-    elif sources.passed_over:
-        say(f"passed over {', '.join(sources.passed_over[:8])}.")
+            env_info = read_env_info(env_set, mask)
+    names_by_role = parse_columns_argument(columns)
+    error_policy = ErrorPolicy(skip_bad)
+
+    reader = SourceReader(error_policy, names_by_role)
+    builder = _DatasetBuilder(
+        user_schema=Schema(observation_space, action_space),
+        env_info=env_info,
+        mask=mask,
+        names_by_role=names_by_role,
+        error_policy=error_policy,
+    )
+    for chunk in reader.chunks(source):
+        with naming_source(chunk.location.source):
+            builder.add(chunk)
+    is_path = isinstance(source, str | PathLike)
+    data = builder.finish(without_secrets(str(source)) if is_path else "The data")
+
+    _say_what_was_read(data)
+    _note_passed_over(reader.passed_over, data.problems)
     for problem in data.problems:
         warnings.warn(problem, stacklevel=2)
     return data
 
 
-class _Reading:
+def _say_what_was_read(data: Dataset) -> None:
+    for policy, table in data._tables.items():
+        whose = f" of {policy!r}" if policy else ""
+        say(f"read {table.episode_count:,} episodes{whose}: {spaces_line(table)}.")
+    if data.unused_columns:
+        say(f"columns not used: {', '.join(data.unused_columns[:20])}.")
+
+
+def _note_passed_over(files: list[str], problems: list[str]) -> None:
+    """Mention the files that were not read, as a problem if some may hold steps."""
+    unread = [name for name in files if _MAY_BE_DATA.search(name)]
+    if unread:
+        problems.append(
+            f"Not read, for their suffix: {', '.join(unread[:8])}. Name each itself, or convert it."
+        )
+    elif files:
+        say(f"passed over {', '.join(files[:8])}.")
+
+
+class _DatasetBuilder:
+    """A `Dataset` under construction, which hands each row to its policy's `TableBuilder`."""
+
     def __init__(
         self,
-        given: Schema,
-        surveyed: EnvInfo | None,
+        user_schema: Schema,
+        env_info: EnvInfo | None,
         mask: MaskArgument,
-        columns: ColumnsArgument,
-        skip_bad: bool,
+        names_by_role: NamesByRole,
+        error_policy: ErrorPolicy,
     ) -> None:
-        self._given, self._surveyed, self._mask = given, surveyed, mask
-        self.named, self.skipped = checked_columns(columns), ErrorPolicy(skip_bad)
-        self._intakes: dict[str | None, TableBuilder] = {}
+        self._user_schema = user_schema
+        self._env_info = env_info
+        self._mask = mask
+        self._names_by_role = names_by_role
+        self._error_policy = error_policy
+        self._builders: dict[str | None, TableBuilder] = {}
+        self._first_chunks: dict[str | None, Chunk] = {}
+        """Each policy's first chunk, without its columns."""
+        self._has_rllib_chunks = False
+        # These two are sets that keep their order.
         self._formats: dict[str, None] = {}
-        self._unused: dict[str, None] = {}
-        self._firsts: dict[str | None, Chunk] = {}
+        self._unused_columns: dict[str, None] = {}
 
     def add(self, chunk: Chunk) -> None:
-        roles, unused = by_role(chunk.columns, self.named)
-        if not length_of(roles["action"][1]):
+        roles, unused = assign_roles(chunk.columns, self._names_by_role)
+        if not length_of(roles["action"].values):
             return
         self._formats[chunk.format] = None
-        self._unused |= dict.fromkeys(unused)
-        if "policy" not in roles:
-            self._intake(chunk.policy, chunk, roles, unused, 0).add(chunk, roles)
-            return
-        labels = IdEncoder()
-        numbers, names = labels.of(roles["policy"][1]), [*map(str, labels.numbers), None]
-        for number in np.unique(numbers):
-            rows = np.flatnonzero(numbers == number)
-            intake = self._intake(names[number], chunk, roles, unused, rows[0])
-            intake.add(chunk, roles, None if len(rows) == len(numbers) else rows)
+        self._has_rllib_chunks |= chunk.is_rllib
+        self._unused_columns |= dict.fromkeys(unused)
+        for policy, rows in _rows_by_policy(chunk, roles):
+            if policy not in self._builders:
+                schema = self._schema_for(chunk, roles, row=0 if rows is None else rows[0])
+                mask_column = locate_mask(self._mask, roles, unused, schema)
+                self._builders[policy] = TableBuilder(schema, mask_column, self._error_policy)
+                self._first_chunks[policy] = replace(chunk, columns={})
+            self._check_mask_as_before(policy, roles)
+            self._check_spaces_as_before(policy, chunk)
+            self._builders[policy].add(chunk, roles, rows)
 
-    def finish(self, source: str) -> Dataset:
-        skipped, problems = self.skipped, list[str]()
-        is_rllib = any("RLlib" in name for name in self._formats)
-        tables: dict[str | None, StepTable] = {
-            name: assemble(intake, is_rllib, skipped, problems.append)
-            for name, intake in self._intakes.items()
-            if intake.rows
+    def finish(self, source_name: str) -> Dataset:
+        error_policy = self._error_policy
+        problems: list[str] = []
+        tables = {
+            policy: finalize_table(builder, self._has_rllib_chunks, error_policy, problems.append)
+            for policy, builder in self._builders.items()
+            if builder.rows
         }
         if not tables:
-            why = f"The first fault: {skipped.first}" if skipped.first else "Give a log with some."
-            raise DataError(f"{source[:200]} holds no sound steps. {why}")
-        if skipped.first:
-            counts = [(skipped.rows, "bad rows"), (skipped.lines, "unreadable lines or files")]
-            left_out = " and ".join(f"{count:,} {what}" for count, what in counts if count)
-            problems.append(f"Skipped {left_out}. The first: {skipped.first}")
-        if names := strays(self._unused):
+            fault = error_policy.first_fault
+            advice = f"The first fault: {fault}" if fault else "Give a log with some."
+            raise DataError(f"{source_name[:200]} holds no sound steps. {advice}")
+        if error_policy.first_fault:
+            problems.append(_skipped_warning(error_policy))
+        strays = stray_columns(self._unused_columns)
+        if strays:
             problems.append(
-                f"The columns {names[:8]} are not used. To learn from them, list all of a role's "
+                f"The columns {strays[:8]} are not used. To learn from them, list all of a role's "
                 'columns, as in columns={"obs": [...]}.'
             )
-        (name, first), *others = tables.items()
-        if not others and name in (None, _ONLY_POLICY) and len(first.agents) <= 1:
-            tables = {None: first}
-        else:
-            tables = {name or SHARED: table for name, table in tables.items()}
-        unused = [] if is_rllib else [x for x in self._unused if x != "seed"]
-        return Dataset(tables, list(self._formats), problems, skipped.rows + skipped.lines, unused)
+        # What RLlib and `record` add by themselves is not worth a mention.
+        unused = [] if self._has_rllib_chunks else [x for x in self._unused_columns if x != "seed"]
+        return Dataset(
+            tables=_with_final_names(tables),
+            formats=list(self._formats),
+            problems=problems,
+            skipped=error_policy.skipped_rows + error_policy.skipped_records,
+            unused_columns=unused,
+        )
 
-    def _intake(
-        self, policy: str | None, chunk: Chunk, roles: Roles, unused: dict[str, Any], row: int
-    ) -> TableBuilder:
-        if policy not in self._intakes:
-            declared = self._declared(chunk, roles, row)
-            sample = roles | {"obs": (roles["obs"][0], _unpacked_sample(roles["obs"][1]))}
-            located = locate_mask(self._mask, sample, unused, declared)
-            self._intakes[policy] = TableBuilder(declared, located, self.skipped)
-            self._firsts[policy] = replace(chunk, columns={})
-        intake, first = self._intakes[policy], self._firsts[policy]
-        if not intake.mask.in_log and intake.mask.source.place != "none" and offers_mask(roles):
+    def _schema_for(self, chunk: Chunk, roles: Roles, row: int) -> Schema:
+        """Return the schema for the policy of this row.
+
+        The user's spaces come before the environment's, and those before the file's.
+        """
+        schema = chunk.schema
+        if self._env_info is not None:
+            agent = as_list(roles["agent"].values)[row] if "agent" in roles else None
+            observation_space, action_space, mask_source = self._env_info.of(agent)
+            schema = Schema(observation_space, action_space, mask_source, schema.recorded)
+        if self._user_schema.observation_space is not None:
+            schema = schema._replace(observation_space=self._user_schema.observation_space)
+        if self._user_schema.action_space is not None:
+            schema = schema._replace(action_space=self._user_schema.action_space)
+        return schema
+
+    def _check_mask_as_before(self, policy: str | None, roles: Roles) -> None:
+        """Refuse masks that would be dropped because the policy's first chunk had none."""
+        if self._builders[policy].mask_column.is_lacking and offers_mask(roles):
+            first_source = self._first_chunks[policy].location.source
             raise DataError(
-                f"it has masks, and {first.place.source} has none. Read them apart, or pass "
-                'mask="none".'
+                f'it has masks, and {first_source} has none. Read them apart, or pass mask="none".'
             )
-        spaces = first.declared[:2], chunk.declared[:2]
-        if (
-            self._surveyed is None
-            and self._given[:2] == (None, None)
-            and None not in (*spaces[0], *spaces[1])
-            and spaces[0] != spaces[1]
-        ):
+
+    def _check_spaces_as_before(self, policy: str | None, chunk: Chunk) -> None:
+        """Refuse files that declare different spaces, unless the user has said which hold."""
+        if self._env_info is not None or self._user_schema.spaces != (None, None):
+            return
+        first = self._first_chunks[policy]
+        earlier, current = first.schema.spaces, chunk.schema.spaces
+        if None not in (*earlier, *current) and earlier != current:
             raise DataError(
-                f"it has the spaces {spaces[1]}, and {first.place.source} has {spaces[0]}. Read "
+                f"it has the spaces {current}, and {first.location.source} has {earlier}. Read "
                 "them apart, or say which hold with env=."
             )
-        return intake
-
-    def _declared(self, chunk: Chunk, roles: Roles, row: int) -> Schema:
-        """The user's spaces come before the environment's, and those before the file's."""
-        own, given = chunk.declared, self._given
-        if self._surveyed is not None:
-            agent = as_list(roles["agent"][1])[row] if "agent" in roles else None
-            own = Schema(*self._surveyed.of(agent), own.recorded)
-        return own._replace(**{k: v for k, v in given._asdict().items() if v is not None})
 
 
-def _unpacked_sample(column: Any) -> Any:
-    """Enough of a column to show its keys."""
-    if isinstance(column, Mapping | tuple) or fields_of(column[:1]):
-        return column
-    (first,) = as_list(column[:1]) or [None]
-    try:
-        return [unpack(first)] if is_packed(first) else column[:64]
-    except DataError:
-        return column[:1]  # The intake is about to meet the same fault, and knows where it is.
+def _rows_by_policy(chunk: Chunk, roles: Roles) -> list[tuple[str | None, np.ndarray | None]]:
+    """Return each policy in a chunk with its rows, which are None if it has them all."""
+    if "policy" not in roles:
+        return [(chunk.policy, None)]
+    encoder = IdEncoder()
+    codes = encoder.encode(roles["policy"].values)
+    policies = [*map(str, encoder.ids), None]  # A missing id has the code -1.
+    present = np.unique(codes)
+    if len(present) == 1:
+        return [(policies[present[0]], None)]
+    return [(policies[code], np.flatnonzero(codes == code)) for code in present]
+
+
+def _with_final_names(tables: dict[str | None, StepTable]) -> dict[str | None, StepTable]:
+    """Key a single agent's table by None, and with several agents give every policy a name."""
+    if len(tables) == 1:
+        ((policy, table),) = tables.items()
+        if policy in (None, _RLLIB_DEFAULT_POLICY) and len(table.agents) <= 1:
+            return {None: table}
+    return {policy or SHARED: table for policy, table in tables.items()}
+
+
+def _skipped_warning(error_policy: ErrorPolicy) -> str:
+    counts = []
+    if error_policy.skipped_rows:
+        counts.append(f"{error_policy.skipped_rows:,} bad rows")
+    if error_policy.skipped_records:
+        counts.append(f"{error_policy.skipped_records:,} unreadable lines or files")
+    return f"Skipped {' and '.join(counts)}. The first: {error_policy.first_fault}"

@@ -1,7 +1,7 @@
 """RLlib's packed values: base64 of an LZ4 frame of a pickle."""
 
 import base64
-from typing import Any
+from typing import Any, NamedTuple
 
 import lz4.frame
 import numpy as np
@@ -9,55 +9,75 @@ import numpy as np
 from maskrl import safe_pickle
 from maskrl.errors import DataError
 
-_PIECE = 2**24
+_PIECE_BYTES = 2**24
+"""The most that is decompressed between two checks of the size."""
 
 
 def is_packed(value: Any) -> bool:
+    """Return whether a value begins with the base64 of LZ4's magic number."""
     return isinstance(value, str | bytes) and value[:4] in ("BCJN", b"BCJN")
 
 
 def unpack(text: str | bytes) -> Any:
-    return safe_pickle.unpickle(_pickle_in(text))
+    return safe_pickle.unpickle(_decompress(text))
+
+
+class _ArrayTemplate(NamedTuple):
+    """An array, and the bytes before and after its data in its pickle."""
+
+    head: bytes
+    tail: bytes
+    array: np.ndarray
 
 
 class RowUnpacker:
-    """For a column that is packed row by row.
+    """A faster `unpack` for a column that is packed row by row.
 
     Arrays of one shape have pickles that differ only in their data, so after the first the data
-    is simply cut out.
+    is simply sliced out.
     """
 
     def __init__(self) -> None:
-        self._template: tuple[bytes, bytes, np.ndarray] | None = None
+        self._template: _ArrayTemplate | None = None
 
     def __call__(self, text: str | bytes) -> Any:
-        content = _pickle_in(text)
+        pickled = _decompress(text)
         if self._template is not None:
             head, tail, like = self._template
-            fits = len(content) == len(head) + like.nbytes + len(tail)
-            if fits and content.startswith(head) and content.endswith(tail):
-                return np.frombuffer(content, like.dtype, like.size, len(head)).reshape(like.shape)
-        value = safe_pickle.unpickle(content)
+            has_same_size = len(pickled) == len(head) + like.nbytes + len(tail)
+            if has_same_size and pickled.startswith(head) and pickled.endswith(tail):
+                return np.frombuffer(pickled, like.dtype, like.size, len(head)).reshape(like.shape)
+        value = safe_pickle.unpickle(pickled)
         if isinstance(value, np.ndarray) and value.flags.c_contiguous and value.size:
-            start = content.find(data := value.tobytes())
-            if start >= 0 and start == content.rfind(data):
-                self._template = content[:start], content[start + len(data) :], value
+            self._learn_template(pickled, value)
         return value
 
+    def _learn_template(self, pickled: bytes, array: np.ndarray) -> None:
+        """Keep the bytes around the array's data, if that occurs exactly once in its pickle."""
+        data = array.tobytes()
+        start = pickled.find(data)
+        if start >= 0 and start == pickled.rfind(data):
+            self._template = _ArrayTemplate(pickled[:start], pickled[start + len(data) :], array)
 
-def _pickle_in(text: str | bytes) -> bytes:
+
+def _decompress(text: str | bytes) -> bytes:
+    """Return the pickle inside a packed value, and stop early if it is too large."""
     try:
-        frame, context = base64.b64decode(text), lz4.frame.create_decompression_context()
-        claimed = lz4.frame.get_frame_info(frame)["content_size"]
-        pieces, size, is_whole = [], 0, False
-        while not is_whole:
-            if max(size, claimed) > safe_pickle.MOST_BYTES:
+        frame = base64.b64decode(text)
+        context = lz4.frame.create_decompression_context()
+        claimed_size = lz4.frame.get_frame_info(frame)["content_size"]
+        max_piece = min(claimed_size or _PIECE_BYTES, _PIECE_BYTES) + 1
+        pieces = []
+        size = 0
+        is_complete = False
+        while not is_complete:
+            if max(size, claimed_size) > safe_pickle.MOST_BYTES:
                 raise safe_pickle.too_large()
-            room = min(claimed or _PIECE, _PIECE) + 1
-            piece, used, is_whole = lz4.frame.decompress_chunk(context, frame, room)
-            if not (piece or used or is_whole):
+            piece, consumed, is_complete = lz4.frame.decompress_chunk(context, frame, max_piece)
+            if not (piece or consumed or is_complete):
                 raise ValueError("it is cut short")
-            frame, size = frame[used:], size + len(piece)
+            frame = frame[consumed:]
+            size += len(piece)
             pieces.append(piece)
     except (ValueError, RuntimeError) as error:
         raise DataError(f"its packed value is damaged ({error}). Log it again.") from None

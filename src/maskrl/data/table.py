@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import Space
 
 from maskrl.data import trees
+from maskrl.data.chunk import RowOrigins
 from maskrl.data.ordering import EpisodeIndex
-from maskrl.data.table_builder import RowOrigins
 from maskrl.data.trees import Tree
 from maskrl.errors import MaskRLError, SpaceError
 from maskrl.spec.masks.joint import UnexpectedJointMask
@@ -17,63 +17,95 @@ from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec
 
 _BLOCK_BYTES = 2**23
+"""The size of the features and flat masks of one block of rows."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class StepTable:
-    """`columns` are in the order of the files. An observation's mask has been taken out of it,
-    unless it is at its tail."""
+    """One policy's logged steps, as columns in the order of the files."""
 
     columns: dict[str, Tree]
+    """A tree for each role.
+
+    Always there: "obs", "action", "terminated", "truncated", "episode" and "agent" (codes, or -1),
+    "has_next" (the row's "next_obs" is usable), "bad" (the row is left out) and "after_gap" (the
+    line before it was skipped). There if the log has them: "reward", "t", "next_obs" and "mask".
+    An observation's mask has been taken out of it, unless it is at its tail.
+    """
     names: dict[str, str]
+    """The name of each role's column in the log."""
     places: RowOrigins
     observation_space: Space
     action_space: Space
     source: MaskSource
+    """Where a policy that learns from this will look for its mask."""
     inferred: tuple[str, ...]
+    """Those of "observation", "action" and "mask" whose space or source nobody declared."""
     agents: list[Any]
+    """The id of each code in the column "agent"."""
     recorded: dict[str, Any] | None
+    """The header, if `record` wrote the log."""
     order: EpisodeIndex
+    """The valid rows, by episode."""
+
+    @property
+    def episode_count(self) -> int:
+        return len(self.order.starts) - 1
 
     @property
     def lengths(self) -> np.ndarray:
+        """The steps in each episode."""
         return np.diff(self.order.starts)
 
     @property
     def last_rows(self) -> np.ndarray:
+        """The last row of each episode."""
         return self.order.rows[self.order.starts[1:] - 1]
 
     @property
+    def returns(self) -> np.ndarray:
+        """The sum of each episode's rewards."""
+        return np.add.reduceat(self.rewards(self.order.rows), self.order.starts[:-1])
+
+    @property
     def episode_agents(self) -> np.ndarray:
-        """Positions in `agents`."""
+        """Each episode's agent, as a position in `agents`."""
         return self.columns["agent"][self.last_rows]
 
+    @property
+    def inferred_spaces(self) -> list[str]:
+        """Those of "observation" and "action" whose space was read off the values."""
+        return [what for what in self.inferred if what != "mask"]
+
     def rewards(self, rows: np.ndarray) -> np.ndarray:
-        paid = self.columns.get("reward")
-        return np.zeros(len(rows)) if paid is None else paid[rows].astype(np.float64)
+        """Return these rows' rewards, which are zero if the log has none."""
+        column = self.columns.get("reward")
+        return np.zeros(len(rows)) if column is None else column[rows].astype(np.float64)
 
     def with_joint_masks(self, spec: PolicySpec, trained: bool) -> PolicySpec:
-        """The spec with room for the joint masks that the log has."""
-        for parts in map(tuple, self.recorded["structure"]["tables"] if self.recorded else ()):
-            spec = spec if parts in spec.structure.tables else spec.with_joint_mask(parts, trained)
+        """Return the spec with room for the joint masks that the log has."""
+        if self.recorded:
+            for parts in map(tuple, self.recorded["structure"]["tables"]):
+                if parts not in spec.structure.tables:
+                    spec = spec.with_joint_mask(parts, trained)
+        first_valid_row = np.flatnonzero(~self.columns["bad"][:4096])[:1]
         try:
-            self.flat_mask(spec, np.flatnonzero(~self.columns["bad"][:4096])[:1])
-        except UnexpectedJointMask as table:
-            return self.with_joint_masks(spec.with_joint_mask(table.parts, trained), trained)
+            self.flat_mask(spec, first_valid_row)
+        except UnexpectedJointMask as joint_mask:
+            return self.with_joint_masks(spec.with_joint_mask(joint_mask.parts, trained), trained)
         return spec
 
     def check_fits(self, spec: PolicySpec) -> None:
         """Refuse a spec that was not made from this table, unless it reads the same columns."""
-        tail = spec.mask_parser.flat_size * (spec.trained_source.place == "tail")
-        sizes = {x.keys: x.columns.stop - x.columns.start + tail for x in spec.features.leaves}
+        tail = spec.mask_parser.flat_size if spec.trained_source.place == "tail" else 0
+        obs_sizes = {x.keys: x.columns.stop - x.columns.start + tail for x in spec.features.leaves}
         if spec.candidates is not None:
-            sizes[spec.candidates.keys] = trees.find(self.columns["obs"], spec.candidates.keys)[
-                0
-            ].size
-        action = {x.keys: x.parts.stop - x.parts.start for x in spec.actions.leaves}
-        for role, wanted in [("obs", sizes), ("action", action)]:
-            found = {keys: array[0].size for keys, array in trees.arrays_of(self.columns[role])}
-            if found != wanted:
+            candidates = trees.find(self.columns["obs"], spec.candidates.keys)
+            obs_sizes[spec.candidates.keys] = candidates[0].size
+        action_sizes = {x.keys: x.parts.stop - x.parts.start for x in spec.actions.leaves}
+        for role, spec_sizes in [("obs", obs_sizes), ("action", action_sizes)]:
+            log_sizes = {keys: x[0].size for keys, x in trees.arrays_of(self.columns[role])}
+            if log_sizes != spec_sizes:
                 raise SpaceError(
                     f"The policy was made for the spaces {spec.observation_space} and "
                     f"{spec.actions.space}, but the log has {self.observation_space} and "
@@ -81,59 +113,65 @@ class StepTable:
                 )
 
     def flat_mask(self, spec: PolicySpec, rows: np.ndarray) -> np.ndarray:
-        masks, mask_parser = trees.take(self.columns.get("mask"), rows), spec.mask_parser
-        flat_mask = np.ones((len(rows), mask_parser.width), np.float32)
-        is_flags = self.recorded is not None or spec.source.listed
+        """Return these rows' flat masks, which allow everything if the log has no masks."""
+        parser = spec.mask_parser
+        flat_mask = np.ones((len(rows), parser.width), np.float32)
+        masks = trees.take(self.columns.get("mask"), rows)
+        if masks is None:
+            return flat_mask
+        is_flattened = self.recorded is not None or spec.source.listed
         if isinstance(masks, np.ndarray) and (
-            is_flags or masks.shape[1:] == mask_parser.ready_shape
+            is_flattened or masks.shape[1:] == parser.ready_shape
         ):
             flat_mask[:, : masks.shape[1]] = masks
             return flat_mask
-        for position in range(len(rows)) if masks is not None else ():
+        for position, row in enumerate(rows):
             try:
-                mask_parser.write(
-                    trees.take(masks, position), flat_mask[position], self.names["mask"]
-                )
+                parser.write(trees.take(masks, position), flat_mask[position], self.names["mask"])
             except UnexpectedJointMask:
                 raise
             except MaskRLError as error:
-                raise error._at(self.places.of(rows[position])) from None
+                raise error._at(self.places.of(row)) from None
         return flat_mask
 
     def features(
         self, spec: PolicySpec, rows: np.ndarray, flat_mask: np.ndarray, role: str = "obs"
     ) -> np.ndarray:
-        features, obs = np.empty((len(rows), spec.width), np.float32), self.columns[role]
+        """Return the features of these rows' "obs" or "next_obs", not yet normalised."""
+        obs = self.columns[role]
+        features = np.empty((len(rows), spec.width), np.float32)
         for leaf in spec.features.leaves:
             values = trees.find(obs, leaf.keys)[rows]
             if spec.trained_source.place == "tail":
                 values = values[..., : leaf.shape[-1]]
             features[:, leaf.columns] = trees.by_row(values)
         features[:, spec.features.mask_columns] = flat_mask[:, : spec.mask_copy]
-        for position, row in enumerate(rows) if spec.candidates is not None else ():
-            assert spec.candidates is not None
-            spec.candidates.write(trees.take(obs, row), flat_mask[position], features[position])
+        if spec.candidates is not None:
+            for position, row in enumerate(rows):
+                spec.candidates.write(trees.take(obs, row), flat_mask[position], features[position])
         return features
 
     def actions(self, spec: PolicySpec, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """As `ActionSpec.encode` gives them."""
-        columns = trees.take(self.columns["action"], rows)
-        return spec.actions.encode_rows(len(rows), lambda keys: trees.find(columns, keys))
+        """Return these rows' discrete and continuous parts, as `ActionSpec.encode` gives them."""
+        actions = trees.take(self.columns["action"], rows)
+        return spec.actions.encode_rows(len(rows), lambda keys: trees.find(actions, keys))
 
     def raw_observation(self, row: int) -> Any:
-        """As the environment gave it, for a rule function."""
-        obs, mask = (trees.take(self.columns.get(role), row) for role in ("obs", "mask"))
-        is_inside = self.source.place == "obs" and mask is not None
-        return trees.with_node(obs, self.source.keys, mask) if is_inside else obs
+        """Return a row's observation as the environment gave it, for a rule function."""
+        obs = trees.take(self.columns["obs"], row)
+        mask = trees.take(self.columns.get("mask"), row)
+        if self.source.place == "obs" and mask is not None:
+            return trees.with_node(obs, self.source.keys, mask)
+        return obs
 
     def only(self, episodes: np.ndarray) -> "StepTable":
-        """With the episodes where this is true."""
+        """Return a view with just the episodes where `episodes` is true."""
         rows = self.order.rows[np.repeat(episodes, self.lengths)]
-        return replace(
-            self, order=EpisodeIndex(rows, np.append(0, self.lengths[episodes].cumsum()))
-        )
+        return replace(self, order=EpisodeIndex.from_lengths(rows, self.lengths[episodes]))
 
 
 def blocks(rows: np.ndarray, spec: PolicySpec) -> Iterator[np.ndarray]:
-    step = max(_BLOCK_BYTES // (4 * (spec.width + spec.mask_parser.width)), 1)
-    return (rows[first : first + step] for first in range(0, len(rows), step))
+    """Split rows into blocks whose features and flat masks take little memory."""
+    row_bytes = 4 * (spec.width + spec.mask_parser.width)
+    size = max(_BLOCK_BYTES // row_bytes, 1)
+    return (rows[first : first + size] for first in range(0, len(rows), size))

@@ -17,59 +17,88 @@ from maskrl.errors import DataError
 from maskrl.spec import spaces
 from maskrl.spec.masks.source import MaskSource
 
-FORMAT = 1
-HEADER = b"maskrl"
-_CHUNK_VALUES = 2**21
+FORMAT_VERSION = 1
+"""The version of the files that `record` writes."""
+HEADER_KEY = b"maskrl"
+"""The key in a table's metadata under which `record` puts its header."""
+
+_MAX_BATCH_VALUES = 2**21
+_MAX_BATCH_ROWS = 2**16
 
 
-def read_parquet(path: Path, skipped: ErrorPolicy) -> Iterator[Chunk]:
+def read_parquet(path: Path, error_policy: ErrorPolicy) -> Iterator[Chunk]:
     with open_bytes(path) as opened:
         # Arrow has its own fast way to read a file that is not gzipped.
         source = opened if path.suffix == ".gz" else path
         with pyarrow.parquet.ParquetFile(source, pre_buffer=False, buffer_size=2**20) as file:
             if not file.metadata.num_rows:
                 return
-            group = file.metadata.row_group(0)
-            values = sum(group.column(i).num_values for i in range(group.num_columns))
-            size = max(_CHUNK_VALUES * max(group.num_rows, 1) // max(values, 1), 1)
-            batches = file.iter_batches(min(size, 2**16), use_threads=False)
-            yield from arrow_chunks(batches, file.schema_arrow, str(path), "Parquet", skipped)
+            batches = file.iter_batches(_batch_rows(file.metadata), use_threads=False)
+            yield from arrow_chunks(batches, file.schema_arrow, str(path), "Parquet", error_policy)
 
 
-def read_arrow(path: Path, skipped: ErrorPolicy) -> Iterator[Chunk]:
+def read_arrow(path: Path, error_policy: ErrorPolicy) -> Iterator[Chunk]:
     with open_bytes(path) as opened:
         file = pa.ipc.open_file(opened)
         batches = (file.get_batch(i) for i in range(file.num_record_batches))
-        yield from arrow_chunks(batches, file.schema, str(path), "Arrow", skipped)
+        yield from arrow_chunks(batches, file.schema, str(path), "Arrow", error_policy)
 
 
 def arrow_chunks(
     batches: Iterable[pa.RecordBatch],
-    schema: pa.Schema,
+    arrow_schema: pa.Schema,
     source: str,
-    kind: str,
-    skipped: ErrorPolicy,
+    format_name: str,
+    error_policy: ErrorPolicy,
 ) -> Iterator[Chunk]:
-    declared, policy, first_row = Schema(), None, 0
-    if HEADER in (schema.metadata or {}):
-        header = json.loads(schema.metadata[HEADER])
-        declared, policy, kind = _declared(header), header["policy"], f"maskrl {kind}"
-    elif {"eps_id", "module_id"} <= set(schema.names) or "weights_seq_no" in schema.names:
-        kind = f"RLlib {kind} of columns"
+    """Yield the chunks of one table, noting whether `record` or RLlib wrote it."""
+    names = arrow_schema.names
+    schema = Schema()
+    policy = None
+    is_rllib = False
+    if HEADER_KEY in (arrow_schema.metadata or {}):
+        header = json.loads(arrow_schema.metadata[HEADER_KEY])
+        schema = _recorded_schema(header)
+        policy = header["policy"]
+        format_name = f"maskrl {format_name}"
+    elif {"eps_id", "module_id"} <= set(names) or "weights_seq_no" in names:
+        is_rllib = True
+        format_name = f"RLlib {format_name} of columns"
+
+    first_row = 0
     for batch in batches:
-        place = SourceLocation(source, first_row)
-        if schema.names == ["item"]:
-            yield from episode_chunks(batch.column(0).to_pylist(), place, skipped)
+        location = SourceLocation(source, first_row)
+        if names == ["item"]:
+            yield from episode_chunks(batch.column(0).to_pylist(), location, error_policy)
         elif len(batch):
-            yield Chunk(arrow_columns(batch), place, kind, declared, policy)
+            yield Chunk(
+                columns=arrow_columns(batch),
+                location=location,
+                format=format_name,
+                schema=schema,
+                policy=policy,
+                is_rllib=is_rllib,
+            )
         first_row += len(batch)
 
 
-def _declared(header: dict[str, Any]) -> Schema:
-    if header["format"] > FORMAT:
+def _batch_rows(metadata: pyarrow.parquet.FileMetaData) -> int:
+    """Choose how many rows to read at once, by the width of those in the first row group."""
+    group = metadata.row_group(0)
+    values = sum(group.column(i).num_values for i in range(group.num_columns))
+    rows = _MAX_BATCH_VALUES * max(group.num_rows, 1) // max(values, 1)
+    return min(max(rows, 1), _MAX_BATCH_ROWS)
+
+
+def _recorded_schema(header: dict[str, Any]) -> Schema:
+    if header["format"] > FORMAT_VERSION:
         raise DataError(
             f"it has format {header['format']}, and maskrl {__version__} reads up to format "
-            f"{FORMAT}. Upgrade maskrl."
+            f"{FORMAT_VERSION}. Upgrade maskrl."
         )
-    own = (spaces.from_json(header[f"{what}_space"]) for what in ("observation", "action"))
-    return Schema(next(own), next(own), MaskSource.from_json(header["mask"]), header)
+    return Schema(
+        observation_space=spaces.from_json(header["observation_space"]),
+        action_space=spaces.from_json(header["action_space"]),
+        mask_source=MaskSource.from_json(header["mask"]),
+        recorded=header,
+    )

@@ -16,85 +16,111 @@ from maskrl.data.columns import arrow_columns, as_list, fields_of, length_of
 from maskrl.errors import DataError
 from maskrl.spec.spaces import children
 
-_OF_STEPS = ("actions", "rewards", "terminations", "truncations", "infos")
+_METADATA_FILE = "metadata.json"
+_HDF5_FILE = "main_data.hdf5"
+_STEP_COLUMNS = ("actions", "rewards", "terminations", "truncations", "infos")
+"""The columns that are read with a row a step. The observations have one more."""
+_MAX_HDF5_DEPTH = 16
+_JPEG_MAGIC = b"\xff\xd8\xff"
+
+_Episodes = Iterator[tuple[str, dict[str, Any]]]
+"""Each episode's name for messages, and its columns."""
 
 
-def minari_data(path: Path) -> Path | None:
-    """The dataset's `data` folder, if this is that, its parent or its HDF5 file."""
-    for folder in (path / "data", path) if path.is_dir() else [path.parent]:
-        metadata = folder / "metadata.json"
-        is_main = path.is_dir() or path.name in ("main_data.hdf5", metadata.name)
-        if is_main and metadata.is_file() and b'"total_episodes"' in metadata.read_bytes():
+def find_minari_data(path: Path) -> Path | None:
+    """Return a dataset's `data` folder, if `path` is that, its parent or one of its main files."""
+    if path.is_dir():
+        folders = [path / "data", path]
+    elif path.name in (_HDF5_FILE, _METADATA_FILE):
+        folders = [path.parent]
+    else:
+        return None
+    for folder in folders:
+        metadata = folder / _METADATA_FILE
+        if metadata.is_file() and b'"total_episodes"' in metadata.read_bytes():
             return folder
     return None
 
 
 def read_minari(folder: Path) -> Iterator[Chunk]:
-    metadata = json.loads((folder / "metadata.json").read_bytes())
-    own = [
-        _space(metadata[key]) if key in metadata else None
-        for key in ("observation_space", "action_space")
-    ]
-    is_hdf5, found = (folder / "main_data.hdf5").is_file(), 0
-    for name, columns in _hdf5(folder / "main_data.hdf5") if is_hdf5 else _arrow(folder):
-        count, found = length_of(columns["observations"]) - 1, found + 1
-        steps = {key: _first(columns[key], count) for key in _OF_STEPS if key in columns}
-        steps |= {"observations": _decoded(columns["observations"], own[0])}
-        steps |= {"episode_id": [name] * count}
-        kind = f"Minari {'HDF5' if is_hdf5 else 'Arrow'}"
-        yield Chunk(steps, SourceLocation(name), kind, Schema(own[0], own[1]))
-    if found < metadata["total_episodes"]:
+    """Yield a chunk for each episode in a dataset's `data` folder."""
+    metadata = json.loads((folder / _METADATA_FILE).read_bytes())
+    schema = Schema(
+        observation_space=_declared_space(metadata, "observation_space"),
+        action_space=_declared_space(metadata, "action_space"),
+    )
+    if (folder / _HDF5_FILE).is_file():
+        format_name = "Minari HDF5"
+        episodes = _hdf5_episodes(folder / _HDF5_FILE)
+    else:
+        format_name = "Minari Arrow"
+        episodes = _arrow_episodes(folder)
+
+    episode_count = 0
+    for name, stored in episodes:
+        episode_count += 1
+        steps = length_of(stored["observations"]) - 1
+        columns = {key: _first_rows(stored[key], steps) for key in _STEP_COLUMNS if key in stored}
+        columns["observations"] = _decode_images(stored["observations"], schema.observation_space)
+        columns["episode_id"] = [name] * steps
+        yield Chunk(columns, SourceLocation(name), format_name, schema)
+    if episode_count < metadata["total_episodes"]:
         raise DataError(
-            f"it has {found} of the {metadata['total_episodes']} episodes that metadata.json "
-            "counts. Copy the whole dataset."
+            f"it has {episode_count} of the {metadata['total_episodes']} episodes that "
+            "metadata.json counts. Copy the whole dataset."
         )
 
 
-def _hdf5(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def _hdf5_episodes(path: Path) -> _Episodes:
     try:
         import h5py
     except ImportError:
         raise DataError('HDF5 needs h5py. Run: pip install "maskrl[minari]"') from None
 
-    def read(group: Any, depth: int) -> Any:
-        if isinstance(group, h5py.Dataset):
-            return group[()] if group.shape and not (group.external or group.is_virtual) else {}
-        own = [key for key in group if isinstance(group.get(key, getlink=True), h5py.HardLink)]
-        return {x.removeprefix("_index_"): read(group[x], depth + 1) for x in own if depth < 16}
+    def read(node: Any, depth: int) -> Any:
+        """Read a dataset or a group, following no link or reference to another file."""
+        if isinstance(node, h5py.Dataset):
+            is_inside_file = not (node.external or node.is_virtual)
+            return node[()] if node.shape and is_inside_file else {}
+        if depth >= _MAX_HDF5_DEPTH:
+            return {}
+        keys = [key for key in node if isinstance(node.get(key, getlink=True), h5py.HardLink)]
+        # The members of a tuple are called _index_0, _index_1 and so on.
+        return {key.removeprefix("_index_"): read(node[key], depth + 1) for key in keys}
 
     with h5py.File(path, "r") as file:
         for name in sorted(file, key=lambda name: int(name.rpartition("_")[2])):
             yield f"{path}, {name}", read(file[name], 0)
 
 
-def _arrow(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def _arrow_episodes(folder: Path) -> _Episodes:
     numbered = [path for path in folder.iterdir() if path.name.isdecimal()]
     for episode in sorted(numbered, key=lambda path: int(path.name)):
-        tables = [
-            pyarrow.parquet.ParquetFile(x).read()
-            if x.suffix == ".parquet"
-            else pa.ipc.open_file(x.read_bytes()).read_all()
-            for x in sorted(episode.glob("part-*"))
-        ]
+        tables = [_read_table(part) for part in sorted(episode.glob("part-*"))]
         if tables:
             yield str(episode), arrow_columns(pa.concat_tables(tables))
 
 
-def _first(column: Any, count: int) -> Any:
-    """Arrow pads each column to the length of the observations, and infos have a final row."""
+def _read_table(path: Path) -> pa.Table:
+    if path.suffix == ".parquet":
+        return pyarrow.parquet.ParquetFile(path).read()
+    return pa.ipc.open_file(path.read_bytes()).read_all()
+
+
+def _first_rows(column: Any, count: int) -> Any:
+    """Trim a column. Arrow pads each to the observations' length, and infos have a final row."""
     if isinstance(column, dict):
-        return {key: _first(child, count) for key, child in column.items()}
+        return {key: _first_rows(child, count) for key, child in column.items()}
     return column[:count]
 
 
-def _decoded(column: Any, space: Any) -> Any:
-    """With JPEG frames as arrays."""
-    if (below := children(space)) is not None:
+def _decode_images(column: Any, space: Any) -> Any:
+    """Return observations with their JPEG frames as arrays."""
+    subspaces = children(space)
+    if subspaces is not None:
         fields = fields_of(column)
-        return {str(key): _decoded(fields[str(key)], child) for key, child in below.items()}
-    is_image = isinstance(space, spaces.Box) and space.dtype == np.uint8 and len(space.shape) > 1
-    first = as_list(column[:1])[0] if is_image else None
-    if first is None or np.ndim(first) > 1 or bytes(first[:3]) != b"\xff\xd8\xff":
+        return {str(key): _decode_images(fields[str(key)], x) for key, x in subspaces.items()}
+    if not _holds_jpegs(column, space):
         return column
     try:
         from PIL import Image
@@ -104,11 +130,25 @@ def _decoded(column: Any, space: Any) -> Any:
     return np.stack([np.asarray(frame).reshape(space.shape) for frame in frames])
 
 
-def _space(data: Any) -> Space:
-    data = json.loads(data) if isinstance(data, str) else data
+def _holds_jpegs(column: Any, space: Any) -> bool:
+    if not (isinstance(space, spaces.Box) and space.dtype == np.uint8 and len(space.shape) > 1):
+        return False
+    first = as_list(column[:1])[0]
+    return first is not None and np.ndim(first) <= 1 and bytes(first[:3]) == _JPEG_MAGIC
+
+
+def _declared_space(metadata: dict[str, Any], key: str) -> Space | None:
+    return _parse_space(metadata[key]) if key in metadata else None
+
+
+def _parse_space(data: Any) -> Space:
+    """Make a space from Minari's JSON, which may still be text."""
+    if isinstance(data, str):
+        data = json.loads(data)
     match data["type"]:
         case "Box":
-            low, high = (np.array(data[side], data["dtype"]) for side in ("low", "high"))
+            low = np.array(data["low"], data["dtype"])
+            high = np.array(data["high"], data["dtype"])
             return spaces.Box(low, high, tuple(data["shape"]), data["dtype"])
         case "Discrete":
             return spaces.Discrete(data["n"], start=data["start"])
@@ -117,9 +157,9 @@ def _space(data: Any) -> Space:
         case "MultiBinary":
             return spaces.MultiBinary(data["n"])
         case "Dict":
-            return spaces.Dict([(key, _space(child)) for key, child in data["subspaces"].items()])
+            return spaces.Dict([(key, _parse_space(x)) for key, x in data["subspaces"].items()])
         case "Tuple":
-            return spaces.Tuple([_space(child) for child in data["subspaces"]])
+            return spaces.Tuple([_parse_space(x) for x in data["subspaces"]])
     raise DataError(
         f"it has a {data['type']} space, which is not supported. Convert it to numbers."
     )

@@ -10,6 +10,7 @@ from numpy.lib import format as npy
 
 from maskrl import safe_pickle
 from maskrl.data.chunk import Chunk, SourceLocation
+from maskrl.data.columns import is_column
 from maskrl.data.formats.text import open_bytes
 from maskrl.data.spill_array import MOST_IN_MEMORY, SpillArray
 from maskrl.errors import DataError
@@ -22,26 +23,35 @@ def read_npz(path: Path) -> Iterator[Chunk]:
             name = member.removesuffix(".npy")
             try:
                 with archive.open(member) as entry:
-                    column = _column(entry)
+                    value = _read_npy(entry)
             except DataError as error:
-                raise error._at(f"column {name}") from None
-            if isinstance(column, list | tuple | dict) or np.ndim(column):
-                columns[name] = column
+                raise error._at(f"column {name}")._at(str(path)) from None
+            if is_column(value):
+                columns[name] = value
     yield Chunk(columns, SourceLocation(str(path)), "NPZ")
 
 
-def _column(entry: IO[bytes]) -> Any:
-    is_first = npy.read_magic(entry) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+def _read_npy(entry: IO[bytes]) -> Any:
+    """Read one array, without running its pickle or holding a large one in memory."""
+    is_version_1 = npy.read_magic(entry) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
     shape, is_fortran, dtype = read_header(entry)
     if dtype.hasobject:
-        if len(content := entry.read(safe_pickle.MOST_BYTES + 1)) > safe_pickle.MOST_BYTES:
+        pickled = entry.read(safe_pickle.MOST_BYTES + 1)
+        if len(pickled) > safe_pickle.MOST_BYTES:
             raise safe_pickle.too_large()
-        return safe_pickle.unpickle(content)
-    spool = SpillArray()
-    spool.append(np.empty(0, dtype if dtype.kind in "biuf" else np.uint8))
-    while content := entry.read(MOST_IN_MEMORY):
-        spool.append(np.frombuffer(content, dtype if dtype.kind in "biuf" else np.uint8))
-    flat = spool.finish() if dtype.kind in "biuf" else spool.finish().view(dtype)
+        return safe_pickle.unpickle(pickled)
+    if dtype.kind in "biuf":
+        flat = _read_flat(entry, dtype)
+    else:  # Text and records are gathered as bytes, since a `SpillArray` holds numbers.
+        flat = _read_flat(entry, np.dtype(np.uint8)).view(dtype)
     array = flat.reshape(shape, order="F" if is_fortran else "C")
     return {name: array[name] for name in dtype.names} if dtype.names else array
+
+
+def _read_flat(entry: IO[bytes], dtype: np.dtype) -> np.ndarray:
+    flat = SpillArray()
+    flat.append(np.empty(0, dtype))
+    while content := entry.read(MOST_IN_MEMORY):
+        flat.append(np.frombuffer(content, dtype))
+    return flat.finish()

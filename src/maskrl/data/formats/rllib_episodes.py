@@ -15,90 +15,121 @@ from maskrl.data import trees
 from maskrl.data.chunk import Chunk, ErrorPolicy, Schema, SourceLocation
 from maskrl.errors import DataError
 
+_SpaceCache = dict[str, Space | None]
+"""Spaces by the `repr` of their description, which every episode repeats."""
+
 
 def episode_chunks(
-    items: list[bytes], place: SourceLocation, skipped: ErrorPolicy
+    items: list[bytes], location: SourceLocation, error_policy: ErrorPolicy
 ) -> Iterator[Chunk]:
-    known: dict[str, Space | None] = {}
+    """Yield a chunk for each agent of each episode."""
+    space_cache: _SpaceCache = {}
     for row, item in enumerate(items):
+        place = location.of(row)
         try:
-            state = msgpack.unpackb(item, object_hook=array_of, strict_map_key=False)
-            agents = dict(state["agent_episodes"]) if "agent_episodes" in state else {None: state}
-            chunks = [
-                _chunk(own, state["id_"], agent, place.of(row), known)
-                for agent, own in agents.items()
-            ]
+            chunks = list(_agent_chunks(item, place, space_cache))
         except (ValueError, KeyError, TypeError, IndexError, zlib.error) as error:
-            skipped.line(f"{place.of(row)}, column item", f"it is no RLlib episode ({error!r})")
+            error_policy.skip_record(f"{place}, column item", f"it is no RLlib episode ({error!r})")
         else:
-            yield from (chunk for chunk in chunks if chunk is not None)
-
-
-def _chunk(
-    state: dict[str, Any], episode: Any, agent: Any, source: str, known: dict[str, Space | None]
-) -> Chunk | None:
-    rewards = _items(state["rewards"])
-    if not (count := len(rewards)):
-        return None
-    is_last = np.arange(count) == count - 1
-    columns = {
-        "eps_id": [episode] * count,
-        "agent_id": [state.get("agent_id", agent) if agent is None else agent] * count,
-        "t": state["t_started"] + np.arange(count),
-        "obs": _items(state["observations"]),
-        "actions": _items(state["actions"]),
-        "rewards": rewards,
-        "infos": _items(state["infos"])[:count],
-        "terminateds": is_last & bool(state["is_terminated"]),
-        "truncateds": is_last & bool(state["is_truncated"]),
-    }
-    if logits := (state.get("extra_model_outputs") or {}).get("action_dist_inputs"):
-        columns["action_dist_inputs"] = _items(logits)
-    own = [state.get(f"_{what}_space") for what in ("observation", "action")]
-    for described in own:
-        if repr(described) not in known:
-            known[repr(described)] = space_of(described)
-    declared = Schema(known[repr(own[0])], known[repr(own[1])])
-    place = SourceLocation(f"{source}: its episode")
-    return Chunk(columns, place, "RLlib Parquet of episodes", declared, state.get("module_id"))
-
-
-def _items(buffer: dict[str, Any]) -> Any:
-    """Without the steps that are repeated from the episode's previous fragment."""
-    data, own = buffer["data"], slice(buffer["lookback"], None)
-    return trees.take(data, own) if isinstance(data, dict) else data[own]
+            yield from chunks
 
 
 def array_of(node: dict[Any, Any]) -> Any:
+    """Decode a map in which msgpack-numpy has put an array. Other maps pass through."""
     if b"nd" not in node or b"data" not in node:
         return node
-    if (dtype := np.dtype(node[b"type"])).kind not in "biufUS":
+    dtype = np.dtype(node[b"type"])
+    if dtype.kind not in "biufUS":
         return None  # A pickle, which stays unread.
     array = np.frombuffer(node[b"data"], dtype)
     return array.reshape(node[b"shape"]) if node[b"nd"] else array[0]
 
 
 def space_of(data: Any) -> Any:
-    """None for a kind that is not supported, which is then inferred."""
+    """Make a space from RLlib's description of it, or return None if it is not supported."""
     match (data or {}).get("space"):
         case "discrete":
             return spaces.Discrete(data["n"], start=data.get("start", 0))
         case "multi-binary":
             return spaces.MultiBinary(data["n"])
         case "multi-discrete":
-            return spaces.MultiDiscrete(_npy(data["nvec"]))
+            return spaces.MultiDiscrete(_decode_npy(data["nvec"]))
         case "box":
-            return spaces.Box(
-                _npy(data["low"]), _npy(data["high"]), dtype=np.dtype(data["dtype"]).type
-            )
-        case "dict" if None not in (below := [space_of(x) for x in data["spaces"].values()]):
-            return spaces.Dict(list(zip(data["spaces"], below, strict=True)))
-        case "tuple" if None not in (below := [space_of(x) for x in data["spaces"]]):
-            return spaces.Tuple(below)
+            low = _decode_npy(data["low"])
+            high = _decode_npy(data["high"])
+            return spaces.Box(low, high, dtype=np.dtype(data["dtype"]).type)
+        case "dict":
+            by_key = {key: space_of(child) for key, child in data["spaces"].items()}
+            return None if None in by_key.values() else spaces.Dict(list(by_key.items()))
+        case "tuple":
+            members = [space_of(child) for child in data["spaces"]]
+            return None if None in members else spaces.Tuple(members)
     return None
 
 
-def _npy(text: str) -> np.ndarray:
+def _agent_chunks(item: bytes, place: str, space_cache: _SpaceCache) -> Iterator[Chunk]:
+    """Yield a chunk for each agent that has steps in one episode."""
+    episode = msgpack.unpackb(item, object_hook=array_of, strict_map_key=False)
+    states = dict(episode["agent_episodes"]) if "agent_episodes" in episode else {None: episode}
+    for agent, state in states.items():
+        columns = _columns(state, episode["id_"], agent)
+        if columns is None:
+            continue
+        yield Chunk(
+            columns=columns,
+            location=SourceLocation(f"{place}: its episode"),
+            format="RLlib Parquet of episodes",
+            schema=Schema(
+                observation_space=_cached_space(state.get("_observation_space"), space_cache),
+                action_space=_cached_space(state.get("_action_space"), space_cache),
+            ),
+            policy=state.get("module_id"),
+            is_rllib=True,
+        )
+
+
+def _columns(state: dict[str, Any], episode_id: Any, agent: Any) -> dict[str, Any] | None:
+    """Return the columns of one agent's episode, or None if it has no steps."""
+    rewards = _without_lookback(state["rewards"])
+    count = len(rewards)
+    if not count:
+        return None
+    if agent is None:
+        agent = state.get("agent_id")
+    is_last = np.arange(count) == count - 1
+    columns = {
+        "eps_id": [episode_id] * count,
+        "agent_id": [agent] * count,
+        "t": state["t_started"] + np.arange(count),
+        "obs": _without_lookback(state["observations"]),
+        "actions": _without_lookback(state["actions"]),
+        "rewards": rewards,
+        "infos": _without_lookback(state["infos"])[:count],
+        "terminateds": is_last & bool(state["is_terminated"]),
+        "truncateds": is_last & bool(state["is_truncated"]),
+    }
+    logits = (state.get("extra_model_outputs") or {}).get("action_dist_inputs")
+    if logits:
+        columns["action_dist_inputs"] = _without_lookback(logits)
+    return columns
+
+
+def _without_lookback(buffer: dict[str, Any]) -> Any:
+    """Return a buffer's steps, less those repeated from the episode's previous fragment."""
+    data = buffer["data"]
+    new_steps = slice(buffer["lookback"], None)
+    return trees.take(data, new_steps) if isinstance(data, dict) else data[new_steps]
+
+
+def _cached_space(description: Any, cache: _SpaceCache) -> Space | None:
+    key = repr(description)
+    if key not in cache:
+        cache[key] = space_of(description)
+    return cache[key]
+
+
+def _decode_npy(text: str) -> np.ndarray:
+    """Decode an array that is stored as base64 of a zlib stream of a .npy file."""
     inflater = zlib.decompressobj()
     content = inflater.decompress(base64.b64decode(text), safe_pickle.MOST_BYTES)
     if inflater.unconsumed_tail:
