@@ -8,32 +8,37 @@ from tests.toys import Pick
 
 
 def played(seed, where="obs"):
-    env, rng = Pick(where), np.random.default_rng(seed)
-    (obs, info), actions, rewards = env.reset(seed=seed), [], []
+    """Return the observations, infos, actions and rewards of one random episode."""
+    env = Pick(where)
+    rng = np.random.default_rng(seed)
+    obs, info = env.reset(seed=seed)
     seen, infos = [obs], [info]
+    actions, rewards = [], []
     for _ in range(env.length):
         actions.append(int(rng.choice(np.flatnonzero(env.mask))))
         obs, reward, _, _, info = env.step(actions[-1])
-        seen, infos, rewards = [*seen, obs], [*infos, info], [*rewards, reward]
+        seen.append(obs)
+        infos.append(info)
+        rewards.append(reward)
     return seen, infos, actions, rewards
 
 
-def check(data, count):
+def assert_matches_played(data, count):
     assert len(data) == count
     for seed, episode in enumerate(data):
         seen, _, actions, rewards = played(seed)
-        x = episode.observations
-        assert (x["x"] if isinstance(x, dict) else x).tolist() == [
-            o["x"].tolist() for o in seen[:-1]
-        ]
+        observations = episode.observations
+        if isinstance(observations, dict):
+            observations = observations["x"]
+        assert observations.tolist() == [obs["x"].tolist() for obs in seen[:-1]]
         assert episode.masks.tolist() == [obs["action_mask"].tolist() for obs in seen[:-1]]
         assert (episode.actions.tolist(), episode.rewards.tolist()) == (actions, rewards)
         assert episode.terminated
 
 
-@pytest.mark.parametrize("cut", [5, 2])
+@pytest.mark.parametrize("fragment", [5, 2])
 @pytest.mark.parametrize("compressed", [[], ["obs", "new_obs"]])
-def test_rllibs_json_writer(ray, compressed, cut, tmp_path):
+def test_rllibs_json_writer(ray, compressed, fragment, tmp_path):
     from ray.rllib.offline.json_writer import JsonWriter
     from ray.rllib.policy.sample_batch import SampleBatch
 
@@ -43,10 +48,10 @@ def test_rllibs_json_writer(ray, compressed, cut, tmp_path):
         steps = np.array([{key: x.tolist() for key, x in obs.items()} for obs in seen])
         columns = {"obs": steps[:-1], "new_obs": steps[1:], "actions": actions, "rewards": rewards}
         columns |= {"eps_id": [f"e{seed}"] * 5, "t": np.arange(5), "terminateds": np.arange(5) == 4}
-        for start in range(0, 5, cut):
-            writer.write(SampleBatch({k: v[start : start + cut] for k, v in columns.items()}))
+        for start in range(0, 5, fragment):
+            writer.write(SampleBatch({k: v[start : start + fragment] for k, v in columns.items()}))
     writer.cur_file.close()
-    check(maskrl.read_dataset(tmp_path), 3)
+    assert_matches_played(maskrl.read_dataset(tmp_path), 3)
 
 
 def test_ray_data(ray, tmp_path):
@@ -56,7 +61,7 @@ def test_ray_data(ray, tmp_path):
         for t in range(5)
     ]
     ray.data.from_items(rows, override_num_blocks=1).write_parquet(str(tmp_path))
-    check(maskrl.read_dataset(tmp_path), 3)
+    assert_matches_played(maskrl.read_dataset(tmp_path), 3)
 
 
 @pytest.mark.parametrize("as_episodes", [True, False])
@@ -85,14 +90,27 @@ def test_minari(form, where, tmp_path, monkeypatch):
         return {k: np.array([x[k] for x in rows]) for k in rows[0]} if is_nested else np.array(rows)
 
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    env, buffers = Pick(where), []
+    env = Pick(where)
+    buffers = []
     for seed in range(3):
         seen, infos, actions, rewards = played(seed, where)
-        ends = {"terminations": np.arange(5) == 4, "truncations": np.zeros(5, bool)}
-        own = {"observations": columns(seen), "actions": np.array(actions), "infos": columns(infos)}
-        buffers.append(EpisodeBuffer(seed, rewards=rewards, **own, **ends))
-    spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
-    minari.create_dataset_from_buffers("pick/random-v0", buffers, data_format=form, **spaces)
+        buffer = EpisodeBuffer(
+            seed,
+            observations=columns(seen),
+            actions=np.array(actions),
+            rewards=rewards,
+            terminations=np.arange(5) == 4,
+            truncations=np.zeros(5, bool),
+            infos=columns(infos),
+        )
+        buffers.append(buffer)
+    minari.create_dataset_from_buffers(
+        "pick/random-v0",
+        buffers,
+        observation_space=env.observation_space,
+        action_space=env.action_space,
+        data_format=form,
+    )
     data = maskrl.read_dataset(tmp_path / "pick" / "random-v0")
-    check(data, 3)
+    assert_matches_played(data, 3)
     assert not data.inferred and data.action_space == env.action_space

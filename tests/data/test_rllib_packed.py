@@ -27,7 +27,7 @@ def test_arrays_and_plain_values_come_back(protocol):
     assert unpack(packed(steps, protocol)) == steps.tolist()
 
 
-def test_rows_of_one_shape_are_cut_out_correctly():
+def test_rows_of_one_shape_are_sliced_out_correctly():
     rows = [np.zeros(4), np.arange(4.0), np.ones(4), np.arange(4), np.ones((2, 2))]
     unpacker = RowUnpacker()
     for row in rows:
@@ -61,6 +61,6 @@ def test_size_and_nesting_are_limited(monkeypatch):
         unpack(packed(np.zeros(2**18)))
 
 
-def test_a_cut_value_is_refused():
+def test_an_incomplete_value_is_refused():
     with pytest.raises(maskrl.DataError, match="damaged"):
         unpack(packed(np.arange(99))[:-16])
