@@ -1,14 +1,21 @@
-"""The exceptions. Each message says where the fault is and what to do about it."""
+"""The exceptions, and the record of where one arose.
+
+Each message says where the fault is and what to do about it.
+"""
 
 import sys
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 Locate = Callable[[int], str]
-"""Names the place that a row of a batch came from, for `MaskRLError._at`."""
+"""A function that names the place that a row of a batch came from, for `MaskRLError._at`."""
+
+_ORIGINS_ATTRIBUTE = "maskrl_origins"
+"""The attribute under which any exception holds its `ErrorOrigin`s."""
 
 
 def nowhere(row: int) -> str:
+    """The `Locate` for rows that have no place worth naming."""
     return ""
 
 
@@ -21,7 +28,7 @@ class MaskRLError(Exception):
     """The base of every error about a user's environment, data, checkpoint or settings."""
 
     _places: tuple[str, ...] = ()
-    """What `_at` has put in front of the message, the outermost first."""
+    """The places that `_at` has put in front of the message, the outermost first."""
 
     def _at(self, place: str) -> Self:
         """Put the place in front of the message. Low layers know the fault but not its place."""
@@ -66,8 +73,10 @@ class NonFiniteError(MaskRLError):
 class NonFiniteNetworkError(NonFiniteError):
     """The non-finite value arose in the network, so its weights are not worth saving."""
 
-    _row = 0
-    """The first row of the batch that was affected."""
+    def __init__(self, *args: object, row: int = 0) -> None:
+        super().__init__(*args)
+        self._row = row
+        """The first row of the batch that was affected."""
 
 
 class DataError(MaskRLError):
@@ -80,3 +89,93 @@ class WorkerError(MaskRLError):
 
 class CheckpointError(MaskRLError):
     """A policy or run cannot be read from, or written to, a folder."""
+
+
+class EpisodePlace(str):
+    """The words for a moment in an episode, with the same facts as fields.
+
+    It goes wherever a place is expected as text. Formatting it into another string loses the
+    fields, so extend it with `prefixed` or `for_agent`.
+    """
+
+    copy: int
+    """Which copy of the environment."""
+    step: int
+    """How many steps of the episode have been taken."""
+    seed: int | None
+    """What `reset` was given, or None where a vector environment reset itself."""
+    agent: str | None = None
+    """The repr of the agent's id, as the id itself may not pickle. None for the whole copy."""
+
+    @classmethod
+    def of(cls, copy: int, total_steps: int, step: int, seed: int | None) -> Self:
+        """Name a step of an episode. `total_steps` counts over all of the copy's episodes."""
+        episode = "its episode" if seed is None else f"the episode with seed {seed}"
+        within = f"step {step} of" if step else "the reset of"
+        place = cls(f"environment {copy}, step {total_steps} ({within} {episode})")
+        place.copy = copy
+        place.step = step
+        place.seed = seed
+        return place
+
+    def prefixed(self, words: str) -> Self:
+        """Return the same place with `words` in front of its text."""
+        place = type(self)(words + self)
+        vars(place).update(vars(self))
+        return place
+
+    def for_agent(self, agent: object) -> Self:
+        """Return the place of one agent at this moment."""
+        place = self.prefixed(f"agent {agent!r} in ")
+        place.agent = repr(agent)
+        return place
+
+
+class ErrorOrigin(NamedTuple):
+    """The piece of the user's code that raised an exception, and where in an episode."""
+
+    culprit: str
+    """What was called, such as "reset" or "the mask function"."""
+    place: str
+    is_step: bool = False
+    """Whether that was the environment's `step`, given actions that the mask allowed."""
+
+
+def note_raised_by(error: BaseException, culprit: str, place: EpisodePlace) -> None:
+    """Note on an exception which of the user's functions raised it, and where."""
+    error.add_note(f"maskrl: raised by {culprit} in {place}.")
+    if place.agent is not None:
+        culprit = f"{culprit} in agent {place.agent}"
+    _add_origin(error, ErrorOrigin(culprit, place))
+
+
+def note_raised_by_step(
+    error: BaseException, call: str, place: EpisodePlace, preposition: str = "after"
+) -> None:
+    """Note on an exception that `step` raised it. Pass "in" if `place` counts the failed step."""
+    error.add_note(f"maskrl: raised by {call} {preposition} {place}.")
+    _add_origin(error, ErrorOrigin(call, place, is_step=True))
+
+
+def note_raised_by_rule(error: BaseException, chosen: tuple[object, ...], place: str) -> None:
+    """Note on an exception that a rule function raised it when given the parts `chosen`."""
+    culprit = f"the rule for {chosen}"
+    error.add_note(f"maskrl: raised by {culprit}. {place}")
+    _add_origin(error, ErrorOrigin(culprit, place))
+
+
+def origins_of(error: BaseException) -> tuple[ErrorOrigin, ...]:
+    """Return what has been noted as raising this exception, the innermost call first."""
+    return getattr(error, _ORIGINS_ATTRIBUTE, ())
+
+
+def episode_place_of(error: BaseException) -> EpisodePlace | None:
+    """Return the moment in an episode that an exception's message or notes name, if any."""
+    places = [origin.place for origin in origins_of(error)]
+    if isinstance(error, MaskRLError):
+        places = [*error._places, *places]
+    return next((place for place in places if isinstance(place, EpisodePlace)), None)
+
+
+def _add_origin(error: BaseException, origin: ErrorOrigin) -> None:
+    setattr(error, _ORIGINS_ATTRIBUTE, (*origins_of(error), origin))

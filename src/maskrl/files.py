@@ -9,7 +9,9 @@ from pathlib import Path
 from maskrl.errors import CheckpointError
 
 ATTEMPTS = 5
-"""For what another process can spoil for a moment: it deletes, or on Windows holds, a file."""
+"""How often to try a file operation that another process can spoil for a moment, by deleting the
+file or, on Windows, by holding it open."""
+_MAX_NAMES_SHOWN = 8
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -32,6 +34,7 @@ def replace_file(path: Path, content: bytes) -> None:
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `CheckpointError` that names the folder."""
     try:
         yield
     except OSError as error:
@@ -41,7 +44,12 @@ def writing(folder: Path) -> Iterator[None]:
 
 
 def contents(folder: Path) -> str:
+    """Say what is at a path, in words that follow its name in a message."""
     if not folder.is_dir():
         return "is a file" if folder.exists() else "does not exist"
     names = sorted(path.name for path in folder.iterdir())
-    return f"holds {', '.join(names[:8])}{', ...' * (len(names) > 8)}" if names else "is empty"
+    if not names:
+        return "is empty"
+    if len(names) > _MAX_NAMES_SHOWN:
+        names = [*names[:_MAX_NAMES_SHOWN], "..."]
+    return f"holds {', '.join(names)}"

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import time
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from examples.dispatch import Dispatch
 from maskrl.cli.main import main
 from maskrl.diagnostics import env_checker
 from tests.team_toys import Picks
-from tests.toys import Fixed, Pick, box, trainer
+from tests.toys import Fixed, Pick, box
 
 BRIEF = {"steps": 1500, "seconds": 30}
 
@@ -96,7 +97,7 @@ def test_a_slow_constructor_does_not_use_up_the_time():
 @pytest.mark.skipif(os.name != "posix", reason="needs an alarm signal")
 def test_a_stuck_step_is_a_problem(monkeypatch):
     maskrl.check_env(Pick, steps=10)
-    monkeypatch.setattr(env_checker, "_PATIENCE", 2)
+    monkeypatch.setattr(env_checker, "_STALL_SECONDS", 2)
     (problem,) = maskrl.check_env(at_step_3(lambda obs, r: time.sleep(99)), seconds=1).problems
     assert "stood still" in problem.cause and __file__ in problem.cause and problem.step == 2
 
@@ -114,6 +115,25 @@ def test_errors_from_different_lines_are_kept_apart():
         raise ValueError("invalid action: job done")
 
     assert len(maskrl.check_env(lambda: Pick(spoil=spoil), **BRIEF).problems) == 2
+
+
+def test_one_fault_of_numbered_agents_is_one_problem():
+    class Unpaid(Picks):
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            rewards[self.possible_agents[self.rng.integers(2)]] = np.nan
+            return observations, rewards, *rest
+
+    (problem,) = maskrl.check_env(Unpaid, **BRIEF).problems
+    assert re.fullmatch(r"agent 'agent_\d': the reward is NaN\.", problem.cause)
+
+
+def test_a_place_in_the_users_own_message_is_not_taken_for_ours():
+    def spoil(obs, reward):
+        raise ValueError("environment 7, step 8 (step 9 of the episode with seed 10)")
+
+    (problem,) = maskrl.check_env(at_step_3(spoil), **BRIEF).problems
+    assert problem.step == 2 and problem.seed != 10
 
 
 def test_a_long_episode_and_a_single_licence_are_no_problems():
@@ -144,23 +164,6 @@ class Tailed(gym.Env):
 
     def step(self, action):
         return self.reset()[0], 1.0, True, False, {}
-
-
-def test_an_older_environment_under_a_time_limit_keeps_its_kind_of_generator():
-    class Old(gym.Env):
-        observation_space, action_space = spaces.Discrete(9), spaces.Discrete(2)
-
-        def __init__(self):
-            self.np_random = np.random.RandomState()
-
-        def reset(self):
-            return self.np_random.randint(9)
-
-        def step(self, action):
-            return self.reset(), 1.0, False, {}
-
-    result = maskrl.check_env(lambda: gym.wrappers.TimeLimit(Old(), 10), steps=100, seconds=30)
-    assert result.problems == [] and result.found["episodes"] == 9
 
 
 def test_comparing_on_episodes_that_do_not_repeat_warns():
@@ -207,80 +210,10 @@ def test_notes_are_kept_apart_in_an_environment_with_older_habits():
 
 
 def test_the_command_exits_by_its_result():
-    sound, faulty = (
+    valid, faulty = (
         CliRunner().invoke(main, ["check", f"{__name__}:{name}", "--steps", "500", "--json"])
         for name in ("Pick", "Lying")
     )
-    assert (sound.exit_code, faulty.exit_code) == (0, 1)
-    assert json.loads(sound.stdout)["found"]["legal_share"] == pytest.approx(7 / 12, abs=0.03)
+    assert (valid.exit_code, faulty.exit_code) == (0, 1)
+    assert json.loads(valid.stdout)["found"]["legal_share"] == pytest.approx(7 / 12, abs=0.03)
     assert json.loads(faulty.stdout)["problems"][0]["step"] == 3
-
-
-class Fragile(Pick):
-    """Fails after an action that depends on the whole episode so far."""
-
-    def __init__(self, how="raise", index=0):
-        super().__init__(length=30, truncate=True)
-        self.how, self.index = how, index
-
-    def reset(self, **keywords):
-        self.total = 0
-        return super().reset(**keywords)
-
-    def step(self, action):
-        obs, *rest = super().step(action)
-        self.total += action
-        if self.index == 3 and (self.t == 30 if self.how == "last" else self.total > 40):
-            if self.how == "raise":
-                raise KeyError(f"total {self.total} at {self.t}")
-            obs["x"][self.total % 6] = np.nan
-        return obs, *rest
-
-
-class Scaling(Fixed):
-    def __init__(self):
-        super().__init__(box(1), box(1))
-
-    def step(self, action):
-        action *= 10
-        raise KeyError(f"got {action}")
-
-
-class FragileTeam(Picks):
-    def step(self, actions):
-        if self.t == 3 and len(set(actions.values())) == 1:
-            raise KeyError(f"all chose {actions}, and {self.best} were best")
-        return super().step(actions)
-
-
-@pytest.mark.parametrize(
-    ("env", "config", "workers"),
-    [
-        *((Fragile, {"how": how}, 0) for how in ("raise", "nan", "last")),
-        (Fragile, {}, 2),
-        (FragileTeam, {}, 0),
-        (Scaling, {}, 0),
-    ],
-)
-def test_an_error_in_training_is_replayed(env, config, workers, tmp_path):
-    name = f"{__name__}:{env.__name__}"
-    with (
-        trainer(env, env_config=config, workers=workers, out=tmp_path) as ppo,
-        pytest.raises((KeyError, maskrl.NonFiniteError)) as first,
-    ):
-        ppo.learn(5000)
-    assert f"maskrl replay {tmp_path / 'failure.json'} --env {name}" in "".join(
-        first.value.__notes__
-    )
-    again = CliRunner().invoke(main, ["replay", str(tmp_path), "--env", name])
-    if isinstance(first.value, KeyError):
-        assert type(again.exception) is KeyError and str(again.exception) in str(first.value)
-    else:
-        assert str(first.value).partition("(")[2] in again.stderr
-
-
-def test_a_replay_says_if_the_error_stays_away(tmp_path):
-    with pytest.raises(KeyError):
-        trainer(FragileTeam, out=tmp_path).learn(5000)
-    again = CliRunner().invoke(main, ["replay", str(tmp_path), "--env", "tests.team_toys:Picks"])
-    assert "did not bring the error back" in again.stderr

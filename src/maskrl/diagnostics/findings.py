@@ -1,46 +1,25 @@
-"""What `check_env` returns."""
+"""What `check_env` returns, and how an exception becomes one of its problems."""
 
 import re
 from dataclasses import dataclass, field
 
-from maskrl.envs import failure_trace
-from maskrl.errors import MaskRLError
+from maskrl.errors import EpisodePlace, MaskRLError, episode_place_of, origins_of
 
-_PLACE = re.compile(r"^(?:(agent .*?) in )?environment \d+, step \d+ \(.*?\): ")
 _SENTENCE_END = re.compile(r"(?<=\.)\s+(?=[A-Z])")
+_LABEL_WIDTH = 19
+"""The width of the left column of a printed `EnvCheck`."""
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A fault that `check_env` found, with what to do about it and where it shows."""
+
     cause: str
     remedy: str
     seed: int | None = None
     """What `reset` was given."""
     step: int | None = None
     """How many steps of that episode had been taken."""
-
-    @classmethod
-    def _of(cls, error: Exception) -> "Problem":
-        """Our messages give the place, the fault in one sentence, and then what to do."""
-        place = failure_trace.where(error)
-        seed, step = (place.seed, place.step) if place else (None, None)
-        if isinstance(error, MaskRLError):
-            text = _PLACE.sub(lambda found: f"{found[1]}: " if found[1] else "", str(error))
-            cause, *rest = _SENTENCE_END.split(text, maxsplit=1)
-            return cls(cause, " ".join("".join(rest).split()) or "Correct it.", seed, step)
-        raised, notes = f"{type(error).__name__}: {error}", "".join(getattr(error, "__notes__", ()))
-        if call := re.search(
-            r"raised by (step\(.*\)|the vector step) (?:after|in) environment", notes, re.S
-        ):
-            remedy = "Make the mask rule that action out, or mend step."
-            return cls(f"{call[1]} was allowed, but raised {raised}", remedy, seed, step)
-        what = re.search(r"raised by (.*?)(?: in environment|\. )", notes)
-        return cls(
-            f"{what[1] if what else 'the environment'} raised {raised}",
-            "Reset with this seed under a debugger, to find where.",
-            seed,
-            step,
-        )
 
     def __str__(self) -> str:
         place = "" if self.step is None else f"seed {self.seed}, step {self.step}: "
@@ -49,21 +28,78 @@ class Problem:
 
 @dataclass(frozen=True, repr=False)
 class EnvCheck:
+    """The result of `check_env`. It prints as a report."""
+
     problems: list[Problem]
-    """Empty for a sound environment."""
+    """The faults that were found. Empty for a valid environment."""
     notes: list[str]
-    """Worth knowing, but no fault."""
+    """What is worth knowing, but no fault."""
     found: dict[str, str | float] = field(default_factory=dict)
     """Spaces, where the mask is, the share that is legal, and steps a second."""
 
     def __repr__(self) -> str:
-        shown = {
-            k: f"{x:,.0f}" if isinstance(x, float) and x > 1 else x for k, x in self.found.items()
-        }
-        if "legal_share" in shown:
-            shown["legal_share"] = f"{shown['legal_share']:.1%}"
-        lines = [f"{name.replace('_', ' '):19}{value}" for name, value in shown.items()]
-        lines += [f"{'note':19}{note}" for note in self.notes]
-        lines += [f"{'PROBLEM':19}" + str(x).replace("\n", "\n" + " " * 19) for x in self.problems]
-        doubt = "" if self.found.get("episodes") else ", but no episode was played to its end"
-        return "\n".join(lines + [f"No problems found{doubt}."] * (not self.problems))
+        lines = [
+            _labelled(name.replace("_", " "), _format_finding(name, value))
+            for name, value in self.found.items()
+        ]
+        lines += [_labelled("note", note) for note in self.notes]
+        for problem in self.problems:
+            indented = str(problem).replace("\n", "\n" + " " * _LABEL_WIDTH)
+            lines.append(_labelled("PROBLEM", indented))
+        if not self.problems:
+            caveat = "" if self.found.get("episodes") else ", but no episode was played to its end"
+            lines.append(f"No problems found{caveat}.")
+        return "\n".join(lines)
+
+
+def problem_from(error: Exception) -> Problem:
+    """Describe an exception, ours or the user's, as a problem."""
+    if isinstance(error, MaskRLError):
+        cause, remedy = _split_message(error)
+    else:
+        cause, remedy = _explain_foreign(error)
+    place = episode_place_of(error)
+    if place is None:
+        return Problem(cause, remedy)
+    return Problem(cause, remedy, seed=place.seed, step=place.step)
+
+
+def _split_message(error: MaskRLError) -> tuple[str, str]:
+    """Return the cause and the remedy in one of our messages.
+
+    They give the place, the fault in one sentence, and then what to do. A `Problem` has fields
+    for the seed and the step, so only the agent is kept of the place.
+    """
+    message = str(error)
+    outermost = error._places[0] if error._places else None
+    if isinstance(outermost, EpisodePlace):
+        message = message.removeprefix(f"{outermost}: ")
+        if outermost.agent is not None:
+            message = f"agent {outermost.agent}: {message}"
+    cause, *rest = _SENTENCE_END.split(message, maxsplit=1)
+    remedy = " ".join("".join(rest).split())
+    return cause, remedy or "Correct it."
+
+
+def _explain_foreign(error: Exception) -> tuple[str, str]:
+    """Return a cause and a remedy for an exception that the user's code raised."""
+    raised = f"{type(error).__name__}: {error}"
+    origins = origins_of(error)
+    step = next((origin for origin in origins if origin.is_step), None)
+    if step is not None:
+        cause = f"{step.culprit} was allowed, but raised {raised}"
+        return cause, "Make the mask rule that action out, or mend step."
+    culprit = origins[0].culprit if origins else "the environment"
+    return f"{culprit} raised {raised}", "Reset with this seed under a debugger, to find where."
+
+
+def _labelled(label: str, text: str) -> str:
+    return label.ljust(_LABEL_WIDTH) + text
+
+
+def _format_finding(name: str, value: str | float) -> str:
+    if name == "legal_share":
+        return f"{value:.1%}"
+    if isinstance(value, float) and value > 1:
+        return f"{value:,.0f}"
+    return str(value)

@@ -1,189 +1,285 @@
-"""What the checker looks for in each decision, and the tallies that it keeps."""
+"""What `check_env` looks for in each decision and step, and the tallies that it keeps."""
 
 import time
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
 from maskrl.envs.events import EpisodeEnd, Step
+from maskrl.envs.multi_agent.group import AgentSlot
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
 from maskrl.errors import MaskRLError, SpaceError
 from maskrl.evaluation.config import EvalPlayer
 from maskrl.rollout.callbacks import Callback
-from maskrl.spec.spaces import label, leaves, pick
+from maskrl.spec.spaces import label, pick
 from maskrl.spec.spec import PolicySpec
 
 WILD = 1e6
-"""From here float32 loses the differences that a policy has to see, or one reward outweighs all."""
-Trail = list[tuple[bytes, str]]
-"""What was seen, and where."""
+"""The size from which float32 loses the differences that a policy has to see, or one reward
+outweighs all others."""
+_BOUND_TOLERANCE = 1e-6
+"""How far a value may lie outside its bound, relative to it, to allow for rounding."""
+_REUSE_DECISIONS = 200
+"""For how many decisions the monitor looks for arrays that are changed in place."""
+
+_Subject = Literal["observation", "reward"]
 
 
 class WildValue(MaskRLError):
-    pass
+    """An observation or reward is finite, but too large to learn from."""
 
 
 class StopCheck(Exception):
-    """Ends the play."""
+    """The signal by which a hook ends the play."""
+
+
+class Sighting(NamedTuple):
+    """An observation with its mask, or a reward, to be compared with that of another play."""
+
+    content: bytes
+    place: str
+
+
+class EpisodeLength(NamedTuple):
+    """How far the episode with a seed has got."""
+
+    length: int
+    seed: int | None
+
+
+class _HandedOut(NamedTuple):
+    """An array that the environment returned, and its values at that time."""
+
+    name: str
+    array: np.ndarray
+    snapshot: np.ndarray
+
+
+@dataclass
+class PlayCounts:
+    """The running totals of a check."""
+
+    steps: int = 0
+    rewarded_steps: int = 0
+    decisions: int = 0
+    options: int = 0
+    legal_options: int = 0
 
 
 class BoundsCheck:
-    """One spec's observations against their space."""
+    """A check of one spec's rows of features against the observation space."""
 
     def __init__(self, spec: PolicySpec) -> None:
-        self.spec, self._features = spec, spec.features
-        self._low, self._high = spec.features.least.copy(), spec.features.most.copy()
-        for leaf in self._features.leaves:
-            if leaf.kind != "category":
-                for ends, name, bit in [(self._low, "low", 0), (self._high, "high", 1)]:
-                    own = np.ravel(getattr(leaf.space, name, bit)).astype(float)
-                    ends[leaf.columns] = (own + (2 * bit - 1) * 1e-6 * (np.abs(own) + 1)).clip(
-                        -3e38, 3e38
-                    )
-        self._quiet = np.maximum(self._low, 1 - WILD), np.minimum(self._high, WILD - 1)
-        for quiet, ends in zip(self._quiet, (self._low, self._high), strict=True):
-            quiet[self._features.category_columns] = ends[self._features.category_columns]
+        self.spec = spec
+        features = spec.features
+        self._low = features.least.copy()
+        self._high = features.most.copy()
+        for leaf in features.leaves:
+            if leaf.kind != "category":  # A MultiBinary space has no `low` and `high`.
+                self._low[leaf.columns] = _widened(getattr(leaf.space, "low", 0), direction=-1)
+                self._high[leaf.columns] = _widened(getattr(leaf.space, "high", 1), direction=1)
+        # Between these, a value is in its space and not wild. No category is wild.
+        self._fine_low = np.maximum(self._low, 1 - WILD)
+        self._fine_high = np.minimum(self._high, WILD - 1)
+        categories = features.category_columns
+        self._fine_low[categories] = self._low[categories]
+        self._fine_high[categories] = self._high[categories]
 
     def fault(self, row: np.ndarray) -> MaskRLError | None:
-        row, features = row[: self._features.width], self._features
-        is_quiet = ((row >= self._quiet[0]) & (row <= self._quiet[1])).all()
-        if is_quiet and not (row[features.category_columns] % 1).any():
+        """Return what is wrong with a row, if anything: it is unusable, out of bounds or wild."""
+        features = self.spec.features
+        row = row[: features.width]
+        is_fine = ((row >= self._fine_low) & (row <= self._fine_high)).all()
+        if is_fine and not (row[features.category_columns] % 1).any():
             return None
-        if (fault := features.unusable(row)) is not None:
-            return fault
-        outside = (row < self._low) | (row > self._high)
-        column = int(outside.argmax() if outside.any() else np.abs(row).argmax())
+        unusable = features.unusable(row)
+        if unusable is not None:
+            return unusable
+        is_outside = (row < self._low) | (row > self._high)
+        column = int(is_outside.argmax() if is_outside.any() else np.abs(row).argmax())
         leaf = next(x for x in features.leaves if x.columns.start <= column < x.columns.stop)
         index = tuple(map(int, np.unravel_index(column - leaf.columns.start, leaf.shape)))
-        value = f"{label('obs', leaf.keys, index)} is {row[column]:g}"
-        if outside.any():
+        finding = f"{label('obs', leaf.keys, index)} is {row[column]:g}"
+        if is_outside.any():
             return SpaceError(
-                f"{value}, which is not in {leaf.space}. Correct the value or the space."
+                f"{finding}, which is not in {leaf.space}. Correct the value or the space."
             )
-        return WildValue(f"{value}, which is wildly large. Rescale it, or subtract its offset.")
+        return WildValue(f"{finding}, which is wildly large. Rescale it, or subtract its offset.")
 
 
 class EnvMonitor(Callback):
-    """Faults that training would not stop for are collected. The others are raised."""
+    """The observer of a check's play, which also ends it when its steps or seconds are used up.
 
-    def __init__(self, steps: int, seconds: float, overtime: int = 1) -> None:
-        """Both limits are `overtime` times as high, for as long as no episode has ended."""
-        self._most, self.seconds = steps, seconds
-        self._started: float | None = None
-        self._overtime = overtime
-        self.beginnings: set[int] = set()
-        """Hashes of the episodes' first observations."""
-        self.binary_tail = True
-        """Whether every observation has ended in what could be a mask."""
-        self.faults: dict[str, MaskRLError] = {}
-        self.values: dict[str, BoundsCheck] = {}
-        self.legal: dict[str, np.ndarray] = {}
-        self.reused: set[str] = set()
-        self.counts: Counter[str] = Counter()
+    It collects the faults that training would not stop for. The others are raised by the play.
+    """
+
+    def __init__(self, steps: int, seconds: float, overtime: int = 1, record: bool = False) -> None:
+        """Both limits are `overtime` times as high, for as long as no episode has ended.
+
+        With `record`, everything that is seen goes into `sightings`.
+        """
+        self.seconds = seconds
+        self.faults: dict[tuple[type[MaskRLError], _Subject], MaskRLError] = {}
+        """The first fault of each class, among observations and among rewards."""
+        self.bounds_checks: dict[str, BoundsCheck] = {}
+        """One for each player's spec, by the player's name."""
+        self.legal_counts: dict[str, np.ndarray] = {}
+        """How often each option was legal, by the player's name."""
+        self.counts = PlayCounts()
         self.lengths: list[int] = []
-        self.longest: tuple[int, int | None] = 0, None
-        """(the most steps of an episode, its seed)."""
-        self.trail: Trail | None = None
-        self.env_seconds = self._sent_at = 0.0
-        self._slots: dict[int, Slot] = {}
-        self._arrays: dict[Any, list[tuple[str, np.ndarray, np.ndarray]]] = {}
+        """The lengths of the episodes that have ended."""
+        self.longest = EpisodeLength(0, None)
+        """The longest episode, whether or not it has ended."""
+        self.first_observations: set[int] = set()
+        """Hashes of the episodes' first observations."""
+        self.has_binary_tail = True
+        """Whether every observation has ended in what could be a mask."""
+        self.reused_arrays: set[str] = set()
+        """The names of the arrays that the environment changed after it had returned them."""
+        self.sightings: list[Sighting] = []
+        self.env_seconds = 0.0
+        """The time spent between handing actions over and hearing of the step."""
+        self._max_steps = steps
+        self._overtime = overtime
+        self._records = record
+        self._started_at: float | None = None
+        self._actions_sent_at: float | None = None
+        self._env_slots: dict[int, Slot] = {}
+        self._handed_out: dict[tuple[int, Any], list[_HandedOut]] = {}
+        """The arrays of the latest decision, by copy and agent."""
 
-    def decided(
-        self, eval_player: EvalPlayer, slots: ObsReader, due: DecisionBatch, actions: list[Any]
+    def check_decisions(
+        self, player: EvalPlayer, reader: ObsReader, due: DecisionBatch, actions: list[Any]
     ) -> None:
-        spec, name = slots.spec, eval_player.name
-        self._started = self._started or time.monotonic()  # Loading does not use up the time.
-        if name not in self.values:
-            self.values[name], self.legal[name] = BoundsCheck(spec), np.zeros(spec.actions.width)
-        flat_mask = due.flat_mask[:, : spec.actions.width]
-        self.legal[name] += flat_mask.sum(0)
-        self.counts.update(
-            decisions=len(flat_mask), options=flat_mask.size, legal=int(flat_mask.sum())
-        )
-        for position, row, own in zip(due.slots, due.features, due.flat_mask, strict=True):
-            slot = slots.slots[position]
-            self._slots[slot.index] = env_slot = getattr(slot, "env_slot", slot)
-            self._note(self.values[name].fault(row), slot)
-            self.longest = max(self.longest, (env_slot.length, env_slot.seed), key=lambda x: x[0])
-            if not env_slot.length:
-                self.beginnings.add(hash(row.tobytes()))
-            if self.binary_tail:
-                self.binary_tail = _ends_in_flags(slot.obs, spec.actions.width)
-            if self.trail is not None:
-                self.trail.append((row.tobytes() + own.tobytes(), env_slot.place))
-            elif self.counts["decisions"] < 200:
-                self._look_for_reuse(slot, spec)
-        self._sent_at = time.perf_counter()
+        """Check and count a batch of decisions. This is an `EvalConfig.on_decisions`."""
+        self._start_clock()
+        spec = reader.spec
+        if player.name not in self.bounds_checks:
+            self.bounds_checks[player.name] = BoundsCheck(spec)
+            self.legal_counts[player.name] = np.zeros(spec.actions.width)
+        is_legal = due.flat_mask[:, : spec.actions.width]
+        self.legal_counts[player.name] += is_legal.sum(0)
+        self.counts.decisions += len(is_legal)
+        self.counts.options += is_legal.size
+        self.counts.legal_options += int(is_legal.sum())
+        for position, row, flat_mask in zip(due.slots, due.features, due.flat_mask, strict=True):
+            slot = reader.slots[position]
+            self._keep_fault(self.bounds_checks[player.name].fault(row), "observation", slot)
+            self._tally_decision(slot, spec, row, flat_mask)
+        self._actions_sent_at = time.perf_counter()
 
     def on_step(self, step: Step) -> None:
-        now = time.perf_counter()
-        self.env_seconds, self._sent_at = self.env_seconds + now - (self._sent_at or now), 0.0
-        self.counts.update(steps=1, paid=any(step.rewards.values()) or bool(step.reward))
-        if (slot := self._slots.get(step.index)) is not None:
-            if abs(most := max([step.reward, *step.rewards.values()], key=abs)) >= WILD:
-                message = f"the reward is {most:g}, which is wildly large. Rescale it."
-                self._note(WildValue(message), slot)
-            if self.trail is not None:
-                self.trail.append((repr((step.reward, step.rewards)).encode(), slot.place))
+        if self._actions_sent_at is not None:
+            self.env_seconds += time.perf_counter() - self._actions_sent_at
+            self._actions_sent_at = None
+        rewards = [step.reward, *step.rewards.values()]
+        self.counts.steps += 1
+        if any(rewards):
+            self.counts.rewarded_steps += 1
+        env_slot = self._env_slots.get(step.index)
+        if env_slot is not None:
+            largest = max(rewards, key=abs)
+            if abs(largest) >= WILD:
+                fault = WildValue(f"the reward is {largest:g}, which is wildly large. Rescale it.")
+                self._keep_fault(fault, "reward", env_slot)
+            if self._records:
+                content = repr((step.reward, step.rewards)).encode()
+                self.sightings.append(Sighting(content, env_slot.place))
         if self.is_over:
             raise StopCheck
 
     def on_episode_end(self, episode: EpisodeEnd) -> None:
         self.lengths.append(episode.length)
-        if not (episode.terminated or episode.returns) and episode.index in self._slots:
-            (values,) = self.values.values()
-            row = np.zeros(values.spec.width, np.float32)  # A last step need not have a mask.
-            values.spec.features.write(episode.observation, row)
-            self._note(values.fault(row), self._slots[episode.index])
+        if bootstraps_from_observation(episode) and episode.index in self._env_slots:
+            (bounds_check,) = self.bounds_checks.values()
+            fault = bounds_check.fault(final_row(bounds_check.spec, episode))
+            self._keep_fault(fault, "observation", self._env_slots[episode.index])
 
     @property
     def place(self) -> str:
-        """Of the first copy, once it has been seen."""
-        return self._slots[0].place if 0 in self._slots else ""
+        """The place of the first copy, or an empty string until that has decided."""
+        return self._env_slots[0].place if 0 in self._env_slots else ""
 
     @property
     def is_over(self) -> bool:
-        share = 1 if self.lengths else self._overtime
-        self._started = self._started or time.monotonic()
-        seconds = time.monotonic() - self._started
-        return self.counts["steps"] >= share * self._most or seconds > share * self.seconds
+        """Whether the steps or the seconds are used up."""
+        factor = 1 if self.lengths else self._overtime
+        started_at = self._start_clock()
+        elapsed = time.monotonic() - started_at
+        return self.counts.steps >= factor * self._max_steps or elapsed > factor * self.seconds
 
-    def _note(self, fault: MaskRLError | None, slot: Slot) -> None:
-        if (
-            fault is not None
-            and (key := f"{type(fault)}{str(fault).partition(' is ')[0].partition('[')[0]}")
-            not in self.faults
-        ):
-            self.faults[key] = fault._at(slot.place)
+    def _start_clock(self) -> float:
+        """Return when the clock started, which is on first use so that loading costs no time."""
+        if self._started_at is None:
+            self._started_at = time.monotonic()
+        return self._started_at
+
+    def _tally_decision(
+        self, slot: Slot, spec: PolicySpec, row: np.ndarray, flat_mask: np.ndarray
+    ) -> None:
+        env_slot = env_slot_of(slot)
+        self._env_slots[slot.index] = env_slot
+        if env_slot.length > self.longest.length:
+            self.longest = EpisodeLength(env_slot.length, env_slot.seed)
+        if env_slot.length == 0:
+            self.first_observations.add(hash(row.tobytes()))
+        if self.has_binary_tail:
+            self.has_binary_tail = _has_binary_tail(slot.obs, spec.actions.width)
+        if self._records:
+            self.sightings.append(Sighting(row.tobytes() + flat_mask.tobytes(), env_slot.place))
+        elif self.counts.decisions < _REUSE_DECISIONS:
+            self._look_for_reuse(slot, spec)
+
+    def _keep_fault(self, fault: MaskRLError | None, subject: _Subject, slot: Slot) -> None:
+        if fault is not None and (type(fault), subject) not in self.faults:
+            self.faults[type(fault), subject] = fault._at(slot.place)
 
     def _look_for_reuse(self, slot: Slot, spec: PolicySpec) -> None:
-        """An array that was handed out, and has since changed."""
-        for name, array, was in self._arrays.get((slot.index, slot.agent), ()):
-            if not np.array_equal(array, was, equal_nan=True):
-                self.reused.add(name)
-        self._arrays[slot.index, slot.agent] = [(k, x, x.copy()) for k, x in _arrays_of(slot, spec)]
+        """Note the arrays of the slot's previous decision that have changed since."""
+        key = slot.index, slot.agent
+        for name, array, snapshot in self._handed_out.get(key, ()):
+            if not np.array_equal(array, snapshot, equal_nan=True):
+                self.reused_arrays.add(name)
+        self._handed_out[key] = _arrays_of(slot, spec)
 
 
-def _ends_in_flags(obs: Any, width: int) -> bool:
+def env_slot_of(slot: Slot) -> Slot:
+    """Return the slot of the whole copy, which has the episode's seed and length."""
+    return slot.env_slot if isinstance(slot, AgentSlot) else slot
+
+
+def bootstraps_from_observation(episode: EpisodeEnd) -> bool:
+    """Whether this is a truncated single-agent episode, whose last observation training reads."""
+    return not episode.terminated and not episode.returns
+
+
+def final_row(spec: PolicySpec, episode: EpisodeEnd) -> np.ndarray:
+    """Return the features of an episode's last observation, which need not have a mask."""
+    row = np.zeros(spec.width, np.float32)
+    spec.features.write(episode.observation, row)
+    return row
+
+
+def _widened(bound: Any, direction: int) -> np.ndarray:
+    """Return a space's bound as a flat array, moved by the tolerance and kept finite."""
+    values = np.ravel(bound).astype(float)
+    moved = values + direction * _BOUND_TOLERANCE * (np.abs(values) + 1)
+    return moved.clip(-3e38, 3e38)
+
+
+def _has_binary_tail(obs: Any, width: int) -> bool:
     is_flat = isinstance(obs, np.ndarray) and obs.ndim == 1 and len(obs) > width > 1
     return is_flat and set(obs[-width:].tolist()) <= {0, 1}
 
 
-def _arrays_of(slot: Slot, spec: PolicySpec) -> Iterator[tuple[str, np.ndarray]]:
-    found = [(label("obs", x.keys), pick(slot.obs, x.keys, "obs")) for x in spec.features.leaves]
+def _arrays_of(slot: Slot, spec: PolicySpec) -> list[_HandedOut]:
+    """Return the numeric arrays in the slot's observation and mask."""
+    named = [(label("obs", x.keys), pick(slot.obs, x.keys, "obs")) for x in spec.features.leaves]
     if spec.source.place in ("obs", "info"):
-        found.append((spec.source.name, spec.source.fetch(slot.obs, slot.info, 0)))
-    return ((name, x) for name, x in found if isinstance(x, np.ndarray) and x.dtype.kind in "biuf")
-
-
-def unbounded(spec: PolicySpec) -> list[str]:
-    found = [("obs", x.keys, x.space) for x in spec.features.leaves]
-    found += [("action", keys, leaf) for keys, leaf in leaves(spec.actions.space, "action")]
+        named.append((spec.source.name, spec.source.fetch(slot.obs, slot.info, 0)))
     return [
-        label(root, keys)
-        for root, keys, x in found
-        if isinstance(x, spaces.Box) and not x.is_bounded()
+        _HandedOut(name, value, value.copy())
+        for name, value in named
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
     ]

@@ -1,4 +1,4 @@
-"""The file that an error in training leaves, and playing it again in this process."""
+"""Saves the episode in which training failed, and plays it again in this process."""
 
 import json
 import os
@@ -14,12 +14,17 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl import files
-from maskrl.diagnostics.monitor import BoundsCheck, StopCheck
+from maskrl.diagnostics.monitor import (
+    StopCheck,
+    bootstraps_from_observation,
+    env_slot_of,
+    final_row,
+)
 from maskrl.envs import failure_trace
 from maskrl.envs.env_record import EnvConfigArgument, reopen
 from maskrl.envs.events import EpisodeEnd
 from maskrl.envs.make import Shard, make_envs
-from maskrl.envs.reader import DecisionBatch, ObsReader
+from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
 from maskrl.envs.registry import is_registered
 from maskrl.errors import CheckpointError
 from maskrl.evaluation.config import EvalConfig, EvalPlayer
@@ -30,103 +35,149 @@ from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spaces import Keys, assemble, pick
 from maskrl.spec.spec import ActionStructure, PolicySpec
 
-NAME = "failure.json"
+FILE_NAME = "failure.json"
 
 
 def save_failure(
     error: Exception, env: Mapping[str, Any], specs: Sequence[PolicySpec], folder: Path | None
 ) -> None:
-    """In the run's folder, or without one in the temporary folder."""
-    if not (trace := getattr(error, failure_trace.ATTRIBUTE, None)):
+    """Write the error's trace to a file, if it has one, and note on the error how to replay it.
+
+    `env` is the run's record of its environment. The file goes in the run's folder, or without
+    one in the temporary folder.
+    """
+    trace = getattr(error, failure_trace.ATTRIBUTE, None)
+    if not trace:
         return
     document = {
         "kind": "maskrl.failure",
         "format": 1,
         "error": f"{type(error).__name__}: {error}",
         "env": env,
+        **trace,
+        "spec": specs[0].to_json() if len(specs) == 1 else None,
     }
-    document |= trace | {"spec": specs[0].to_json() if len(specs) == 1 else None}
-    path = folder / NAME if folder else Path(tempfile.gettempdir(), f"maskrl-{os.getpid()}-{NAME}")
+    if folder is None:
+        path = Path(tempfile.gettempdir(), f"maskrl-{os.getpid()}-{FILE_NAME}")
+    else:
+        path = folder / FILE_NAME
     with suppress(OSError, TypeError, ValueError):  # The error itself matters more.
         files.replace_file(path, json.dumps(document).encode())
-        name = (
-            "FILE.py:NAME"
-            if "<" in env["name"] or " " in env["name"] or "__main__" in env["name"]
-            else env["name"]
-        )
-        flag = "" if is_registered(env["name"]) else f" --env {name}"
-        error.add_note(f"maskrl: to see it again under a debugger: maskrl replay {path}{flag}")
+        command = _replay_command(path, env["name"])
+        error.add_note(f"maskrl: to see it again under a debugger: {command}")
+
+
+def _replay_command(path: Path, env_name: str) -> str:
+    if is_registered(env_name):
+        return f"maskrl replay {path}"
+    # A lambda, a local class, an instance or a class of the script has no name to import.
+    has_no_import_path = any(mark in env_name for mark in ("<", " ", "__main__"))
+    return f"maskrl replay {path} --env {'FILE.py:NAME' if has_no_import_path else env_name}"
 
 
 def reproduce_failure(
     path: Path, env: Any, config: EnvConfigArgument, mask: MaskArgument, rule: RuleArgument
 ) -> str:
-    """Raises the error again. If it does not come, returns what it was."""
-    path = path / NAME if path.is_dir() else path
+    """Play a saved failure again, so that its error is raised again.
+
+    If the error does not come, returns the text that it had.
+    """
+    if path.is_dir():
+        path = path / FILE_NAME
     try:
         saved = json.loads(path.read_bytes())
-        record, action_history, spec = saved["env"], saved["actions"], saved["spec"]
+        env_record = saved["env"]
+        action_history = saved["actions"]
+        saved_spec = saved["spec"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise CheckpointError(
-            f"{path} is not the {NAME} of a run ({error!r}). Give the path that the error named."
+            f"{path} is not the {FILE_NAME} of a run ({error!r}). Give the path that the error "
+            "named."
         ) from None
-    env, config = reopen(record, env, config, "--env")
-    player = _Again(action_history)
+    env, config = reopen(env_record, env, config, "--env")
+    replayer = _ActionReplayer(action_history)
     eval_config = EvalConfig(
-        1, 0, Callbacks(player.check_end), reset_seed=saved["seed"], mask=mask, on_decisions=player
+        episodes=1,
+        seed=0,
+        callbacks=Callbacks(replayer.check_end),
+        mask=mask,
+        on_decisions=replayer,
+        reset_seed=saved["seed"],
     )
-    if spec is not None:
-        source = spec["mask"]
-        if mask is None and source["place"] not in ("absent", "function"):
-            mask = MaskSource.from_json(source).argument
-        structure = replace(ActionStructure.from_json(spec["structure"], rule), candidates=None)
-        own = {name: spec[name] for name in ("binary_mask", "on_empty_mask")}
-        eval_config = replace(eval_config, mask=mask, structure=structure, **own)
-    with (
-        closing(make_envs(env, config, None, share=Shard(first=saved["index"]))) as env_set,
-        suppress(StopCheck),
-    ):
+    if saved_spec is not None:
+        eval_config = _as_in_training(eval_config, saved_spec, rule)
+    shard = Shard(first=saved["index"])
+    with closing(make_envs(env, config, None, share=shard)) as env_set, suppress(StopCheck):
         play("random", env_set, eval_config)
     return str(saved["error"])
 
 
-class _Again:
-    """Puts the recorded actions in place of random ones, once the guards have seen a decision."""
+def _as_in_training(
+    eval_config: EvalConfig, saved_spec: Mapping[str, Any], rule: RuleArgument
+) -> EvalConfig:
+    """Return the config with the rules of the saved spec, and its mask unless one is given."""
+    mask = eval_config.mask
+    if mask is None and saved_spec["mask"]["place"] not in ("absent", "function"):
+        mask = MaskSource.from_json(saved_spec["mask"]).argument
+    structure = ActionStructure.from_json(saved_spec["structure"], rule)
+    return replace(
+        eval_config,
+        mask=mask,
+        structure=replace(structure, candidates=None),
+        binary_mask=saved_spec["binary_mask"],
+        on_empty_mask=saved_spec["on_empty_mask"],
+    )
+
+
+class _ActionReplayer:
+    """An `EvalConfig.on_decisions` that puts the recorded actions in place of the random ones.
+
+    The random player has checked each decision's mask by then, as training did. Its observation
+    is checked here.
+    """
 
     def __init__(self, action_history: list[Any]) -> None:
-        self._trail = action_history
-        self._last: tuple[BoundsCheck, Any] | None = None
+        self._action_history = action_history
+        self._latest: tuple[PolicySpec, Slot] | None = None
+        """The spec and the slot of the latest decision."""
 
     def __call__(
-        self, eval_player: EvalPlayer, slots: ObsReader, due: DecisionBatch, actions: list[Any]
+        self, player: EvalPlayer, reader: ObsReader, due: DecisionBatch, actions: list[Any]
     ) -> None:
+        space = reader.spec.actions.space
         for row, position in enumerate(due.slots):
-            slot, space = slots.slots[position], slots.spec.actions.space
-            self._last = BoundsCheck(slots.spec), slot
-            self._check(due.features[row])
-            if (step := getattr(slot, "env_slot", slot).length) >= len(self._trail):
-                raise StopCheck
-            action = (
-                self._trail[step] if slot.agent is None else self._trail[step].get(str(slot.agent))
-            )
+            slot = reader.slots[position]
+            self._latest = reader.spec, slot
+            _refuse_unusable(reader.spec, slot, due.features[row])
+            action = self._recorded_action(slot)
             if action is None:
                 raise StopCheck
-            actions[row] = assemble(space, partial(_typed, action, space))
+            actions[row] = assemble(space, partial(_typed_leaf, action, space))
 
     def check_end(self, episode: EpisodeEnd) -> None:
-        if self._last is not None and not (episode.terminated or episode.returns):
-            row = np.zeros(self._last[0].spec.width, np.float32)
-            self._last[0].spec.features.write(episode.observation, row)
-            self._check(row)
+        """Check the observation that training bootstrapped from, if there is one."""
+        if self._latest is not None and bootstraps_from_observation(episode):
+            spec, slot = self._latest
+            _refuse_unusable(spec, slot, final_row(spec, episode))
 
-    def _check(self, row: np.ndarray) -> None:
-        """Only for what training stops for."""
-        assert self._last is not None
-        values, slot = self._last
-        if (fault := values.spec.features.unusable(row)) is not None:
-            raise fault._at(slot.place)
+    def _recorded_action(self, slot: Slot) -> Any:
+        """Return the slot's action at this step as JSON gave it, or None if there is none."""
+        step = env_slot_of(slot).length
+        if step >= len(self._action_history):
+            return None
+        recorded = self._action_history[step]
+        return recorded if slot.agent is None else recorded.get(str(slot.agent))
 
 
-def _typed(action: Any, space: Space, keys: Keys) -> Any:
-    value, leaf = pick(action, keys, "action"), pick(space, keys, "action")
+def _refuse_unusable(spec: PolicySpec, slot: Slot, row: np.ndarray) -> None:
+    """Raise for a row of features that training stops for."""
+    fault = spec.features.unusable(row)
+    if fault is not None:
+        raise fault._at(slot.place)
+
+
+def _typed_leaf(action: Any, space: Space, keys: Keys) -> Any:
+    """Return one leaf of an action that was read from JSON, in its space's type."""
+    value = pick(action, keys, "action")
+    leaf = pick(space, keys, "action")
     return value if isinstance(leaf, spaces.Discrete) else np.array(value, leaf.dtype)

@@ -1,1 +1,1 @@
-"""Each kind of environment as a stream of decisions."""
+"""Opens environments, finds their masks, and runs every kind of them as batches of decisions."""

@@ -12,21 +12,23 @@ EnvConfigArgument = Mapping[str, Any] | None
 
 
 def record_env(name: str, config: EnvConfigArgument) -> dict[str, Any]:
-    """A config is kept only if JSON gives it back unchanged."""
+    """Return the record to save. Its config is None unless JSON gives that back unchanged."""
     try:
-        kept = json.loads(json.dumps(dict(config or {}), allow_nan=False))
-        is_whole = bool(kept == dict(config or {}))
+        original = dict(config or {})
+        round_tripped = json.loads(json.dumps(original, allow_nan=False))
+        if round_tripped == original:
+            return {"name": name, "config": round_tripped}
     except (TypeError, ValueError):
-        is_whole = False
-    return {"name": name, "config": kept if is_whole else None}
+        pass
+    return {"name": name, "config": None}
 
 
 def reopen(
     record: Mapping[str, Any], env: Any, config: EnvConfigArgument, ask: str
 ) -> tuple[Any, EnvConfigArgument]:
-    """(env, env_config): those given, with the record filling in what it safely can.
+    """Return `env` and `config`, with what is None filled in from the record where that is safe.
 
-    `ask` is how the user passes the environment.
+    `ask` is the argument or flag by which the user passes the environment, for the message.
     """
     if env is None:
         if not is_registered(record["name"]):

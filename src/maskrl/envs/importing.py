@@ -1,4 +1,4 @@
-"""From "module:Name" or "file.py:Name" to the object it names."""
+"""Imports the object that "module:Name" or "file.py:Name" names."""
 
 import importlib
 import importlib.util
@@ -11,19 +11,19 @@ from maskrl.errors import SettingsError
 
 
 def module_of(reference: str) -> tuple[ModuleType, str]:
-    """The imported module, and the name after the colon."""
-    where, _, name = reference.rpartition(":")  # From the right: "C:\\envs\\shop.py:Shop".
-    if not where or not name:
+    """Import the module before the colon. Returns it, and the name after the colon."""
+    location, _, name = reference.rpartition(":")  # From the right: "C:\\envs\\shop.py:Shop".
+    if not location or not name:
         raise SettingsError(
             f'{reference!r} names no object. Write "module:Name" or "file.py:Name".'
         )
-    if where.endswith(".py"):
-        return _from_file(Path(where).expanduser().resolve()), name
+    if location.endswith(".py"):
+        return _import_file(Path(location).expanduser().resolve()), name
     try:
-        return importlib.import_module(where), name
+        return importlib.import_module(location), name
     except (ModuleNotFoundError, TypeError) as error:
         raise SettingsError(
-            f"Cannot import {where!r} for {reference!r}: {error}. "
+            f"Cannot import {location!r} for {reference!r}: {error}. "
             'Install it, or write "file.py:Name".'
         ) from error
 
@@ -31,20 +31,26 @@ def module_of(reference: str) -> tuple[ModuleType, str]:
 def import_object(reference: str) -> Any:
     module, name = module_of(reference)
     if not hasattr(module, name):
-        raise SettingsError(missing(module, name))
+        raise SettingsError(missing_name_message(module, name))
     return getattr(module, name)
 
 
-def missing(module: ModuleType, name: str) -> str:
+def missing_name_message(module: ModuleType, name: str) -> str:
     return f"{module.__name__} has no {name!r}. It defines: {defined_in(module)}."
 
 
 def defined_in(module: ModuleType) -> str:
-    own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
-    return ", ".join(own) or "nothing callable"
+    """List, for a message, the classes and functions that a module defines itself."""
+    names = [
+        name
+        for name, value in vars(module).items()
+        if getattr(value, "__module__", "") == module.__name__
+    ]
+    return ", ".join(names) or "nothing callable"
 
 
-def _from_file(path: Path) -> ModuleType:
+def _import_file(path: Path) -> ModuleType:
+    """Import a file once, under its stem, with underscores appended while that name is taken."""
     if not path.is_file():
         raise SettingsError(f"{path} does not exist. Give a path from the current folder.")
     name = path.stem
@@ -55,7 +61,8 @@ def _from_file(path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # The file may import its neighbours.
     spec: Any = importlib.util.spec_from_file_location(name, path)
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     vars(module)["__maskrl_renamed__"] = name != path.stem
     try:
         spec.loader.exec_module(module)
@@ -66,5 +73,6 @@ def _from_file(path: Path) -> ModuleType:
 
 
 def _shadows_another(name: str, path: Path) -> bool:
+    """Whether `import name` would find another module than this file."""
     other = importlib.util.find_spec(name) if name.isidentifier() else None
     return other is not None and other.origin != str(path)

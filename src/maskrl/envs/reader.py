@@ -1,4 +1,4 @@
-"""Reads what a seat is shown into rows, and says where when that fails."""
+"""Slots, and reading their observations and masks into rows. An error here names its place."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,189 +8,227 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskrl.envs.gym_compat import reset
+from maskrl.envs.gym_compat import is_reset_signature_error, reset
+from maskrl.envs.make import layers
 from maskrl.envs.mask_detection import masks_differ
-from maskrl.errors import EnvError, MaskError, MaskRLError, NonFiniteError
+from maskrl.errors import (
+    EnvError,
+    EpisodePlace,
+    MaskError,
+    MaskRLError,
+    NonFiniteError,
+    note_raised_by,
+)
 from maskrl.spec.fast_read import reader_into
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
 from maskrl.spec.spaces import describe, numeric
 from maskrl.spec.spec import PolicySpec
 
 MAX_ACTION_HISTORY = 100_000
+"""How many of an episode's actions are kept for reproducing a failure."""
+_TWINS_ALWAYS_COMPARED = 2048
+"""For this many observations, masks that the environment gives twice are compared every time."""
+_TWINS_COMPARED_EVERY = 61
+"""The interval at which they are compared after that."""
+_LATE_MASK_KEYS = (*STANDARD_NAMES, "legal_actions", "valid_actions", "legal_moves")
+"""The keys of `info` that must not appear later if the first reset showed no mask."""
+_REWARD_REMEDY = "Look for a division by zero or an overflow where the environment computes it."
 
 
 @dataclass(slots=True, eq=False)
 class Slot:
-    """Whoever makes one sequence of decisions: a copy of the environment, or an agent in one."""
+    """The maker of one sequence of decisions: a copy of the environment, or an agent in one."""
 
     index: int
+    """Which copy of the environment."""
     env: Any
     steps: int = 0
+    """The steps taken in all episodes."""
     length: int = 0
+    """The steps taken in this episode."""
     total_reward: float = 0.0
     seed: int | None = None
     obs: Any = None
     info: Any = None
     notes: dict[str, Any] = field(default_factory=dict)
+    """What the user's callbacks keep about this episode."""
     rnn_state: np.ndarray | None = None
     """What a recurrent policy remembers of this episode."""
     agent: Any = None
+    """The agent's id, or None for a whole copy."""
     action_history: list[Any] = field(default_factory=list)
     """This episode's actions, up to `MAX_ACTION_HISTORY`."""
-    before: tuple[int | None, list[Any]] = (None, [])
-    """The seed and trail of the episode before."""
+    previous_seed: int | None = None
+    previous_action_history: list[Any] = field(default_factory=list)
 
-    def begin(self, seed: int | None) -> None:
-        self.before, self.action_history = (self.seed, self.action_history), []
-        self.seed, self.length, self.total_reward, self.notes = seed, 0, 0.0, {}
+    def begin_episode(self, seed: int | None) -> None:
+        self.previous_seed = self.seed
+        self.previous_action_history = self.action_history
+        self.seed = seed
+        self.action_history = []
+        self.length = 0
+        self.total_reward = 0.0
+        self.notes = {}
         self.rnn_state = None
 
     @property
-    def place(self) -> str:
-        episode = "its episode" if self.seed is None else f"the episode with seed {self.seed}"
-        within = f"step {self.length} of" if self.length else "the reset of"
-        return f"environment {self.index}, step {self.steps} ({within} {episode})"
+    def place(self) -> EpisodePlace:
+        """Where the slot is now, for an error."""
+        return EpisodePlace.of(self.index, self.steps, self.length, self.seed)
 
 
 class DecisionBatch(NamedTuple):
-    """Who must decide now. The arrays have a row for each and are valid until the next step."""
+    """The slots that must decide now, a row for each. The arrays are valid until the next step."""
 
     slots: np.ndarray
+    """Positions in `ObsReader.slots`."""
     features: np.ndarray
     flat_mask: np.ndarray
 
 
 class ObsReader(ABC):
-    """Seats that are all read by one spec. `DecisionBatch.slots` are positions in `slots`."""
+    """A set of slots whose observations are all read by one spec, into rows that it reuses."""
 
     spec: PolicySpec
     slots: list[Any]
 
     @abstractmethod
-    def decisions(self) -> DecisionBatch: ...
+    def decisions(self) -> DecisionBatch:
+        """Return the decisions that are due."""
 
     @abstractmethod
     def _attribute_of(self, slot: Any, name: str) -> Any:
-        """An attribute of the seat's environment, or its method's result."""
+        """Return an attribute of the slot's environment, or its result if it is a method."""
 
-    def _bind(self, spec: PolicySpec) -> None:
-        self.spec, self._observed = spec, 0
-        self._twins = [spec.with_mask_source(twin) for twin in spec.source.twins]
-        self._expects_none = spec.source.place == "absent" and spec.actions.width > 0
+    def _set_spec(self, spec: PolicySpec) -> None:
+        self.spec = spec
+        self._twin_specs = [spec.with_mask_source(twin) for twin in spec.source.twins]
+        self._observation_count = 0
+        self._expects_no_mask = spec.source.place == "absent" and spec.actions.width > 0
 
-    def _make_room(self, count: int) -> None:
-        self._all = DecisionBatch(np.arange(count), *self.spec.allocate(count))
-        rows = zip(self._all.features, self._all.flat_mask, strict=True)
-        self._reads = [reader_into(self.spec, *row) for row in rows]
+    def _allocate_rows(self, count: int) -> None:
+        features, flat_mask = self.spec.allocate(count)
+        self._rows = DecisionBatch(np.arange(count), features, flat_mask)
+        self._row_readers = [
+            reader_into(self.spec, features[row], flat_mask[row]) for row in range(count)
+        ]
 
     def _observe(self, slot: Slot, obs: Any, info: Any, row: int) -> None:
-        """Make this the seat's next decision."""
-        slot.obs, slot.info = obs, info
+        """Read an observation and its mask into `row`, as the slot's next decision."""
+        slot.obs = obs
+        slot.info = info
         try:
             source = self.spec.source
-            from_env = self._from_env(slot, source) if source.place == "env" else None
-            self._reads[row](obs, info, from_env)
-            if self._twins:
+            env_mask = self._env_mask(slot, source) if source.place == "env" else None
+            self._row_readers[row](obs, info, env_mask)
+            if self._twin_specs:
                 self._compare_twins(slot, row)
-            if self._expects_none and info:
+            if self._expects_no_mask and info:
                 _refuse_late_mask(info)
         except MaskRLError as error:
             raise error._at(slot.place) from None
         except Exception as error:
             if self.spec.source.function is not None:
-                error.add_note(f"maskrl: raised by the mask function in {slot.place}.")
+                note_raised_by(error, "the mask function", slot.place)
             raise
 
-    def _final_features(self, slot: Slot, obs: Any, info: Any, from_env: Any = None) -> np.ndarray:
-        """What to bootstrap from. `from_env` is a mask that was read before a reset."""
-        (final,), (flat_mask,) = self.spec.allocate(1)
+    def _final_features(self, slot: Slot, obs: Any, info: Any, env_mask: Any = None) -> np.ndarray:
+        """Return the features to bootstrap from. `env_mask` is one read before an autoreset."""
+        (features,), (flat_mask,) = self.spec.allocate(1)
         try:
             if self.spec.features_need_mask:
-                if from_env is None:
-                    from_env = self._from_env(slot, self.spec.source)
-                self.spec.read(obs, info, final, flat_mask, from_env)
+                if env_mask is None:
+                    env_mask = self._env_mask(slot, self.spec.source)
+                self.spec.read(obs, info, features, flat_mask, env_mask)
             else:
-                self.spec.features.write(obs, final)
+                self.spec.features.write(obs, features)
         except MaskRLError as error:
             raise error._at(slot.place) from None
-        return final
+        return features
 
-    def _from_env(self, slot: Slot, source: MaskSource) -> Any:
-        """The mask if it is in the environment, else None."""
+    def _env_mask(self, slot: Slot, source: MaskSource) -> Any:
+        """Return the mask if its source is an attribute of the environment, or else None."""
         if source.place != "env":
             return None
         try:
             mask = self._attribute_of(slot, str(source.keys[0]))
+        except MaskRLError:
+            raise
         except Exception as error:
-            if not isinstance(error, MaskRLError):
-                error.add_note(f"maskrl: raised by {source.name} in {slot.place}.")
+            note_raised_by(error, source.name, slot.place)
             raise
         if mask is None:
             raise MaskError(f"{source.name} gave None. Give a mask for every decision.")
         return mask
 
     def _compare_twins(self, slot: Slot, row: int) -> None:
-        """First states often allow everything, so masks that agreed then may still differ."""
-        self._observed += 1
-        if self._observed > 2048 and self._observed % 61:
+        """Check that the environment's other masks still agree with the one in use.
+
+        First states often allow everything, so masks that agreed then may still differ.
+        """
+        self._observation_count += 1
+        count = self._observation_count
+        if count > _TWINS_ALWAYS_COMPARED and count % _TWINS_COMPARED_EVERY != 0:
             return
         (features,), (flat_mask,) = self.spec.allocate(1)
-        for twin in self._twins:
-            twin.read(slot.obs, slot.info, features, flat_mask, self._from_env(slot, twin.source))
-            if not np.array_equal(flat_mask, self._all.flat_mask[row], equal_nan=True):
+        for twin in self._twin_specs:
+            twin.read(slot.obs, slot.info, features, flat_mask, self._env_mask(slot, twin.source))
+            if not np.array_equal(flat_mask, self._rows.flat_mask[row], equal_nan=True):
                 raise masks_differ([self.spec.source, twin.source])
 
 
 def seeded_reset(slot: Slot, seed: int) -> Any:
-    """Start an episode in the seat's environment. Returns what its `reset` does."""
-    slot.begin(seed)
+    """Start an episode in the slot's environment. Returns what its `reset` does."""
+    slot.begin_episode(seed)
     try:
         return reset(slot.env, seed)
     except Exception as error:
-        if isinstance(error, TypeError) and "unexpected keyword argument" in str(error):
+        if isinstance(error, TypeError) and is_reset_signature_error(error, layers(slot.env)):
             raise EnvError(
                 f"{error}. Define it as reset(self, *, seed=None, options=None), or take its "
                 "wrappers off."
             )._at(slot.place) from error
-        error.add_note(f"maskrl: raised by reset in {slot.place}.")
+        note_raised_by(error, "reset", slot.place)
         raise
 
 
-def kept(action: Any) -> Any:
-    """A copy, since `step` may change what it is given."""
+def copy_action(action: Any) -> Any:
+    """Return a copy for the history, since `step` may change what it is given."""
     if type(action) is int:
         return action
     if isinstance(action, dict):
-        return {key: kept(part) for key, part in action.items()}
+        return {key: copy_action(part) for key, part in action.items()}
     if isinstance(action, tuple):
-        return tuple(map(kept, action))
+        return tuple(map(copy_action, action))
     return action.copy() if isinstance(action, np.ndarray) else action
 
 
 def read_attribute(holder: Any, name: str) -> Any:
+    """Return an attribute, or its result if it is a method."""
     value = getattr(holder, name)
     return value() if callable(value) else value
 
 
 def checked_reward(reward: Any) -> float:
+    """Return the reward as a float, refusing all but one number that is finite in float32."""
     if not isinstance(reward, float | int | np.floating | np.integer):
         array = numeric(reward)
         if array is None or array.size != 1:
             raise EnvError(f"the reward is {describe(reward)}. Return one number.")
         reward = array.item()
-    if not -3e38 < (reward := float(reward)) < 3e38:
-        shown = "NaN" if math.isnan(reward) else f"{reward} (not finite in float32)"
-        raise NonFiniteError(
-            f"the reward is {shown}. Look for a division by zero or an overflow where the "
-            "environment computes it."
-        )
-    return reward
+    reward = float(reward)
+    if -3e38 < reward < 3e38:
+        return reward
+    # `check_env` tells these two apart by the line that raises.
+    if math.isnan(reward):
+        raise NonFiniteError(f"the reward is NaN. {_REWARD_REMEDY}")
+    raise NonFiniteError(f"the reward is {reward} (not finite in float32). {_REWARD_REMEDY}")
 
 
 def _refuse_late_mask(info: Mapping[str, Any]) -> None:
-    for name in (*STANDARD_NAMES, "legal_actions", "valid_actions", "legal_moves"):
-        if name in info:
+    for key in _LATE_MASK_KEYS:
+        if key in info:
             raise MaskError(
-                f'info["{name}"] appeared, but the first reset gave none, so no mask is in use. '
+                f'info["{key}"] appeared, but the first reset gave none, so no mask is in use. '
                 'Return it from reset too, or pass mask="none" to ignore it.'
             )

@@ -1,4 +1,4 @@
-"""Ids in Gymnasium's and PettingZoo's registries."""
+"""Opens ids in Gymnasium's and PettingZoo's registries, and carries registrations to workers."""
 
 import importlib.util
 import pickle
@@ -12,13 +12,18 @@ from gymnasium.envs.registration import load_env_creator
 
 from maskrl.errors import EnvError, SettingsError
 
+_PETTINGZOO_FAMILIES = ("classic", "atari", "butterfly", "sisl")
+
 
 @dataclass(frozen=True)
 class Registered:
+    """A factory for the environment with this id, in either registry."""
+
     id: str
 
     def __call__(self, **keywords: Any) -> Any:
-        if (interface := _in_pettingzoo(self.id)) is not None:
+        interface = _pettingzoo_interface(self.id)
+        if interface is not None:
             import pettingzoo
 
             return pettingzoo.make(interface, self.id, **keywords)
@@ -26,38 +31,50 @@ class Registered:
             # Gymnasium's checker would repeat, as warnings, what is checked here on every step.
             return gym.make(self.id, **{"disable_env_checker": True, **keywords})
         except gym.error.Error as error:
-            if (full := _with_namespace(self.id)) is not None:
-                raise EnvError(f"Cannot open {self.id!r}. Did you mean {full!r}?") from error
-            extra = "/" in self.id and not importlib.util.find_spec("pettingzoo")
-            raise EnvError(
-                f"Cannot open {self.id!r}: {error}\nGive a registered Gymnasium or PettingZoo id, "
-                '"module:Name" or "file.py:Name".'
-                + ' For PettingZoo: pip install "maskrl[pettingzoo]".'
-                * extra
-            ) from error
+            raise self._cannot_open(error) from error
 
     def creator(self) -> Any:
+        """Return the class or function that Gymnasium has under this id, or None."""
         spec = gym.registry.get(self.id)
-        entry = None if spec is None else spec.entry_point
-        return load_env_creator(entry) if isinstance(entry, str) else entry
+        if spec is None:
+            return None
+        entry_point = spec.entry_point
+        return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+    def _cannot_open(self, error: Exception) -> EnvError:
+        full_id = _with_family(self.id)
+        if full_id is not None:
+            return EnvError(f"Cannot open {self.id!r}. Did you mean {full_id!r}?")
+        message = (
+            f"Cannot open {self.id!r}: {error}\nGive a registered Gymnasium or PettingZoo id, "
+            '"module:Name" or "file.py:Name".'
+        )
+        if "/" in self.id and not importlib.util.find_spec("pettingzoo"):
+            message += ' For PettingZoo: pip install "maskrl[pettingzoo]".'
+        return EnvError(message)
 
 
 def registrations(env: Any) -> dict[str, bytes]:
-    """Gymnasium's registry, for a process that has not run the script. Factories use any id."""
-    found, in_use = {}, _newest(env, gym.registry)
+    """Pickle Gymnasium's registry, for a process that has not run the user's script.
+
+    All of it is taken, since a factory may use any id. Only the entry for `env` must pickle.
+    """
+    entries = {}
+    in_use = _versioned_id(env, gym.registry)
     for name, spec in list(gym.registry.items()):
         try:
             if name == in_use or str(spec.entry_point).startswith("__main__:"):
                 spec = replace(spec, entry_point=Registered(name).creator())
-            found[name] = cloudpickle.dumps(spec)
+            entries[name] = cloudpickle.dumps(spec)
         except Exception as error:
             if name == in_use:
                 raise unsendable("env", error) from error
-    return found
+    return entries
 
 
 def register(entries: dict[str, bytes], env: Any) -> None:
-    in_use = _newest(env, entries)
+    """Add the result of `registrations` to this process's registry."""
+    in_use = _versioned_id(env, entries)
     for name, entry in entries.items():
         try:
             gym.registry[name] = pickle.loads(entry)
@@ -66,14 +83,20 @@ def register(entries: dict[str, bytes], env: Any) -> None:
                 raise
 
 
-def _newest(env: Any, ids: Iterable[str]) -> str | None:
-    """The id that `env` stands for, which may lack its version."""
-    wanted = env.id if isinstance(env, Registered) else None
-    versions = [x for x in ids if wanted in (x, x.rpartition("-v")[0])]
-    return max(versions, key=lambda x: (len(x), x), default=None)
+def _versioned_id(env: Any, ids: Iterable[str]) -> str | None:
+    """Return the id that `env` stands for: the newest version, if it names none."""
+    if not isinstance(env, Registered):
+        return None
+    versions = [x for x in ids if env.id in (x, _without_version(x))]
+    return max(versions, key=lambda version: (len(version), version), default=None)
+
+
+def _without_version(env_id: str) -> str:
+    return env_id.rpartition("-v")[0]
 
 
 def unsendable(what: str, error: Exception) -> SettingsError:
+    """Return the error for an argument that cannot be pickled for a worker."""
     return SettingsError(
         f"{what} cannot be sent to a worker: {error}. Create locks, files and connections "
         "inside the environment's constructor or the hook, not in what refers to them."
@@ -81,22 +104,26 @@ def unsendable(what: str, error: Exception) -> SettingsError:
 
 
 def is_registered(name: str) -> bool:
-    return name in gym.registry or _in_pettingzoo(name) is not None
+    return name in gym.registry or _pettingzoo_interface(name) is not None
 
 
-def _with_namespace(name: str) -> str | None:
-    families = ("classic", "atari", "butterfly", "sisl")
-    return next((full for x in families if _in_pettingzoo(full := f"{x}/{name}")), None)
+def _with_family(name: str) -> str | None:
+    """Return the PettingZoo id that is this name with its family in front, if there is one."""
+    for family in _PETTINGZOO_FAMILIES:
+        full_id = f"{family}/{name}"
+        if _pettingzoo_interface(full_id) is not None:
+            return full_id
+    return None
 
 
-def _in_pettingzoo(name: str) -> Any:
-    """The interface that PettingZoo has this id under, or None. Parallel is the faster."""
+def _pettingzoo_interface(name: str) -> Any:
+    """Return the interface that PettingZoo has this id under, or None. Parallel is the faster."""
     if name in gym.registry or not importlib.util.find_spec("pettingzoo"):
         return None
     import pettingzoo
 
     for interface in ("parallel", "aec"):
         specs = getattr(pettingzoo, f"{interface}_registry", {})
-        if any(name in (x, x.replace("-v", "_v"), x.rpartition("-v")[0]) for x in specs):
+        if any(name in (x, x.replace("-v", "_v"), _without_version(x)) for x in specs):
             return interface
     return None

@@ -1,4 +1,4 @@
-"""A stream of decisions: batches of "these must decide now", from one-agent environments."""
+"""What the runners of single-agent environments share: counting steps, hooks, ending episodes."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -14,45 +14,58 @@ from maskrl.spec.spec import PolicySpec
 
 
 class EnvHooks(Protocol):
+    """The receiver of a runner's steps and episode ends."""
+
     @property
-    def wants_steps(self) -> bool: ...
+    def wants_steps(self) -> bool:
+        """Whether `step` is to be called. A runner asks once."""
 
     def step(self, step: Step) -> None: ...
 
-    def episode_end(self, episode: EpisodeEnd) -> dict[str, float]: ...
+    def episode_end(self, episode: EpisodeEnd) -> dict[str, float]:
+        """Take note of an episode that has ended, and return its custom metrics."""
 
 
 class EpisodeResult(NamedTuple):
+    """A single-agent episode that has ended."""
+
     row: int
-    """Which of the decisions just made ended its episode."""
+    """Which of the decisions just made ended the episode."""
     slot: int
     seed: int | None
     total_reward: float
     length: int
     metrics: dict[str, float]
     final_features: np.ndarray | None
-    """What to bootstrap from if the episode was cut short; None if it terminated."""
+    """What to bootstrap from if the episode was truncated; None if it terminated."""
     place: str
+    """Where `final_features` were read, for an error about them; empty if there are none."""
 
 
 class EnvRunner(ObsReader):
-    """Call `start` once, then alternate `decisions` and `step`."""
+    """Copies of a single-agent environment, stepped together and reset as their episodes end.
+
+    Call `start` once, then alternate `decisions` and `step`.
+    """
 
     slots: list[Slot]
 
-    def __init__(self, slots: list[Slot], seeds: Iterator[int], watcher: EnvHooks) -> None:
+    def __init__(self, slots: list[Slot], seeds: Iterator[int], hooks: EnvHooks) -> None:
+        self.slots = slots
         self.training = False
-        self.slots, self._seeds, self._watcher = slots, seeds, watcher
-        self._wants_steps = watcher.wants_steps
+        """What the hooks are told as `training`. The runner's owner sets it."""
+        self._seeds = seeds
+        self._hooks = hooks
+        self._wants_steps = hooks.wants_steps
 
     def start(self, make_spec: Callable[[FirstReset], PolicySpec]) -> None:
-        """Reset every environment. The spec is made as soon as the first has shown itself."""
+        """Reset every environment. The spec is made as soon as the first has been reset."""
 
-        def bind(first_reset: FirstReset) -> None:
-            self._bind(make_spec(first_reset))
-            self._make_room(len(self.slots))
+        def on_first_reset(first_reset: FirstReset) -> None:
+            self._set_spec(make_spec(first_reset))
+            self._allocate_rows(len(self.slots))
 
-        self.restart(bind)
+        self.restart(on_first_reset)
 
     @abstractmethod
     def restart(self, on_first_reset: Callable[[FirstReset], None] | None = None) -> None:
@@ -62,8 +75,8 @@ class EnvRunner(ObsReader):
     def step(self, actions: list[Any]) -> tuple[list[float], list[EpisodeResult]]:
         """Apply an action for each decision. Returns their rewards, and the episodes that ended."""
 
-    def _pay(self, slot: Slot, reward: Any) -> float:
-        """Count a step and check its reward."""
+    def _count_step(self, slot: Slot, reward: Any) -> float:
+        """Add a step and its reward to the slot's totals. Returns the reward, checked."""
         slot.steps += 1
         slot.length += 1
         if type(reward) is not float or not -3e38 < reward < 3e38:
@@ -74,10 +87,39 @@ class EnvRunner(ObsReader):
         slot.total_reward += reward
         return reward
 
-    def _tell_step(self, slot: Slot, action: Any, reward: float, obs: Any, info: Any) -> None:
-        self._watcher.step(Step(action=action, reward=reward, **self._about(slot, obs, info)))
+    def _report_step(self, slot: Slot, action: Any, reward: float, obs: Any, info: Any) -> None:
+        step = Step(
+            env=slot.env,
+            index=slot.index,
+            training=self.training,
+            action=action,
+            reward=reward,
+            observation=obs,
+            info=info,
+            notes=slot.notes,
+        )
+        self._hooks.step(step)
 
-    def _end(
+    def _report_episode_end(
+        self, slot: Slot, obs: Any, info: Any, terminated: bool, truncated: bool
+    ) -> dict[str, float]:
+        """Tell the hooks that the slot's episode has ended. Returns their metrics."""
+        episode = EpisodeEnd(
+            env=slot.env,
+            index=slot.index,
+            training=self.training,
+            seed=slot.seed,
+            total_reward=slot.total_reward,
+            length=slot.length,
+            terminated=bool(terminated),
+            truncated=bool(truncated),
+            observation=obs,
+            info=info,
+            notes=slot.notes,
+        )
+        return self._hooks.episode_end(episode)
+
+    def _end_episode(
         self,
         row: int,
         slot: Slot,
@@ -86,32 +128,26 @@ class EnvRunner(ObsReader):
         terminated: bool,
         truncated: bool,
         metrics: dict[str, float] | None = None,
-        from_env: Any = None,
+        env_mask: Any = None,
     ) -> EpisodeResult:
-        """Close the seat's episode. The last two arguments are for what was had before a reset."""
+        """Report the end of the slot's episode, and return its result.
+
+        `metrics` and `env_mask` are for an end that was already reported, before an autoreset.
+        """
         if metrics is None:
-            metrics = self._tell_end(slot, obs, info, terminated, truncated)
-        final, place = None, ""
+            metrics = self._report_episode_end(slot, obs, info, terminated, truncated)
+        final_features = None
+        place = ""
         if not terminated:
-            final, place = self._final_features(slot, obs, info, from_env), slot.place
+            final_features = self._final_features(slot, obs, info, env_mask)
+            place = slot.place
         return EpisodeResult(
-            row, slot.index, slot.seed, slot.total_reward, slot.length, metrics, final, place
+            row=row,
+            slot=slot.index,
+            seed=slot.seed,
+            total_reward=slot.total_reward,
+            length=slot.length,
+            metrics=metrics,
+            final_features=final_features,
+            place=place,
         )
-
-    def _tell_end(
-        self, slot: Slot, obs: Any, info: Any, terminated: bool, truncated: bool
-    ) -> dict[str, float]:
-        return self._watcher.episode_end(
-            EpisodeEnd(
-                seed=slot.seed,
-                total_reward=slot.total_reward,
-                length=slot.length,
-                terminated=bool(terminated),
-                truncated=bool(truncated),
-                **self._about(slot, obs, info),
-            )
-        )
-
-    def _about(self, slot: Slot, obs: Any, info: Any) -> dict[str, Any]:
-        whose = {"env": slot.env, "index": slot.index, "training": self.training}
-        return whose | {"observation": obs, "info": info, "notes": slot.notes}

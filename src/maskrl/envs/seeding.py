@@ -1,4 +1,4 @@
-"""Where an environment's randomness comes from."""
+"""Seeds for episodes, and a private state for the global generators that environments use."""
 
 import random
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import numpy as np
 
 
 def episode_seeds(sequence: np.random.SeedSequence) -> Iterator[int]:
-    """Endless seeds, small enough for any generator."""
+    """Return an endless iterator of seeds that are small enough for any generator."""
     rng = np.random.default_rng(sequence)
     # No Python code runs in here, so Ctrl-C cannot end it as it would a generator.
     blocks = map(rng.integers, repeat(0), repeat(2**31 - 2**16), repeat(256))
@@ -32,6 +32,7 @@ class GlobalRandomness:
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
+        """Put the private state in the global generators for the length of the block."""
         self._swap()
         try:
             yield

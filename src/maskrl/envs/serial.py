@@ -1,4 +1,4 @@
-"""Copies of a single Gymnasium environment as one stream."""
+"""The runner for separate copies of a Gymnasium environment."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,50 +11,53 @@ from maskrl.envs.reader import (
     MAX_ACTION_HISTORY,
     DecisionBatch,
     Slot,
-    kept,
+    copy_action,
     read_attribute,
     seeded_reset,
 )
 from maskrl.envs.runner import EnvHooks, EnvRunner, EpisodeResult
-from maskrl.errors import EnvError, MaskRLError
+from maskrl.errors import EnvError, MaskRLError, note_raised_by_step
 from maskrl.spec.spaces import describe
 
 
 class SerialEnvRunner(EnvRunner):
-    """Steps the copies in turn. Each episode gets its own seed."""
+    """A runner that steps its copies one after another. Each episode gets its own seed."""
 
     def __init__(
-        self, envs: list[Any], seeds: Iterator[int], watcher: EnvHooks, max_steps: int | None = None
+        self, envs: list[Any], seeds: Iterator[int], hooks: EnvHooks, max_steps: int | None = None
     ) -> None:
-        super().__init__([Slot(index, env) for index, env in enumerate(envs)], seeds, watcher)
+        super().__init__([Slot(index, env) for index, env in enumerate(envs)], seeds, hooks)
         self._max_steps = max_steps
         self._holders: dict[tuple[int, str], Any] = {}
+        """The layer that has an attribute, by the copy's index and the attribute's name."""
 
     def restart(self, on_first_reset: Callable[[FirstReset], None] | None = None) -> None:
         for slot in self.slots:
-            # Some environments draw their states with `action_space.sample()`.
             seed = next(self._seeds)
+            # Some environments draw their states with `action_space.sample()`.
             slot.env.action_space.seed(seed)
             slot.env.observation_space.seed(seed + 1)
             obs, info = self._reset(slot, seed)
-            if on_first_reset is not None and slot.index == 0:
-                on_first_reset(self._first_reset(obs, info))
-            elif on_first_reset is not None:
-                self._check_same_spaces(slot)
+            if on_first_reset is not None:
+                if slot.index == 0:
+                    on_first_reset(self._first_reset(obs, info))
+                else:
+                    self._check_same_spaces(slot)
             self._observe(slot, obs, info, slot.index)
 
     def decisions(self) -> DecisionBatch:
-        return self._all
+        return self._rows
 
     def step(self, actions: list[Any]) -> tuple[list[float], list[EpisodeResult]]:
-        rewards, endings = [], []
+        rewards = []
+        episodes = []
         for slot, action in zip(self.slots, actions, strict=True):
             if slot.length < MAX_ACTION_HISTORY:
-                slot.action_history.append(action if type(action) is int else kept(action))
+                slot.action_history.append(action if type(action) is int else copy_action(action))
             try:
                 result = slot.env.step(action)
             except Exception as error:
-                error.add_note(f"maskrl: raised by step({action!r}) after {slot.place}.")
+                note_raised_by_step(error, f"step({action!r})", slot.place)
                 raise
             try:
                 obs, reward, terminated, truncated, info = (
@@ -62,20 +65,27 @@ class SerialEnvRunner(EnvRunner):
                 )
                 ended = bool(terminated or truncated)
             except (TypeError, ValueError):
-                raise EnvError(
-                    "step must return (observation, reward, terminated, truncated, info), where "
-                    "terminated and truncated are one boolean each, but it returned "
-                    f"{[describe(x) for x in result] if isinstance(result, tuple) else result}."
-                )._at(slot.place) from None
-            rewards.append(reward := self._pay(slot, reward))
+                raise _malformed_step(result)._at(slot.place) from None
+            reward = self._count_step(slot, reward)
+            rewards.append(reward)
             if self._wants_steps:
-                self._tell_step(slot, action, reward, obs, info)
+                self._report_step(slot, action, reward, obs, info)
             if ended or slot.length == self._max_steps:
                 truncated = truncated or not ended
-                endings.append(self._end(slot.index, slot, obs, info, terminated, truncated))
+                episode = self._end_episode(slot.index, slot, obs, info, terminated, truncated)
+                episodes.append(episode)
                 obs, info = self._reset(slot, next(self._seeds))
             self._observe(slot, obs, info, slot.index)
-        return rewards, endings
+        return rewards, episodes
+
+    def _reset(self, slot: Slot, seed: int) -> tuple[Any, Any]:
+        """Start an episode, and return its first observation and info."""
+        result = seeded_reset(slot, seed)
+        obs_and_info = with_info(result, slot.env.observation_space)
+        if obs_and_info is None:
+            message = f"reset returned {describe(result)}. Return (observation, info)."
+            raise EnvError(message)._at(slot.place)
+        return obs_and_info
 
     def _check_same_spaces(self, slot: Slot) -> None:
         try:
@@ -86,26 +96,29 @@ class SerialEnvRunner(EnvRunner):
                 f"{slot.env.action_space}, unlike environment 0. Give every copy the same spaces."
             ) from error
 
-    def _reset(self, slot: Slot, seed: int) -> tuple[Any, Any]:
-        result = seeded_reset(slot, seed)
-        if (pair := with_info(result, slot.env.observation_space)) is None:
-            message = f"reset returned {describe(result)}. Return (observation, info)."
-            raise EnvError(message)._at(slot.place)
-        return pair
-
     def _attribute_of(self, slot: Slot, name: str) -> Any:
-        if (holder := self._holders.get((slot.index, name))) is None:
-            holder = self._holders[slot.index, name] = holder_of(slot.env, name)
+        holder = self._holders.get((slot.index, name))
+        if holder is None:
+            holder = holder_of(slot.env, name)
+            self._holders[slot.index, name] = holder
         return read_attribute(holder, name)
 
     def _first_reset(self, obs: Any, info: Any) -> FirstReset:
         env = self.slots[0].env
         return FirstReset(
-            env.observation_space,
-            env.action_space,
-            obs,
-            info,
+            observation_space=env.observation_space,
+            action_space=env.action_space,
+            obs=obs,
+            info=info,
             find_layers=lambda: layers(env),
-            has=lambda name: holder_of(env, name) is not None,
-            attribute=partial(self._attribute_of, self.slots[0]),
+            has_attribute=lambda name: holder_of(env, name) is not None,
+            read_attribute=partial(self._attribute_of, self.slots[0]),
         )
+
+
+def _malformed_step(result: Any) -> EnvError:
+    shown = [describe(x) for x in result] if isinstance(result, tuple) else result
+    return EnvError(
+        "step must return (observation, reward, terminated, truncated, info), where "
+        f"terminated and truncated are one boolean each, but it returned {shown}."
+    )

@@ -1,4 +1,4 @@
-"""Environments with several agents, recognised by their interface and given a common one."""
+"""Recognises a multi-agent environment by its interface, and adapts it to a common one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -12,83 +12,104 @@ from maskrl.spec.spaces import describe
 
 AgentID = Any
 UNSEEN: Any = object()
-"""Stands for a final observation that the environment did not give."""
+"""The stand-in for an observation that the environment did not give."""
 _ALL = "__all__"
-_ROLLS = ("possible_agents", "observation_spaces", "_agent_ids", "agents")
-"""The attributes that list agents, the most complete first."""
+"""RLlib's key for the whole episode, in `terminated` and `truncated`."""
+_DECLARED_AGENT_LISTS = ("possible_agents", "observation_spaces")
+"""The attributes that list every agent that can ever appear."""
+_AGENT_LISTS = (*_DECLARED_AGENT_LISTS, "_agent_ids", "agents")
+"""All attributes that list agents, the most complete first."""
 
 
 class MultiAgentStep(NamedTuple):
-    """What a reset or a step came to."""
+    """The outcome of a reset or a step."""
 
     due: Mapping[AgentID, Any]
     """The observations of the agents that may act now."""
     infos: Mapping[AgentID, Any]
     rewards: Mapping[AgentID, Any]
     leaving: dict[AgentID, tuple[bool, Any]]
-    """(whether it terminated, its final observation) for each agent that is flagged as done."""
+    """For each agent that is flagged as done: whether it terminated, and its final observation."""
     over: bool = False
+    """Whether the whole episode has ended."""
     truncated: bool = False
-    """Whether agents with no flag of their own were cut short, if the episode is over."""
+    """Whether the agents with no flag of their own were truncated, if the episode is over."""
+
+    def truncates_any(self) -> bool:
+        """Whether some agent was truncated, by its own flag or by the episode's."""
+        return self.truncated or not all(terminated for terminated, _ in self.leaving.values())
 
 
 class MultiAgentAdapter(ABC):
-    """One copy of an environment."""
+    """One copy of a multi-agent environment, behind the common interface."""
 
     takes_turns = False
-    """Whoever is due must move. Otherwise an agent with no legal action is waiting."""
+    """Whether an agent that is due must move. Otherwise one with no legal action is waiting."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
         self.before_closing: Callable[[MultiAgentStep], None] | None = None
-        """Sees a turn-based environment before the closing steps of agents that were cut short."""
+        """A hook that sees a turn-based environment before truncated agents' closing steps."""
 
     @abstractmethod
-    def after_reset(self, result: Any) -> MultiAgentStep: ...
+    def after_reset(self, result: Any) -> MultiAgentStep:
+        """Return the outcome of a reset, given what the environment's `reset` returned."""
 
     @abstractmethod
-    def step(self, actions: dict[AgentID, Any]) -> MultiAgentStep: ...
+    def step(self, actions: dict[AgentID, Any]) -> MultiAgentStep:
+        """Step the environment with the actions of the agents that are due."""
 
     @abstractmethod
-    def view_of(self, agent: AgentID) -> Any:
-        """What an agent that is not due sees now, or `UNSEEN`."""
+    def latest_obs(self, agent: AgentID) -> Any:
+        """Return what an agent that is not due sees now, or `UNSEEN`."""
 
     def possible_agents(self, fixed: bool = False) -> list[AgentID]:
-        """Those that the environment declares; unless `fixed`, else those that it has now."""
-        for name in _ROLLS[:2] if fixed else _ROLLS:
+        """Return the agents that the environment declares.
+
+        If it declares none, return those that it has now, unless `fixed`.
+        """
+        for name in _DECLARED_AGENT_LISTS if fixed else _AGENT_LISTS:
             agents = getattr(self.env, name, None)
             if agents is not None and len(agents):
                 return sorted(agents, key=str) if isinstance(agents, set) else list(agents)
         return []
 
     def spaces(self, agent: AgentID) -> tuple[Space, Space]:
-        """(observation space, action space)."""
+        """Return the agent's observation space and action space."""
         return self._space(agent, "observation"), self._space(agent, "action")
 
-    def _space(self, agent: AgentID, what: str) -> Space:
+    def _space(self, agent: AgentID, kind: str) -> Space:
+        """Look an agent's space up in a method, a dict by agent, or one space for all agents."""
         env = self.env
-        found: Any = getattr(env, f"get_{what}_space", None) or getattr(env, f"{what}_space", None)
+        space: Any = getattr(env, f"get_{kind}_space", None) or getattr(env, f"{kind}_space", None)
         try:
-            if callable(found):
-                found = found(agent)
-            elif (by_agent := getattr(env, f"{what}_spaces", None)) is not None:
-                found = by_agent[agent]
-            if isinstance(found, spaces.Dict) and any(
-                one in found.spaces for one in (agent, *self.possible_agents()[:1])
-            ):
-                found = found[agent]
+            if callable(space):
+                space = space(agent)
+            elif getattr(env, f"{kind}_spaces", None) is not None:
+                space = getattr(env, f"{kind}_spaces")[agent]
+            if self._is_keyed_by_agent(space, agent):
+                space = space[agent]
         except (KeyError, AssertionError):
-            found = None
-        if not isinstance(found, Space):
+            space = None
+        if not isinstance(space, Space):
             raise EnvError(
-                f"the {what} space of agent {agent!r} is not declared. Give it a Gymnasium "
-                f"space in {what}_spaces, or give all agents one {what}_space."
+                f"the {kind} space of agent {agent!r} is not declared. Give it a Gymnasium "
+                f"space in {kind}_spaces, or give all agents one {kind}_space."
             )
-        return found
+        return space
+
+    def _is_keyed_by_agent(self, space: Any, agent: AgentID) -> bool:
+        if not isinstance(space, spaces.Dict):
+            return False
+        return any(key in space.spaces for key in (agent, *self.possible_agents()[:1]))
 
 
 class ParallelAdapter(MultiAgentAdapter):
-    """Dicts by agent in and out: PettingZoo's parallel interface, and RLlib's `MultiAgentEnv`."""
+    """The adapter for dicts by agent: PettingZoo's parallel API, and RLlib's `MultiAgentEnv`."""
+
+    _gone: set[AgentID]
+    """The agents that have left this episode and not come back."""
+    _latest_obs: dict[AgentID, Any]
 
     def after_reset(self, result: Any) -> MultiAgentStep:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
@@ -96,68 +117,82 @@ class ParallelAdapter(MultiAgentAdapter):
                 f"reset returned {describe(result)}. Return (observations, infos), two dicts by "
                 "agent."
             )
-        self._gone: set[AgentID] = set()
-        self._views = dict(result[0])
-        return MultiAgentStep(self._listed(result[0]), result[1] or {}, {}, {})
+        observations, infos = result
+        self._gone = set()
+        self._latest_obs = dict(observations)
+        due = self._without_absent(observations)
+        return MultiAgentStep(due, infos or {}, rewards={}, leaving={})
 
     def step(self, actions: dict[AgentID, Any]) -> MultiAgentStep:
         result = self.env.step(actions)
         try:
             observations, rewards, terminated, truncated, infos = result
-            self._views.update(observations.items())
-            rewards.items()
-            flagged = [x for flags in (terminated, truncated) for x, done in flags.items() if done]
+            self._latest_obs.update(observations.items())
+            rewards.items()  # Only to refuse what is no dict.
+            done = [x for flags in (terminated, truncated) for x, flag in flags.items() if flag]
         except (TypeError, ValueError, AttributeError):
-            raise EnvError(
-                "step must return (observations, rewards, terminations, truncations, infos), five "
-                "dicts by agent, but it returned "
-                f"{[describe(x) for x in result] if isinstance(result, tuple) else result}."
-            ) from None
+            raise _malformed_step(result) from None
+        infos = infos or {}
         leaving = {
             agent: (bool(terminated.get(agent)), observations.get(agent, UNSEEN))
-            for agent in flagged
+            for agent in done
             if agent != _ALL
         }
         self._gone.update(leaving)
         for agent in leaving:
-            self._views.pop(agent, None)
-        due = self._listed(observations)
+            self._latest_obs.pop(agent, None)
+        due = self._without_absent(observations)
         if leaving:
             due = {agent: obs for agent, obs in due.items() if agent not in leaving}
         if self._gone:
             self._gone.difference_update(due)
         if terminated.get(_ALL) or truncated.get(_ALL):
+            is_truncated = not terminated.get(_ALL)
             return MultiAgentStep(
-                observations, infos or {}, rewards, leaving, True, not terminated.get(_ALL)
+                observations, infos, rewards, leaving, over=True, truncated=is_truncated
             )
-        over = not due and self._all_gone(_ALL in terminated or _ALL in truncated)
-        return MultiAgentStep(due, infos or {}, rewards, leaving, over, any(truncated.values()))
+        is_over = not due and self._are_all_gone(_ALL in terminated or _ALL in truncated)
+        is_truncated = any(truncated.values())
+        return MultiAgentStep(due, infos, rewards, leaving, is_over, is_truncated)
 
-    def view_of(self, agent: AgentID) -> Any:
-        return UNSEEN if agent in self._gone else self._views.get(agent, UNSEEN)
+    def latest_obs(self, agent: AgentID) -> Any:
+        return UNSEEN if agent in self._gone else self._latest_obs.get(agent, UNSEEN)
 
-    def _listed(self, observations: Mapping[AgentID, Any]) -> Mapping[AgentID, Any]:
-        """Without those that `agents` rules out. Only PettingZoo promises to keep that current."""
+    def _without_absent(self, observations: Mapping[AgentID, Any]) -> Mapping[AgentID, Any]:
+        """Drop the observations of agents that `env.agents` rules out.
+
+        Only PettingZoo promises to keep that list current. Elsewhere it rules out only agents
+        that have also been flagged as done.
+        """
         agents = getattr(self.env, "agents", None)
-        is_current = callable(getattr(self.env, "action_space", None))
-        if agents is None or not (is_current or self._gone) or list(observations) == agents:
+        is_pettingzoo = callable(getattr(self.env, "action_space", None))
+        if agents is None or not (is_pettingzoo or self._gone) or list(observations) == agents:
             return observations
-        listed = set(agents)
+        present = set(agents)
         return {
             agent: obs
             for agent, obs in observations.items()
-            if agent in listed or not (is_current or agent in self._gone)
+            if agent in present or not (is_pettingzoo or agent in self._gone)
         }
 
-    def _all_gone(self, has_all_key: bool) -> bool:
+    def _are_all_gone(self, has_all_key: bool) -> bool:
+        """Whether no agent is left. With RLlib's "__all__", none may be able to join either."""
         if has_all_key:
-            fixed = self.possible_agents(fixed=True)
-            return bool(fixed) and self._gone >= {*fixed, *self._views}
-        return self._gone >= set(getattr(self.env, "agents", self._views))
+            declared = self.possible_agents(fixed=True)
+            return bool(declared) and self._gone >= {*declared, *self._latest_obs}
+        return self._gone >= set(getattr(self.env, "agents", self._latest_obs))
+
+
+def _malformed_step(result: Any) -> EnvError:
+    shown = [describe(x) for x in result] if isinstance(result, tuple) else result
+    return EnvError(
+        "step must return (observations, rewards, terminations, truncations, infos), five "
+        f"dicts by agent, but it returned {shown}."
+    )
 
 
 class AECAdapter(MultiAgentAdapter):
-    """PettingZoo's AEC interface.
+    """The adapter for PettingZoo's AEC interface, in which agents take turns.
 
     Rewards are read from `rewards` after live moves alone. Some environments repeat them during
     the closing `step(None)` calls, which `last()` would count again.
@@ -166,19 +201,21 @@ class AECAdapter(MultiAgentAdapter):
     takes_turns = True
 
     def after_reset(self, result: Any) -> MultiAgentStep:
-        return self._turn()
+        return self._advance_to_next_mover()
 
     def step(self, actions: dict[AgentID, Any]) -> MultiAgentStep:
         (action,) = actions.values()
         self.env.step(action)
-        return self._turn()
+        return self._advance_to_next_mover()
 
-    def view_of(self, agent: AgentID) -> Any:
+    def latest_obs(self, agent: AgentID) -> Any:
         return self.env.observe(agent) if agent in self.env.agents else UNSEEN
 
-    def _turn(self) -> MultiAgentStep:
+    def _advance_to_next_mover(self) -> MultiAgentStep:
+        """Read the outcome of a move or a reset, and step past the agents that are done."""
         env = self.env
-        rewards, infos = dict(env.rewards), dict(env.infos)
+        rewards = dict(env.rewards)
+        infos = dict(env.infos)
         terminated, truncated = env.terminations, env.truncations
         leaving = {}
         if any(terminated.values()) or any(truncated.values()):
@@ -189,15 +226,15 @@ class AECAdapter(MultiAgentAdapter):
                     leaving[agent] = False, env.observe(agent)
             if self.before_closing is not None and any(truncated.values()):
                 self.before_closing(MultiAgentStep({}, infos, rewards, leaving))
-            self._see_off(set(leaving))
+            self._take_closing_steps(set(leaving))
         if (leaving or not terminated) and not env.agents:
-            return MultiAgentStep({}, infos, rewards, leaving, True)
+            return MultiAgentStep({}, infos, rewards, leaving, over=True)
         mover = env.agent_selection
         due = {mover: env.observe(mover)}
         return MultiAgentStep(due, infos | {mover: env.infos.get(mover)}, rewards, leaving)
 
-    def _see_off(self, done: set[AgentID]) -> None:
-        """Take the closing step of each agent that is done, as its turn comes."""
+    def _take_closing_steps(self, done: set[AgentID]) -> None:
+        """Call `step(None)` for each agent that is done, as its turn comes."""
         env = self.env
         for _ in range(len(done) + 1):
             if not env.agents or env.agent_selection not in done:
@@ -210,32 +247,38 @@ class AECAdapter(MultiAgentAdapter):
 
 
 def adapter_class_for(env: Any) -> type[MultiAgentAdapter] | None:
-    """None for an environment with one agent."""
-    core = getattr(env, "unwrapped", env)
-    has_one_space = isinstance(getattr(env, "observation_space", None), Space)
+    """Return the adapter for this environment's interface, or None if it has one agent."""
+    unwrapped = getattr(env, "unwrapped", env)
+    observation_space = getattr(env, "observation_space", None)
+    has_one_space = isinstance(observation_space, Space)
     if hasattr(type(env), "observe") and hasattr(type(env), "last") and not has_one_space:
         return AECAdapter
-    is_rllibs = hasattr(type(env), "get_agent_ids") and any(hasattr(env, x) for x in _ROLLS)
-    if is_rllibs or callable(getattr(env, "observation_space", None)):
+    is_rllib = hasattr(type(env), "get_agent_ids") and _lists_agents(env)
+    if is_rllib or callable(observation_space):
         return ParallelAdapter
-    has_roll = any(hasattr(core, name) for name in _ROLLS)
     if not has_one_space:
-        return ParallelAdapter if has_roll else None
-    return (
-        ParallelAdapter if (has_roll or not isinstance(core, Env)) and _is_by_agent(env) else None
-    )
+        return ParallelAdapter if _lists_agents(unwrapped) else None
+    may_have_agents = _lists_agents(unwrapped) or not isinstance(unwrapped, Env)
+    return ParallelAdapter if may_have_agents and _observes_by_agent(env) else None
 
 
-def _is_by_agent(env: Any) -> bool:
-    """A lone controller of many robots has `agents` too. Only a reset tells the two apart."""
+def _lists_agents(env: Any) -> bool:
+    return any(hasattr(env, name) for name in _AGENT_LISTS)
+
+
+def _observes_by_agent(env: Any) -> bool:
+    """Whether a reset gives a dict by agent of observations that each fit the one space.
+
+    A lone controller of many robots has `agents` too. Only a reset tells the two apart.
+    """
     try:
-        obs, space = env.reset(seed=0)[0], env.observation_space
+        obs = env.reset(seed=0)[0]
+        space = env.observation_space
         if not isinstance(obs, Mapping):
             return False
         if isinstance(space, spaces.Dict):
-            return not obs.keys() & space.keys() and all(
-                isinstance(x, Mapping) for x in obs.values()
-            )
+            has_keys_of_space = bool(obs.keys() & space.keys())
+            return not has_keys_of_space and all(isinstance(x, Mapping) for x in obs.values())
         return all(space.shape is None or np.shape(x) == space.shape for x in obs.values())
-    except Exception:  # The stream is about to meet the same fault, and knows where it is.
+    except Exception:  # The runner is about to meet the same fault, and knows where it is.
         return False

@@ -1,4 +1,4 @@
-"""The agents that one player decides for, in all copies of an environment."""
+"""The slots of a multi-agent environment, and the group of agents that one player decides for."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,13 +11,15 @@ from maskrl.envs.make import holder_of, layers
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.multi_agent.adapters import UNSEEN, AgentID, MultiAgentAdapter
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
-from maskrl.errors import MaskError, SpaceError
+from maskrl.errors import EpisodePlace, MaskError, SpaceError
 from maskrl.spec.spaces import describe
 from maskrl.spec.spec import PolicySpec
 from maskrl.validation import accepts
 
-_MOST_REMEMBERED = 100_000
-"""Some environments never use an agent's id twice."""
+_MAX_CHECKED_AGENTS = 100_000
+"""How many checked agents a group remembers. Some environments never use an id twice."""
+_INITIAL_ROWS = 16
+"""The rows that a group starts with. They double whenever more agents are due."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -26,13 +28,16 @@ class EnvSlot(Slot):
 
     adapter: MultiAgentAdapter
     slots: dict[AgentID, "AgentSlot"] = field(default_factory=dict)
-    """Each agent's latest seat in this episode."""
+    """Each agent's latest slot in this episode."""
     returns: dict[AgentID, float] = field(default_factory=dict)
     actions: dict[AgentID, Any] = field(default_factory=dict)
+    """The actions for the next step, as the groups hand them in."""
     due: Mapping[AgentID, Any] = field(default_factory=dict)
+    """The observations of the agents that may act now."""
     matchup: Any = None
-    """Who plays whom in this episode, in the terms of the stream's owner."""
-    idle: int = 0
+    """Who plays whom in this episode, as the `AgentRouter` gave it."""
+    idle_steps: int = 0
+    """How many steps in a row nobody has acted in."""
     global_state: np.ndarray | None = None
     """What a central critic sees now."""
 
@@ -44,114 +49,146 @@ class AgentSlot(Slot):
     env_slot: EnvSlot
     group: "AgentGroup"
     pending_reward: float = 0.0
-    """Since its latest decision."""
+    """The sum of its rewards since its latest decision."""
     former: "AgentSlot | None" = None
-    """The id's previous seat, which takes its pay until this one decides."""
+    """The slot that this id had before it rejoined, which gets its rewards until it decides."""
     has_left: bool = False
     is_over: bool = False
-    """The whole episode has ended, so nothing more can be paid."""
+    """Whether it can get no more rewards: the episode has ended, or its successor has decided."""
     is_settled: bool = False
-    """Its last decision has been handed to a learner."""
+    """Whether its last decision has been handed to a learner."""
     is_truncated: bool = False
     final: np.ndarray | None = None
-    """The features to bootstrap from, if it was cut short and has any."""
+    """The features to bootstrap from, if it was truncated and has any."""
     final_global_state: np.ndarray | None = None
 
     @property
-    def place(self) -> str:
-        return f"agent {self.agent!r} in {self.env_slot.place}"
+    def place(self) -> EpisodePlace:
+        return self.env_slot.place.for_agent(self.agent)
 
 
 class AgentGroup(ObsReader):
-    """`slots` are those that are due. The spec is made when the first agent shows itself."""
+    """The agents that one player decides for, in all copies of an environment.
+
+    They share one spec, which is made when the first of them is admitted.
+    """
 
     slots: list[AgentSlot]
+    """The agents that are due now."""
 
     def __init__(self, name: str, make_spec: Callable[[FirstReset], PolicySpec]) -> None:
-        self.name, self._make_spec = name, make_spec
+        self.name = name
         self.slots = []
         self.first_reset: FirstReset | None = None
-        self._members: set[AgentID] = set()
-        self._first_member: AgentID = None
+        """What the spec was made from, or None until it has been."""
+        self._make_spec = make_spec
+        self._first_agent: AgentID = None
+        self._checked_agents: set[AgentID] = set()
         self._getters: dict[tuple[int, str], tuple[Any, bool]] = {}
+        """By copy and attribute name: the layer that has it, and whether it takes the agent."""
 
     def admit(self, slot: AgentSlot, obs: Any, info: Any) -> None:
-        """Refuse an agent whose spaces are not this side's."""
-        if slot.agent in self._members:
+        """Make the spec from this agent if it is the first, and check that its spaces fit."""
+        if slot.agent in self._checked_agents:
             return
         if self.first_reset is None:
-            spaces, env = slot.env_slot.adapter.spaces(slot.agent), slot.env
-            first_reset = FirstReset(
-                *spaces,
-                obs,
-                info,
-                find_layers=lambda: layers(env),
-                has=lambda name: holder_of(env, name) is not None,
-                attribute=partial(self._attribute_of, slot),
-            )
-            self.bind(slot.agent, first_reset)
+            self.bind(slot.agent, self._first_reset_of(slot, obs, info))
         self.check(slot.agent, slot.env_slot.adapter)
 
     def bind(self, agent: AgentID, first_reset: FirstReset) -> None:
-        self._bind(self._make_spec(first_reset))
-        self._make_room(16)
-        self.first_reset, self._first_member = first_reset, agent
+        """Make the group's spec from this agent's first reset."""
+        self._set_spec(self._make_spec(first_reset))
+        self._allocate_rows(_INITIAL_ROWS)
+        self.first_reset = first_reset
+        self._first_agent = agent
 
     def check(self, agent: AgentID, adapter: MultiAgentAdapter) -> None:
-        spec, spaces = self.spec, adapter.spaces(agent)
-        if spaces[0] is not spec.observation_space or spaces[1] is not spec.actions.space:
+        """Refuse an agent whose spaces do not fit the group's spec."""
+        spec = self.spec
+        observation_space, action_space = adapter.spaces(agent)
+        if (
+            observation_space is not spec.observation_space
+            or action_space is not spec.actions.space
+        ):
             try:
-                spec.check_fits(*spaces)
+                spec.check_fits(observation_space, action_space)
             except (SpaceError, MaskError) as error:
                 raise SpaceError(
-                    f"Agent {agent!r} has the spaces {spaces[0]} and {spaces[1]}, so it cannot "
-                    f"share the policy {self.name!r} with {self._first_member!r}, which has "
+                    f"Agent {agent!r} has the spaces {observation_space} and {action_space}, so it "
+                    f"cannot share the policy {self.name!r} with {self._first_agent!r}, which has "
                     f"{spec.observation_space} and {spec.actions.space}. Give it a policy of its "
                     "own in policies=."
                 ) from error
-        if len(self._members) > _MOST_REMEMBERED:
-            self._members.clear()
-        self._members.add(agent)
+        if len(self._checked_agents) > _MAX_CHECKED_AGENTS:
+            self._checked_agents.clear()
+        self._checked_agents.add(agent)
 
-    def call(self, slot: AgentSlot, obs: Any, info: Any) -> None:
-        """Make this seat due."""
-        if (row := len(self.slots)) == len(self._reads):
-            _, features, flat_mask = self._all
-            self._make_room(2 * row)
-            self._all.features[:row], self._all.flat_mask[:row] = features, flat_mask
+    def add_due(self, slot: AgentSlot, obs: Any, info: Any) -> None:
+        """Make this slot due, with this observation."""
+        row = len(self.slots)
+        if row == len(self._row_readers):
+            filled = self._rows
+            self._allocate_rows(2 * row)
+            self._rows.features[:row] = filled.features
+            self._rows.flat_mask[:row] = filled.flat_mask
         self._observe(slot, obs, info, row)
         self.slots.append(slot)
 
-    def excuse_waiting(self) -> None:
-        """Those with no legal action are not due after all, unless a fallback is set for them."""
+    def drop_waiting(self) -> None:
+        """Take those with no legal action out of the due slots, unless there is a fallback."""
         count = len(self.slots)
-        if not (count and isinstance(empty := self.spec.on_empty_mask, str) and empty == "error"):
+        if not count:
             return
-        _, features, flat_mask = self._all
-        if (waiting := self.spec.mask_validator.waiting(flat_mask[:count])).any():
-            rows = np.flatnonzero(~waiting)
-            features[: len(rows)], flat_mask[: len(rows)] = features[rows], flat_mask[rows]
+        on_empty_mask = self.spec.on_empty_mask  # A fallback action may be an array.
+        if not (isinstance(on_empty_mask, str) and on_empty_mask == "error"):
+            return
+        _, features, flat_mask = self._rows
+        is_waiting = self.spec.mask_validator.waiting(flat_mask[:count])
+        if is_waiting.any():
+            rows = np.flatnonzero(~is_waiting)
+            features[: len(rows)] = features[rows]
+            flat_mask[: len(rows)] = flat_mask[rows]
             self.slots = [self.slots[row] for row in rows.tolist()]
 
     def decisions(self) -> DecisionBatch:
-        count, (slots, features, flat_mask) = len(self.slots), self._all
+        count = len(self.slots)
+        slots, features, flat_mask = self._rows
         return DecisionBatch(slots[:count], features[:count], flat_mask[:count])
 
     def play(self, actions: list[Any]) -> None:
-        """An action for each seat that is due, to be sent with the next step."""
+        """Hand in an action for each slot that is due, to be sent with the next step."""
         for slot, action in zip(self.slots, actions, strict=True):
             slot.env_slot.actions[slot.agent] = action
             if slot.former is not None:
-                slot.former.is_over, slot.former = True, None
+                slot.former.is_over = True
+                slot.former = None
 
-    def cut_short(self, slot: AgentSlot, obs: Any, info: Any) -> None:
+    def truncate(self, slot: AgentSlot, obs: Any, info: Any) -> None:
+        """Mark a slot as truncated, and keep its final features if it has a final observation."""
         slot.is_truncated = True
         if obs is not UNSEEN:
             slot.final = self._final_features(slot, obs, info)
 
+    def _first_reset_of(self, slot: AgentSlot, obs: Any, info: Any) -> FirstReset:
+        env = slot.env
+        observation_space, action_space = slot.env_slot.adapter.spaces(slot.agent)
+        return FirstReset(
+            observation_space=observation_space,
+            action_space=action_space,
+            obs=obs,
+            info=info,
+            find_layers=lambda: layers(env),
+            has_attribute=lambda name: holder_of(env, name) is not None,
+            read_attribute=partial(self._attribute_of, slot),
+        )
+
     def _attribute_of(self, slot: AgentSlot, name: str) -> Any:
-        """A method may take the agent. Otherwise there is a dict by agent, or the mover's mask."""
-        if (key := (slot.index, name)) not in self._getters:
+        """Return the agent's share of an attribute.
+
+        That is a method that takes the agent, a dict by agent, or the value for the only mover.
+        """
+        key = slot.index, name
+        if key not in self._getters:
             holder = holder_of(slot.env, name)
             getter = getattr(holder, name)
             self._getters[key] = holder, callable(getter) and accepts(getter, 1)
@@ -159,7 +196,8 @@ class AgentGroup(ObsReader):
         value = getattr(holder, name)
         if takes_agent:
             return value(slot.agent)
-        value = value() if callable(value) else value
+        if callable(value):
+            value = value()
         if isinstance(value, Mapping) and slot.agent in value:
             return value[slot.agent]
         if slot.env_slot.adapter.takes_turns or len(slot.env_slot.due) <= 1:

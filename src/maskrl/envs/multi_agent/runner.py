@@ -1,4 +1,4 @@
-"""Copies of an environment with several agents, as a stream of decisions for each side."""
+"""The runner for copies of a multi-agent environment."""
 
 import warnings
 from collections.abc import Iterator
@@ -9,122 +9,140 @@ from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.multi_agent.adapters import UNSEEN, AgentID, MultiAgentAdapter, MultiAgentStep
 from maskrl.envs.multi_agent.global_state import GlobalState
 from maskrl.envs.multi_agent.group import AgentGroup, AgentSlot, EnvSlot
-from maskrl.envs.reader import MAX_ACTION_HISTORY, checked_reward, kept, seeded_reset
+from maskrl.envs.reader import MAX_ACTION_HISTORY, checked_reward, copy_action, seeded_reset
 from maskrl.envs.runner import EnvHooks
-from maskrl.errors import EmptyMaskError, EnvError, MaskRLError
+from maskrl.errors import EmptyMaskError, EnvError, MaskRLError, note_raised_by_step
 
 MOST_IDLE = 10_000
-"""After this many steps in a row in which nobody acts, an environment is taken to be stuck."""
+"""The steps or resets in a row without a move after which an environment is taken to be stuck."""
 
 
 class AgentRouter(Protocol):
-    """Says who plays."""
+    """The source of each episode's matchup, and of the group that each agent joins."""
 
     def matchup(self, adapter: MultiAgentAdapter) -> Any:
-        """Called after each reset. The result is kept for that episode."""
+        """Say who plays whom in the episode that has just begun. `group_of` gets the result."""
 
-    def group_of(self, agent: AgentID, adapter: MultiAgentAdapter, matchup: Any) -> AgentGroup: ...
+    def group_of(self, agent: AgentID, adapter: MultiAgentAdapter, matchup: Any) -> AgentGroup:
+        """Return the group that decides for an agent who joins an episode."""
 
 
 class MultiAgentEpisodeResult(NamedTuple):
-    """An episode that has ended."""
+    """A multi-agent episode that has ended."""
 
     seed: int | None
     length: int
     returns: dict[AgentID, float]
-    """Of all who were present at some time, whether or not they acted."""
+    """The return of every agent that was present at some time, whether or not it acted."""
     metrics: dict[str, float]
     matchup: Any
     truncated: bool
+    """Whether some agent was truncated in the last step."""
 
 
 class MultiAgentEnvRunner:
-    """Call `restart`, then in turn `AgentGroup.play` for each of `due`, and `step`."""
+    """Copies of a multi-agent environment, stepped together, with their agents sorted into groups.
+
+    Call `restart`. Then, in turn, call `AgentGroup.play` on each group in `due`, and `step`.
+    """
 
     def __init__(
         self,
         adapters: list[MultiAgentAdapter],
-        director: AgentRouter,
+        router: AgentRouter,
         seeds: Iterator[int],
-        watcher: EnvHooks,
+        hooks: EnvHooks,
         max_steps: int | None = None,
         global_state: GlobalState | None = None,
     ) -> None:
         self.env_slots = [
             EnvSlot(index, adapter.env, adapter=adapter) for index, adapter in enumerate(adapters)
         ]
-        self.training = self._warned = False
+        self.training = False
+        """What the hooks are told as `training`. The runner's owner sets it."""
         self.pays_departed = False
-        """Whether an agent has ever been paid after it left."""
-        self._director, self._seeds, self._watcher = director, seeds, watcher
-        self._max_steps, self._global_state = max_steps, global_state
-        self._wants_steps = watcher.wants_steps
-        self._called: dict[AgentGroup, None] = {}
+        """Whether an agent has ever been rewarded after it left."""
+        self._router = router
+        self._seeds = seeds
+        self._hooks = hooks
+        self._wants_steps = hooks.wants_steps
+        self._max_steps = max_steps
+        self._global_state = global_state
+        self._due_groups: dict[AgentGroup, None] = {}
+        """The groups that have got a due agent since the last step, as an ordered set."""
         self._results: list[MultiAgentEpisodeResult] = []
-        for env_slot in self.env_slots if global_state is not None else ():
-            assert global_state is not None
-            env_slot.adapter.before_closing = partial(global_state.update, env_slot)
+        self._has_warned = False
+        if global_state is not None:
+            for env_slot in self.env_slots:
+                env_slot.adapter.before_closing = partial(global_state.update, env_slot)
 
     @property
     def due(self) -> list[AgentGroup]:
-        return [group for group in self._called if group.slots]
+        """The groups that must play before the next step."""
+        return [group for group in self._due_groups if group.slots]
 
     def restart(self) -> None:
         """Abandon the running episodes and reset every environment."""
-        self._dismiss()
+        self._clear_due()
         for env_slot in self.env_slots:
             self._reset(env_slot)
-        self._excuse_waiting()
+        self._drop_waiting()
 
     def step(self) -> list[MultiAgentEpisodeResult]:
-        """Send the actions that the sides have given. Returns the episodes that ended."""
-        self._dismiss()
+        """Send the actions that the groups have handed in. Returns the episodes that ended."""
+        self._clear_due()
         for env_slot in self.env_slots:
-            actions, env_slot.actions = env_slot.actions, {}
+            actions = env_slot.actions
+            env_slot.actions = {}
             if env_slot.length < MAX_ACTION_HISTORY:
-                env_slot.action_history.append(kept(actions))
+                env_slot.action_history.append(copy_action(actions))
             env_slot.steps += 1
             env_slot.length += 1
-            turn = self._step(env_slot, actions)
-            if env_slot.length == self._max_steps and not turn.over:
-                turn = turn._replace(over=True, truncated=True)
-            self._apply(env_slot, turn, actions)
-            if turn.over:
+            outcome = self._step_env(env_slot, actions)
+            if env_slot.length == self._max_steps and not outcome.over:
+                outcome = outcome._replace(over=True, truncated=True)
+            self._apply(env_slot, outcome, actions)
+            if outcome.over:
                 self._reset(env_slot)
-        self._excuse_waiting()
-        results, self._results = self._results, []
+        self._drop_waiting()
+        results = self._results
+        self._results = []
         return results
 
-    def _dismiss(self) -> None:
-        for group in self._called:
+    def _clear_due(self) -> None:
+        for group in self._due_groups:
             group.slots = []
-        self._called = {}
+        self._due_groups = {}
 
-    def _excuse_waiting(self) -> None:
+    def _drop_waiting(self) -> None:
         if not self.env_slots[0].adapter.takes_turns:
-            for group in self._called:
-                group.excuse_waiting()
+            for group in self._due_groups:
+                group.drop_waiting()
 
     def _reset(self, env_slot: EnvSlot) -> None:
-        for _ in range(MOST_IDLE):  # A game of chance can be over before anyone moves.
-            env_slot.slots, env_slot.returns, env_slot.actions = {}, {}, {}
+        """Reset until an episode is under way. A game of chance can be over before anyone moves."""
+        for _ in range(MOST_IDLE):
+            env_slot.slots = {}
+            env_slot.returns = {}
+            env_slot.actions = {}
             result = seeded_reset(env_slot, next(self._seeds))
             try:
-                turn = env_slot.adapter.after_reset(result)
+                outcome = env_slot.adapter.after_reset(result)
             except MaskRLError as error:
                 raise error._at(env_slot.place) from None
-            env_slot.matchup = self._director.matchup(env_slot.adapter)
-            self._apply(env_slot, turn, None)
-            if not turn.over:
+            env_slot.matchup = self._router.matchup(env_slot.adapter)
+            self._apply(env_slot, outcome, actions=None)
+            if not outcome.over:
                 return
         raise EnvError(
             f"{MOST_IDLE:,} episodes in a row were over at their reset. Make it leave an agent to "
             "move."
         )._at(env_slot.place)
 
-    def _step(self, env_slot: EnvSlot, actions: dict[AgentID, Any]) -> MultiAgentStep:
-        env_slot.idle = 0 if actions else env_slot.idle + 1
-        if env_slot.idle > MOST_IDLE:
+    def _step_env(self, env_slot: EnvSlot, actions: dict[AgentID, Any]) -> MultiAgentStep:
+        """Step one copy, and say where if that fails."""
+        env_slot.idle_steps = 0 if actions else env_slot.idle_steps + 1
+        if env_slot.idle_steps > MOST_IDLE:
             raise EmptyMaskError(
                 f"no agent has had a legal action for {MOST_IDLE:,} steps, but the episode has not "
                 "ended. End it there, or allow an action."
@@ -141,64 +159,67 @@ class MultiAgentEnvRunner:
                     f"waiting and got none, but step raised {error!r}.\nEnd its episode there, "
                     "add an action that is always legal, or set on_empty_mask=<a fallback action>."
                 )._at(env_slot.place) from error
-            error.add_note(f"maskrl: raised by step({actions!r}) in {env_slot.place}.")
+            note_raised_by_step(error, f"step({actions!r})", env_slot.place, preposition="in")
             raise
 
     def _apply(
-        self, env_slot: EnvSlot, turn: MultiAgentStep, actions: dict[AgentID, Any] | None
+        self, env_slot: EnvSlot, outcome: MultiAgentStep, actions: dict[AgentID, Any] | None
     ) -> None:
-        slots, infos = env_slot.slots, turn.infos
-        env_slot.due = turn.due
-        was_seen = env_slot.adapter.takes_turns and not turn.due
+        """Bring the slots up to date with a step, or with a reset if `actions` is None."""
+        slots = env_slot.slots
+        infos = outcome.infos
+        env_slot.due = outcome.due
         if self._global_state is not None and (
-            not turn.over or (_cuts_someone(turn) and not was_seen)
+            not outcome.over or _needs_final_global_state(env_slot, outcome)
         ):
-            self._global_state.update(env_slot, turn)
-        rewards = self._pay(env_slot, turn)
+            self._global_state.update(env_slot, outcome)
+        rewards = self._credit_rewards(env_slot, outcome)
         if self._wants_steps and actions is not None:
-            total = sum(rewards.values())
-            self._watcher.step(
-                Step(action=actions, reward=total, rewards=rewards, **self._about(env_slot, turn))
-            )
-        for agent, (terminated, obs) in turn.leaving.items():
+            self._report_step(env_slot, outcome, actions, rewards)
+        for agent, (terminated, obs) in outcome.leaving.items():
             if agent in slots:
                 self._leave(slots[agent], terminated, obs, infos.get(agent))
             elif obs is UNSEEN and agent not in env_slot.returns:
-                self._check_known(env_slot, turn, agent, "an end flag")
-        if turn.over:
-            self._finish(env_slot, turn)
+                self._check_is_agent(env_slot, outcome, agent, "an end flag")
+        if outcome.over:
+            self._end_episode(env_slot, outcome)
             return
-        for agent, obs in turn.due.items():
-            slot, info = slots.get(agent), infos.get(agent)
+        for agent, obs in outcome.due.items():
+            slot = slots.get(agent)
+            info = infos.get(agent)
             if slot is None or slot.has_left:
                 slot = self._join(env_slot, agent, obs, info)
             group = slot.group
-            group.call(slot, obs, info)
-            self._called[group] = None
+            group.add_due(slot, obs, info)
+            self._due_groups[group] = None
 
-    def _pay(self, env_slot: EnvSlot, turn: MultiAgentStep) -> dict[AgentID, float]:
-        slots, returns, paid = env_slot.slots, env_slot.returns, {}
-        for agent, reward in turn.rewards.items():
+    def _credit_rewards(self, env_slot: EnvSlot, outcome: MultiAgentStep) -> dict[AgentID, float]:
+        """Add each reward to its agent's return and latest decision. Returns them, checked."""
+        slots = env_slot.slots
+        returns = env_slot.returns
+        rewards = {}
+        for agent, reward in outcome.rewards.items():
             if type(reward) is not float or not -3e38 < reward < 3e38:
                 try:
                     reward = checked_reward(reward)
                 except MaskRLError as error:
-                    raise error._at(f"agent {agent!r} in {env_slot.place}") from None
-            if (slot := slots.get(agent)) is not None:
+                    raise error._at(env_slot.place.for_agent(agent)) from None
+            slot = slots.get(agent)
+            if slot is not None:
                 slot = slot.former or slot
                 slot.pending_reward += reward
                 if slot.has_left and reward:
-                    self._note_late_pay(slot)
+                    self._note_late_reward(slot)
             elif agent not in returns:
-                self._check_known(env_slot, turn, agent, "a reward")
-            paid[agent] = reward
+                self._check_is_agent(env_slot, outcome, agent, "a reward")
+            rewards[agent] = reward
             returns[agent] = returns.get(agent, 0.0) + reward
-        return paid
+        return rewards
 
-    def _note_late_pay(self, slot: AgentSlot) -> None:
+    def _note_late_reward(self, slot: AgentSlot) -> None:
         self.pays_departed = True
-        if slot.is_settled and not self._warned:
-            self._warned = True
+        if slot.is_settled and not self._has_warned:
+            self._has_warned = True
             warnings.warn(
                 f"{slot.place}: it is paid after leaving, when its last decision has already been "
                 "learnt from, so this reward counts in its return alone. From now on such "
@@ -206,83 +227,117 @@ class MultiAgentEnvRunner:
                 stacklevel=1,
             )
 
-    def _check_known(
-        self, env_slot: EnvSlot, turn: MultiAgentStep, agent: AgentID, what: str
+    def _check_is_agent(
+        self, env_slot: EnvSlot, outcome: MultiAgentStep, agent: AgentID, what: str
     ) -> None:
-        if agent in turn.due or env_slot.adapter.view_of(agent) is not UNSEEN:
+        """Refuse a reward or an end flag for an id that nothing else shows to be an agent's."""
+        if agent in outcome.due or env_slot.adapter.latest_obs(agent) is not UNSEEN:
             return
         known = [
             *env_slot.adapter.possible_agents(),
             *getattr(env_slot.env, "agents", ()),
             *env_slot.slots,
         ]
-        if agent not in known and turn.leaving.get(agent, (True, UNSEEN))[1] is UNSEEN:
+        _, final_obs = outcome.leaving.get(agent, (True, UNSEEN))
+        if agent not in known and final_obs is UNSEEN:
             raise EnvError(
                 f"there is {what} for {agent!r}, which is not an agent. The agents are "
                 f"{list(dict.fromkeys(known))[:20]}. Correct its id, or add it to possible_agents."
             )._at(env_slot.place)
 
     def _join(self, env_slot: EnvSlot, agent: AgentID, obs: Any, info: Any) -> AgentSlot:
+        """Return a new slot for an agent that enters the episode, or comes back to it."""
         try:
-            group = self._director.group_of(agent, env_slot.adapter, env_slot.matchup)
+            group = self._router.group_of(agent, env_slot.adapter, env_slot.matchup)
             slot = AgentSlot(
                 env_slot.index, env_slot.env, agent=agent, env_slot=env_slot, group=group
             )
             group.admit(slot, obs, info)
         except MaskRLError as error:
-            raise error._at(f"agent {agent!r} in {env_slot.place}") from None
-        if (former := env_slot.slots.get(agent)) is not None:
+            raise error._at(env_slot.place.for_agent(agent)) from None
+        former = env_slot.slots.get(agent)
+        if former is not None:
             slot.former = former.former or former
         env_slot.slots[agent] = slot
         env_slot.returns.setdefault(agent, 0.0)
         return slot
 
     def _leave(self, slot: AgentSlot, terminated: bool, obs: Any, info: Any) -> None:
-        if not slot.has_left:
-            slot.has_left = True
-            if not terminated:
-                slot.group.cut_short(slot, obs, info)
-                slot.final_global_state = slot.env_slot.global_state
-            slot.obs = slot.info = None
+        """End an agent's trajectory, keeping what it bootstraps from if it was truncated."""
+        if slot.has_left:
+            return
+        slot.has_left = True
+        if not terminated:
+            slot.group.truncate(slot, obs, info)
+            slot.final_global_state = slot.env_slot.global_state
+        slot.obs = None
+        slot.info = None
 
-    def _finish(self, env_slot: EnvSlot, turn: MultiAgentStep) -> None:
+    def _end_episode(self, env_slot: EnvSlot, outcome: MultiAgentStep) -> None:
+        """Make every agent leave, tell the hooks, and keep the result for `step` to return."""
+        terminated = not outcome.truncated
         for agent, slot in env_slot.slots.items():
-            self._leave(
-                slot, not turn.truncated, turn.due.get(agent, UNSEEN), turn.infos.get(agent)
-            )
-            slot.is_over = (slot.former or slot).is_over = True
-        is_truncated = _cuts_someone(turn)
-        metrics = self._watcher.episode_end(
-            EpisodeEnd(
-                seed=env_slot.seed,
-                total_reward=sum(env_slot.returns.values()),
-                returns=dict(env_slot.returns),
-                length=env_slot.length,
-                terminated=not is_truncated,
-                truncated=is_truncated,
-                **self._about(env_slot, turn),
-            )
+            self._leave(slot, terminated, outcome.due.get(agent, UNSEEN), outcome.infos.get(agent))
+            slot.is_over = True
+            if slot.former is not None:
+                slot.former.is_over = True
+        is_truncated = outcome.truncates_any()
+        episode = EpisodeEnd(
+            env=env_slot.env,
+            index=env_slot.index,
+            training=self.training,
+            seed=env_slot.seed,
+            total_reward=sum(env_slot.returns.values()),
+            length=env_slot.length,
+            terminated=not is_truncated,
+            truncated=is_truncated,
+            observation=_all_observations(outcome),
+            info=outcome.infos,
+            notes=env_slot.notes,
+            returns=dict(env_slot.returns),
         )
-        self._results.append(
-            MultiAgentEpisodeResult(
-                env_slot.seed,
-                env_slot.length,
-                env_slot.returns,
-                metrics,
-                env_slot.matchup,
-                is_truncated,
-            )
+        metrics = self._hooks.episode_end(episode)
+        result = MultiAgentEpisodeResult(
+            seed=env_slot.seed,
+            length=env_slot.length,
+            returns=env_slot.returns,
+            metrics=metrics,
+            matchup=env_slot.matchup,
+            truncated=is_truncated,
         )
+        self._results.append(result)
 
-    def _about(self, env_slot: EnvSlot, turn: MultiAgentStep) -> dict[str, Any]:
-        last = {agent: obs for agent, (_, obs) in turn.leaving.items() if obs is not UNSEEN}
-        whose = {"env": env_slot.env, "index": env_slot.index, "training": self.training}
-        return whose | {
-            "observation": {**turn.due, **last},
-            "info": turn.infos,
-            "notes": env_slot.notes,
-        }
+    def _report_step(
+        self,
+        env_slot: EnvSlot,
+        outcome: MultiAgentStep,
+        actions: dict[AgentID, Any],
+        rewards: dict[AgentID, float],
+    ) -> None:
+        step = Step(
+            env=env_slot.env,
+            index=env_slot.index,
+            training=self.training,
+            action=actions,
+            reward=sum(rewards.values()),
+            observation=_all_observations(outcome),
+            info=outcome.infos,
+            notes=env_slot.notes,
+            rewards=rewards,
+        )
+        self._hooks.step(step)
 
 
-def _cuts_someone(turn: MultiAgentStep) -> bool:
-    return turn.truncated or not all(terminated for terminated, _ in turn.leaving.values())
+def _all_observations(outcome: MultiAgentStep) -> dict[AgentID, Any]:
+    """Return the observations of the agents that are due, and the final ones of those leaving."""
+    observations = dict(outcome.due)
+    for agent, (_, obs) in outcome.leaving.items():
+        if obs is not UNSEEN:
+            observations[agent] = obs
+    return observations
+
+
+def _needs_final_global_state(env_slot: EnvSlot, outcome: MultiAgentStep) -> bool:
+    """Whether an episode that is over needs its global state read once more, to bootstrap from."""
+    was_read_before_closing = env_slot.adapter.takes_turns and not outcome.due
+    return outcome.truncates_any() and not was_read_before_closing
