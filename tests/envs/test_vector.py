@@ -21,11 +21,11 @@ def rollout_of(ppo, size):
 
 
 def check_trajectories(rollout, lengths, truncate):
-    cuts = dict(
+    bootstraps = dict(
         zip(rollout.bootstrap_rows.tolist(), rollout.bootstrap_features.tolist(), strict=True)
     )
-    for seat, length in enumerate(lengths):
-        rows = np.flatnonzero(rollout.slots == seat).tolist()
+    for slot, length in enumerate(lengths):
+        rows = np.flatnonzero(rollout.slots == slot).tolist()
         for position, row in enumerate(rows):
             episode, t = divmod(position, length)
             assert rollout.features[row].tolist() == [episode, t]
@@ -34,8 +34,8 @@ def check_trajectories(rollout, lengths, truncate):
             ]
             assert rollout.rewards[row] == 1
             assert rollout.ended[row] == (t + 1 == length)
-            is_cut = truncate if t + 1 == length else row == rows[-1]
-            assert cuts.get(row) == ([episode, t + 1] if is_cut else None)
+            is_bootstrapped = truncate if t + 1 == length else row == rows[-1]
+            assert bootstraps.get(row) == ([episode, t + 1] if is_bootstrapped else None)
 
 
 @pytest.mark.parametrize("truncate", [True, False])

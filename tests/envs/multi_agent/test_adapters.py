@@ -59,7 +59,7 @@ def test_rllibs_environment_with_one_agent_acting_on_a_step(where, one_space):
 
     team = trainer(Relay, env_config={"n": 3}, policies="{agent}", lr=0.01).learn(6000).policy
     result = maskrl.evaluate(team, Relay, env_config={"n": 3}, episodes=10)
-    assert {seat: own.mean_return for seat, own in result.by_seat.items()} == {0: 2, 1: 2}
+    assert {seat: x.mean_return for seat, x in result.by_seat.items()} == {0: 2, 1: 2}
     assert list(team) == ["0", "1"]
 
 
@@ -87,7 +87,7 @@ def test_a_leduc_player_who_never_acts_is_paid():
         lambda mask: 2 if mask[2] else mask.argmax(), "classic/leduc_holdem-v4"
     )
     assert set(result.lengths) == {1}  # The first to move folds.
-    assert all(len(own.returns) == 100 and 0 not in own.returns for own in result.by_seat.values())
+    assert all(len(x.returns) == 100 and 0 not in x.returns for x in result.by_seat.values())
 
 
 @pytest.mark.parametrize(
