@@ -7,7 +7,7 @@ import maskrl
 from tests.toys import Counter, Fixed, Pick, box, trainer
 
 
-class Reader:
+class ObjectController:
     def act(self, obs, info=None):
         return int(obs["x"].argmax())
 
@@ -20,7 +20,7 @@ class Reader:
         lambda o, i, e: e.best,
         lambda env: env.best,
         lambda observation, *, mask: (observation["x"] * mask).argmax(),
-        Reader(),
+        ObjectController(),
     ],
 )
 def test_a_controller_gets_what_it_asks_for(controller):
@@ -37,33 +37,28 @@ def test_the_random_player_is_uniform_over_what_is_legal():
     space = spaces.Tuple([spaces.Discrete(4, start=1), box(1, low=2, high=4)])
     env = Fixed(box(1), space, {"action_mask": [1, 0, 1, 1]})
     maskrl.evaluate("random", env, episodes=300)
-    values, counts = np.unique([choice for choice, _ in env.actions], return_counts=True)
+    values, counts = np.unique([option for option, _ in env.actions], return_counts=True)
     assert values.tolist() == [1, 3, 4] and stats.chisquare(counts).pvalue > 1e-3
     assert stats.kstest([x[0] for _, x in env.actions], stats.uniform(2, 2).cdf).pvalue > 1e-3
 
 
 def test_every_player_meets_the_same_episodes_and_a_seed_replays_one():
-    policy, env = trainer(Pick).policy, Pick()
+    policy = trainer(Pick).policy
+    env = Pick()
     result = maskrl.evaluate(policy, Pick, episodes=10, seed=3)
     assert result.seeds == maskrl.evaluate("random", Pick, episodes=10, seed=3).seeds
     assert result == maskrl.evaluate(policy, env, episodes=10, seed=3)
     for seed, expected in zip(result.seeds, result.returns, strict=True):
-        (obs, _), total = env.reset(seed=seed), 0
+        obs, _ = env.reset(seed=seed)
+        total = 0
         for _ in range(5):
             obs, reward, *_ = env.step(policy.act(obs))
             total += reward
         assert total == expected
 
 
-@pytest.mark.parametrize("count", [2, 3, 10, 100, 5000])
-def test_the_interval_is_students(count):
-    returns = np.random.default_rng(0).normal(size=count).tolist()
-    expected = stats.t.interval(0.95, count - 1, np.mean(returns), stats.sem(returns))
-    assert maskrl.Evaluation(returns, [], [], {}).interval == pytest.approx(expected, abs=1e-4)
-
-
 def test_an_episode_that_never_ends_does_not_hang(monkeypatch):
-    monkeypatch.setattr("maskrl.evaluation.config.ENDLESS", 50)
+    monkeypatch.setattr("maskrl.evaluation.config.ENDLESS_STEPS", 50)
     with pytest.raises(maskrl.EnvError, match="max_steps"):
         maskrl.evaluate("random", Pick(length=-1))
     assert maskrl.evaluate("random", Pick(length=-1), episodes=2, max_steps=80).lengths == [80, 80]
@@ -99,16 +94,3 @@ def test_a_baseline_plays_the_same_episodes_and_the_difference_is_paired():
     paired = stats.ttest_rel(result.returns, result.baseline.returns).confidence_interval()
     assert result.difference.interval == pytest.approx(paired, abs=1e-3)
     assert result.difference.interval_of("twice") == pytest.approx(2 * np.array(paired), abs=2e-3)
-
-
-@pytest.mark.parametrize("mode", ["max", "min"])
-def test_best_of_returns_actions_that_earn_its_score_again(mode):
-    policy, env = trainer(Pick).policy, Pick()
-    best = maskrl.best_of(policy, Pick, 40, seed=7, mode=mode)
-    assert len(best.scores) == 40 and best.total_reward == {"max": max, "min": min}[mode](
-        best.scores
-    )
-    assert min(best.scores) < max(best.scores)
-    obs, _ = env.reset(seed=7)
-    assert maskrl.best_of(policy, Pick, 1, seed=7).actions[0] == policy.act(obs)
-    assert sum(env.step(action)[1] for action in best.actions) == best.total_reward

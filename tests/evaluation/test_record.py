@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Every row 
 
 
 class Watched(Fixed):
-    """Keeps what it has shown."""
+    """An environment that keeps every observation that it has shown."""
 
     def reset(self, **keywords):
         obs, info = super().reset(**keywords)
@@ -29,9 +29,10 @@ class Watched(Fixed):
         return result
 
 
-def same(one, other):
-    one, other = (dict(trees.arrays_of(tree)) for tree in (one, other))
-    return one.keys() == other.keys() and all(np.array_equal(one[k], other[k]) for k in one)
+def same(left_tree, right_tree):
+    left = dict(trees.arrays_of(left_tree))
+    right = dict(trees.arrays_of(right_tree))
+    return left.keys() == right.keys() and all(np.array_equal(left[k], right[k]) for k in left)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -86,7 +87,7 @@ def test_arrays_reused_in_place_are_copied(mode, tmp_path):
         assert episode.masks.argmax(1).tolist() == (episode.observations.sum(1) % 5).tolist()
 
 
-def test_each_agents_pay_reaches_its_last_decision(tmp_path):
+def test_each_agents_reward_reaches_its_last_decision(tmp_path):
     script = [
         {"due": "ab"},
         {"due": "a", "waiting": "b", "pay": {"a": 1, "b": 2}},
@@ -94,16 +95,17 @@ def test_each_agents_pay_reaches_its_last_decision(tmp_path):
         {"pay": {"a": 8, "c": 16}, "truncate": "c", "end": "truncate"},
     ]
     maskrl.record("random", Play(script), tmp_path, episodes=1)
-    found = {x.agent: x for x in maskrl.read_dataset(tmp_path)}
-    assert {k: x.rewards.tolist() for k, x in found.items()} == {"a": [1, 8], "b": [6], "c": [16]}
-    assert [x.terminated for x in found.values()] == [True, False, False]
-    assert found["c"].final_observation["x"].tolist() == [3, 2]
+    by_agent = {x.agent: x for x in maskrl.read_dataset(tmp_path)}
+    rewards = {agent: episode.rewards.tolist() for agent, episode in by_agent.items()}
+    assert rewards == {"a": [1, 8], "b": [6], "c": [16]}
+    assert [x.terminated for x in by_agent.values()] == [True, False, False]
+    assert by_agent["c"].final_observation["x"].tolist() == [3, 2]
 
 
-def test_a_turn_based_loser_is_paid(tmp_path):
+def test_a_turn_based_loser_gets_its_reward(tmp_path):
     maskrl.record(lambda obs: 1, Duel, tmp_path, episodes=2)
-    found = [(x.agent, *x.rewards) for x in maskrl.read_dataset(tmp_path)]
-    assert found == [("A", -1), ("B", 1)] * 2
+    rewards = [(x.agent, *x.rewards) for x in maskrl.read_dataset(tmp_path)]
+    assert rewards == [("A", -1), ("B", 1)] * 2
 
 
 def test_each_policy_gets_a_file(tmp_path):
@@ -126,14 +128,16 @@ def test_a_recording_is_replaced_only_on_request_and_only_by_a_whole_one(tmp_pat
     with pytest.raises(maskrl.MaskError):
         maskrl.record(lambda obs: 0, Pick, tmp_path, overwrite=True)
     assert len(maskrl.read_dataset(tmp_path)) == 2
-    (theirs := tmp_path / "episodes_2024.parquet").touch()
+    users_file = tmp_path / "episodes_2024.parquet"
+    users_file.touch()
     maskrl.record("random", Pick, tmp_path, episodes=3, overwrite=True)
-    theirs.unlink()
+    users_file.unlink()
     assert len(maskrl.read_dataset(tmp_path)) == 3 and len(list(tmp_path.iterdir())) == 1
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    maskrl.record("random", Pick, path := tmp_path / "a.parquet", episodes=1)
+    path = tmp_path / "a.parquet"
+    maskrl.record("random", Pick, path, episodes=1)
     table = pyarrow.parquet.read_table(path)
     header = json.loads(table.schema.metadata[b"maskrl"]) | {"format": 99}
     pyarrow.parquet.write_table(table.replace_schema_metadata({"maskrl": json.dumps(header)}), path)

@@ -9,8 +9,7 @@ from typing import Any, Literal
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.make import make_envs
 from maskrl.errors import SettingsError
-from maskrl.evaluation.determinism import DeterminismCheck
-from maskrl.evaluation.evaluate import check_repeatable, make_eval_config, play
+from maskrl.evaluation.evaluate import DeterminismCheck, check_repeatable, make_eval_config, play
 from maskrl.interop.load import load_player
 from maskrl.rollout.callbacks import Callback, CallbacksArgument
 from maskrl.validation import whole_number
@@ -18,13 +17,15 @@ from maskrl.validation import whole_number
 
 @dataclass(frozen=True)
 class BestEpisode:
+    """The result of `best_of`: the best attempt at one episode, and the scores of all."""
+
     actions: list[Any]
     """What to send after `env.reset(seed=seed)`; with several agents, a dict for each step."""
     seed: int
     total_reward: float
     metrics: dict[str, float]
     scores: list[float]
-    """Of every attempt. The first is the greedy one."""
+    """The score of every attempt. The first is the greedy one."""
 
 
 def best_of(
@@ -48,30 +49,43 @@ def best_of(
     """
     if mode not in ("max", "min"):
         raise SettingsError(f'mode is {mode!r}. Give "max" or "min".')
-    policy, trails = load_player(policy), _Trails()
-    eval_config = make_eval_config(policy, whole_number("n", n, 1), seed, callbacks, **keywords)
+    policy = load_player(policy)
+    attempt_count = whole_number("n", n, 1)
+    eval_config = make_eval_config(policy, attempt_count, seed, callbacks, **keywords)
     eval_config = replace(eval_config, reset_seed=seed, on_decisions=DeterminismCheck())
-    eval_config.callbacks.add(trails)
+    action_log = _ActionLog()
+    eval_config.callbacks.add(action_log)
+    greedy_config = replace(eval_config, episodes=1, deterministic=True)
+    sampling_config = replace(eval_config, episodes=attempt_count - 1, deterministic=False)
+
     attempts: list[dict[str, float]] = []
     with closing(make_envs(env, env_config, None)) as env_set:
         check_repeatable(env_set)
-        for count, is_greedy in [(1, True), (eval_config.episodes - 1, False)]:
-            result = play(
-                policy, env_set, replace(eval_config, episodes=count, deterministic=is_greedy)
-            )
-            pairs = zip(result.episode_metrics, result.returns, strict=True)
-            attempts += [metrics | {"return": total} for metrics, total in pairs]
+        for config in (greedy_config, sampling_config):
+            result = play(policy, env_set, config)
+            for metrics, total_reward in zip(result.episode_metrics, result.returns, strict=True):
+                attempts.append(metrics | {"return": total_reward})
+
     if any(metric not in attempt for attempt in attempts):
         raise SettingsError(
             f"metric={metric!r} needs a callback that returns it for every episode."
         )
     scores = [attempt[metric] for attempt in attempts]
     best = scores.index(max(scores) if mode == "max" else min(scores))
-    total = attempts[best].pop("return")
-    return BestEpisode(trails.episodes[best], seed, total, attempts[best], scores)
+    best_metrics = attempts[best]
+    best_return = best_metrics.pop("return")
+    return BestEpisode(
+        actions=action_log.episodes[best],
+        seed=seed,
+        total_reward=best_return,
+        metrics=best_metrics,
+        scores=scores,
+    )
 
 
-class _Trails(Callback):
+class _ActionLog(Callback):
+    """A callback that keeps a copy of the actions of every episode."""
+
     def __init__(self) -> None:
         self.episodes: list[list[Any]] = []
         self._actions: list[Any] = []

@@ -1,16 +1,19 @@
-"""`evaluate`: play whole episodes and report their returns."""
+"""`evaluate`: play whole episodes and report their returns, alone or beside a baseline's."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from maskrl.envs.make import EnvSet, make_envs
+from maskrl.envs.reader import DecisionBatch, ObsReader
 from maskrl.errors import SettingsError
-from maskrl.evaluation.config import EvalConfig, play_single_agent
-from maskrl.evaluation.determinism import DeterminismCheck
+from maskrl.evaluation.config import EvalConfig
 from maskrl.evaluation.multi_agent import play_multi_agent
+from maskrl.evaluation.player import EvalPlayer
 from maskrl.evaluation.result import Evaluation
+from maskrl.evaluation.single_agent import play_single_agent
 from maskrl.interop.load import load_player
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
@@ -18,8 +21,12 @@ from maskrl.rollout.callbacks import Callbacks, CallbacksArgument
 from maskrl.spec.masks.parser import BinaryMask
 from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rules import RuleArgument, as_rules
+from maskrl.spec.spaces import plain
 from maskrl.spec.spec import ActionStructure
 from maskrl.validation import as_order, whole_number
+
+_COMPARED_STEPS = 3
+"""How many steps at the start of each episode `DeterminismCheck` compares."""
 
 
 def evaluate(
@@ -56,7 +63,7 @@ def evaluate(
         env_config: As for `PPO`.
         mask: Where the mask is, if not where it was in training or where it is detected.
         callbacks: As for `PPO`. Their metrics end up in `Evaluation.metrics`.
-        max_steps: Cut episodes at this length.
+        max_steps: Truncate episodes at this length.
         binary_mask, rule, order, joint_mask: As for `PPO`, for a player that is no `Policy`.
             A policy keeps its own.
         on_empty_mask: As for `PPO`. Left out, a policy's own setting applies, or else "error".
@@ -66,8 +73,9 @@ def evaluate(
             of agents that play together.
         baseline: Any kind of player, to play the same episodes. See `Evaluation.difference`.
     """
-    policy, opponent = load_player(policy), load_player(opponent)
-    _structure(opponent, rule, order, joint_mask)
+    policy = load_player(policy)
+    opponent = load_player(opponent)
+    _checked_structure(opponent, rule, order, joint_mask)
     eval_config = make_eval_config(
         policy,
         episodes,
@@ -88,24 +96,8 @@ def evaluate(
         return play(policy, env_set, eval_config, opponent, seats)
 
 
-def compare(
-    who: Any, baseline: Any, env_set: EnvSet, eval_config: EvalConfig, *against: Any
-) -> Evaluation:
-    """A player without masks and rules of its own takes those of the other."""
-    check_repeatable(env_set)
-    like = next((x for x in (who, baseline) if isinstance(x, Policy | Team)), None)
-    eval_config = replace(eval_config, like=like, on_decisions=DeterminismCheck())
-    own, other = (play(x, env_set, eval_config, *against) for x in (who, baseline))
-    return replace(own, baseline=other)
-
-
-def check_repeatable(env_set: EnvSet) -> None:
-    if env_set.is_vector:
-        raise SettingsError("A vector environment does not repeat its episodes. Give a single one.")
-
-
 def make_eval_config(
-    who: Any,
+    player: Any,
     episodes: int,
     seed: int,
     callbacks: CallbacksArgument,
@@ -121,62 +113,125 @@ def make_eval_config(
     joint_mask: bool | None = None,
     **unknown: Any,
 ) -> EvalConfig:
-    for name in unknown:
+    """Check the arguments that other functions share with `evaluate`, and return their config."""
+    if unknown:
+        name = next(iter(unknown))
         raise SettingsError(
             f"There is no argument {name!r} here. Those shared with evaluate are deterministic, "
             "mask, max_steps, binary_mask, on_empty_mask, rule, order and joint_mask."
         )
     return EvalConfig(
-        whole_number("episodes", episodes, 1),
-        whole_number("seed", seed, 0),
-        Callbacks(callbacks),
-        deterministic,
-        None if max_steps is None else whole_number("max_steps", max_steps, 1),
+        episodes=whole_number("episodes", episodes, 1),
+        seed=whole_number("seed", seed, 0),
+        callbacks=Callbacks(callbacks),
+        deterministic=deterministic,
+        max_steps=None if max_steps is None else whole_number("max_steps", max_steps, 1),
         mask=mask,
         binary_mask=binary_mask,
-        structure=_structure(who, rule, order, joint_mask),
+        structure=_checked_structure(player, rule, order, joint_mask),
         on_empty_mask=on_empty_mask,
     )
 
 
+def _checked_structure(
+    player: Any, rule: RuleArgument, order: Sequence[str | int] | None, joint_mask: bool | None
+) -> ActionStructure:
+    """Return the structure that the arguments describe. A policy must have its rules already."""
+    structure = ActionStructure(as_rules(rule), as_order(order), joint_mask)
+    if not structure.rules or not isinstance(player, Policy | Team):
+        return structure
+    policies = [player[name] for name in player] if isinstance(player, Team) else [player]
+    trained_rules = []
+    for policy in policies:
+        trained_rules += policy._spec.structure.to_json()["rules"]
+    if any(wanted not in trained_rules for wanted in structure.to_json()["rules"]):
+        raise SettingsError("A policy plays by its own rules. Add one with load(path, rule=...).")
+    return structure
+
+
 def play(
-    who: Any,
+    player: Any,
     env_set: EnvSet,
     eval_config: EvalConfig,
     opponent: Any = None,
     seats: Sequence[Any] | None = None,
 ) -> Evaluation:
+    """Evaluate a player that has been loaded, on environments that have been made."""
     if seats is not None and opponent is None:
         raise SettingsError('seats= needs an opponent for the others, such as opponent="random".')
     if env_set.adapter_class is not None:
-        return play_multi_agent(who, env_set, eval_config, opponent, seats)
+        return play_multi_agent(player, env_set, eval_config, opponent, seats)
     if opponent is not None:
         raise SettingsError(f"An opponent needs several agents, and {env_set.name} has one.")
-    return play_single_agent(
-        _alone(who), env_set, replace(eval_config, like=_alone(eval_config.like))
-    )
+    player = _unwrap_team(player)
+    eval_config = replace(eval_config, like=_unwrap_team(eval_config.like))
+    return play_single_agent(player, env_set, eval_config)
 
 
-def _alone(who: Any) -> Any:
-    if not isinstance(who, Team):
-        return who
-    if len(who) != 1:
+def _unwrap_team(player: Any) -> Any:
+    """Return a team's only policy, and any other kind of player as it is."""
+    if not isinstance(player, Team):
+        return player
+    if len(player) != 1:
         raise SettingsError(
-            f"The environment has one agent, and the team has the policies {list(who)}. "
+            f"The environment has one agent, and the team has the policies {list(player)}. "
             "Pick one, as team[name]."
         )
-    return who[next(iter(who))]
+    return player[next(iter(player))]
 
 
-def _structure(
-    who: Any, rule: RuleArgument, order: Sequence[str | int] | None, joint_mask: bool | None
-) -> ActionStructure:
-    structure = ActionStructure(as_rules(rule), as_order(order), joint_mask)
-    policies = [who[name] for name in who] if isinstance(who, Team) else [who]
-    if structure.rules and isinstance(who, Policy | Team):
-        own = [data for x in policies for data in x._spec.structure.to_json()["rules"]]
-        if any(data not in own for data in structure.to_json()["rules"]):
-            raise SettingsError(
-                "A policy plays by its own rules. Add one with load(path, rule=...)."
-            )
-    return structure
+def compare(
+    player: Any,
+    baseline: Any,
+    env_set: EnvSet,
+    eval_config: EvalConfig,
+    opponent: Any = None,
+    seats: Sequence[Any] | None = None,
+) -> Evaluation:
+    """Evaluate a player and a baseline on the same episodes.
+
+    If one of them has no masks and rules of its own, it takes those of the other.
+    """
+    check_repeatable(env_set)
+    like = next((x for x in (player, baseline) if isinstance(x, Policy | Team)), None)
+    eval_config = replace(eval_config, like=like, on_decisions=DeterminismCheck())
+    result = play(player, env_set, eval_config, opponent, seats)
+    baseline_result = play(baseline, env_set, eval_config, opponent, seats)
+    return replace(result, baseline=baseline_result)
+
+
+def check_repeatable(env_set: EnvSet) -> None:
+    """Raise if the environments cannot be made to play the same episodes twice."""
+    if env_set.is_vector:
+        raise SettingsError("A vector environment does not repeat its episodes. Give a single one.")
+
+
+class DeterminismCheck:
+    """A `DecisionHook` that warns, once, if episodes that are compared as the same one are not.
+
+    The same seed and the same first actions must lead to the same observation and rewards.
+    """
+
+    def __init__(self) -> None:
+        self._state_by_history: dict[tuple[Any, ...], int] = {}
+        self._has_warned = False
+
+    def __call__(
+        self, eval_player: EvalPlayer, reader: ObsReader, due: DecisionBatch, actions: list[Any]
+    ) -> None:
+        for position, features in zip(due.slots, due.features, strict=True):
+            slot = reader.slots[position]
+            env_slot = getattr(slot, "env_slot", slot)
+            if env_slot.length >= _COMPARED_STEPS or self._has_warned:
+                continue
+            past_actions = repr(plain(env_slot.action_history))
+            # Players with different specs read the same state into rows of different lengths.
+            history = (env_slot.seed, slot.agent, len(features), past_actions)
+            state = hash((features.tobytes(), slot.total_reward))
+            if self._state_by_history.setdefault(history, state) != state:
+                self._has_warned = True
+                warnings.warn(
+                    f"Seed {env_slot.seed} gave two different episodes, so the scores that are "
+                    "compared also differ by luck. `maskrl check` says what to mend.",
+                    stacklevel=2,
+                )

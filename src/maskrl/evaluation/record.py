@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.make import EnvSet, make_envs
 from maskrl.envs.reader import DecisionBatch, ObsReader
 from maskrl.errors import DataError, SpaceError
-from maskrl.evaluation.config import EvalConfig, EvalPlayer, split_evenly
+from maskrl.evaluation.config import EvalConfig, split_evenly
 from maskrl.evaluation.evaluate import make_eval_config, play
+from maskrl.evaluation.player import EvalPlayer
 from maskrl.evaluation.result import Evaluation
 from maskrl.interop.load import load_player
 from maskrl.policy.mapping import PolicyMapping
@@ -26,8 +27,9 @@ from maskrl.policy.team import Team
 from maskrl.rollout.callbacks import Callback, CallbacksArgument
 from maskrl.rollout.players import mapping_by_spaces
 
-_STEM = "episodes"
-_OURS = re.compile(rf"{_STEM}(-\d+-\w*)?\.parquet")
+_FILE_STEM = "episodes"
+_FILE_NAME = re.compile(rf"{_FILE_STEM}(-\d+-\w*)?\.parquet")
+"""The names that `_file_name` gives, by which an earlier recording is found in a folder."""
 
 
 def record(
@@ -53,139 +55,199 @@ def record(
     policy = load_player(policy)
     eval_config = make_eval_config(policy, episodes, seed, callbacks, **keywords)
     with closing(make_envs(env, env_config, None)) as env_set:
-        return play_recorded(policy, env_set, eval_config, Path(path), overwrite)
+        return _play_and_write(policy, env_set, eval_config, Path(path), overwrite)
 
 
-def play_recorded(
-    who: Any, env_set: EnvSet, eval_config: EvalConfig, path: Path, overwrite: bool
+def _play_and_write(
+    player: Any, env_set: EnvSet, eval_config: EvalConfig, path: Path, overwrite: bool
 ) -> Evaluation:
+    """Record into a scratch folder, and move the files to `path` once they are complete."""
     path = path.expanduser().absolute()
     is_file = path.suffix == ".parquet" and not path.is_dir()
     folder = path.parent if is_file else path
-    old = (
-        [path] * path.exists()
-        if is_file
-        else sorted(x for x in path.glob("*") if _OURS.fullmatch(x.name))
-    )
-    for file in old if not is_file else ():
-        if not is_recording(file):
-            raise DataError(f"{file} was not recorded by maskrl. Record to another folder.")
-    if old and not overwrite:
+    old_files = _files_to_replace(path, is_file)
+    if old_files and not overwrite:
         raise DataError(
-            f"{old[0]} exists. Record to another path, or pass overwrite=True (--overwrite)."
+            f"{old_files[0]} exists. Record to another path, or pass overwrite=True (--overwrite)."
         )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".recording-", dir=folder)
     except OSError as error:
         raise DataError(f"Cannot write to {path}: {error}. Choose another folder.") from error
+
     with scratch:
-        with ExitStack() as stack:
+        scratch_folder = Path(scratch.name)
+        with ExitStack() as open_writers:
             recorder = _Recorder(
-                who, env_set, eval_config.episodes, Path(scratch.name), is_file, stack
+                player=player,
+                env_set=env_set,
+                episodes=eval_config.episodes,
+                folder=scratch_folder,
+                single_file=is_file,
+                open_writers=open_writers,
             )
             eval_config.callbacks.add(recorder)
-            result = play(who, env_set, replace(eval_config, on_decisions=recorder.decided))
-            for writer in recorder.writers.values():
-                writer.flush()
-        written = {path if is_file else folder / x.name: x for x in Path(scratch.name).iterdir()}
-        for target, file in written.items():
+            eval_config = replace(eval_config, on_decisions=recorder.add_decisions)
+            result = play(player, env_set, eval_config)
+            recorder.flush()
+
+        new_files = set()
+        for file in list(scratch_folder.iterdir()):
+            target = path if is_file else folder / file.name
             file.replace(target)
-        for file in set(old) - written.keys():
+            new_files.add(target)
+        for file in set(old_files) - new_files:
             file.unlink()
     return result
 
 
+def _files_to_replace(path: Path, is_file: bool) -> list[Path]:
+    """Return the files that a recording to `path` would replace. In a folder they must be ours."""
+    if is_file:
+        return [path] if path.exists() else []
+    files = sorted(file for file in path.glob("*") if _FILE_NAME.fullmatch(file.name))
+    for file in files:
+        if not is_recording(file):
+            raise DataError(f"{file} was not recorded by maskrl. Record to another folder.")
+    return files
+
+
+def _file_name(policy_name: str | None, number: int) -> str:
+    """Return the name of a policy's file. `number` keeps apart names that are cleaned alike."""
+    if policy_name is None:
+        return f"{_FILE_STEM}.parquet"
+    safe_name = re.sub(r"[^A-Za-z0-9_]", "_", policy_name)[:40]
+    return f"{_FILE_STEM}-{number}-{safe_name}.parquet"
+
+
+class _OpenTrajectory(NamedTuple):
+    """One slot's trajectory in a running episode, and the writer that it will go to."""
+
+    slot: Any
+    writer: Writer
+    trajectory: Trajectory
+
+    def set_final_observation(self, obs: Any) -> None:
+        # After termination the observation may be anything.
+        with suppress(SpaceError), np.errstate(all="ignore"):
+            self.trajectory.final = self.writer.observations.copy(obs)
+
+
 class _Recorder(Callback):
-    """A reward goes to its agent's latest decision, or to its first if it has yet to make one."""
+    """The callback that builds each slot's trajectory, and writes it when its episode ends.
+
+    A reward goes to its agent's latest decision, or to its first if it has yet to make one. In an
+    environment with one agent, that agent's id and its policy's name are None.
+    """
 
     def __init__(
         self,
-        who: Any,
+        player: Any,
         env_set: EnvSet,
         episodes: int,
         folder: Path,
-        is_file: bool,
-        stack: ExitStack,
+        single_file: bool,
+        open_writers: ExitStack,
     ) -> None:
-        self._folder, self._is_file, self._stack = folder, is_file, stack
-        self._has_agents, self._count = env_set.adapter_class is not None, 0
-        self._mapping: PolicyMapping | None = who._mapping if isinstance(who, Team) else None
-        self._owed = split_evenly(episodes, env_set.size)
-        self.writers: dict[str | None, Writer] = {}
-        # By copy of the environment, for its running episode.
-        self._all: dict[int, list[tuple[Any, Writer, Trajectory]]] = defaultdict(list)
-        self._latest: dict[int, dict[Any, tuple[Any, Writer, Trajectory]]] = defaultdict(dict)
-        self._early: dict[int, dict[Any, float]] = defaultdict(dict)
+        self._folder = folder
+        self._single_file = single_file
+        self._open_writers = open_writers
+        self._writers: dict[str | None, Writer] = {}
+        self._is_multi_agent = env_set.adapter_class is not None
+        self._mapping: PolicyMapping | None = player._mapping if isinstance(player, Team) else None
+        # The same shares as in `play_single_agent`, so that the episodes written are those scored.
+        self._episodes_left = split_evenly(episodes, env_set.size)
+        self._episodes_written = 0
 
-    def decided(
-        self, eval_player: EvalPlayer, slots: ObsReader, due: DecisionBatch, actions: list[Any]
+        # These three are by copy of the environment, for its running episode. An id that leaves
+        # and comes back has several trajectories.
+        self._trajectories: dict[int, list[_OpenTrajectory]] = defaultdict(list)
+        self._latest_by_agent: dict[int, dict[Any, _OpenTrajectory]] = defaultdict(dict)
+        self._early_rewards: dict[int, dict[Any, float]] = defaultdict(dict)
+
+    def add_decisions(
+        self, eval_player: EvalPlayer, reader: ObsReader, due: DecisionBatch, actions: list[Any]
     ) -> None:
-        flat_mask = due.flat_mask.copy()
-        for row in slots.spec.mask_validator.invalid_rows(flat_mask):
-            slots.spec.repair_mask(flat_mask[row])
-        for position, legal, action in zip(
-            due.slots, flat_mask.astype(np.int8), actions, strict=True
-        ):
-            slot = slots.slots[position]
-            latest = self._latest[slot.index]
-            if slot.agent not in latest or latest[slot.agent][0] is not slot:
-                writer = self._writer_for(slot, eval_player, slots)
-                latest[slot.agent] = slot, writer, Trajectory(str(slot.agent))
-                self._all[slot.index].append(latest[slot.agent])
+        """Append each decision to its slot's trajectory. This is a `DecisionHook`."""
+        flat_masks = due.flat_mask.copy()
+        for row in reader.spec.mask_validator.invalid_rows(flat_masks):
+            reader.spec.repair_mask(flat_masks[row])
+        flat_masks = flat_masks.astype(np.int8)
+
+        for position, flat_mask, action in zip(due.slots, flat_masks, actions, strict=True):
+            slot = reader.slots[position]
+            latest = self._latest_by_agent[slot.index]
+            if slot.agent not in latest or latest[slot.agent].slot is not slot:
+                writer = self._writer_for(slot, eval_player, reader)
+                latest[slot.agent] = _OpenTrajectory(slot, writer, Trajectory(str(slot.agent)))
+                self._trajectories[slot.index].append(latest[slot.agent])
             _, writer, trajectory = latest[slot.agent]
             trajectory.observations.append(writer.observations.copy(slot.obs))
             trajectory.actions.append(writer.actions.copy(action))
-            trajectory.flat_mask.append(legal)
-            trajectory.rewards.append(self._early[slot.index].pop(slot.agent, 0.0))
+            trajectory.flat_mask.append(flat_mask)
+            trajectory.rewards.append(self._early_rewards[slot.index].pop(slot.agent, 0.0))
             trajectory.final = None
 
     def on_step(self, step: Step) -> None:
-        latest, early = self._latest[step.index], self._early[step.index]
-        for agent, reward in step.rewards.items() if self._has_agents else [(None, step.reward)]:
+        latest = self._latest_by_agent[step.index]
+        early_rewards = self._early_rewards[step.index]
+        rewards = step.rewards.items() if self._is_multi_agent else [(None, step.reward)]
+        for agent, reward in rewards:
             if agent in latest:
-                latest[agent][2].rewards[-1] += reward
+                latest[agent].trajectory.rewards[-1] += reward
             else:
-                early[agent] = early.get(agent, 0.0) + reward
-        for agent in step.observation.keys() & latest.keys() if self._has_agents else ():
-            if not latest[agent][0].has_left:
-                _keep_final(*latest[agent][1:], step.observation[agent])
+                early_rewards[agent] = early_rewards.get(agent, 0.0) + reward
+
+        if self._is_multi_agent:
+            # Any observation may turn out to be an agent's last. Its next decision clears it.
+            for agent in step.observation.keys() & latest.keys():
+                if not latest[agent].slot.has_left:
+                    latest[agent].set_final_observation(step.observation[agent])
 
     def on_episode_end(self, episode: EpisodeEnd) -> None:
         index = episode.index
-        played, _, _ = (x.pop(index, []) for x in (self._all, self._latest, self._early))
-        if not self._owed[index]:
+        ended = self._trajectories.pop(index, [])
+        self._latest_by_agent.pop(index, None)
+        self._early_rewards.pop(index, None)
+        if not self._episodes_left[index]:
             return
-        for slot, writer, trajectory in played:
-            if not self._has_agents:
-                _keep_final(writer, trajectory, episode.observation)
-            trajectory.terminated = (
-                not slot.is_truncated if self._has_agents else episode.terminated
-            )
-            trajectory.episode, trajectory.seed = self._count, episode.seed
+
+        for open_trajectory in ended:
+            slot, writer, trajectory = open_trajectory
+            if self._is_multi_agent:
+                trajectory.terminated = not slot.is_truncated
+            else:
+                open_trajectory.set_final_observation(episode.observation)
+                trajectory.terminated = episode.terminated
+            trajectory.episode = self._episodes_written
+            trajectory.seed = episode.seed
             writer.add(trajectory)
-        self._owed[index] -= 1
-        self._count += 1
+        self._episodes_left[index] -= 1
+        self._episodes_written += 1
 
-    def _writer_for(self, slot: Any, eval_player: EvalPlayer, slots: ObsReader) -> Writer:
-        name = None
-        if self._has_agents:
-            self._mapping = self._mapping or mapping_by_spaces(slot.env_slot.adapter)
-            name = self._mapping.name_of(slot.agent)
-        if name not in self.writers:
-            if self._is_file and self.writers:
+    def flush(self) -> None:
+        """Write out the episodes that the writers still hold."""
+        for writer in self._writers.values():
+            writer.flush()
+
+    def _writer_for(self, slot: Any, eval_player: EvalPlayer, reader: ObsReader) -> Writer:
+        """Return the writer of the slot's policy, which is opened when it is first needed."""
+        policy_name = None
+        if self._is_multi_agent:
+            if self._mapping is None:
+                self._mapping = mapping_by_spaces(slot.env_slot.adapter)
+            policy_name = self._mapping.name_of(slot.agent)
+
+        if policy_name not in self._writers:
+            if self._single_file and self._writers:
                 raise DataError("Each policy of a team gets its own file. Give a folder as path.")
-            own = (
-                ""
-                if name is None
-                else f"-{len(self.writers)}-{re.sub(r'[^A-Za-z0-9_]', '_', name)[:40]}"
+            writer = Writer(
+                self._folder / _file_name(policy_name, len(self._writers)),
+                policy_name,
+                reader.spec,
+                eval_player.first_reset.observation_space,
+                eval_player.first_reset.action_space,
             )
-            spaces = eval_player.first_reset.observation_space, eval_player.first_reset.action_space
-            writer = Writer(self._folder / f"{_STEM}{own}.parquet", name, slots.spec, *spaces)
-            self.writers[name] = self._stack.enter_context(closing(writer))
-        return self.writers[name]
-
-
-def _keep_final(writer: Writer, trajectory: Trajectory, obs: Any) -> None:
-    with suppress(SpaceError), np.errstate(all="ignore"):  # After termination it may be anything.
-        trajectory.final = writer.observations.copy(obs)
+            self._writers[policy_name] = self._open_writers.enter_context(closing(writer))
+        return self._writers[policy_name]

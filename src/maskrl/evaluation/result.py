@@ -9,8 +9,8 @@ import numpy as np
 from maskrl.errors import SettingsError
 from maskrl.report.metrics import mean_by_name
 
-_NORMAL = 1.959964
-"""The 97.5% quantile."""
+_Z = 1.959964
+"""The 97.5% quantile of the standard normal distribution."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,18 +34,22 @@ class Evaluation:
 
     @property
     def difference(self) -> "Evaluation":
-        """These returns and metrics less the baseline's, episode by episode. So its intervals are
-        paired, and leave out how much the episodes differ from each other."""
-        if (other := self.baseline) is None:
+        """These returns and metrics less the baseline's, episode by episode.
+
+        Its intervals are therefore paired, and leave out how much the episodes differ from each
+        other.
+        """
+        baseline = self.baseline
+        if baseline is None:
             raise SettingsError("There is nothing to compare with. Pass baseline= to evaluate.")
-        pairs = zip(self.episode_metrics, other.episode_metrics, strict=True)
-        metrics = [{name: x[name] - y[name] for name in x if name in y} for x, y in pairs]
+        pairs = zip(self.episode_metrics, baseline.episode_metrics, strict=True)
+        episode_metrics = [_subtract_shared(left, right) for left, right in pairs]
         return Evaluation(
-            np.subtract(self.returns, other.returns).tolist(),
-            np.subtract(self.lengths, other.lengths).tolist(),
-            self.seeds,
-            mean_by_name(metrics),
-            episode_metrics=metrics,
+            returns=np.subtract(self.returns, baseline.returns).tolist(),
+            lengths=np.subtract(self.lengths, baseline.lengths).tolist(),
+            seeds=self.seeds,
+            metrics=mean_by_name(episode_metrics),
+            episode_metrics=episode_metrics,
         )
 
     @property
@@ -55,13 +59,13 @@ class Evaluation:
     @property
     def interval(self) -> tuple[float, float]:
         """Student's 95% confidence interval for the mean return; unbounded for one episode."""
-        return _interval(self.returns)
+        return _student_interval(self.returns)
 
     def interval_of(self, metric: str) -> tuple[float, float]:
-        """The same for a custom metric's mean."""
+        """Return Student's 95% confidence interval for the mean of a custom metric."""
         if metric not in self.metrics:
             raise SettingsError(f"There is no metric {metric!r}, only {list(self.metrics)}.")
-        return _interval([own[metric] for own in self.episode_metrics if metric in own])
+        return _student_interval([x[metric] for x in self.episode_metrics if metric in x])
 
     @property
     def wins(self) -> int:
@@ -78,47 +82,68 @@ class Evaluation:
     @property
     def rates(self) -> dict[str, float]:
         """The shares of "wins", "draws" and "losses". Empty without an opponent."""
-        return {name: hits / len(self.outcomes) for name, hits in self._counts().items()}
+        games = len(self.outcomes)
+        return {name: count / games for name, count in self._outcome_counts().items()}
 
     @property
     def rate_intervals(self) -> dict[str, tuple[float, float]]:
         """Wilson's 95% interval for each of `rates`."""
-        return {name: _wilson(hits, len(self.outcomes)) for name, hits in self._counts().items()}
+        games = len(self.outcomes)
+        counts = self._outcome_counts()
+        return {name: _wilson_interval(count, games) for name, count in counts.items()}
 
-    def _counts(self) -> dict[str, int]:
-        counts = {"wins": self.wins, "draws": self.draws, "losses": self.losses}
-        return counts if self.outcomes else {}
+    def _outcome_counts(self) -> dict[str, int]:
+        if not self.outcomes:
+            return {}
+        return {"wins": self.wins, "draws": self.draws, "losses": self.losses}
 
     def __repr__(self) -> str:
         low, high = self.interval
-        metrics = "".join(f", {name} {value:.4g}" for name, value in self.metrics.items())
-        rates = "".join(
-            f", {name} {self.rates[name]:.1%} ({100 * least:.1f} to {100 * most:.1f})"
-            for name, (least, most) in self.rate_intervals.items()
-        )
-        return (
+        text = (
             f"mean return {self.mean_return:.2f} (95% interval {low:.2f} to {high:.2f}, "
-            f"{len(self.returns)} episodes){rates}{metrics}"
-        ) + ("" if self.baseline is None else f"\nless the baseline: {self.difference}")
+            f"{len(self.returns)} episodes)"
+        )
+        for name, (low, high) in self.rate_intervals.items():
+            text += f", {name} {self.rates[name]:.1%} ({100 * low:.1f} to {100 * high:.1f})"
+        for name, value in self.metrics.items():
+            text += f", {name} {value:.4g}"
+        if self.baseline is not None:
+            text += f"\nless the baseline: {self.difference}"
+        return text
 
 
-def _interval(values: list[float]) -> tuple[float, float]:
-    if (count := len(values)) < 2:
+def _subtract_shared(left: dict[str, float], right: dict[str, float]) -> dict[str, float]:
+    """Return `left - right` for the metrics that both have."""
+    return {name: left[name] - right[name] for name in left if name in right}
+
+
+def _student_interval(values: list[float]) -> tuple[float, float]:
+    """Return Student's 95% confidence interval for the mean of `values`."""
+    count = len(values)
+    if count < 2:
         return -math.inf, math.inf
-    half = _student_t(count - 1) * float(np.std(values, ddof=1)) / math.sqrt(count)
-    return float(np.mean(values)) - half, float(np.mean(values)) + half
+    mean = float(np.mean(values))
+    std = float(np.std(values, ddof=1))
+    half_width = _student_quantile(count - 1) * std / math.sqrt(count)
+    return mean - half_width, mean + half_width
 
 
-def _wilson(hits: int, count: int) -> tuple[float, float]:
-    middle = hits + _NORMAL**2 / 2
-    half = _NORMAL * math.sqrt(hits * (count - hits) / count + _NORMAL**2 / 4)
-    total = count + _NORMAL**2
-    return max((middle - half) / total, 0.0), min((middle + half) / total, 1.0)
+def _wilson_interval(successes: int, trials: int) -> tuple[float, float]:
+    """Return Wilson's 95% score interval for a rate of success."""
+    centre = successes + _Z**2 / 2
+    half_width = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4)
+    total = trials + _Z**2
+    return max((centre - half_width) / total, 0.0), min((centre + half_width) / total, 1.0)
 
 
-def _student_t(degrees: int) -> float:
-    """The 97.5% quantile. With t = sqrt(degrees) tan(x), the density of x is cos(x)^(degrees-1)."""
+def _student_quantile(degrees: int) -> float:
+    """Return the 97.5% quantile of Student's t with these degrees of freedom, by quadrature.
+
+    With t = sqrt(degrees) tan(x), the density of x is proportional to cos(x)^(degrees - 1). It is
+    symmetric, so the quantile is where 95% of its positive half has been passed.
+    """
     angles = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(degrees)), 20_001)
-    density = np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1)
+    midpoints = (angles[1:] + angles[:-1]) / 2
+    density = np.cos(midpoints) ** (degrees - 1)
     angle = np.interp(0.95, np.cumsum(density) / density.sum(), angles[1:])
     return math.sqrt(degrees) * math.tan(angle)

@@ -1,0 +1,42 @@
+"""The evaluation loop for an environment with one agent."""
+
+from typing import Any
+
+from maskrl.envs.make import EnvSet
+from maskrl.envs.ownership import make_runner
+from maskrl.envs.runner import EpisodeResult
+from maskrl.evaluation.config import EvalConfig, split_evenly
+from maskrl.evaluation.player import EvalPlayer
+from maskrl.evaluation.result import Evaluation
+from maskrl.report.metrics import mean_by_name
+
+
+def play_single_agent(player: Any, env_set: EnvSet, eval_config: EvalConfig) -> Evaluation:
+    """Play the episodes on all copies of the environment, and return their results."""
+    eval_player = EvalPlayer(player, eval_config.like, eval_config, greedy=True)
+    rng, reset_seeds, global_randomness = eval_config.randomness()
+    # Each copy plays a fixed share. Taking the first to finish would favour short episodes.
+    episodes_left = split_evenly(eval_config.episodes, env_set.size)
+    results: list[EpisodeResult] = []
+
+    with global_randomness.in_force():
+        runner = make_runner(env_set, reset_seeds, eval_config.callbacks, eval_config.max_steps)
+        runner.start(eval_player.spec_for)
+        while len(results) < eval_config.episodes:
+            _, ended = runner.step(eval_config.pick_actions(eval_player, runner, rng))
+            for result in ended:
+                if episodes_left[result.slot]:
+                    episodes_left[result.slot] -= 1
+                    results.append(result)
+            for slot in runner.slots:
+                if episodes_left[slot.index]:
+                    eval_config.check_not_endless(slot)
+
+    episode_metrics = [result.metrics for result in results]
+    return Evaluation(
+        returns=[result.total_reward for result in results],
+        lengths=[result.length for result in results],
+        seeds=[result.seed for result in results],
+        metrics=mean_by_name(episode_metrics),
+        episode_metrics=episode_metrics,
+    )

@@ -1,0 +1,17 @@
+import pytest
+
+import maskrl
+from tests.toys import Pick, trainer
+
+
+@pytest.mark.parametrize("mode", ["max", "min"])
+def test_best_of_returns_actions_that_earn_its_score_again(mode):
+    policy = trainer(Pick).policy
+    env = Pick()
+    best = maskrl.best_of(policy, Pick, 40, seed=7, mode=mode)
+    assert len(best.scores) == 40
+    assert best.total_reward == {"max": max, "min": min}[mode](best.scores)
+    assert min(best.scores) < max(best.scores)
+    obs, _ = env.reset(seed=7)
+    assert maskrl.best_of(policy, Pick, 1, seed=7).actions[0] == policy.act(obs)
+    assert sum(env.step(action)[1] for action in best.actions) == best.total_reward
