@@ -1,4 +1,4 @@
-"""Keeps workers running: gives each the same order, replaces the lost, and never waits for ever."""
+"""`WorkerPool`: sends every worker the same request, replaces the dead, and never hangs."""
 
 import pickle
 import time
@@ -12,45 +12,78 @@ from typing import Any
 
 from maskrl.envs import failure_trace
 from maskrl.errors import MaskRLError, WorkerError
-from maskrl.workers.server import Failure, WorkerDied, WorkerHandle
+from maskrl.workers.protocol import Failure, WorkerBackend, WorkerDied, WorkerHandle
 
-_POLL, _TO_CLOSE = 0.25, 5.0
-_TO_START = 60.0
-"""The least that a starting worker may stand still, as it may have kernels to compile."""
-_FOR_ROOM = 5.0
-"""Seconds that a rollout waits for a replacement to find room, before it goes on without."""
-_DEBUG = "To debug it in your own process, set workers=0."
+_POLL_SECONDS = 0.25
+"""The longest time between two checks on the workers that have not replied."""
+_CLOSE_SECONDS = 5.0
+"""The time that workers get to close their environments before they are killed."""
+_MIN_START_TIMEOUT = 60.0
+"""The fewest seconds that a starting worker may stand still, as it may have kernels to compile."""
+_REPLACEMENT_SECONDS = 5.0
+"""The time that a rollout waits for a replacement to find resources, before it goes on without."""
+_DEBUG_HINT = "To debug it in your own process, set workers=0."
 
 
 @dataclass
-class _Member:
+class _WorkerState:
+    """What the pool knows of the worker with one index. It carries over to a replacement."""
+
     index: int
     starts: int = 0
+    """How many workers have been started with this index. More than 1 means a replacement."""
     handle: WorkerHandle | None = None
+    """The connection to it, or None while it is not running."""
     future: Future[bytes] | None = None
+    """The reply that is outstanding, if any."""
     is_ready: bool = False
-    progress: Any = None
-    moved_at: float = 0.0
-    is_reported: bool = False
+    """Whether it has answered its first message, and so can take requests."""
+    progress: tuple[int, ...] | None = None
+    """Its latest `Status.progress`, or None if it has sent no status."""
+    active_at: float = 0.0
+    """When it was last sent a message or seen to progress, by `time.monotonic`."""
+    has_warned: bool = False
+    """Whether the user has been told that it is waiting for resources."""
 
 
 class WorkerPool:
-    """`place` is `Processes` or a `Cluster`. `builder(index, starts)` gives a first message."""
+    """A fixed number of workers that each answer every request, and are replaced if they die.
+
+    The constructor returns once all have started.
+
+    Args:
+        backend: What runs the workers.
+        size: How many there are.
+        builder: Returns the message that builds a worker, given its index and how many have been
+            started with that index before.
+        timeout: The seconds that a worker may make no progress before that is an error.
+        max_restarts: How many deaths are tolerated, over all workers.
+
+    Attributes:
+        restarts: How many workers have been replaced.
+        dropped: How many replies were lost with them.
+        bytes_received: The total size of the replies to all requests.
+        close: Stops all workers when it is called.
+    """
 
     def __init__(
         self,
-        place: Any,
+        backend: WorkerBackend,
         size: int,
         builder: Callable[[int, int], bytes],
         timeout: float,
         max_restarts: int,
     ) -> None:
-        self._place, self._timeout, self._max_restarts = place, timeout, max_restarts
-        self._members = [_Member(index) for index in range(size)]
-        self.restarts = self.dropped = self.bytes_received = 0
-        # Also when the trainer is collected, and at exit before daemons are terminated.
-        self.close = Finalize(self, _stop, (self._members,), exitpriority=10)
+        self._backend = backend
         self._builder = builder
+        self._timeout = timeout
+        self._max_restarts = max_restarts
+        self._workers = [_WorkerState(index) for index in range(size)]
+        self.restarts = 0
+        self.dropped = 0
+        self.bytes_received = 0
+        # It also runs when the pool is garbage-collected, and at exit before daemons are ended.
+        self.close = Finalize(self, _stop, (self._workers,), exitpriority=10)
         try:
             self.gather(None)
         except BaseException:
@@ -58,138 +91,196 @@ class WorkerPool:
             raise
 
     def gather(
-        self, order: bytes | None, tick: Callable[[], None] = lambda: None
+        self, request: bytes | None, tick: Callable[[], None] = lambda: None
     ) -> dict[int, Any]:
-        """The replies by worker, in order. With no order, waits until all have started."""
-        shared = None if order is None else self._place.share(order)
+        """Send every worker the request, and return the replies in order of worker index.
+
+        With no request, this only waits until all have started. `tick` is called now and then
+        during the wait. A replacement that finds no resources is left out, if another has replied.
+        """
+        shared_request = None if request is None else self._backend.share(request)
         replies: dict[int, Any] = {}
         try:
             while True:
-                left = [x for x in self._members if x.index not in replies]
-                waiting = [x for x in left if not self._advance(x, shared, replies)]
-                if all(replies and self._is_dispensable(x) for x in waiting):
+                pending = []
+                for worker in self._workers:
+                    if worker.index in replies:
+                        continue
+                    is_done = self._advance(worker, shared_request, replies)
+                    if not is_done:
+                        pending.append(worker)
+                if not pending or (replies and all(map(self._can_go_on_without, pending))):
                     return dict(sorted(replies.items()))
-                futures = [x.future for x in waiting if x.future is not None]
-                if not wait(futures, _POLL, FIRST_COMPLETED).done:
+
+                futures = [worker.future for worker in pending if worker.future is not None]
+                if not wait(futures, _POLL_SECONDS, FIRST_COMPLETED).done:
                     tick()
-                for member in waiting:
-                    self._check_moving(member)
+                for worker in pending:
+                    self._check_progress(worker)
         except BaseException:
             # A reply that came later would have been made with old weights.
-            _stop([x for x in self._members if x.future is not None])
+            _stop([worker for worker in self._workers if worker.future is not None])
             raise
 
-    def _advance(self, member: _Member, order: Any, replies: dict[int, Any]) -> bool:
-        """Returns whether this worker has nothing more to do for the order."""
-        if member.future is not None and member.future.done():
-            future, member.future = member.future, None
-            try:
-                content = future.result()
-            except WorkerDied as lost:
-                self._bury(member, lost)
-            else:
-                if isinstance(reply := pickle.loads(content), Failure):
-                    _stop([member])
-                    error = _as_error(reply, member.index)
-                    setattr(error, failure_trace.ATTRIBUTE, reply.trace)
-                    raise error
-                if member.is_ready:
-                    replies[member.index] = reply
-                    self.bytes_received += len(content)
-                    return True
-                member.is_ready = True
-        if member.future is None:
-            if member.handle is None:
-                message = self._builder(member.index, member.starts)
-                member.handle, member.starts = self._place.start(member.index), member.starts + 1
-                member.future, member.progress = member.handle.submit(message), None
-            elif order is None:
+    def _advance(self, worker: _WorkerState, request: Any, replies: dict[int, Any]) -> bool:
+        """Take the worker's reply if it has come, and send it its next message if it is idle.
+
+        Returns whether it has nothing more to do for this request.
+        """
+        if worker.future is not None and worker.future.done():
+            self._receive(worker, replies)
+            if worker.index in replies:
                 return True
-            else:
-                member.future = member.handle.submit(order)
-            member.moved_at = time.monotonic()
+        if worker.future is not None:
+            return False
+
+        if worker.handle is None:
+            self._start(worker)
+        elif request is None:
+            return True
+        else:
+            worker.future = worker.handle.submit(request)
+        worker.active_at = time.monotonic()
         return False
 
-    def _bury(self, member: _Member, lost: WorkerDied) -> None:
-        was_ready, what = member.is_ready, f"Worker {member.index} died ({lost})"
-        _stop([member])
-        if not was_ready and member.starts == 1:
-            raise WorkerError(f"{what} while starting. {_DEBUG}")
+    def _start(self, worker: _WorkerState) -> None:
+        first_message = self._builder(worker.index, worker.starts)
+        worker.handle = self._backend.start(worker.index)
+        worker.starts += 1
+        worker.future = worker.handle.submit(first_message)
+        worker.progress = None
+
+    def _receive(self, worker: _WorkerState, replies: dict[int, Any]) -> None:
+        """Act on a finished future: a death, an error, the end of start-up, or a reply to keep."""
+        future = worker.future
+        assert future is not None
+        worker.future = None
+        try:
+            pickled_reply = future.result()
+        except WorkerDied as death:
+            self._handle_death(worker, death)
+            return
+
+        reply = pickle.loads(pickled_reply)
+        if isinstance(reply, Failure):
+            _stop([worker])
+            error = _as_error(reply, worker.index)
+            setattr(error, failure_trace.ATTRIBUTE, reply.trace)
+            raise error
+        if worker.is_ready:
+            replies[worker.index] = reply
+            self.bytes_received += len(pickled_reply)
+        else:
+            worker.is_ready = True
+
+    def _handle_death(self, worker: _WorkerState, death: WorkerDied) -> None:
+        """Clear the way for a replacement, which `_advance` starts, or raise if none is allowed."""
+        was_ready = worker.is_ready
+        _stop([worker])
+        problem = f"Worker {worker.index} died ({death})"
+        if not was_ready and worker.starts == 1:
+            raise WorkerError(f"{problem} while starting. {_DEBUG_HINT}")
         if self.restarts >= self._max_restarts:
             raise WorkerError(
-                f"{what}, and max_restarts={self._max_restarts} is used up. A crash in the "
-                f"environment or a lack of memory is the usual cause. {_DEBUG}"
+                f"{problem}, and max_restarts={self._max_restarts} is used up. A crash in the "
+                f"environment or a lack of memory is the usual cause. {_DEBUG_HINT}"
             )
-        self.restarts, self.dropped = self.restarts + 1, self.dropped + was_ready
+        self.restarts += 1
+        if was_ready:
+            self.dropped += 1
         warnings.warn(
-            f"{what}. Its rollout is dropped, and it is replaced ({self.restarts} of "
+            f"{problem}. Its rollout is dropped, and it is replaced ({self.restarts} of "
             f"max_restarts={self._max_restarts}).",
             stacklevel=1,
         )
 
-    def _lacks_room(self, member: _Member) -> bool:
+    def _waits_for_resources(self, worker: _WorkerState) -> bool:
+        """Return whether the worker has never been heard from, on a backend that queues them."""
         return (
-            self._place.wait_for_room is not None
-            and not member.is_ready
-            and member.progress is None
+            self._backend.resource_timeout is not None
+            and not worker.is_ready
+            and worker.progress is None
         )
 
-    def _is_dispensable(self, member: _Member) -> bool:
-        is_late = time.monotonic() - member.moved_at > _FOR_ROOM
-        return self._lacks_room(member) and is_late
+    def _can_go_on_without(self, worker: _WorkerState) -> bool:
+        is_late = time.monotonic() - worker.active_at > _REPLACEMENT_SECONDS
+        return is_late and self._waits_for_resources(worker)
 
-    def _check_moving(self, member: _Member) -> None:
-        assert member.handle is not None and member.future is not None
-        now, status = time.monotonic(), member.handle.status()
-        if status is not None and status.progress != member.progress:
-            member.progress, member.moved_at, member.is_reported = status.progress, now, False
-        if member.future.done():
+    def _check_progress(self, worker: _WorkerState) -> None:
+        """Note a busy worker's progress, and report it if it has made none for too long."""
+        assert worker.handle is not None and worker.future is not None
+        now = time.monotonic()
+        status = worker.handle.status()
+        if status is not None and status.progress != worker.progress:
+            worker.progress = status.progress
+            worker.active_at = now
+            worker.has_warned = False
+        if worker.future.done():
             return
-        if self._lacks_room(member):
-            if now - member.moved_at > self._place.wait_for_room and not member.is_reported:
-                self._report_no_room(member)
+
+        stalled_seconds = now - worker.active_at
+        if self._waits_for_resources(worker):
+            assert self._backend.resource_timeout is not None
+            if stalled_seconds > self._backend.resource_timeout and not worker.has_warned:
+                self._report_lack_of_resources(worker)
             return
-        if now - member.moved_at > (limit := max(self._timeout, _TO_START * (not member.is_ready))):
+
+        timeout = self._timeout if worker.is_ready else max(self._timeout, _MIN_START_TIMEOUT)
+        if stalled_seconds > timeout:
             where = f", in\n{status.stack}" if status and status.stack else ".\n"
             raise WorkerError(
-                f"Worker {member.index} has been stuck for {limit:g} seconds{where}If the "
-                f"environment is only slow, raise worker_timeout. {_DEBUG}"
+                f"Worker {worker.index} has been stuck for {timeout:g} seconds{where}If the "
+                f"environment is only slow, raise worker_timeout. {_DEBUG_HINT}"
             )
 
-    def _report_no_room(self, member: _Member) -> None:
-        count = sum(map(self._lacks_room, self._members))
-        fault = (
-            f"{count} of {len(self._members)} workers have found no room in "
-            f"{self._place.wait_for_room:g} seconds. {self._place.lack()}"
+    def _report_lack_of_resources(self, worker: _WorkerState) -> None:
+        """Warn if the worker is a replacement and others are running, and raise otherwise."""
+        waiting = [other for other in self._workers if self._waits_for_resources(other)]
+        problem = (
+            f"{len(waiting)} of {len(self._workers)} workers have found no room in "
+            f"{self._backend.resource_timeout:g} seconds. {self._backend.describe_resources()}"
         )
-        if member.starts == 1 or count == len(self._members):
+        if worker.starts == 1 or len(waiting) == len(self._workers):
             raise WorkerError(
-                f"{fault} Ask for fewer workers, or raise cluster_timeout if the cluster is "
+                f"{problem} Ask for fewer workers, or raise cluster_timeout if the cluster is "
                 "growing."
             )
-        member.is_reported = True
-        warnings.warn(f"{fault} Training goes on with the others meanwhile.", stacklevel=1)
+        worker.has_warned = True
+        warnings.warn(f"{problem} Training goes on with the others meanwhile.", stacklevel=1)
 
 
-def _stop(members: Iterable[_Member]) -> None:
-    running = [(x, x.handle) for x in members if x.handle is not None]
-    for member, handle in running:
-        handle.ask_to_stop(is_busy=member.future is not None)
-    deadline = time.monotonic() + _TO_CLOSE
-    for member, handle in running:
-        handle.end(max(deadline - time.monotonic(), 0))
-        member.handle, member.future, member.is_ready = None, None, False
+def _stop(workers: Iterable[_WorkerState]) -> None:
+    """Stop the workers. All are asked first, so that they close side by side."""
+    running = [(worker, worker.handle) for worker in workers if worker.handle is not None]
+    for worker, handle in running:
+        handle.ask_to_stop(is_busy=worker.future is not None)
+    deadline = time.monotonic() + _CLOSE_SECONDS
+    for worker, handle in running:
+        handle.wait_or_kill(max(deadline - time.monotonic(), 0))
+        worker.handle = None
+        worker.future = None
+        worker.is_ready = False
 
 
 def _as_error(failure: Failure, index: int) -> BaseException:
-    """Ours keep their class. The user's becomes a `WorkerError` that is of its own class too."""
-    message = f"Worker {index} raised:\n\n{failure.traceback}\n{_DEBUG}"
+    """Return the error to raise in the trainer for a worker's failure.
+
+    The library's errors keep their class. Any other becomes a `WorkerError` that is of its own
+    class too, or a plain one if that class cannot be rebuilt here.
+    """
+    message = f"Worker {index} raised:\n\n{failure.traceback}\n{_DEBUG_HINT}"
     with suppress(Exception):
-        kind = pickle.loads(failure.kind or b"")
-        if issubclass(kind, MaskRLError):
-            error = kind(f"worker {index}: {failure.message}\n{_DEBUG}")
+        error_class = pickle.loads(failure.pickled_class or b"")
+        if issubclass(error_class, MaskRLError):
+            error = error_class(f"worker {index}: {failure.message}\n{_DEBUG_HINT}")
             error.__cause__ = WorkerError(message)
             return error
-        plain = {name: getattr(Exception, name) for name in ("__init__", "__str__")}
-        return type("WorkerError", (WorkerError, kind), plain | {"__module__": "maskrl"})(message)
+        # The class may want other arguments than a message, and print attributes made of them.
+        namespace = {
+            "__init__": Exception.__init__,
+            "__str__": Exception.__str__,
+            "__module__": "maskrl",
+        }
+        combined_class = type("WorkerError", (WorkerError, error_class), namespace)
+        return combined_class(message)
     return WorkerError(message)

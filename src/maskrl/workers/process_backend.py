@@ -1,4 +1,7 @@
-"""Workers as processes on this machine."""
+"""Workers as processes on this machine.
+
+Each new process imports this, so like `server` it imports nothing heavy.
+"""
 
 import multiprocessing
 import os
@@ -11,40 +14,54 @@ from contextlib import closing, suppress
 from types import ModuleType
 from typing import Any
 
-from maskrl.workers.server import Status, Stop, WorkerDied, WorkerServer
+from maskrl.workers.protocol import Status, WorkerDied
+from maskrl.workers.server import StopWorker, WorkerServer
 
-_HEARTBEAT, _GRACE = 0.25, 3.0
-"""Seconds between reports from a busy worker, and for an orphan to close its environments."""
-_STARTING = threading.Lock()
+_HEARTBEAT_SECONDS = 0.25
+"""The time between two statuses from a busy worker."""
+_GRACE_SECONDS = 3.0
+"""The time for an orphan to close its environments, and for a killed process to go."""
+_MAIN_MODULE_LOCK = threading.Lock()
+"""The lock that is held while `__main__` is swapped out."""
 
 
 class ProcessBackend:
-    wait_for_room = None
-    """A process never waits for a place to run."""
+    """The `WorkerBackend` that spawns a process for each worker."""
 
-    def share(self, message: bytes) -> bytes:
-        return message
+    resource_timeout = None
+    """None, since a process never waits for resources."""
 
-    def start(self, index: int) -> "Process":
-        return Process(index)
+    def start(self, index: int) -> "ProcessHandle":
+        return ProcessHandle(index)
+
+    def share(self, request: bytes) -> bytes:
+        return request
+
+    def describe_resources(self) -> str:
+        return ""
 
 
-class Process:
-    """A thread talks to it, so that a frozen process cannot block the trainer on a full pipe."""
+class ProcessHandle:
+    """The `WorkerHandle` of a process.
+
+    A thread does the talking, so that a frozen process cannot block the trainer on a full pipe.
+    """
 
     def __init__(self, index: int) -> None:
         context = multiprocessing.get_context("spawn")
-        self._pipe, far_end = context.Pipe()
-        name = f"maskrl worker {index}"
-        self._process = context.Process(target=_serve, args=(far_end,), name=name, daemon=True)
+        self._pipe, worker_pipe = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(worker_pipe,), name=f"maskrl worker {index}", daemon=True
+        )
         self._status: Status | None = None
         # Spawn would run the user's script again. What it defines is sent by value in its place.
-        with _STARTING, far_end:
-            main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        with _MAIN_MODULE_LOCK, worker_pipe:
+            main_module = sys.modules["__main__"]
+            sys.modules["__main__"] = ModuleType("__main__")
             try:
                 self._process.start()
             finally:
-                sys.modules["__main__"] = main
+                sys.modules["__main__"] = main_module
 
     def submit(self, message: bytes) -> Future[bytes]:
         future: Future[bytes] = Future()
@@ -60,54 +77,61 @@ class Process:
         else:
             self._pipe.close()
 
-    def end(self, seconds: float) -> None:
+    def wait_or_kill(self, seconds: float) -> None:
         self._process.join(seconds)
         self._process.kill()
-        self._process.join(_GRACE)
+        self._process.join(_GRACE_SECONDS)
 
     def _exchange(self, message: bytes, future: Future[bytes]) -> None:
+        """Send the message, and read statuses until the reply comes or the process dies."""
         try:
             self._pipe.send_bytes(message)
             # A child of the worker may hold the pipe open after the worker's death.
             while self._pipe.poll(1) or self._process.is_alive():
-                reply = self._pipe.recv() if self._pipe.poll() else self._status
-                if isinstance(reply, bytes):
-                    future.set_result(reply)
+                if not self._pipe.poll():
+                    continue
+                received = self._pipe.recv()
+                if isinstance(received, bytes):
+                    future.set_result(received)
                     return
-                self._status = reply
+                self._status = received
         except (EOFError, OSError):
-            self._process.join(1)
+            self._process.join(1)  # So that its exit code is known.
         future.set_exception(WorkerDied(f"exit code {self._process.exitcode}"))
 
 
-def _stop(*_: object) -> None:
-    raise Stop(1)
-
-
 def _serve(pipe: Any) -> None:
-    """Ctrl-C is the parent's to handle. An environment may start processes of its own."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, _stop)
+    """Answer messages until the pipe closes. This is the main function of a worker's process."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    signal.signal(signal.SIGTERM, _raise_stop)
+    # An environment may start processes of its own, which a daemon is not allowed to.
     multiprocessing.current_process().daemon = False
-    sending, is_busy = threading.Lock(), threading.Event()
+    send_lock = threading.Lock()
+    is_busy = threading.Event()
+    server = WorkerServer()
 
-    def watch() -> None:
+    def heartbeat() -> None:
+        """Send statuses while the worker is busy, and end the process once its parent is gone."""
         parent: Any = multiprocessing.parent_process()
         while parent.is_alive():
-            parent.join(_HEARTBEAT)
-            with sending, suppress(OSError):
+            parent.join(_HEARTBEAT_SECONDS)
+            with send_lock, suppress(OSError):
                 if is_busy.is_set():
-                    pipe.send(host.status())
+                    pipe.send(server.status())
         os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(_GRACE)
+        time.sleep(_GRACE_SECONDS)
         os._exit(1)
 
-    with closing(WorkerServer()) as host, suppress(EOFError, ConnectionError):
-        threading.Thread(target=watch, daemon=True).start()
+    with closing(server), suppress(EOFError, ConnectionError):
+        threading.Thread(target=heartbeat, daemon=True).start()
         while True:
             message = pipe.recv_bytes()
             is_busy.set()
-            reply = host.handle(message)
-            with sending:
+            reply = server.handle(message)
+            with send_lock:
                 is_busy.clear()
                 pipe.send(reply)
+
+
+def _raise_stop(*_: object) -> None:
+    raise StopWorker(1)

@@ -15,125 +15,155 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from maskrl.errors import SettingsError, WorkerError
-from maskrl.workers.server import Status, WorkerDied, WorkerServer
+from maskrl.workers.protocol import Status, WorkerDied
+from maskrl.workers.server import WorkerServer
 
-_WATCH = "watch"
-"""The actor's second thread, which answers while the first collects."""
+_STATUS_GROUP = "watch"
+"""The concurrency group of an actor's second thread, which answers while the first collects."""
 
 
 class RayBackend:
+    """The `WorkerBackend` that starts a Ray actor for each worker.
+
+    Args:
+        address: The cluster to join: "auto", "HOST:PORT" or "ray://HOST:PORT".
+        seconds: How long to wait for the cluster to answer, and for a worker to find resources.
+        resources: What each worker needs, by Ray's names. The default is one CPU.
+    """
+
     def __init__(self, address: str, seconds: float, resources: Mapping[str, float] | None) -> None:
         if find_spec("ray") is None:
             raise SettingsError('cluster= needs Ray: pip install "maskrl[ray]"')
         import ray
 
-        self.wait_for_room = seconds
-        if not ray.is_initialized():
-            _check_reachable(address, seconds)
-            ray.init(address=address)
-        elif address != "auto" and "://" not in address:
-            joined = ray.get_runtime_context().gcs_address
-            if joined.rpartition(":")[2] != address.rpartition(":")[2]:
-                raise WorkerError(
-                    f"This process has joined the cluster at {joined}, not {address}. Pass "
-                    'cluster="auto", or call ray.shutdown() first.'
-                )
+        _join_cluster(address, seconds)
+        self.resource_timeout = seconds
         self._needs = {"CPU": 1, **(resources or {})}
-        needs = dict(self._needs)
-        options = {
-            "num_cpus": needs.pop("CPU"),
-            "num_gpus": needs.pop("GPU", 0),
-            "resources": needs,
-        }
-        own = type("Worker", (WorkerServer,), {})  # Ray marks the class that it is given.
-        self._actor = ray.remote(
-            concurrency_groups={_WATCH: 1}, runtime_env=_runtime_env(), **options
-        )(own)
+        custom_resources = dict(self._needs)
+        num_cpus = custom_resources.pop("CPU")
+        num_gpus = custom_resources.pop("GPU", 0)
+        as_actor = ray.remote(
+            concurrency_groups={_STATUS_GROUP: 1},
+            runtime_env=_runtime_env(),
+            num_cpus=num_cpus,
+            num_gpus=num_gpus,
+            resources=custom_resources,
+        )
+        # Ray marks the class that it is given, so it gets a subclass.
+        self._actor_class = as_actor(type("Worker", (WorkerServer,), {}))
 
     def room(self) -> int:
-        """For how many workers the cluster has free resources now."""
+        """Return for how many workers the cluster has free resources at this moment."""
         import ray
 
         free = ray.available_resources()
-        return int(min((free.get(k, 0) / x for k, x in self._needs.items() if x), default=1))
+        counts = [free.get(name, 0) / need for name, need in self._needs.items() if need]
+        return int(min(counts, default=1))
 
-    def lack(self) -> str:
+    def start(self, index: int) -> "RayHandle":
+        return RayHandle(self._actor_class.remote())
+
+    def share(self, request: bytes) -> Any:
         import ray
 
-        whole, free = ray.cluster_resources(), ray.available_resources()
-        has = ", ".join(f"{free.get(k, 0):g} of {whole.get(k, 0):g} {k} free" for k in self._needs)
-        return f"Each needs {self._needs}, and the cluster has {has}."
+        return ray.put(request)
 
-    def share(self, message: bytes) -> Any:
+    def describe_resources(self) -> str:
         import ray
 
-        return ray.put(message)
+        total = ray.cluster_resources()
+        free = ray.available_resources()
+        supply = ", ".join(
+            f"{free.get(name, 0):g} of {total.get(name, 0):g} {name} free" for name in self._needs
+        )
+        return f"Each needs {self._needs}, and the cluster has {supply}."
 
-    def start(self, index: int) -> "Actor":
-        return Actor(self._actor.remote())
 
+class RayHandle:
+    """The `WorkerHandle` of a Ray actor."""
 
-class Actor:
     def __init__(self, actor: Any) -> None:
-        self._actor, self._closing = actor, None
+        self._actor = actor
         self._status: Status | None = None
-        self._asked: Future[Status] | None = None
+        self._status_call: Future[Status] | None = None
+        self._close_call: Any = None
 
     def submit(self, message: Any) -> Future[bytes]:
         future: Future[bytes] = Future()
 
-        def settle(done: Future[bytes]) -> None:
-            if (error := done.exception()) is None:
-                future.set_result(done.result())
+        def pass_on(ray_future: Future[bytes]) -> None:
+            # The worker's own errors come as replies, so any of Ray's means that the actor is lost.
+            error = ray_future.exception()
+            if error is None:
+                future.set_result(ray_future.result())
             else:
-                future.set_exception(WorkerDied(" ".join(str(error).split())[-400:]))
+                one_line = " ".join(str(error).split())
+                future.set_exception(WorkerDied(one_line[-400:]))
 
-        self._actor.handle.remote(message).future().add_done_callback(settle)
+        self._actor.handle.remote(message).future().add_done_callback(pass_on)
         return future
 
     def status(self) -> Status | None:
-        if self._asked is None or self._asked.done():
-            if self._asked is not None and self._asked.exception() is None:
-                self._status = self._asked.result()
-            self._asked = self._actor.status.options(concurrency_group=_WATCH).remote().future()
+        call = self._status_call
+        if call is not None and not call.done():
+            return self._status
+        if call is not None and call.exception() is None:
+            self._status = call.result()
+        method = self._actor.status.options(concurrency_group=_STATUS_GROUP)
+        self._status_call = method.remote().future()
         return self._status
 
     def ask_to_stop(self, is_busy: bool) -> None:
         import ray
 
-        if ray.is_initialized() and not is_busy:  # A call would otherwise start a new cluster.
+        # Once Ray has been shut down, a call would start a new cluster.
+        if ray.is_initialized() and not is_busy:
             with suppress(Exception):
-                self._closing = self._actor.close.remote()
+                self._close_call = self._actor.close.remote()
 
-    def end(self, seconds: float) -> None:
+    def wait_or_kill(self, seconds: float) -> None:
         import ray
 
         if ray.is_initialized():
             with suppress(Exception):  # It may belong to a cluster that has since been left.
-                ray.wait([self._closing] if self._closing else [], timeout=seconds)
+                ray.wait([self._close_call] if self._close_call else [], timeout=seconds)
                 ray.kill(self._actor)
 
 
+def _join_cluster(address: str, seconds: float) -> None:
+    """Join the cluster at `address`, or check that it is the one that this process has joined."""
+    import ray
+
+    if not ray.is_initialized():
+        _check_reachable(address, seconds)
+        ray.init(address=address)
+    elif address != "auto" and "://" not in address:
+        joined_address = ray.get_runtime_context().gcs_address
+        # Only the ports are compared, since one host has many names.
+        if joined_address.rpartition(":")[2] != address.rpartition(":")[2]:
+            raise WorkerError(
+                f"This process has joined the cluster at {joined_address}, not {address}. Pass "
+                'cluster="auto", or call ray.shutdown() first.'
+            )
+
+
 def _check_reachable(address: str, seconds: float) -> None:
-    """Ray itself would retry for many minutes, and may then end the process."""
-    probe = [sys.executable, "-m", "ray.scripts.scripts", "health-check", "--address", address]
+    """Raise if no cluster answers. Ray would retry for many minutes, and may end the process."""
+    has_scheme = "://" in address
     try:
         if address != "auto":
-            place = urlsplit(address if "://" in address else f"//{address}")
-            if not (place.hostname and place.port):
+            url = urlsplit(address if has_scheme else f"//{address}")
+            if not (url.hostname and url.port):
                 raise ValueError('give "auto", "HOST:PORT" or "ray://HOST:PORT"')
-            socket.create_connection((place.hostname, place.port), seconds).close()
-        if (
-            "://" not in address
-            and subprocess.run(probe, capture_output=True, timeout=seconds).returncode
-        ):
-            raise OSError("no cluster of this Ray version is running there")
+            socket.create_connection((url.hostname, url.port), seconds).close()
+        if not has_scheme:
+            ray_command = [sys.executable, "-m", "ray.scripts.scripts"]
+            health_check = [*ray_command, "health-check", "--address", address]
+            if subprocess.run(health_check, capture_output=True, timeout=seconds).returncode:
+                raise OSError("no cluster of this Ray version is running there")
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-        reason = (
-            f"no answer in {seconds:g} seconds"
-            if isinstance(error, subprocess.TimeoutExpired)
-            else error
-        )
+        timed_out = isinstance(error, subprocess.TimeoutExpired)
+        reason = f"no answer in {seconds:g} seconds" if timed_out else error
         raise WorkerError(
             f"Cannot reach a Ray cluster at {address!r}: {reason}. Start one with `ray start "
             "--head` or ray.init(), or leave cluster out to use processes on this machine."
@@ -141,45 +171,57 @@ def _check_reachable(address: str, seconds: float) -> None:
 
 
 def _runtime_env() -> dict[str, Any]:
-    """The user's modules, beside those that the job ships already.
+    """Upload the user's modules, and return a runtime environment of those and the job's own.
 
     Ray's public interface uploads local paths only in `ray.init`, which may have been called.
     """
     import ray
     from ray._private.runtime_env.py_modules import upload_py_modules_if_needed as upload
 
-    if not (paths := _own_modules()):
+    paths = _user_module_paths()
+    if not paths:
         return {}
     with tempfile.TemporaryDirectory() as scratch:
-        given: dict[str, Any] = {"scratch_dir": scratch, "include_gitignore": True}
+        # The function is private, and which of these it takes depends on Ray's version.
+        options: dict[str, Any] = {"scratch_dir": scratch, "include_gitignore": True}
         accepted = inspect.signature(upload).parameters
-        wanted = {"py_modules": paths, "excludes": ["__pycache__"]}
+        options = {name: value for name, value in options.items() if name in accepted}
         try:
-            uploaded = upload(wanted, **{k: x for k, x in given.items() if k in accepted})
+            uploaded = upload({"py_modules": paths, "excludes": ["__pycache__"]}, **options)
         except Exception as error:
             raise WorkerError(
                 f"Cannot send your modules ({', '.join(paths)}) to the cluster: {error}\n"
                 "Move large files out of them, or install them on every node."
             ) from error
-    of_the_job = ray.get_runtime_context().runtime_env.get("py_modules") or []
-    return {"py_modules": list(dict.fromkeys([*of_the_job, *uploaded["py_modules"]]))}
+    job_modules = ray.get_runtime_context().runtime_env.get("py_modules") or []
+    return {"py_modules": list(dict.fromkeys([*job_modules, *uploaded["py_modules"]]))}
 
 
-def _own_modules() -> list[str]:
-    """The files and packages that have been imported and are not installed."""
-    installed = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "platstdlib")]
-    found = []
+def _user_module_paths() -> list[str]:
+    """Return the top-level files and packages that have been imported and are not installed."""
+    stdlib = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "platstdlib")]
+    paths = []
     for name, module in list(sys.modules.items()):
-        own = getattr(module, "__dict__", {})
-        if "." in name or name.startswith("__") or name == "maskrl" or own.get("__name__") != name:
+        if "." in name or name.startswith("__") or name == "maskrl":
             continue
-        places = own.get("__path__") or [own.get("__file__")]
-        for path in (Path(x).resolve() for x in list(places)[:1] if isinstance(x, str)):
-            is_installed = {"site-packages", "dist-packages"} & set(path.parts)
-            if (
-                path.stem == name
-                and path.exists()
-                and not (is_installed or any(map(path.is_relative_to, installed)))
-            ):
-                found.append(str(path))
-    return sorted(found)
+        path = _module_path(name, module)
+        if path is None:
+            continue
+        in_site_packages = "site-packages" in path.parts or "dist-packages" in path.parts
+        in_stdlib = any(path.is_relative_to(folder) for folder in stdlib)
+        if not (in_site_packages or in_stdlib):
+            paths.append(str(path))
+    return sorted(paths)
+
+
+def _module_path(name: str, module: Any) -> Path | None:
+    """Return the module's folder or file, if it has one that would import under this name."""
+    attributes = getattr(module, "__dict__", {})
+    if attributes.get("__name__") != name:
+        return None
+    locations = attributes.get("__path__") or [attributes.get("__file__")]
+    location = next(iter(locations), None)
+    if not isinstance(location, str):
+        return None
+    path = Path(location).resolve()
+    return path if path.stem == name and path.exists() else None

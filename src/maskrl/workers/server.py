@@ -1,4 +1,4 @@
-"""The far side of a worker, in a process or a Ray actor: bytes in, bytes out.
+"""The worker's end of its connection, in a process or a Ray actor: bytes in, bytes out.
 
 This imports nothing heavy, so that a worker answers and limits its threads before PyTorch loads.
 """
@@ -8,88 +8,83 @@ import pickle
 import sys
 import threading
 import traceback
-from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import cloudpickle
 
-_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+from maskrl.workers.protocol import Failure, Status
+
+_THREAD_COUNT_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+_STACK_DEPTH = 6
+"""How many frames of a stuck worker's stack are reported."""
 
 
-class Status(NamedTuple):
-    progress: tuple[int, ...]
-    """Changes whenever the worker gets anywhere."""
-    stack: str
-
-
-class Failure(NamedTuple):
-    kind: bytes | None
-    """The exception's class, if it can be pickled."""
-    message: str
-    traceback: str
-    trace: Any
-
-
-class WorkerDied(Exception):
-    """The worker has died."""
-
-
-class Stop(SystemExit):
-    """The worker was told to end, unlike an environment that calls `sys.exit`."""
-
-
-class WorkerHandle(Protocol):
-    """The near side."""
-
-    def submit(self, message: Any) -> Future[bytes]:
-        """The first message builds the worker. The future fails with `WorkerDied` if it dies."""
-
-    def status(self) -> Status | None:
-        """The latest that is known, without waiting. None until it has been heard from."""
-
-    def ask_to_stop(self, is_busy: bool) -> None: ...
-
-    def end(self, seconds: float) -> None:
-        """Kill it if it has not stopped after this long."""
+class StopWorker(SystemExit):
+    """The exit of a worker that was told to end, unlike an environment's call of `sys.exit`."""
 
 
 class WorkerServer:
-    """The first message is a function that returns the worker: an object with `run(order)`,
-    `steps()` and `close()`. Each later one is an order."""
+    """The host of one worker, which unpickles its requests and pickles its replies.
+
+    The first message is a function that returns the worker: an object with `run(request)`,
+    `steps()` and `close()`. Each later message is a request.
+    """
 
     def __init__(self) -> None:
-        os.environ.update(dict.fromkeys(_THREADS, "1"))
+        os.environ.update(dict.fromkeys(_THREAD_COUNT_VARIABLES, "1"))
         self._worker: Any = None
-        self._thread = threading.get_ident()
-        self._progress: tuple[int, ...] = ()
+        self._worker_thread = threading.get_ident()
+        self._last_progress: tuple[int, ...] = ()
 
     def handle(self, message: bytes) -> bytes:
-        self._thread = threading.get_ident()
+        """Return the pickled reply: None to the first message, and a `Failure` on an error."""
+        self._worker_thread = threading.get_ident()
         try:
             if self._worker is None:
-                self._worker = pickle.loads(message)()
+                make_worker = pickle.loads(message)
+                self._worker = make_worker()
                 return pickle.dumps(None)
-            return cloudpickle.dumps(self._worker.run(pickle.loads(message)))
-        except Stop:
+            reply = self._worker.run(pickle.loads(message))
+            return cloudpickle.dumps(reply)
+        except StopWorker:
             raise
         except (Exception, SystemExit) as error:
-            kind = None
-            with suppress(Exception):
-                kind = cloudpickle.dumps(type(error)) if isinstance(error, Exception) else None
-            return pickle.dumps(
-                Failure(
-                    kind, str(error), traceback.format_exc(), getattr(error, "maskrl_trace", None)
-                )
+            failure = Failure(
+                pickled_class=_pickled_class(error),
+                message=str(error),
+                traceback=traceback.format_exc(),
+                # This is `failure_trace.ATTRIBUTE`, whose module is too heavy to import here.
+                trace=getattr(error, "maskrl_trace", None),
             )
+            return pickle.dumps(failure)
 
     def status(self) -> Status:
-        """Called from another thread. While starting, each import counts as progress."""
-        progress = len(sys.modules), 0 if self._worker is None else self._worker.steps()
-        frame = sys._current_frames().get(self._thread) if progress == self._progress else None
-        self._progress = progress
-        return Status(progress, "".join(traceback.format_stack(frame, 6)) if frame else "")
+        """Report how far the worker has got. Another thread calls this while `handle` runs."""
+        # While the worker starts, each import counts as progress.
+        imports = len(sys.modules)
+        steps = 0 if self._worker is None else self._worker.steps()
+        progress = (imports, steps)
+        is_stalled = progress == self._last_progress
+        self._last_progress = progress
+
+        frame = sys._current_frames().get(self._worker_thread) if is_stalled else None
+        stack = "".join(traceback.format_stack(frame, _STACK_DEPTH)) if frame else ""
+        return Status(progress, stack)
 
     def close(self) -> None:
         if self._worker is not None:
             self._worker.close()
+
+
+def _pickled_class(error: BaseException) -> bytes | None:
+    """Pickle the error's class, unless that fails or it is an exit that would end the trainer."""
+    if isinstance(error, Exception):
+        with suppress(Exception):
+            return cloudpickle.dumps(type(error))
+    return None
