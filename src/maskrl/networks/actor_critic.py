@@ -1,4 +1,8 @@
-"""The actor and the critic as PyTorch modules. These own the weights on every path."""
+"""The actor and the critic as PyTorch modules. These own the weights on every path.
+
+The names of modules and parameters, and the fields of `Architecture`, are keys in checkpoints. The
+order in which modules are made and initialised fixes the weights that a seed gives.
+"""
 
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -32,36 +36,46 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "softplus": functional.softplus,
     "linear": torch.clone,
 }
+"""The activation functions, by their names in an `Architecture`."""
+
+_CACHE_LINE_FLOATS = 16
+"""The multiple of floats at which each parameter starts in the flat buffers."""
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The choices that, with a `PolicySpec` and an encoder, fix the shapes of all weights."""
+    """The settings that, with a `PolicySpec` and an encoder, fix the shapes of all weights."""
 
     hidden: tuple[int, ...]
+    """The width of each hidden layer."""
     activation: str = "tanh"
     share_encoder: bool = False
+    """Whether the critic reads the actor's trunk, and has none of its own."""
     normalize_obs: bool = True
     autoregressive: bool = False
     decoder_size: int = 128
+    """The width of an `AutoregressiveHead`."""
     memory_size: int = 0
-    """Of the LSTM; 0 for none."""
+    """The size of the LSTM; 0 for none."""
 
     # What imported checkpoints may need.
     critic_hidden: tuple[int, ...] | None = None
+    """The widths of the critic's hidden layers, if they differ from `hidden`."""
     activations: tuple[str, ...] = ()
-    """One for each layer, if they differ."""
+    """An activation for each hidden layer, if they differ."""
     spread_limit: float = 0.0
-    """If not 0, a layer adds to `log_std`, by at most this much either way."""
+    """The most that the observation can add to or take from `log_std`; 0 for a constant std."""
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Architecture":
-        values: dict[str, Any] = {
-            k: tuple(x) if isinstance(x, list) else x for k, x in data.items()
+        """Rebuild a saved architecture, whose tuples JSON has made lists."""
+        fields: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value for name, value in data.items()
         }
-        architecture = cls(**values)
-        for name in {architecture.activation, *architecture.activations} - ACTIVATIONS.keys():
-            raise ValueError(f"unknown activation {name!r}")
+        architecture = cls(**fields)
+        unknown = {architecture.activation, *architecture.activations} - ACTIVATIONS.keys()
+        if unknown:
+            raise ValueError(f"unknown activation {min(unknown, key=str)!r}")
         return architecture
 
 
@@ -69,28 +83,39 @@ class TrunkOutput(NamedTuple):
     """What a trunk makes of a batch."""
 
     hidden: Tensor
+    """The vector that a head reads: (rows, the trunk's width)."""
     items: Tensor | None
-    """A vector for each candidate."""
+    """A vector for each candidate, if there are any: (rows, max_candidates, item_width)."""
     rnn_states: Tensor | None
+    """The LSTM's state after each row, if there is one: (rows, 2 * memory_size)."""
 
 
 class Linear(nn.Module):
     """A linear layer. Unlike `nn.Linear` it may have no inputs, and starts at zero."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, input_width: int, output_width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(outputs, inputs))
-        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.weight = nn.Parameter(torch.zeros(output_width, input_width))
+        self.bias = nn.Parameter(torch.zeros(output_width))
 
     def forward(self, inputs: Tensor) -> Tensor:
         return functional.linear(inputs, self.weight, self.bias)
 
 
 class Trunk(nn.Module):
-    """From normalised features to the vector that a head reads.
+    """The layers from normalised features to the vector that a head reads.
 
-    Categories enter the first layer as rows of `table`, which is a product with their one-hot
-    codes at the cost of a look-up.
+    Attributes:
+        items: The encoder of the candidates, if there are any.
+        encoder: The user's encoder, or else the one for images, if there are any.
+        layers: The hidden layers. The first reads the encoder's output, the plain features and
+            the summary of the candidates.
+        memory: The LSTM after the hidden layers, if there is one.
+        table: The embeddings of categorical features, if there are any, with a row for each value
+            of each. They are added to the first layer's output, which is a product with their
+            one-hot codes at the cost of a look-up.
+        table_starts: The first row in `table` of each categorical feature.
+        width: The width of the output.
     """
 
     table_starts: Tensor
@@ -100,101 +125,125 @@ class Trunk(nn.Module):
     ) -> None:
         super().__init__()
         features = spec.features
-        self.activations = architecture.activations or [architecture.activation] * len(
-            architecture.hidden
-        )
-        self.items = (
-            SetEncoder(
-                features.width, spec.candidates.features, item_width_for(architecture.decoder_size)
-            )
-            if spec.candidates
-            else None
-        )
+        same_activations = [architecture.activation] * len(architecture.hidden)
+        self.activations = architecture.activations or same_activations
+
+        self.items: SetEncoder | None = None
+        if spec.candidates:
+            item_width = item_width_for(architecture.decoder_size)
+            self.items = SetEncoder(features.width, spec.candidates.features, item_width)
+
         self.encoder: nn.Module | None = None
-        self.continuous, self.categories = features.number_columns, features.category_columns
+        self._plain_columns = features.number_columns
+        self._category_columns = features.category_columns
+        images = [leaf for leaf in features.leaves if leaf.kind == "image"]
         if encoder is not None:
+            # The user's encoder reads the whole observation, which leaves only a mask as input.
             self.encoder = UserEncoder(encoder, features)
-            self.continuous, self.categories = features.mask_columns, slice(0, 0)
-        elif images := [leaf for leaf in features.leaves if leaf.kind == "image"]:
+            self._plain_columns = features.mask_columns
+            self._category_columns = slice(0, 0)
+        elif images:
             self.encoder = ImageEncoder(images)
 
         with torch.no_grad():
-            widths = [self._joined(torch.zeros(2, spec.width))[0].shape[1], *architecture.hidden]
-        self.layers = nn.ModuleList(Linear(*pair) for pair in pairwise(widths))
+            encoded, _ = self._encode(torch.zeros(2, spec.width))
+        widths = [encoded.shape[1], *architecture.hidden]
+        self.layers = nn.ModuleList(Linear(before, after) for before, after in pairwise(widths))
         self.width = widths[-1] + architecture.memory_size
-        self.memory = (
-            RecurrentCore(widths[-1], architecture.memory_size)
-            if architecture.memory_size
-            else None
-        )
-        sizes = torch.from_numpy(features.most[self.categories] - features.least[self.categories])
-        sizes = sizes.long() + 1
-        self.register_buffer("table_starts", sizes.cumsum(0) - sizes, persistent=False)
+        self.memory: RecurrentCore | None = None
+        if architecture.memory_size:
+            self.memory = RecurrentCore(widths[-1], architecture.memory_size)
+
+        spans = features.most[self._category_columns] - features.least[self._category_columns]
+        category_sizes = torch.from_numpy(spans).long() + 1
+        table_starts = category_sizes.cumsum(0) - category_sizes
+        self.register_buffer("table_starts", table_starts, persistent=False)
         self.table: nn.Parameter | None = None
-        if len(sizes):
+        if len(category_sizes):
             if not architecture.hidden:
                 raise SettingsError(
                     "hidden=() cannot read Discrete observations. Give at least one hidden layer."
                 )
-            self.table = nn.Parameter(torch.zeros(int(sizes.sum()), widths[1]))
+            self.table = nn.Parameter(torch.zeros(int(category_sizes.sum()), widths[1]))
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Map (rows, spec.width) to (rows, width), with every row at the start of an episode."""
         return self.read(inputs, None, None).hidden
 
     def read(
         self, inputs: Tensor, rnn_states: Tensor | None, lengths: Tensor | None
     ) -> TrunkOutput:
-        hidden, items = self._joined(inputs)
+        """Run all layers on (rows, spec.width). The other arguments are the `RecurrentCore`'s."""
+        hidden, items = self._encode(inputs)
         for depth, layer in enumerate(self.layers):
             hidden = layer(hidden)
             if depth == 0 and self.table is not None:
-                rows = inputs[:, self.categories].long() + self.table_starts
-                hidden = hidden + functional.embedding(rows, self.table).sum(1)
+                table_rows = inputs[:, self._category_columns].long() + self.table_starts
+                hidden = hidden + functional.embedding(table_rows, self.table).sum(1)
             hidden = ACTIVATIONS[self.activations[depth]](hidden)
         if self.memory is not None:
             hidden, rnn_states = self.memory(hidden, rnn_states, lengths)
         return TrunkOutput(hidden, items, rnn_states)
 
-    def _joined(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
-        """(what the first layer reads, a vector for each candidate)."""
-        pieces, items = [inputs[:, self.continuous]], None
+    def _encode(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return what the first hidden layer reads, and a vector for each candidate."""
+        pieces = [inputs[:, self._plain_columns]]
         if self.encoder is not None:
             pieces.insert(0, self.encoder(inputs))
+        items = None
         if self.items is not None:
             items, summary = self.items(inputs)
             pieces.append(summary)
-        return torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0], items
+        encoded = torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
+        return encoded, items
 
 
 class ActorCritic(nn.Module):
-    """`head` gives a logit for every option, then a mean for every number."""
+    """All of a policy's layers: one or two trunks, the action head and the value layer.
+
+    Attributes:
+        actor: The actor's trunk.
+        head: The layers that give a logit for every option, then a mean for every continuous part.
+        log_std: The log of each continuous part's standard deviation.
+        spread: The layer that makes the standard deviation depend on the observation, which only
+            imported checkpoints have.
+        critic: The critic's trunk, or None if it shares the actor's.
+        value: The layer from the critic's trunk to the value.
+        rnn_state_size: The length of an `rnn_state`, which is the actor's and then the critic's.
+        weights, gradients: The flat buffers behind all trainable parameters, after `flatten`.
+    """
 
     def __init__(
         self, spec: PolicySpec, architecture: Architecture, encoder: EncoderArgument
     ) -> None:
         super().__init__()
         actions = spec.actions
+        self._discrete_count = actions.discrete_count
+        self._log_std_limit = architecture.spread_limit
+        trunk_count = 1 if architecture.share_encoder else 2
+        self.rnn_state_size = trunk_count * 2 * architecture.memory_size
+
         self.actor = Trunk(spec, architecture, encoder)
         self.head: Linear | AutoregressiveHead
         if architecture.autoregressive or spec.candidates is not None:
             self.head = AutoregressiveHead(spec, self.actor.width, architecture.decoder_size)
         else:
             self.head = Linear(self.actor.width, actions.width + actions.continuous_count)
-        self._discrete_count = actions.discrete_count
-        self.rnn_state_size = 2 * architecture.memory_size * (2 - architecture.share_encoder)
         self.log_std = nn.Parameter(torch.zeros(actions.continuous_count))
+
         self.critic: Trunk | None = None
         if not architecture.share_encoder:
-            own = architecture.critic_hidden
-            self.critic = Trunk(
-                spec, architecture if own is None else replace(architecture, hidden=own), encoder
-            )
+            critic_architecture = architecture
+            if architecture.critic_hidden is not None:
+                critic_architecture = replace(architecture, hidden=architecture.critic_hidden)
+            self.critic = Trunk(spec, critic_architecture, encoder)
         self.value = Linear((self.critic or self.actor).width, 1)
-        self._spread_limit = architecture.spread_limit
-        self.spread = (
-            Linear(self.actor.width, actions.continuous_count) if self._spread_limit else None
-        )
-        self.weights = self.gradients = torch.empty(0)
+
+        self.spread: Linear | None = None
+        if self._log_std_limit:
+            self.spread = Linear(self.actor.width, actions.continuous_count)
+        self.weights = torch.empty(0)
+        self.gradients = torch.empty(0)
 
         # Dropout and batch statistics would make an update score an action differently from how
         # it was drawn. Recurrent layers stay in training mode, the only one cuDNN differentiates.
@@ -205,20 +254,34 @@ class ActorCritic(nn.Module):
                 module.train()
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """(the head's outputs, values), at the start of an episode."""
+        """Return the head's outputs and the (rows,) values, each row at the start of an episode."""
         actor, critic = self.read(inputs, None, None, with_critic=True)
         return self.outputs(actor), self.value(critic.hidden).squeeze(1)
 
     def read(
         self, inputs: Tensor, rnn_states: Tensor | None, lengths: Tensor | None, with_critic: bool
     ) -> tuple[TrunkOutput, TrunkOutput]:
-        """The actor's and the critic's. A critic with memory has to follow every step."""
+        """Return the outputs of the actor's trunk and of the critic's.
+
+        Args:
+            inputs: (rows, spec.width), normalised.
+            rnn_states: (rows, rnn_state_size), or None at the start of an episode.
+            lengths: As for `RecurrentCore`.
+            with_critic: Whether the critic's output is needed. If not, the actor's stands in for
+                it, except that a recurrent critic has to follow every step.
+        """
         if self.critic is None or not (with_critic or self.rnn_state_size):
-            return (self.actor.read(inputs, rnn_states, lengths),) * 2
-        mine, theirs = (None, None) if rnn_states is None else rnn_states.chunk(2, 1)
-        return self.actor.read(inputs, mine, lengths), self.critic.read(inputs, theirs, lengths)
+            actor = self.actor.read(inputs, rnn_states, lengths)
+            return actor, actor
+        actor_states = critic_states = None
+        if rnn_states is not None:
+            actor_states, critic_states = rnn_states.chunk(2, 1)
+        actor = self.actor.read(inputs, actor_states, lengths)
+        critic = self.critic.read(inputs, critic_states, lengths)
+        return actor, critic
 
     def next_rnn_states(self, actor: TrunkOutput, critic: TrunkOutput) -> Tensor | None:
+        """Return the (rows, rnn_state_size) states after a `read`, or None without an LSTM."""
         if actor.rnn_states is None or critic.rnn_states is None or actor is critic:
             return actor.rnn_states
         return torch.cat([actor.rnn_states, critic.rnn_states], 1)
@@ -226,7 +289,10 @@ class ActorCritic(nn.Module):
     def outputs(
         self, actor: TrunkOutput, discrete: Tensor | None = None, continuous: Tensor | None = None
     ) -> Tensor:
-        """The head's outputs along this action, or else along the one of all zeros."""
+        """Return the head's logits and means: (rows, options + continuous parts).
+
+        An autoregressive head's are those along the given action, or else the one of all zeros.
+        """
         if isinstance(self.head, Linear):
             return self.head(actor.hidden)
         if discrete is None or continuous is None:
@@ -237,30 +303,33 @@ class ActorCritic(nn.Module):
     def decode_parts(
         self, actor: TrunkOutput, actions: ActionSpec, order: Sequence[int]
     ) -> Generator[Tensor, Tensor, None]:
-        """Yields each part's outputs in order, and is sent the value picked for it."""
+        """Yield each part's (rows, size) outputs in order. Send back the (rows,) values picked."""
         if isinstance(self.head, AutoregressiveHead):
             yield from self.head.decode_parts(actor.hidden, actor.items)
             return
-        by_part = self.head(actor.hidden).split(
-            actions.sizes.tolist() + [1] * actions.continuous_count, 1
-        )
+        part_sizes = actions.sizes.tolist() + [1] * actions.continuous_count
+        outputs_by_part = self.head(actor.hidden).split(part_sizes, 1)
         for part in order:
-            yield by_part[part]
+            yield outputs_by_part[part]
 
     def log_stds(self, actor: TrunkOutput) -> Tensor:
-        """(numbers), or (rows, numbers) where the spread depends on the observation."""
+        """Return the log stds: (continuous parts,), or (rows, continuous parts) with `spread`."""
         if self.spread is None:
             return self.log_std
-        return self.log_std + self.spread(actor.hidden).clamp(
-            -self._spread_limit, self._spread_limit
-        )
+        limit = self._log_std_limit
+        return self.log_std + self.spread(actor.hidden).clamp(-limit, limit)
 
     @torch.no_grad()
     def initialise(self, log_std: float) -> None:
-        """Orthogonal weights, with a head so small that the first policy is nearly uniform."""
-        for trunk in filter(None, (self.actor, self.critic)):
-            own = trunk.encoder.modules() if isinstance(trunk.encoder, ImageEncoder) else []
-            for module in [*own, *trunk.layers]:
+        """Draw orthogonal weights, with a head so small that the first policy is nearly uniform.
+
+        The user's encoder, the candidates' encoder, the LSTM and an autoregressive head keep the
+        weights that they were made with.
+        """
+        for trunk in self._trunks():
+            encoder = trunk.encoder
+            image_modules = encoder.modules() if isinstance(encoder, ImageEncoder) else []
+            for module in [*image_modules, *trunk.layers]:
                 if isinstance(module, nn.Conv2d | Linear) and module.bias is not None:
                     nn.init.orthogonal_(module.weight, math.sqrt(2))
                     module.bias.zero_()
@@ -274,32 +343,38 @@ class ActorCritic(nn.Module):
     def flatten(self) -> None:
         """Make every trainable parameter a view of `weights`, and its gradient of `gradients`."""
         trainable = self._trainable()
-        if any(p.dtype != torch.float32 for p in trainable.values()):
+        if any(parameter.dtype != torch.float32 for parameter in trainable.values()):
             raise SettingsError("The encoder's weights must be float32. Call .float() on it.")
-        self.weights = self.log_std.new_zeros(sum(map(_room, trainable.values())))
+        self.weights = self.log_std.new_zeros(sum(map(_padded_size, trainable.values())))
         self.gradients = torch.zeros_like(self.weights)
-        weights, gradients = self.by_name(self.weights), self.by_name(self.gradients)
+        weights = self.by_name(self.weights)
+        gradients = self.by_name(self.gradients)
         for name, parameter in trainable.items():
             parameter.data = weights[name].copy_(parameter.data)
             parameter.grad = gradients[name]
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
-        """Views of a buffer laid out like `weights`, each shaped like its parameter."""
+        """Return views of a buffer laid out like `weights`, each shaped like its parameter."""
         trainable = self._trainable()
-        slots = flat.split([_room(p) for p in trainable.values()])
+        blocks = flat.split([_padded_size(parameter) for parameter in trainable.values()])
         # The kernels read a hidden layer's weight with a row for each input.
-        turned = {id(x.weight) for t in (self.actor, self.critic) if t for x in t.layers}
-        return {
-            name: slot[: p.numel()].view(p.T.shape).T
-            if id(p) in turned
-            else slot[: p.numel()].view(p.shape)
-            for (name, p), slot in zip(trainable.items(), slots, strict=True)
-        }
+        transposed = {id(layer.weight) for trunk in self._trunks() for layer in trunk.layers}
+        views = {}
+        for (name, parameter), block in zip(trainable.items(), blocks, strict=True):
+            values = block[: parameter.numel()]
+            if id(parameter) in transposed:
+                views[name] = values.view(parameter.T.shape).T
+            else:
+                views[name] = values.view(parameter.shape)
+        return views
+
+    def _trunks(self) -> list[Trunk]:
+        return [self.actor] if self.critic is None else [self.actor, self.critic]
 
     def _trainable(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self.named_parameters() if p.requires_grad}
+        return {name: x for name, x in self.named_parameters() if x.requires_grad}
 
 
-def _room(parameter: Tensor) -> int:
-    """Its size rounded up to a cache line of 16 floats."""
-    return -(-parameter.numel() // 16) * 16
+def _padded_size(parameter: Tensor) -> int:
+    """Return the parameter's size, rounded up to whole cache lines."""
+    return math.ceil(parameter.numel() / _CACHE_LINE_FLOATS) * _CACHE_LINE_FLOATS

@@ -1,50 +1,69 @@
-"""The head for parts that depend on each other, and for picking among candidates."""
+"""The head for action parts that depend on each other, and for picking among candidates.
+
+Parts are numbered with the discrete ones first. A candidate's vector is called an item. The names
+of layers and parameters are keys in checkpoints.
+"""
 
 from collections.abc import Generator
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from maskrl.spec.spec import PolicySpec
 
-SHORTEST_SEQUENCE = 4
-"""Fewer parts of one size are likelier a unit and a target than words, and get their own layers."""
-_FIRST_GAIN = 0.01
-"""Of each last layer, so that the first policy is nearly uniform."""
+MIN_SEQUENCE_PARTS = 4
+"""The fewest discrete parts of one size that count as a sequence of tokens, and share layers.
+Fewer are likelier a unit and a target than words."""
+_OUTPUT_GAIN = 0.01
+"""The initial gain of each last layer, so small that the first policy is nearly uniform."""
 
 
-def item_width_for(width: int) -> int:
-    """Half the decoder's, as every candidate costs that much."""
-    return (width + 1) // 2
+def item_width_for(decoder_size: int) -> int:
+    """Return the width of an item: only half the decoder's, as every candidate costs that much."""
+    return (decoder_size + 1) // 2
 
 
 class SetEncoder(nn.Module):
-    """One small network for every candidate, and a summary that ignores their order."""
+    """One small network for every candidate, and a summary that ignores their order.
 
-    def __init__(self, first_column: int, features: int, item_width: int) -> None:
+    The inputs hold the candidates from `first_column` on, padded to `max_candidates`. Each has
+    `feature_count` features, and then a 1 if it is real or a 0 if it is padding.
+    """
+
+    def __init__(self, first_column: int, feature_count: int, item_width: int) -> None:
         super().__init__()
-        self._first_column, self._features = first_column, features
+        self._first_column = first_column
+        self._feature_count = feature_count
         self.embed = nn.Sequential(
-            nn.Linear(features, item_width), nn.ReLU(), nn.Linear(item_width, item_width), nn.ReLU()
+            nn.Linear(feature_count, item_width),
+            nn.ReLU(),
+            nn.Linear(item_width, item_width),
+            nn.ReLU(),
         )
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """((rows, slots, item_width), their mean, maximum and number)."""
-        block = inputs[:, self._first_column :].unflatten(1, (-1, self._features + 1))
-        used = block[..., -1:]
-        items, count = self.embed(block[..., :-1]) * used, used.sum(1)
-        return items, torch.cat(
-            [items.sum(1) / count.clamp(min=1), items.amax(1), count.log1p()], 1
-        )
+        """Return the items and their summary.
+
+        The items are (rows, max_candidates, item_width), and 0 for padding. The summary is
+        (rows, 2 * item_width + 1): their mean, their maximum and the log of 1 + their count.
+        """
+        candidates = inputs[:, self._first_column :].unflatten(1, (-1, self._feature_count + 1))
+        is_real = candidates[..., -1:]
+        items = self.embed(candidates[..., :-1]) * is_real
+        count = is_real.sum(1)
+        mean = items.sum(1) / count.clamp(min=1)
+        return items, torch.cat([mean, items.amax(1), count.log1p()], 1)
 
 
-class _Tokens(nn.Module):
-    """Choices over one vocabulary. Like its siblings, it maps (rows, parts, ...) both ways."""
+class _TokenLayers(nn.Module):
+    """The layers for discrete parts over one vocabulary of `size` options."""
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
-        self.embedding, self.out = nn.Embedding(size, width), _small(nn.Linear(width, size))
+        self.embedding = nn.Embedding(size, width)
+        self.out = _output_layer(width, size)
 
     def forward(self, states: Tensor, items: Tensor | None) -> Tensor:
         return self.out(states)
@@ -53,127 +72,191 @@ class _Tokens(nn.Module):
         return self.embedding(values)
 
 
-class _Continuous(nn.Module):
+class _ContinuousLayers(nn.Module):
+    """The layers for one continuous part, whose Box spans `low` to `high` in stored units."""
+
     def __init__(self, low: float, high: float, width: int) -> None:
         super().__init__()
-        self._limits = low, high
-        self.embedding, self.out = nn.Linear(1, width), _small(nn.Linear(width, 1))
+        self._low = low
+        self._high = high
+        self.embedding = nn.Linear(1, width)
+        self.out = _output_layer(width, 1)
 
     def forward(self, states: Tensor, items: Tensor | None) -> Tensor:
         return self.out(states)
 
     def embed(self, values: Tensor, items: Tensor | None) -> Tensor:
-        """From the value that the environment gets, with its scale tamed."""
-        return self.embedding(values.clamp(*self._limits).asinh()[..., None])
+        # The environment gets the clipped value, and asinh tames the scale of an unbounded one.
+        clipped = values.clamp(self._low, self._high)
+        return self.embedding(clipped.asinh()[..., None])
 
 
-class _Pointer(nn.Module):
-    """Scores every candidate against the state with the same weights (Vinyals et al. 2015)."""
+class _PointerLayers(nn.Module):
+    """The layers for discrete parts that pick a candidate: a pointer (Vinyals et al. 2015).
 
-    def __init__(self, extras: int, width: int) -> None:
+    It scores every item against the state with the same weights. The options that come after the
+    candidates have learnt items, `extras`.
+    """
+
+    def __init__(self, extra_count: int, width: int) -> None:
         super().__init__()
         item_width = item_width_for(width)
-        self.key, self.query = nn.Linear(item_width, item_width), nn.Linear(width, item_width)
-        self.score = _small(nn.Linear(item_width, 1))
-        self.extras = nn.Parameter(torch.randn(extras, item_width))
+        self.key = nn.Linear(item_width, item_width)
+        self.query = nn.Linear(width, item_width)
+        self.score = _output_layer(item_width, 1)
+        self.extras = nn.Parameter(torch.randn(extra_count, item_width))
         self.embedding = nn.Linear(item_width, width)
 
     def forward(self, states: Tensor, items: Tensor | None) -> Tensor:
-        keys = self.key(self._with_extras(items))
-        return self.score(torch.relu(keys[:, None] + self.query(states)[:, :, None])).squeeze(3)
+        keys = self.key(self._with_extras(items))[:, None]  # (rows, 1, size, item_width)
+        queries = self.query(states)[:, :, None]  # (rows, parts, 1, item_width)
+        return self.score(torch.relu(keys + queries)).squeeze(3)
 
     def embed(self, values: Tensor, items: Tensor | None) -> Tensor:
-        return self.embedding(self._with_extras(items).take_along_dim(values[..., None], 1))
+        picked_items = self._with_extras(items).take_along_dim(values[..., None], 1)
+        return self.embedding(picked_items)
 
     def _with_extras(self, items: Tensor | None) -> Tensor:
-        slots = cast(Tensor, items)
-        return torch.cat([slots, self.extras.expand(slots.shape[0], -1, -1)], 1)
+        """Return an item for every option: (rows, max_candidates + extras, item_width)."""
+        items = cast(Tensor, items)
+        return torch.cat([items, self.extras.expand(items.shape[0], -1, -1)], 1)
 
 
-_Group = _Tokens | _Continuous | _Pointer
+_PartLayers = _TokenLayers | _ContinuousLayers | _PointerLayers
+"""The layers between the decoder and some parts.
+
+`forward` maps (rows, parts, width) decoder states to (rows, parts, size) logits or means. `embed`
+maps the (rows, parts) values that were picked to (rows, parts, width) decoder inputs.
+"""
+
+
+class _PartGroup(NamedTuple):
+    """Neighbouring action parts, and the layers that they share."""
+
+    parts: slice
+    layers: _PartLayers
 
 
 class AutoregressiveHead(nn.Module):
-    """A GRU reads the parts picked so far. The parts of one sequence share their layers, and know
-    their position from sinusoids, so no weight grows with the sequence's length."""
+    """A head in which a GRU reads the parts picked so far, and gives the outputs for the next.
+
+    The parts of one sequence share their layers, and know their position from sinusoids, so no
+    weight grows with the sequence's length.
+    """
 
     positions: Tensor
+    """The code of each position in the decoding order: (parts, width)."""
 
-    def __init__(self, spec: PolicySpec, inputs: int, width: int) -> None:
+    def __init__(self, spec: PolicySpec, input_width: int, width: int) -> None:
         super().__init__()
-        actions, self._order = spec.actions, spec.order
-        self._discrete_count = actions.discrete_count
-        groups: list[tuple[slice, _Group]] = []
-        for leaf in sorted(actions.leaves, key=lambda leaf: not leaf.is_discrete):
-            parts, sizes = leaf.parts, actions.sizes[leaf.parts].tolist()
-            if not leaf.is_discrete:
-                for number in range(parts.start, parts.stop):
-                    part = actions.discrete_count + number
-                    groups.append(
-                        (slice(part, part + 1), _Continuous(*actions.stored_range(number), width))
-                    )
-            elif spec.candidates is not None and leaf is spec.candidates.leaf:
-                groups.append((parts, _Pointer(spec.candidates.extras, width)))
-            elif len(set(sizes)) == 1 and len(sizes) >= SHORTEST_SEQUENCE:
-                groups.append((parts, _Tokens(sizes[0], width)))
-            else:
-                groups += [
-                    (slice(x, x + 1), _Tokens(n, width)) for x, n in enumerate(sizes, parts.start)
-                ]
-        self._groups = groups
-        self._group_of = [group for parts, group in groups for _ in range(parts.start, parts.stop)]
-        self._turn_of = sorted(range(len(self._order)), key=self._order.__getitem__)
-        self.groups = nn.ModuleList(group for _, group in groups)
-        self.context = nn.Linear(inputs, width)
+        self._order = spec.order
+        self._position_of_part = sorted(range(len(self._order)), key=self._order.__getitem__)
+        self._discrete_count = spec.actions.discrete_count
+        self._part_groups = _make_part_groups(spec, width)
+        self._layers_of_part: list[_PartLayers] = []
+        for parts, layers in self._part_groups:
+            self._layers_of_part += [layers] * (parts.stop - parts.start)
+
+        self.groups = nn.ModuleList(group.layers for group in self._part_groups)
+        self.context = nn.Linear(input_width, width)
         self.recurrent = nn.GRU(width, width, batch_first=True)
         self.mix = nn.Linear(width, width)
         # Each position scales the observation's features in its own way. Without this, shared
         # layers are several times slower to learn that positions answer to different features.
         self.gate = nn.Linear(width, width)
         nn.init.normal_(self.gate.weight, std=(8 / width) ** 0.5)
-        frequencies = 3 * 0.01 ** torch.linspace(0, 1, (width + 1) // 2)
-        angles = torch.arange(len(self._order))[:, None] * frequencies
-        self.register_buffer(
-            "positions", torch.cat([angles.sin(), angles.cos()], 1)[:, :width], persistent=False
-        )
+        self.register_buffer("positions", _sinusoids(len(self._order), width), persistent=False)
 
     def forward(
         self, hidden: Tensor, items: Tensor | None, discrete: Tensor, continuous: Tensor
     ) -> Tensor:
-        """Every part's outputs given the stored parts before it, laid out as a plain head's."""
+        """Return every part's outputs, given the stored values of the parts before it.
+
+        Args:
+            hidden: (rows, input_width), from the trunk.
+            items: (rows, max_candidates, item_width), if there are candidates.
+            discrete: (rows, discrete parts).
+            continuous: (rows, continuous parts).
+
+        Returns:
+            (rows, options + continuous parts), laid out as a plain head's outputs.
+        """
         context = self.context(hidden)[:, None]
-        before = context.new_zeros(())
+        previous = context.new_zeros(())
         if len(self._order) > 1:
-            count = self._discrete_count
-            embedded = [
-                group.embed(
-                    discrete[:, x] if x.start < count else continuous[:, x.start - count, None],
-                    items,
-                )
-                for x, group in self._groups
-            ]
-            before = nn.functional.pad(torch.cat(embedded, 1)[:, self._order[:-1]], (0, 0, 1, 0))
-        states = self._advance(context, self.positions, before, None)[0][:, self._turn_of]
-        return torch.cat([group(states[:, x], items).flatten(1) for x, group in self._groups], 1)
+            embedded = []
+            for parts, layers in self._part_groups:
+                if parts.start < self._discrete_count:
+                    values = discrete[:, parts]
+                else:
+                    values = continuous[:, parts.start - self._discrete_count, None]
+                embedded.append(layers.embed(values, items))
+            # Each position reads the part picked just before it, and the first reads zeros.
+            all_but_last = torch.cat(embedded, 1)[:, self._order[:-1]]
+            previous = functional.pad(all_but_last, (0, 0, 1, 0))
+
+        states, _ = self._advance(context, self.positions, previous, None)
+        states = states[:, self._position_of_part]
+        outputs = [
+            layers(states[:, parts], items).flatten(1) for parts, layers in self._part_groups
+        ]
+        return torch.cat(outputs, 1)
 
     def decode_parts(self, hidden: Tensor, items: Tensor | None) -> Generator[Tensor, Tensor, None]:
-        """Yields each part's outputs in order, and is sent the value picked for it."""
-        context, memory, before = self.context(hidden)[:, None], None, hidden.new_zeros(())
-        for turn, part in enumerate(self._order):
-            state, memory = self._advance(context, self.positions[turn], before, memory)
-            values = yield self._group_of[part](state, items)[:, 0]
-            before = self._group_of[part].embed(values[:, None], items)
+        """Yield each part's (rows, size) outputs in order. Send back the (rows,) values picked."""
+        context = self.context(hidden)[:, None]
+        previous = hidden.new_zeros(())
+        gru_state = None
+        for position, part in enumerate(self._order):
+            layers = self._layers_of_part[part]
+            state, gru_state = self._advance(context, self.positions[position], previous, gru_state)
+            values = yield layers(state, items)[:, 0]
+            previous = layers.embed(values[:, None], items)
 
     def _advance(
-        self, context: Tensor, positions: Tensor, before: Tensor, memory: Tensor | None
+        self, context: Tensor, positions: Tensor, previous: Tensor, gru_state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
+        """Return the decoder's states at some positions, and the GRU's state after them.
+
+        `context`, `positions` and `previous` broadcast to the states' (rows, positions, width).
+        """
         if len(self._order) == 1:
             return context.tanh(), None
-        outputs, memory = self.recurrent(context + positions + before, memory)
-        return torch.tanh(self.mix(outputs) + context * self.gate(positions)), memory
+        outputs, gru_state = self.recurrent(context + positions + previous, gru_state)
+        return torch.tanh(self.mix(outputs) + context * self.gate(positions)), gru_state
 
 
-def _small(layer: nn.Linear) -> nn.Linear:
-    nn.init.orthogonal_(layer.weight, _FIRST_GAIN)
+def _make_part_groups(spec: PolicySpec, width: int) -> list[_PartGroup]:
+    """Make the layers for all action parts, in the order of the parts' numbers."""
+    actions = spec.actions
+    discrete_leaves = [leaf for leaf in actions.leaves if leaf.is_discrete]
+    groups = []
+    for leaf in discrete_leaves:
+        sizes = actions.sizes[leaf.parts].tolist()
+        if spec.candidates is not None and leaf is spec.candidates.leaf:
+            groups.append(_PartGroup(leaf.parts, _PointerLayers(spec.candidates.extras, width)))
+        elif len(set(sizes)) == 1 and len(sizes) >= MIN_SEQUENCE_PARTS:
+            groups.append(_PartGroup(leaf.parts, _TokenLayers(sizes[0], width)))
+        else:
+            for part, size in enumerate(sizes, leaf.parts.start):
+                groups.append(_PartGroup(slice(part, part + 1), _TokenLayers(size, width)))
+
+    for index in range(actions.continuous_count):
+        part = actions.discrete_count + index
+        low, high = actions.stored_range(index)
+        groups.append(_PartGroup(slice(part, part + 1), _ContinuousLayers(low, high, width)))
+    return groups
+
+
+def _sinusoids(length: int, width: int) -> Tensor:
+    """Return a code of sines and cosines for each position: (length, width)."""
+    frequencies = 3 * 0.01 ** torch.linspace(0, 1, (width + 1) // 2)
+    angles = torch.arange(length)[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], 1)[:, :width]
+
+
+def _output_layer(input_width: int, output_width: int) -> nn.Linear:
+    layer = nn.Linear(input_width, output_width)
+    nn.init.orthogonal_(layer.weight, _OUTPUT_GAIN)
     nn.init.zeros_(layer.bias)
     return layer

@@ -1,7 +1,7 @@
 """Finds the layer behind a NaN or Inf. Runs only once a cheap guard has tripped."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,57 +14,81 @@ _DIVERGED = "Training may have diverged: lower lr, and keep normalize_obs and no
 _IN_ENCODER = "Look there for a log, root or division that can meet 0 or a negative number."
 
 
+class _Fault(NamedTuple):
+    """A point in the network where a value is not finite."""
+
+    layer_name: str
+    description: str
+
+
 def non_finite_output(network: ActorCritic, inputs: np.ndarray) -> NonFiniteNetworkError:
-    """The error that names the first layer whose output on `inputs` is not finite."""
-    faults: list[str] = []
-    rows = [0]
+    """Return the error that names the first layer whose output on `inputs` is not finite."""
+    faults: list[_Fault] = []
+    rows = [0]  # The first bad row of each bad output. The last is nearest to the actions.
 
-    def watch(name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if not _finite(output):
-            where = "output of" if _finite(args) else "input to"
-            faults.append(f"The {where} layer {_named(name, module)} is NaN or Inf")
-        if not _finite(output) and isinstance(output, Tensor) and len(output) == len(inputs):
-            rows.append(int((~output.isfinite()).nonzero()[0, 0]))
+    def check_layer(name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if _is_finite(output):
+            return
+        where = "output of" if _is_finite(args) else "input to"
+        layer = f"{_display_name(name)} ({type(module).__name__})"
+        faults.append(_Fault(name, f"The {where} layer {layer} is NaN or Inf"))
+        if isinstance(output, Tensor) and len(output) == len(inputs):
+            bad_positions = (~output.isfinite()).nonzero()
+            rows.append(int(bad_positions[0, 0]))
 
-    layers = list(network.named_modules())[1:]
-    hooks = [module.register_forward_hook(partial(watch, name)) for name, module in layers]
+    hooks = [
+        module.register_forward_hook(partial(check_layer, name))
+        for name, module in network.named_modules()
+        if module is not network
+    ]
     try:
-        with torch.no_grad():
-            network(torch.from_numpy(inputs).to(network.log_std.device))
+        _forward(network, inputs)
     finally:
         for hook in hooks:
             hook.remove()
     if not faults:
-        # Nothing recurs: the encoder depends on more than its input, or the spread overflowed.
+        # It did not recur: the encoder depends on more than its input, or the std overflowed.
         suspect = "encoder" if network.actor.encoder is not None else "head or log_std"
-        faults.append(f"The output of the network's {suspect} was NaN or Inf")
-    remedy = _IN_ENCODER if "encoder" in faults[0] else _DIVERGED
-    error = NonFiniteNetworkError(f"{faults[0]}, although the observation is finite. {remedy}")
+        faults.append(_Fault(suspect, f"The output of the network's {suspect} was NaN or Inf"))
+
+    fault = faults[0]
+    error = NonFiniteNetworkError(
+        f"{fault.description}, although the observation is finite. {_remedy(fault.layer_name)}"
+    )
     error._row = rows[-1]
     return error
 
 
 def non_finite_gradient(network: ActorCritic, inputs: np.ndarray) -> NonFiniteNetworkError:
-    """The error that names the layer where the gradient just computed stops being finite."""
-    with torch.no_grad():
-        if not _finite(network(torch.from_numpy(inputs).to(network.log_std.device))):
-            return non_finite_output(network, inputs)
+    """Return the error that names the layer where the gradient just computed stops being finite."""
+    if not _is_finite(_forward(network, inputs)):
+        return non_finite_output(network, inputs)
+    bad_names = [name for name, x in network.named_parameters() if not _is_finite(x.grad)]
     # Gradients flow backwards, so the last such parameter is nearest to the cause.
-    spoilt = [name for name, p in network.named_parameters() if not _finite(p.grad)]
-    name = spoilt[-1] if spoilt else "the network"
-    remedy = _IN_ENCODER if "encoder" in name else _DIVERGED
-    return NonFiniteNetworkError(f"The gradient of {_short(name)} is NaN or Inf. {remedy}")
+    name = bad_names[-1] if bad_names else "the network"
+    return NonFiniteNetworkError(
+        f"The gradient of {_display_name(name)} is NaN or Inf. {_remedy(name)}"
+    )
 
 
-def _finite(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return all(map(_finite, value.values() if isinstance(value, dict) else value))
+def _forward(network: ActorCritic, inputs: np.ndarray) -> tuple[Tensor, Tensor]:
+    with torch.no_grad():
+        return network(torch.from_numpy(inputs).to(network.log_std.device))
+
+
+def _is_finite(value: Any) -> bool:
+    """Return whether every tensor in a nest of dicts, lists and tuples is finite."""
+    if isinstance(value, dict):
+        return all(map(_is_finite, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_finite, value))
     return not isinstance(value, Tensor) or bool(value.isfinite().all())
 
 
-def _short(name: str) -> str:
-    return name.replace("encoder.module", "encoder")
+def _remedy(layer_name: str) -> str:
+    return _IN_ENCODER if "encoder" in layer_name else _DIVERGED
 
 
-def _named(name: str, module: nn.Module) -> str:
-    return f"{_short(name)} ({type(module).__name__})"
+def _display_name(layer_name: str) -> str:
+    """Return the name without the level that `UserEncoder` adds, which the user never wrote."""
+    return layer_name.replace("encoder.module", "encoder")
