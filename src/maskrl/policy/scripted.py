@@ -14,8 +14,12 @@ from maskrl.spec.constraints.decoding import DecodingState
 from maskrl.spec.spaces import describe
 from maskrl.spec.spec import PolicySpec
 
-_FOR_ONE = ("obs", "info", "env", "mask", "agent")
-_FOR_ALL = {"observations": "obs", "infos": "info", "masks": "mask"}
+_PARAMETERS = ("obs", "info", "env", "mask", "agent")
+"""The names by which a controller's parameters ask for something about a decision."""
+_PLURAL_PARAMETERS = {"observations": "obs", "infos": "info", "masks": "mask"}
+"""The names that ask for a dict by agent, each with what the dict holds."""
+_POSITIONAL_DEFAULTS = ("obs", "info", "env")
+"""What required parameters with any other names get, in turn."""
 
 
 class AgentView(NamedTuple):
@@ -25,9 +29,12 @@ class AgentView(NamedTuple):
     info: Any
     env: Any
     agent: Any
+    """The agent's id, or None in an environment with one agent."""
 
 
 class Script(Protocol):
+    """A player without a network, as a function from a batch of decisions to an action for each."""
+
     def __call__(
         self, obs_batch: ObsBatch, views: Sequence[AgentView], rng: np.random.Generator
     ) -> list[Any]: ...
@@ -35,22 +42,25 @@ class Script(Protocol):
 
 @dataclass(frozen=True)
 class ScriptedPolicy:
-    """A team's member. The script is None if it was code, and has not been passed in again."""
+    """A script that takes the place of a policy in a team, with the spec to read its agents by."""
 
     _spec: PolicySpec
     script: Script | None
+    """None after loading, if it was the user's code and has not been passed in again."""
 
     def __deepcopy__(self, memo: Any) -> "ScriptedPolicy":
+        """Return this policy itself, so that a team's copies share the user's controller."""
         return self
 
 
-def script_for(who: Any) -> Script:
-    if isinstance(who, str) and who == "random":
+def script_for(player: Any) -> Script:
+    """Return the script for "random", a function, or an object with an `act` method."""
+    if isinstance(player, str) and player == "random":
         return random_legal
-    act = getattr(who, "act", who)
-    if not callable(act) or isinstance(who, type):
+    act = getattr(player, "act", player)
+    if not callable(act) or isinstance(player, type):
         raise SettingsError(
-            f'Cannot play with {describe(who)}. Give a Policy, a Team, its folder, "random", '
+            f'Cannot play with {describe(player)}. Give a Policy, a Team, its folder, "random", '
             "a function such as lambda obs, info: action, or an object with such an act method."
         )
     return _Controller(act)
@@ -59,104 +69,130 @@ def script_for(who: Any) -> Script:
 def random_legal(
     obs_batch: ObsBatch, views: Sequence[AgentView], rng: np.random.Generator
 ) -> list[Any]:
-    """Uniform over what is legal for each part in turn; normal for a number without bounds."""
-    actions, (decoding, _) = obs_batch.spec.actions, obs_batch.decoding()
+    """Draw each action part in turn, uniformly over what is legal. This is a `Script`.
+
+    A continuous part without bounds is drawn from a standard normal.
+    """
+    actions = obs_batch.spec.actions
+    decoding, _ = obs_batch.decoding()
     for part in decoding:
-        if (number := part - actions.discrete_count) < 0:
-            options = decoding.options(part)
-            decoding.discrete[:, part] = np.where(options, rng.random(options.shape), -1).argmax(1)
+        if part < actions.discrete_count:
+            legal = decoding.options(part)
+            scores = np.where(legal, rng.random(legal.shape), -1)
+            decoding.discrete[:, part] = scores.argmax(1)
             continue
+        index = part - actions.discrete_count
         low, high = decoding.range(part).T
-        if actions.squashed[number]:
+        if actions.squashed[index]:
             values = low + (high - low) * rng.random(decoding.size)
-        elif actions.ranged[number]:
-            values = rng.uniform(-1, 1, decoding.size)
+        elif actions.ranged[index]:
+            values = rng.uniform(-1, 1, decoding.size)  # Its stored units span its Box.
         else:
             values = rng.standard_normal(decoding.size)
-        decoding.continuous[:, number] = np.clip(values, low, high)
+        decoding.continuous[:, index] = np.clip(values, low, high)
     return actions.decode(decoding.discrete, decoding.continuous)
 
 
 class _Controller:
-    """Calls `act` for each decision, or with dicts by agent for each environment."""
+    """The `Script` around a user's function, which passes what it asks for and checks its actions.
+
+    The function is called for each decision, or if it has a plural parameter, once for each
+    environment with dicts by agent.
+    """
 
     def __init__(self, act: Callable[..., Any]) -> None:
         self._act = act
         self._positional, self._keywords = _wanted_arguments(act)
-        self._takes_dicts = any(x in _FOR_ALL for x in self._positional + self._keywords)
+        self._takes_dicts = any(x in _PLURAL_PARAMETERS for x in self._positional + self._keywords)
 
     def __call__(
         self, obs_batch: ObsBatch, views: Sequence[AgentView], rng: np.random.Generator
     ) -> list[Any]:
-        walks = [obs_batch.take([row]).decoding()[0] for row in range(len(views))]
-        known = [
+        decodings = [obs_batch.take([row]).decoding()[0] for row in range(len(views))]
+        # What each decision has to offer, by the names in `_PARAMETERS`.
+        decisions = [
             view._asdict() | {"mask": decoding.legal[0].copy()}
-            for view, decoding in zip(views, walks, strict=True)
+            for view, decoding in zip(views, decodings, strict=True)
         ]
         if self._takes_dicts and views[0].agent is not None:
-            chosen = self._for_teams(known, obs_batch)
+            actions = self._act_by_env(decisions, obs_batch)
         else:
-            chosen = [self._call(x | {k: x[v] for k, v in _FOR_ALL.items()}) for x in known]
-        for row, (decoding, action) in enumerate(zip(walks, chosen, strict=True)):
+            actions = []
+            for decision in decisions:
+                # With one agent, a plural name is only another name for the same value.
+                for plural, singular in _PLURAL_PARAMETERS.items():
+                    decision[plural] = decision[singular]
+                actions.append(self._call(decision))
+
+        for row, (decoding, action) in enumerate(zip(decodings, actions, strict=True)):
             try:
                 _check_legal(decoding, action)
             except MaskRLError as error:
                 raise error._at(obs_batch.locate(row)) from None
-        return chosen
+        return actions
 
-    def _for_teams(self, known: list[dict[str, Any]], obs_batch: ObsBatch) -> list[Any]:
+    def _act_by_env(self, decisions: list[dict[str, Any]], obs_batch: ObsBatch) -> list[Any]:
+        """Call the function once for each environment, and return an action for each decision."""
         rows_by_env = defaultdict(list)
-        for row, one in enumerate(known):
-            rows_by_env[id(one["env"])].append(row)
-        chosen: list[Any] = [None] * len(known)
-        for rows in rows_by_env.values():
-            dicts = {
-                name: {known[row]["agent"]: known[row][one] for row in rows}
-                for one in _FOR_ALL.values()
-                for name in (one, *(k for k, v in _FOR_ALL.items() if v == one))
-            }
-            actions = self._call(known[rows[0]] | dicts)
-            for row in rows:
-                if not isinstance(actions, dict) or known[row]["agent"] not in actions:
-                    raise SettingsError(
-                        f"the controller returned {describe(actions)}. One that takes observations "
-                        "returns a dict with an action for each of their agents."
-                    )._at(obs_batch.locate(row))
-                chosen[row] = actions[known[row]["agent"]]
-        return chosen
+        for row, decision in enumerate(decisions):
+            rows_by_env[id(decision["env"])].append(row)
 
-    def _call(self, known: dict[str, Any]) -> Any:
-        keywords = {name: known[name] for name in self._keywords}
-        return self._act(*(known[name] for name in self._positional), **keywords)
+        actions: list[Any] = [None] * len(decisions)
+        for rows in rows_by_env.values():
+            available = decisions[rows[0]].copy()
+            for plural, singular in _PLURAL_PARAMETERS.items():
+                by_agent = {decisions[row]["agent"]: decisions[row][singular] for row in rows}
+                available[plural] = by_agent
+                available[singular] = by_agent.copy()
+            action_by_agent = self._call(available)
+            for row in rows:
+                agent = decisions[row]["agent"]
+                if not isinstance(action_by_agent, dict) or agent not in action_by_agent:
+                    raise SettingsError(
+                        f"the controller returned {describe(action_by_agent)}. One that takes "
+                        "observations returns a dict with an action for each of their agents."
+                    )._at(obs_batch.locate(row))
+                actions[row] = action_by_agent[agent]
+        return actions
+
+    def _call(self, available: dict[str, Any]) -> Any:
+        """Call the function with those of the available values that it asks for."""
+        positional = [available[name] for name in self._positional]
+        keywords = {name: available[name] for name in self._keywords}
+        return self._act(*positional, **keywords)
 
 
 def _wanted_arguments(act: Callable[..., Any]) -> tuple[list[str], list[str]]:
-    """What to pass by position and by keyword. Unknown names get obs, info and env in turn."""
-    parameters = [
-        p
-        for p in inspect.signature(act).parameters.values()
-        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
-    taken = [_FOR_ALL.get(p.name, p.name) for p in parameters]
-    spare = [name for name in _FOR_ONE[:3] if name not in taken]
+    """Return the names of what to pass to a controller by position, and of what by keyword."""
+    parameters = inspect.signature(act).parameters.values()
+    named = [x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
+    if parameters and not named:  # It has only *args or **kwargs.
+        return ["obs", "info"], []
+
+    asked_for = [_PLURAL_PARAMETERS.get(x.name, x.name) for x in named]
+    spare = [name for name in _POSITIONAL_DEFAULTS if name not in asked_for]
     positional: list[str] = []
     keywords: list[str] = []
-    for p in parameters:
-        required = p.default is p.empty and p.kind is not p.KEYWORD_ONLY
-        if p.name in _FOR_ONE or p.name in _FOR_ALL:
-            (positional if required else keywords).append(p.name)
-        elif required and spare:
+    for parameter in named:
+        is_known = parameter.name in _PARAMETERS or parameter.name in _PLURAL_PARAMETERS
+        is_required = parameter.default is parameter.empty
+        by_position = is_required and parameter.kind is not parameter.KEYWORD_ONLY
+        if is_known and by_position:
+            positional.append(parameter.name)
+        elif is_known:
+            keywords.append(parameter.name)
+        elif by_position and spare:
             positional.append(spare.pop(0))
-        elif p.default is p.empty:
+        elif is_required:
             raise SettingsError(
-                f"The controller needs {p.name!r}, which cannot be supplied. "
-                f"Its parameters may be any of {', '.join(_FOR_ONE)}."
+                f"The controller needs {parameter.name!r}, which cannot be supplied. "
+                f"Its parameters may be any of {', '.join(_PARAMETERS)}."
             )
-    takes_any = len(parameters) < len(inspect.signature(act).parameters)
-    return (["obs", "info"] if takes_any and not parameters else positional), keywords
+    return positional, keywords
 
 
 def _check_legal(decoding: DecodingState, action: Any) -> None:
+    """Raise if the action is outside the space, or breaks the one decision's mask or rules."""
     actions = decoding.actions
     discrete, continuous = actions.encode(action)
     if (discrete < 0).any():
@@ -164,8 +200,10 @@ def _check_legal(decoding: DecodingState, action: Any) -> None:
             f"the controller chose {action!r}, which is not in {actions.space}. Return an element "
             "of it."
         )
-    if (part := decoding.follow(discrete, continuous)) is not None:
+    illegal_part = decoding.follow(discrete, continuous)
+    if illegal_part is not None:
         raise MaskError(
-            f"the controller chose {action!r}, but that value of {actions.part_name(part)} is not "
-            "legal. Obey the rules and the mask, which a parameter named mask receives."
+            f"the controller chose {action!r}, but that value of "
+            f"{actions.part_name(illegal_part)} is not legal. Obey the rules and the mask, which a "
+            "parameter named mask receives."
         )

@@ -1,8 +1,10 @@
-"""A policy's weights in a network for an environment's own spaces.
+"""Moves a policy's weights into a network that is laid out for an environment's own spaces.
 
-Keys are matched by name. Spaces that were inferred from a log may be widened.
+The keys of dict spaces are matched by name. Spaces that were inferred from a log may be widened.
+Here "old" is what the policy was made for, and "new" is what the copy is made for.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -21,8 +23,9 @@ from maskrl.spec.spaces import Keys, children, label, leaves
 from maskrl.spec.spec import PolicySpec
 
 UNSEEN_LOGIT = -4.0
-"""An option that the log never showed starts this far below the mean logit of its part."""
-_ADVICE = "Use the environment that it was made for, or if it is a clone, clone with env=."
+"""The first logit of an option that the log never showed, relative to the mean of its part."""
+_MAX_CATEGORIES = 2**16
+"""The most values that a scalar Box may span to be read as a category that a log suggested."""
 
 
 def transfer_weights(
@@ -33,178 +36,278 @@ def transfer_weights(
     rule: rules.RuleArgument = None,
     **placement: Any,
 ) -> Policy:
-    """A copy that gives the same probabilities. `placement` is the model's `device` and `fast`."""
-    old, model = policy._spec, policy._model
-    given = [
-        x for x in rules.as_rules(rule) if not any(_is_same(x, y) for y in old.structure.rules)
-    ]
-    cut_out = _cut_out(old, observation_space, source)
-    spec = PolicySpec(
-        _observation_space(old, observation_space, cut_out),
-        action_space,
-        cut_out,
-        binary_mask=old.binary_mask,
-        mask_as_input=old.mask_as_input,
-        on_empty_mask=old.on_empty_mask,
-        structure=replace(old.structure, rules=(*old.structure.rules, *given)),
-        mask_copy=old.mask_copy or None,
-        inferred=[what for what in old.inferred if what == "observation"],
-    ).with_mask_source(source)
-    encoder, arrays = model.network.actor.encoder, model.arrays()
-    module = encoder.module if isinstance(encoder, UserEncoder) else None
-    if not spec.actions.matches(old.actions):
-        is_plain = isinstance(model.network.head, Linear) and model.network.spread is None
-        if not is_plain or old.mask_as_input or old.structure.tables:
+    """Return a copy of the policy for these spaces, which gives the same probabilities.
+
+    Args:
+        policy: The policy to copy.
+        observation_space, action_space: The environment's.
+        source: Where the environment has its mask.
+        rule: Rules to add to the policy's own.
+        **placement: The copy's `device` and `fast`, where they differ from the policy's.
+    """
+    old = policy._spec
+    model = policy._model
+    new = _new_spec(old, observation_space, action_space, source, rule)
+    arrays = model.arrays()
+
+    if not new.actions.matches(old.actions):
+        has_plain_head = isinstance(model.network.head, Linear) and model.network.spread is None
+        if not has_plain_head or old.mask_as_input or old.structure.tables:
             raise _mismatch("action", old.actions.space, action_space)
-        _move_head(arrays, old.actions, spec.actions, "action" in old.inferred)
-        if (
-            old.source.masked
-            and old.actions.width != spec.actions.width
-            and old.actions.discrete_count == 1
-            and not old.source.listed
-        ):
-            raise _mismatch("action", old.actions.space, action_space)  # The mask told its size.
-    if (spec.actions.squashed.sum(), model.architecture.autoregressive and spec.order) != (
-        old.actions.squashed.sum(),
-        model.architecture.autoregressive and old.order,
-    ):
+        _transfer_head(arrays, old.actions, new.actions, may_widen="action" in old.inferred)
+        # A mask with an entry for each option has shown the size of the only discrete part.
+        size_is_known = (
+            old.source.masked and not old.source.listed and old.actions.discrete_count == 1
+        )
+        if size_is_known and old.actions.width != new.actions.width:
+            raise _mismatch("action", old.actions.space, action_space)
+
+    bounds_differ = new.actions.squashed.sum() != old.actions.squashed.sum()
+    order_differs = model.architecture.autoregressive and new.order != old.order
+    if bounds_differ or order_differs:
         raise SpaceError(
             "rule= changes the bounds or the order that the policy was trained with. Train it with "
             "that rule from the start."
         )
-    _widen_tables(arrays, old, spec)
+    _widen_embeddings(arrays, old, new)
+
+    encoder = model.network.actor.encoder
+    user_module = encoder.module if isinstance(encoder, UserEncoder) else None
     placement.setdefault("device", model.device)
     placement.setdefault("fast", model.fast)
-    new = Model(spec, model.architecture, module, **placement)
-    new.load(arrays)
-    return Policy(new)
+    new_model = Model(new, model.architecture, user_module, **placement)
+    new_model.load(arrays)
+    return Policy(new_model)
 
 
-def _cut_out(old: PolicySpec, theirs: Space, source: MaskSource) -> MaskSource:
-    """What the networks do not read stays the same, wherever the mask now comes from."""
-    trained, node = old.trained_source, theirs
-    for key in trained.keys:
-        node = (children(node) or {}).get(key)  # type: ignore[assignment]
-    is_read = any(x.keys[: len(source.keys)] == source.keys for x in old.features.leaves)
-    is_there = trained.place == "obs" and node is not None
-    return (
-        trained
-        if trained.place == "tail" or is_there or (source.place == "obs" and is_read)
-        else source
+def _new_spec(
+    old: PolicySpec,
+    observation_space: Space,
+    action_space: Space,
+    source: MaskSource,
+    rule: rules.RuleArgument,
+) -> PolicySpec:
+    """Return the spec that reads the environment into the features that the network knows."""
+    all_rules = list(old.structure.rules)
+    for extra_rule in rules.as_rules(rule):
+        if not any(_is_same_rule(extra_rule, old_rule) for old_rule in old.structure.rules):
+            all_rules.append(extra_rule)
+    trained_source = _trained_source(old, observation_space, source)
+    spec = PolicySpec(
+        _merged_observation_space(old, observation_space, trained_source),
+        action_space,
+        trained_source,
+        binary_mask=old.binary_mask,
+        mask_as_input=old.mask_as_input,
+        on_empty_mask=old.on_empty_mask,
+        structure=replace(old.structure, rules=tuple(all_rules)),
+        mask_copy=old.mask_copy or None,
+        # The action space and the mask are the environment's from here on, and the leaves of the
+        # observation are still the policy's.
+        inferred=["observation"] if "observation" in old.inferred else [],
     )
+    return spec.with_mask_source(source)
 
 
-def _is_same(one: rules.Rule, other: rules.Rule) -> bool:
-    is_data = isinstance(one, rules.Ready) and isinstance(other, rules.Ready)
-    return rules.to_json(one) == rules.to_json(other) and (is_data or type(one) is type(other))
+def _is_same_rule(first: rules.Rule, second: rules.Rule) -> bool:
+    both_are_data = isinstance(first, rules.Ready) and isinstance(second, rules.Ready)
+    is_same_kind = both_are_data or type(first) is type(second)
+    return rules.to_json(first) == rules.to_json(second) and is_same_kind
 
 
-def _observation_space(old: PolicySpec, theirs: Space, source: MaskSource) -> Space:
-    """The environment's tree, with the leaves that the network was made for, in its order."""
-    skip = [source.keys] * (source.place == "obs")
-    own_skip = [old.trained_source.keys] * (old.trained_source.place == "obs")
-    mine, found = (
-        dict(leaves(old.observation_space, "obs", own_skip)),
-        dict(leaves(theirs, "obs", skip)),
-    )
-    is_bare = len(mine) == len(found) == 1 and (() in mine or () in found)
-    if is_bare and (skip or own_skip) and {"observation", "mask"} & set(old.inferred):
-        mine = dict(zip(found, mine.values(), strict=True))  # The mask came beside it, or went.
-    is_numbers = isinstance(theirs, spaces.Tuple) and all(x.shape == () for x in theirs)
-    if (
-        is_numbers
-        and "observation" in old.inferred
-        and old.observation_space.shape == (len(found),)
-    ):
-        return old.observation_space  # A log has a tuple of numbers as a vector.
-    if mine.keys() != found.keys():
-        raise _mismatch("observation", old.observation_space, theirs)
-    own = {
-        keys: _leaf(keys, mine[keys], found[keys], "observation" in old.inferred) for keys in mine
+def _trained_source(old: PolicySpec, env_space: Space, source: MaskSource) -> MaskSource:
+    """Return the source that decides which part of the observation is kept from the network.
+
+    What the network does not read stays the same, wherever the mask comes from in the environment.
+    """
+    trained = old.trained_source
+    if trained.place == "tail":
+        return trained
+    if trained.place == "obs" and _has_path(env_space, trained.keys):
+        return trained
+    depth = len(source.keys)
+    network_reads_mask = any(leaf.keys[:depth] == source.keys for leaf in old.features.leaves)
+    if source.place == "obs" and network_reads_mask:
+        return trained
+    return source
+
+
+def _has_path(space: Space, keys: Keys) -> bool:
+    for key in keys:
+        subspaces = children(space) or {}
+        if key not in subspaces:
+            return False
+        space = subspaces[key]
+    return True
+
+
+def _mask_paths(source: MaskSource) -> list[Keys]:
+    """Return a list of the mask's path in the observation, which is empty if it is elsewhere."""
+    return [source.keys] if source.place == "obs" else []
+
+
+def _merged_observation_space(old: PolicySpec, env_space: Space, source: MaskSource) -> Space:
+    """Return the environment's tree with the leaves that the network was made for, in order."""
+    old_mask_paths = _mask_paths(old.trained_source)
+    env_mask_paths = _mask_paths(source)
+    old_leaves = dict(leaves(old.observation_space, "obs", old_mask_paths))
+    env_leaves = dict(leaves(env_space, "obs", env_mask_paths))
+    is_inferred = "observation" in old.inferred
+
+    # A lone array may be bare on one side, and in a container beside the mask on the other.
+    has_one_leaf = len(old_leaves) == len(env_leaves) == 1
+    is_bare = has_one_leaf and (() in old_leaves or () in env_leaves)
+    has_mask_inside = old_mask_paths or env_mask_paths
+    if is_bare and has_mask_inside and (is_inferred or "mask" in old.inferred):
+        old_leaves = dict(zip(env_leaves, old_leaves.values(), strict=True))
+
+    # A log has a tuple of scalars as a vector.
+    is_scalars = isinstance(env_space, spaces.Tuple) and all(x.shape == () for x in env_space)
+    if is_scalars and is_inferred and old.observation_space.shape == (len(env_leaves),):
+        return old.observation_space
+
+    if old_leaves.keys() != env_leaves.keys():
+        raise _mismatch("observation", old.observation_space, env_space)
+    new_leaves = {
+        keys: _merged_leaf(keys, old_leaf, env_leaves[keys], is_inferred)
+        for keys, old_leaf in old_leaves.items()
     }
-    position = {
-        keys[:n]: i for i, keys in reversed(list(enumerate(own))) for n in range(len(keys) + 1)
-    }
+    return _with_leaves(env_space, new_leaves, env_mask_paths)
 
-    def merged(space: Space, keys: Keys) -> Space:
-        if keys in skip or (below := children(space)) is None:
-            return own.get(keys, space)
+
+def _with_leaves(tree: Space, new_leaves: dict[Keys, Space], mask_paths: list[Keys]) -> Space:
+    """Return the tree with these leaves in place of its own, and its dicts in their order."""
+    first_leaf_under: dict[Keys, int] = {}
+    for position, keys in enumerate(new_leaves):
+        for depth in range(len(keys) + 1):
+            first_leaf_under.setdefault(keys[:depth], position)
+
+    def rebuild(space: Space, keys: Keys) -> Space:
+        subspaces = None if keys in mask_paths else children(space)
+        if subspaces is None:
+            return new_leaves.get(keys, space)
+        rebuilt = {key: rebuild(subspace, (*keys, key)) for key, subspace in subspaces.items()}
         if isinstance(space, spaces.Tuple):
-            return spaces.Tuple([merged(child, (*keys, key)) for key, child in below.items()])
-        in_order = sorted(below, key=lambda key: position.get((*keys, key), -1))
-        return spaces.Dict([(key, merged(below[key], (*keys, key))) for key in in_order])
+            return spaces.Tuple(list(rebuilt.values()))
+        in_order = sorted(rebuilt, key=lambda key: first_leaf_under.get((*keys, key), -1))
+        return spaces.Dict([(key, rebuilt[key]) for key in in_order])
 
-    return merged(theirs, ())
-
-
-def _leaf(keys: Keys, mine: Any, theirs: Any, is_inferred: bool) -> Space:
-    categories = spaces.Discrete | spaces.MultiDiscrete
-    if is_inferred and isinstance(mine, spaces.Discrete):
-        if isinstance(theirs, spaces.Discrete) and theirs.start >= mine.start:
-            return spaces.Discrete(max(mine.n, theirs.start + theirs.n))
-        is_one = isinstance(theirs, spaces.Box | spaces.MultiBinary) and np.prod(theirs.shape) == 1
-        low, high = (np.ravel(getattr(theirs, x, y))[0] for x, y in [("low", 0), ("high", 1)])
-        if is_one and low >= 0 and high < 2**16:
-            return spaces.Discrete(max(mine.n, int(high) + 1))
-    elif is_inferred or not (isinstance(mine, categories) or isinstance(theirs, categories)):
-        if mine.shape == theirs.shape or np.prod(mine.shape) == 1 == np.prod(theirs.shape):
-            return mine
-    elif mine == theirs:
-        return mine
-    raise _mismatch(f"observation ({label('obs', keys)})", mine, theirs)
+    return rebuild(tree, ())
 
 
-def _widen_tables(arrays: Arrays, old: PolicySpec, new: PolicySpec) -> None:
-    """A category that the log never showed reads as the mean of those that it did."""
-    layouts = [(x.features, x.features.category_columns) for x in (old, new)]
-    sizes = [own.most[columns] - own.least[columns] + 1 for own, columns in layouts]
+def _merged_leaf(keys: Keys, old_leaf: Any, env_leaf: Any, is_inferred: bool) -> Space:
+    """Return the space to read a leaf by: the policy's, with more categories if a log had few."""
+    categorical = spaces.Discrete | spaces.MultiDiscrete
+    has_categories = isinstance(old_leaf, categorical) or isinstance(env_leaf, categorical)
+    if is_inferred and isinstance(old_leaf, spaces.Discrete):
+        if isinstance(env_leaf, spaces.Discrete) and env_leaf.start >= old_leaf.start:
+            return spaces.Discrete(max(old_leaf.n, env_leaf.start + env_leaf.n))
+        is_array = isinstance(env_leaf, spaces.Box | spaces.MultiBinary)
+        # A MultiBinary has no `low` and `high`.
+        low = np.ravel(getattr(env_leaf, "low", 0))[0]
+        high = np.ravel(getattr(env_leaf, "high", 1))[0]
+        if is_array and _is_scalar(env_leaf) and low >= 0 and high < _MAX_CATEGORIES:
+            return spaces.Discrete(max(old_leaf.n, int(high) + 1))
+    elif is_inferred or not has_categories:
+        if old_leaf.shape == env_leaf.shape or (_is_scalar(old_leaf) and _is_scalar(env_leaf)):
+            return old_leaf
+    elif old_leaf == env_leaf:
+        return old_leaf
+    raise _mismatch(f"observation ({label('obs', keys)})", old_leaf, env_leaf)
+
+
+def _is_scalar(space: Any) -> bool:
+    """Return whether the space holds one value, in whatever shape."""
+    return np.prod(space.shape) == 1
+
+
+def _widen_embeddings(arrays: Arrays, old: PolicySpec, new: PolicySpec) -> None:
+    """Give each category that the log never showed the mean embedding of those that it did."""
+    old_ends = _category_sizes(old).cumsum().astype(int)
+    new_sizes = _category_sizes(new)
     for name in arrays.keys() & {"network.actor.table", "network.critic.table"}:
-        tables = np.split(arrays[name], sizes[0].cumsum().astype(int)[:-1])
-        padded = [
-            np.pad(table, ((0, int(size) - len(table)), (0, 0)), "mean")
-            for table, size in zip(tables, sizes[1], strict=True)
-        ]
-        arrays[name] = np.concatenate(padded)
+        by_feature = np.split(arrays[name], old_ends[:-1])
+        widened = []
+        for embeddings, new_size in zip(by_feature, new_sizes, strict=True):
+            added_rows = int(new_size) - len(embeddings)
+            widened.append(np.pad(embeddings, ((0, added_rows), (0, 0)), "mean"))
+        arrays[name] = np.concatenate(widened)
 
 
-def _move_head(arrays: Arrays, old: ActionSpec, new: ActionSpec, may_widen: bool) -> None:
-    rows = np.column_stack([arrays["network.head.weight"], arrays["network.head.bias"]])
-    by_keys, log_std = {leaf.keys: leaf for leaf in old.leaves}, arrays["network.log_std"]
-    options, means, spreads = [], [], []
-    for leaf in new.leaves:
-        own = by_keys.get(leaf.keys)
-        if own is None or len(by_keys) != len(new.leaves) or own.is_discrete != leaf.is_discrete:
-            raise _mismatch("action", old.space, new.space)
-        if np.prod(own.space.shape) != np.prod(leaf.space.shape):
-            raise _mismatch("action", old.space, new.space)
-        for was, now in enumerate(range(leaf.parts.start, leaf.parts.stop), own.parts.start):
-            if leaf.is_discrete:
-                seen = rows[old.offsets[was] : old.offsets[was + 1]]
-                # A log's choices are counted from 0 though the environment may start higher.
-                values = new.starts[now] + np.arange(new.sizes[now]) - old.starts[was]
-                is_seen = (values >= 0) & (values < len(seen))
-                fits = values[-1] >= len(seen) - 1
-                is_equal = is_seen.all() and len(values) == len(seen)
-                unseen = seen.mean(0) + np.append(np.zeros(rows.shape[1] - 1), UNSEEN_LOGIT)
-                options.append(
-                    np.where(is_seen[:, None], seen[values.clip(0, len(seen) - 1)], unseen)
-                )
-            else:
-                ratio = old.scale[was] / new.scale[now]
-                means.append(rows[None, old.width + was] * ratio)
-                means[-1][0, -1] += (old.centre[was] - new.centre[now]) / new.scale[now]
-                spreads.append(log_std[was] + np.log(ratio))
-                fits = True
-                is_equal = (old.low[was], old.high[was]) == (new.low[now], new.high[now])
-            if not (is_equal or (may_widen and fits)):
+def _category_sizes(spec: PolicySpec) -> np.ndarray:
+    """Return how many values each categorical feature has."""
+    features = spec.features
+    columns = features.category_columns
+    return features.most[columns] - features.least[columns] + 1
+
+
+def _transfer_head(arrays: Arrays, old: ActionSpec, new: ActionSpec, may_widen: bool) -> None:
+    """Lay out a linear head and `log_std` for the new action space, in place in `arrays`.
+
+    Without `may_widen`, each part must have the same options or bounds as before.
+    """
+    # A row for each output: its weights, and then its bias.
+    old_rows = np.column_stack([arrays["network.head.weight"], arrays["network.head.bias"]])
+    option_rows = []
+    mean_rows = []
+    log_stds = []
+    for is_discrete, old_part, new_part in _matching_parts(old, new):
+        if is_discrete:
+            part_rows = old_rows[old.offsets[old_part] : old.offsets[old_part + 1]]
+            # Each new option as an old one. A log's options are counted from 0, though the
+            # environment's may start higher.
+            options = new.starts[new_part] + np.arange(new.sizes[new_part]) - old.starts[old_part]
+            is_same = np.array_equal(options, np.arange(len(part_rows)))
+            reaches_last_option = options[-1] >= len(part_rows) - 1
+            if not (is_same or (may_widen and reaches_last_option)):
                 raise _mismatch("action", old.space, new.space)
-    rows = np.concatenate(options + means, dtype=np.float32)
-    arrays["network.head.weight"], arrays["network.head.bias"] = rows[:, :-1], rows[:, -1]
-    arrays["network.log_std"] = np.array(spreads, np.float32)
+            option_rows.append(_rows_for_options(part_rows, options))
+        else:
+            old_bounds = (old.low[old_part], old.high[old_part])
+            new_bounds = (new.low[new_part], new.high[new_part])
+            if not (old_bounds == new_bounds or may_widen):
+                raise _mismatch("action", old.space, new.space)
+            # The Gaussian is over stored units, whose centre and scale follow the bounds.
+            ratio = old.scale[old_part] / new.scale[new_part]
+            mean_row = old_rows[old.width + old_part] * ratio
+            mean_row[-1] += (old.centre[old_part] - new.centre[new_part]) / new.scale[new_part]
+            mean_rows.append(mean_row[None])
+            log_stds.append(arrays["network.log_std"][old_part] + np.log(ratio))
+
+    new_rows = np.concatenate(option_rows + mean_rows, dtype=np.float32)
+    arrays["network.head.weight"] = new_rows[:, :-1]
+    arrays["network.head.bias"] = new_rows[:, -1]
+    arrays["network.log_std"] = np.array(log_stds, np.float32)
 
 
-def _mismatch(what: str, mine: Space, theirs: Space) -> SpaceError:
+def _matching_parts(old: ActionSpec, new: ActionSpec) -> Iterator[tuple[bool, int, int]]:
+    """Yield for each new part whether it is discrete, and its old and new index among its kind."""
+    old_leaves = {leaf.keys: leaf for leaf in old.leaves}
+    for leaf in new.leaves:
+        old_leaf = old_leaves.get(leaf.keys)
+        if (
+            old_leaf is None
+            or len(old_leaves) != len(new.leaves)
+            or old_leaf.is_discrete != leaf.is_discrete
+            or np.prod(old_leaf.space.shape) != np.prod(leaf.space.shape)
+        ):
+            raise _mismatch("action", old.space, new.space)
+        for offset in range(leaf.parts.stop - leaf.parts.start):
+            yield leaf.is_discrete, old_leaf.parts.start + offset, leaf.parts.start + offset
+
+
+def _rows_for_options(part_rows: np.ndarray, options: np.ndarray) -> np.ndarray:
+    """Return `part_rows[options]`, with an unlikely option's row where the index is outside."""
+    bias_shift = np.zeros(part_rows.shape[1])
+    bias_shift[-1] = UNSEEN_LOGIT
+    unseen_row = part_rows.mean(0) + bias_shift
+    is_seen = (options >= 0) & (options < len(part_rows))
+    return np.where(is_seen[:, None], part_rows[options.clip(0, len(part_rows) - 1)], unseen_row)
+
+
+def _mismatch(what: str, old_space: Space, env_space: Space) -> SpaceError:
     return SpaceError(
-        f"The policy was made for the {what} space {mine}, but the environment has {theirs}. "
-        f"{_ADVICE}"
+        f"The policy was made for the {what} space {old_space}, but the environment has "
+        f"{env_space}. Use the environment that it was made for, or if it is a clone, clone with "
+        "env=."
     )

@@ -12,39 +12,73 @@ from maskrl.spec.spaces import describe, numeric
 from maskrl.validation import accepts
 
 CustomMetrics = Mapping[str, Any]
+"""An episode's metrics by name, each one number or None."""
 
 
 class Callback:
-    """Override any of the methods. A plain function can stand for `on_episode_end`."""
+    """The base class for hooks into training and evaluation.
+
+    Override any of the methods. A plain function can stand for `on_episode_end`.
+    """
 
     def on_step(self, step: Step) -> None:
-        """After each step of each environment, also in evaluation."""
+        """Called after each step of each environment, also in evaluation."""
 
     def on_episode_end(self, episode: EpisodeEnd) -> CustomMetrics | None:
-        """Before the environment resets, also in evaluation. Returns numbers by name, to log."""
+        """Called before the environment resets, also in evaluation.
+
+        Return numbers by name, to log.
+        """
         return None
 
     def on_update(self, trainer: Any, metrics: Mapping[str, float]) -> bool | None:
-        """After each update, with the row just logged. Returns True to stop training."""
+        """Called after each update, with the row just logged. Return True to stop training."""
         return None
 
 
 CallbackLike = Callback | Callable[[EpisodeEnd], CustomMetrics | None]
 CallbacksArgument = CallbackLike | Iterable[CallbackLike] | None
-_HOOKS = {"on_step": ["step"], "on_episode_end": ["episode"], "on_update": ["trainer", "metrics"]}
+"""What `callbacks=` takes."""
+
+_HOOK_PARAMETERS = {
+    "on_step": ["step"],
+    "on_episode_end": ["episode"],
+    "on_update": ["trainer", "metrics"],
+}
+"""The parameters of each of `Callback`'s hooks."""
 
 
 class Callbacks:
     """The user's callbacks as one, with their results checked."""
 
     def __init__(self, callbacks: CallbacksArgument) -> None:
-        self._hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in _HOOKS}
-        self._warned: set[str] = set()
+        self._hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in _HOOK_PARAMETERS}
+        self._warned_metrics: set[str] = set()
         self.first_index = 0
-        """In a worker: of its first copy of the environment, among those of all workers."""
-        if callbacks is not None:
-            for callback in callbacks if isinstance(callbacks, Iterable) else [callbacks]:
-                self.add(callback() if isinstance(callback, type) else callback)
+        """In a worker, the index of its first copy of the environment among all workers' copies."""
+        if callbacks is None:
+            return
+        if not isinstance(callbacks, Iterable):
+            callbacks = [callbacks]
+        for callback in callbacks:
+            self.add(callback() if isinstance(callback, type) else callback)
+
+    def add(self, callback: Any) -> None:
+        """Add the hooks that a `Callback` overrides, or a plain function as `on_episode_end`."""
+        if isinstance(callback, Callback):
+            _check_hook_names(callback)
+            for name in _HOOK_PARAMETERS:
+                hook = getattr(callback, name)
+                is_overridden = getattr(hook, "__func__", None) is not getattr(Callback, name)
+                if is_overridden:
+                    self._add_hook(name, hook)
+        elif callable(callback):
+            self._add_hook("on_episode_end", callback)
+        else:
+            raise SettingsError(
+                f"callbacks holds {describe(callback)}. Give instances of maskrl.Callback, "
+                "or functions that take an episode's end and return metrics."
+            )
 
     @property
     def wants_steps(self) -> bool:
@@ -59,21 +93,23 @@ class Callbacks:
         return bool(self._hooks["on_update"])
 
     def for_workers(self) -> "Callbacks":
-        """Without `on_update`, whose owner need not be picklable."""
-        other = Callbacks(None)
-        other._hooks = self._hooks | {"on_update": []}
-        return other
+        """Return these callbacks without `on_update`, whose owner need not be picklable."""
+        worker_callbacks = Callbacks(None)
+        worker_callbacks._hooks = self._hooks | {"on_update": []}
+        return worker_callbacks
 
     def step(self, step: Step) -> None:
+        """Call every `on_step`."""
         if self.first_index:
             step = replace(step, index=step.index + self.first_index)
         for hook in self._hooks["on_step"]:
             hook(step)
 
     def episode_end(self, episode: EpisodeEnd) -> dict[str, float]:
-        metrics = {}
+        """Call every `on_episode_end`, and return their metrics that have a finite value."""
         if self.first_index:
             episode = replace(episode, index=episode.index + self.first_index)
+        metrics = {}
         for hook in self._hooks["on_episode_end"]:
             result = hook(episode)
             if not isinstance(result, Mapping | None):
@@ -82,43 +118,27 @@ class Callbacks:
                     '{"late_jobs": 3}, or None.'
                 )
             for name, value in (result or {}).items():
-                if (number := self._number(str(name), value)) is not None:
+                number = self._metric_value(str(name), value)
+                if number is not None:
                     metrics[str(name)] = number
         return metrics
 
     def update(self, trainer: Any, metrics: Mapping[str, float]) -> bool:
-        """Whether any asks to stop. All are called."""
-        answers = [hook(trainer, dict(metrics)) for hook in self._hooks["on_update"]]
-        return any(answers)
+        """Call every `on_update`, and return whether any of them asks to stop."""
+        # A list, so that one which asks to stop does not keep the others from being called.
+        asks_to_stop = [hook(trainer, dict(metrics)) for hook in self._hooks["on_update"]]
+        return any(asks_to_stop)
 
-    def add(self, callback: Any) -> None:
-        if not isinstance(callback, Callback):
-            if not callable(callback):
-                raise SettingsError(
-                    f"callbacks holds {describe(callback)}. Give instances of maskrl.Callback, "
-                    "or functions that take an episode's end and return metrics."
-                )
-            self._hook("on_episode_end", callback)
-            return
-        others = [name for name in dir(callback) if name.startswith("on_") and name not in _HOOKS]
-        if unknown := [name for name in others if callable(getattr(callback, name))]:
+    def _add_hook(self, name: str, hook: Callable[..., Any]) -> None:
+        parameters = _HOOK_PARAMETERS[name]
+        if not accepts(hook, len(parameters)):
             raise SettingsError(
-                f"{type(callback).__name__}.{unknown[0]} would never be called. "
-                f"The hooks are {', '.join(_HOOKS)}."
-            )
-        for name in _HOOKS:
-            hook = getattr(callback, name)
-            if getattr(hook, "__func__", None) is not getattr(Callback, name):
-                self._hook(name, hook)
-
-    def _hook(self, name: str, hook: Callable[..., Any]) -> None:
-        if not accepts(hook, len(_HOOKS[name])):
-            raise SettingsError(
-                f"A callback's {name} must take ({', '.join(_HOOKS[name])}), by position."
+                f"A callback's {name} must take ({', '.join(parameters)}), by position."
             )
         self._hooks[name].append(hook)
 
-    def _number(self, name: str, value: Any) -> float | None:
+    def _metric_value(self, name: str, value: Any) -> float | None:
+        """Return the value as a float, or None if it is to be left out."""
         if value is None:
             return None
         array = numeric(value)
@@ -126,13 +146,25 @@ class Callbacks:
             raise SettingsError(
                 f"The metric {name!r} is {describe(value)}. Give one number, or None."
             )
-        if math.isfinite(number := float(array.item())):
+        number = float(array.item())
+        if math.isfinite(number):
             return number
-        if name not in self._warned:
-            self._warned.add(name)
+        if name not in self._warned_metrics:
+            self._warned_metrics.add(name)
             warnings.warn(
                 f"The metric {name!r} was {number} for an episode; such episodes are left out of "
                 "it. Return None where there is no value.",
                 stacklevel=1,
             )
         return None
+
+
+def _check_hook_names(callback: Callback) -> None:
+    """Raise if the callback has a method that is named like a hook but is none."""
+    for name in dir(callback):
+        is_unknown = name.startswith("on_") and name not in _HOOK_PARAMETERS
+        if is_unknown and callable(getattr(callback, name)):
+            raise SettingsError(
+                f"{type(callback).__name__}.{name} would never be called. "
+                f"The hooks are {', '.join(_HOOK_PARAMETERS)}."
+            )
