@@ -22,6 +22,7 @@ MIXED = spaces.Dict(
 
 
 def saved(model, folder):
+    """Add noise to the weights, so that a misplaced one shows, and return the saved zip."""
     torch.manual_seed(0)
     with torch.no_grad():
         for parameter in model.policy.parameters():
@@ -47,18 +48,16 @@ def saved(model, folder):
 def test_maskable_ppo_gives_its_own_probabilities_and_values(
     observation_space, action_space, keywords, tmp_path
 ):
-    env, kind = (
-        Fixed(observation_space, action_space),
-        "MultiInput" if observation_space is MIXED else "Mlp",
-    )
+    env = Fixed(observation_space, action_space)
+    kind = "MultiInput" if observation_space is MIXED else "Mlp"
     model = MaskablePPO(f"{kind}Policy", env, policy_kwargs=keywords, device="cpu")
     policy = maskrl.load(saved(model, tmp_path))
     sizes = policy._spec.actions.sizes
     for obs in observations(env, 5)[0]:
         mask = np.concatenate([np.random.permutation(n) != 0 for n in sizes])
         tensor = model.policy.obs_to_tensor(obs)[0]
-        theirs = model.policy.get_distribution(tensor, mask[None])
-        parts = getattr(theirs, "distributions", None) or [theirs.distribution]
+        sb3_output = model.policy.get_distribution(tensor, mask[None])
+        parts = getattr(sb3_output, "distributions", None) or [sb3_output.distribution]
         probs = torch.cat([part.probs for part in parts], 1).detach()
         np.testing.assert_allclose(policy.probs([obs], mask=[mask]), probs, atol=1e-5)
         assert policy.value([obs])[0] == pytest.approx(
@@ -67,27 +66,24 @@ def test_maskable_ppo_gives_its_own_probabilities_and_values(
     with pytest.raises(maskrl.MaskError, match="mask="):
         policy.act(obs)
     env.action_masks = lambda: mask
-    assert (
-        maskrl.PPO(env, init=policy, rollout_steps=64, warmup_steps=0, progress=False)
-        .learn(1)
-        .steps
-        == 64
-    )
+    ppo = maskrl.PPO(env, init=policy, rollout_steps=64, warmup_steps=0, progress=False)
+    assert ppo.learn(1).steps == 64
 
 
 @pytest.mark.parametrize("action_space", [box(2, low=-1, high=5), spaces.MultiBinary(3)])
 def test_plain_ppo_gives_its_own_actions_and_densities(action_space, tmp_path):
-    model = PPO("MlpPolicy", env := Fixed(box(3), action_space), device="cpu")
+    env = Fixed(box(3), action_space)
+    model = PPO("MlpPolicy", env, device="cpu")
     policy = maskrl.load(saved(model, tmp_path).with_suffix(""))
     for obs in observations(env, 5)[0]:
         np.testing.assert_allclose(
             policy.act(obs), model.predict(obs, deterministic=True)[0], atol=1e-5
         )
         action = action_space.sample()
-        theirs = model.policy.evaluate_actions(
+        _, log_prob, _ = model.policy.evaluate_actions(
             torch.tensor(obs[None]), torch.tensor(action[None]).float()
         )
-        assert policy.log_prob(obs, action) == pytest.approx(theirs[1].item(), abs=1e-4)
+        assert policy.log_prob(obs, action) == pytest.approx(log_prob.item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("where", ["method", "info", "obs"])
@@ -122,7 +118,7 @@ def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path):
             maskrl.load(saved(model, tmp_path))
 
 
-def test_no_pickle_is_run_and_a_cut_zip_is_refused(tmp_path):
+def test_no_pickle_is_run_and_a_partial_zip_is_refused(tmp_path):
     class Touch:
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")

@@ -1,4 +1,4 @@
-"""`maskrl check`."""
+"""`maskrl check`: looks for faults in an environment by playing legal actions in it."""
 
 import sys
 from dataclasses import asdict
@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from maskrl.cli.common import reporting, shared_options, with_code
+from maskrl.cli.common import passed_flags, reporting, shared_options, with_code
 from maskrl.cli.settings import playing_options
 from maskrl.cli.values import pairs_of
 
@@ -23,7 +23,7 @@ def check(name: str, env_config: tuple[str, ...], as_json: bool, **flags: Any) -
     with reporting(as_json) as report:
         from maskrl.diagnostics.env_checker import check_env
 
-        values = with_code({key: x for key, x in flags.items() if x is not None and x != ()})
+        values = with_code(passed_flags(flags))
         result = check_env(name, env_config=pairs_of("--env-config", env_config), **values)
         report(asdict(result), str(result))
-    sys.exit(bool(result.problems))
+    sys.exit(1 if result.problems else 0)

@@ -13,7 +13,8 @@ import click
 from maskrl.cli.values import pairs_of, value_of
 from maskrl.errors import MaskRLError, say
 
-INTERRUPTED = 130
+_EXIT_INTERRUPTED = 130
+"""The exit code after Ctrl-C: 128 plus the number of SIGINT, as shells have it."""
 
 _OPTIONS = {
     "env": click.option(
@@ -71,11 +72,16 @@ _OPTIONS = {
         "--skip-bad", is_flag=True, help="Leave out bad rows, and count them."
     ),
 }
+"""The options that several commands have, by the name of their flag."""
 FOR_PLAYING = [name for name in _OPTIONS if name not in ("column", "skip-bad")]
+"""The shared options of a command that plays in an environment."""
 FOR_READING = ["env", "env-config", "mask", "column", "skip-bad", "json"]
+"""The shared options of a command that reads logs."""
 
 
 def shared_options(names: Sequence[str] = FOR_PLAYING) -> Callable[..., Any]:
+    """Return a decorator that gives a command these options, in this order."""
+
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for name in reversed(names):
             command = _OPTIONS[name](command)
@@ -84,63 +90,110 @@ def shared_options(names: Sequence[str] = FOR_PLAYING) -> Callable[..., Any]:
     return decorate
 
 
+def passed_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the flags that were not passed. Click gives None for those, or () if they repeat."""
+    return {name: value for name, value in flags.items() if value is not None and value != ()}
+
+
 def with_code(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values, with the code that they name as "module:Name" imported."""
-    from maskrl.envs.importing import import_object
-    from maskrl.spec.rules import as_rules
-
-    def all_named(names: Any) -> list[Any]:
-        return [
-            import_object(str(x)) for x in (names if isinstance(names, list | tuple) else [names])
-        ]
-
-    values = dict(values)
-    if "encoder" in values:
-        values["encoder"] = import_object(str(values["encoder"]))
-    if "callbacks" in values:
-        values["callbacks"] = all_named(values["callbacks"])
-    if "rule" in values:
-        found = [x() if isinstance(x, type) else x for x in all_named(values["rule"])]
-        values["rule"] = [rule for x in found for rule in as_rules(x)]
-    if ":" in (mask := str(values.get("mask"))) and not mask.startswith(("list:", "obs.", "info.")):
-        values["mask"] = import_object(mask)
-    if isinstance(policies := values.get("policies"), str):
-        parsed = value_of(policies)
-        if "=" in policies and not isinstance(parsed, dict):
-            parsed = pairs_of("--policies", tuple(policies.split(",")))
-        values["policies"] = (
-            parsed
-            if isinstance(parsed, dict)
-            else import_object(policies)
-            if ":" in policies
-            else policies
-        )
-    if "frozen" in values:
-        given = values["frozen"]
-        players = given if isinstance(given, dict) else pairs_of("--frozen", given)
-        values["frozen"] = {name: player_of(str(who)) for name, who in players.items()}
-    if isinstance(columns := values.get("columns"), list | tuple):
-        pairs = [str(text).partition("=") for text in columns]
-        values["columns"] = {
-            role: name.split(",") if "," in name else name for role, _, name in pairs
-        }
-    for name in values.keys() & {"opponent", "eval_opponent", "baseline"}:
-        values[name] = player_of(str(values[name]))
-    return values
+    """Turn flags' values into the library's arguments, importing what they name as module:name."""
+    parsers: dict[str, Callable[[Any], Any]] = {
+        "encoder": _import,
+        "callbacks": _import_each,
+        "rule": _parse_rules,
+        "mask": _parse_mask,
+        "policies": _parse_policies,
+        "frozen": _parse_frozen,
+        "columns": _parse_columns,
+        "opponent": parse_player,
+        "eval_opponent": parse_player,
+        "baseline": parse_player,
+    }
+    arguments = dict(values)
+    for name, parse in parsers.items():
+        if name in arguments:
+            arguments[name] = parse(arguments[name])
+    return arguments
 
 
-def player_of(text: str) -> Any:
-    """A controller as "module:name"; a folder or "random" stays as it is."""
-    from maskrl.envs.importing import import_object
-
+def parse_player(value: Any) -> Any:
+    """Import a controller named as module:name. A folder or "random" stays text."""
+    text = str(value)
     if ":" not in text or Path(text).expanduser().exists():
         return text
-    return found() if isinstance(found := import_object(text), type) else found
+    return _instance_of(_import(text))
+
+
+def _import(name: Any) -> Any:
+    from maskrl.envs.importing import import_object
+
+    return import_object(str(name))
+
+
+def _import_each(names: Any) -> list[Any]:
+    """Import a list of names, or the single one that a config file may have in its place."""
+    if not isinstance(names, list | tuple):
+        names = [names]
+    return [_import(name) for name in names]
+
+
+def _instance_of(imported: Any) -> Any:
+    return imported() if isinstance(imported, type) else imported
+
+
+def _parse_rules(names: Any) -> list[Any]:
+    """Import rules. Each name may stand for a rule, a rule's class or a list of rules."""
+    from maskrl.spec.rules import as_rules
+
+    imported = [_instance_of(x) for x in _import_each(names)]
+    return [rule for rules in imported for rule in as_rules(rules)]
+
+
+def _parse_mask(value: Any) -> Any:
+    """Import a mask function. A place such as "obs.KEY" stays text, even with a colon in it."""
+    text = str(value)
+    is_function = ":" in text and not text.startswith(("list:", "obs.", "info."))
+    return _import(text) if is_function else value
+
+
+def _parse_policies(value: Any) -> Any:
+    """Parse a JSON object, AGENT=NAME pairs or a function's name. One policy's name stays text."""
+    if not isinstance(value, str):
+        return value
+    literal = value_of(value)
+    if isinstance(literal, dict):
+        return literal
+    if "=" in value:
+        return pairs_of("--policies", tuple(value.split(",")))
+    if ":" in value:
+        return _import(value)
+    return value
+
+
+def _parse_frozen(value: Any) -> dict[str, Any]:
+    """Parse players by name, from NAME=PLAYER texts or a config file's dict."""
+    players = value if isinstance(value, dict) else pairs_of("--frozen", value)
+    return {name: parse_player(player) for name, player in players.items()}
+
+
+def _parse_columns(value: Any) -> Any:
+    """Parse ROLE=NAME and ROLE=NAME,NAME texts. A config file's dict stays as it is."""
+    if not isinstance(value, list | tuple):
+        return value
+    columns: dict[str, str | list[str]] = {}
+    for text in value:
+        role, _, names = str(text).partition("=")
+        columns[role] = names.split(",") if "," in names else names
+    return columns
 
 
 @contextmanager
 def reporting(as_json: bool) -> Iterator[Callable[[Mapping[str, Any], str], None]]:
-    """Yields a function that prints the result. A user's mistake becomes one message."""
+    """Run a command's body, and yield the function that prints its result as JSON or as text.
+
+    A user's mistake or Ctrl-C becomes one message and an exit code. With `as_json`, whatever else
+    is printed goes to standard error.
+    """
     stdout = sys.stdout
 
     def report(result: Mapping[str, Any], text: str) -> None:
@@ -155,14 +208,21 @@ def reporting(as_json: bool) -> Iterator[Callable[[Mapping[str, Any], str], None
             stack.enter_context(redirect_stdout(sys.stderr))
         try:
             yield report
-        except (MaskRLError, KeyboardInterrupt) as error:
-            is_mistake = isinstance(error, MaskRLError)
-            headline = f"{_public_name(error)}: {error}" if is_mistake else "Interrupted."
-            # Closing environments after Ctrl-C can raise it again, hiding the first one's notes.
-            notes = [x for one in (error.__context__, error) for x in getattr(one, "__notes__", [])]
-            click.echo("\n".join([headline, *notes]), err=True)
-            sys.exit(1 if is_mistake else INTERRUPTED)
+        except MaskRLError as error:
+            _print_error(f"{_public_class_name(error)}: {error}", error)
+            sys.exit(1)
+        except KeyboardInterrupt as interrupt:
+            _print_error("Interrupted.", interrupt)
+            sys.exit(_EXIT_INTERRUPTED)
 
 
-def _public_name(error: BaseException) -> str:
+def _print_error(headline: str, error: BaseException) -> None:
+    # Closing environments after Ctrl-C can raise it again, hiding the first one's notes.
+    earlier_notes = getattr(error.__context__, "__notes__", [])
+    notes = getattr(error, "__notes__", [])
+    click.echo("\n".join([headline, *earlier_notes, *notes]), err=True)
+
+
+def _public_class_name(error: MaskRLError) -> str:
+    """Return the name of the nearest class of the error that `maskrl.errors` defines."""
     return next(x.__name__ for x in type(error).__mro__ if x.__module__ == MaskRLError.__module__)

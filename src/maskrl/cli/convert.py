@@ -1,8 +1,9 @@
-"""`maskrl convert`."""
+"""`maskrl convert`: turns an RLlib config into settings."""
 
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -22,10 +23,16 @@ def convert(config: Path, out: Path | None, algorithm: str | None, as_json: bool
 
         converted = from_rllib_config(config, algorithm=algorithm)
         if out is not None:
-            settings = converted.settings | ({"beta": 0} if converted.algorithm == "BC" else {})
-            try:
-                with out.open("x", encoding="utf-8") as file:
-                    file.write(json.dumps(settings, indent=1, default=str) + "\n")
-            except OSError as error:
-                raise SettingsError(f"Cannot write {out}: {error}. Name a new file.") from error
+            settings = dict(converted.settings)
+            if converted.algorithm == "BC":  # `maskrl clone` runs MARWIL, which this makes BC.
+                settings["beta"] = 0
+            _write_new_file(out, settings)
         report(asdict(converted), str(converted))
+
+
+def _write_new_file(path: Path, settings: dict[str, Any]) -> None:
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(json.dumps(settings, indent=1, default=str) + "\n")
+    except OSError as error:
+        raise SettingsError(f"Cannot write {path}: {error}. Name a new file.") from error

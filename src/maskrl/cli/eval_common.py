@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from maskrl.errors import CheckpointError
 
@@ -10,35 +10,50 @@ if TYPE_CHECKING:
     from maskrl.evaluation.result import Evaluation
 
 
-def recorded_env(folder: Path, env: str | None, config: Any) -> tuple[Any, Any, bool]:
-    """(env, env_config, whether the run found its agents to be playing against each other)."""
+class RunEnv(NamedTuple):
+    """The environment in which to play a saved policy."""
+
+    env: Any
+    config: Any
+    is_zero_sum: bool
+    """Whether the run found its agents to be playing against each other."""
+
+
+def env_of_run(folder: Path, env: str | None, config: Any) -> RunEnv:
+    """Return `env` and `config`, with what is None filled in from the run that saved `folder`."""
     from maskrl.envs.env_record import reopen
     from maskrl.policy import checkpoint
 
-    run = folder.resolve().parent if folder.resolve().name == "best" else folder
-    saved = checkpoint.read_document(run, "run") if (run / "run.json").is_file() else {}
-    if not saved.get("env"):
+    run_folder = folder.resolve().parent if folder.resolve().name == "best" else folder
+    has_run = (run_folder / "run.json").is_file()
+    run = checkpoint.read_document(run_folder, "run") if has_run else {}
+    if not run.get("env"):
         if env is None:
             raise CheckpointError(f"{folder} names no environment. Pass --env to play it in.")
-        return env, config, False
-    with checkpoint.reporting_damage(run, "run"):
-        return *reopen(saved["env"], env, config, "--env"), saved.get("contest", False)
+        return RunEnv(env, config, is_zero_sum=False)
+    with checkpoint.reporting_damage(run_folder, "run"):
+        env, config = reopen(run["env"], env, config, "--env")
+        return RunEnv(env, config, is_zero_sum=run.get("contest", False))
 
 
-def as_plain(result: "Evaluation") -> dict[str, Any]:
-    outcomes = {"wins": result.wins, "draws": result.draws, "losses": result.losses}
-    outcomes_and_rates = {
-        **outcomes,
-        "rates": result.rates,
-        "rate_intervals": result.rate_intervals,
+def evaluation_to_json(evaluation: "Evaluation") -> dict[str, Any]:
+    """Return an evaluation in values that JSON can hold. An unbounded interval's ends are None."""
+    result = {
+        "mean_return": evaluation.mean_return,
+        "interval": [end if math.isfinite(end) else None for end in evaluation.interval],
+        "episodes": len(evaluation.returns),
+        "returns": evaluation.returns,
+        "metrics": evaluation.metrics,
     }
-    by_seat = {str(seat): as_plain(own) for seat, own in result.by_seat.items()}
-    return {
-        "mean_return": result.mean_return,
-        "interval": [end if math.isfinite(end) else None for end in result.interval],
-        "episodes": len(result.returns),
-        "returns": result.returns,
-        "metrics": result.metrics,
-        **(outcomes_and_rates if result.outcomes else {}),
-        **({"by_seat": by_seat} if by_seat else {}),
-    }
+    if evaluation.outcomes:
+        result |= {
+            "wins": evaluation.wins,
+            "draws": evaluation.draws,
+            "losses": evaluation.losses,
+            "rates": evaluation.rates,
+            "rate_intervals": evaluation.rate_intervals,
+        }
+    if evaluation.by_seat:
+        by_seat = evaluation.by_seat.items()
+        result["by_seat"] = {str(seat): evaluation_to_json(x) for seat, x in by_seat}
+    return result

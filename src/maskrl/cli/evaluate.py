@@ -1,18 +1,20 @@
-"""`maskrl eval`."""
+"""`maskrl eval`: scores a saved policy beside a baseline, or against an opponent."""
 
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import click
 
 from maskrl.cli.common import reporting, shared_options, with_code
-from maskrl.cli.eval_common import as_plain, recorded_env
-from maskrl.cli.values import pairs_of, value_of
+from maskrl.cli.eval_common import env_of_run, evaluation_to_json
+from maskrl.cli.values import env_config_of, value_of
 from maskrl.errors import SettingsError
 
 if TYPE_CHECKING:
+    from maskrl.envs.make import EnvSet
+    from maskrl.evaluation.config import EvalConfig
     from maskrl.evaluation.result import Evaluation
 
 
@@ -56,58 +58,102 @@ def evaluate(
         from maskrl.diagnostics.video import record_video
         from maskrl.envs.make import make_envs
         from maskrl.evaluation.config import EvalConfig
-        from maskrl.evaluation.evaluate import compare, play
+        from maskrl.evaluation.evaluate import play
         from maskrl.interop.load import load, load_player
         from maskrl.rollout.callbacks import Callbacks
 
         values = with_code({name: value for name, value in flags.items() if value})
-        callbacks, opponent = Callbacks(values.pop("callbacks", None)), values.pop("opponent", None)
+        callbacks = Callbacks(values.pop("callbacks", None))
+        opponent = values.pop("opponent", None)
         baseline = load_player(values.pop("baseline", "random"))
+        has_named_baseline = bool(flags["baseline"])
         policy = load(folder, **values)
-        config = pairs_of("--env-config", env_config) if env_config else None
-        name, config, is_contest = recorded_env(folder.expanduser(), env, config)
+        env_name, config, is_zero_sum = env_of_run(
+            folder.expanduser(), env, env_config_of(env_config)
+        )
+        if opponent is None and (is_zero_sum or seats):
+            opponent = "random"
         eval_config = EvalConfig(
-            episodes,
-            seed,
-            callbacks,
-            not sample,
-            max_steps,
+            episodes=episodes,
+            seed=seed,
+            callbacks=callbacks,
+            deterministic=not sample,
+            max_steps=max_steps,
             on_empty_mask=on_empty_mask,
             like=policy,
         )
         if video is not None:
-            rival = load_player(opponent or ("random" if is_contest or seats else None))
-            record_video(policy, name, config, eval_config, video, rival, seats or None)
-        with closing(make_envs(name, config, None)) as env_set:
-            if opponent is None and not (is_contest or seats):
-                if is_paired := flags["baseline"] and not env_set.is_vector:
-                    both = compare(policy, baseline, env_set, eval_config)
-                    mine, other = replace(both, baseline=None), cast("Evaluation", both.baseline)
-                else:
-                    mine, other = (play(who, env_set, eval_config) for who in (policy, baseline))
-                if not _is_zero_sum(other):
-                    key = "baseline" if flags["baseline"] else "random"
-                    result = {"env": name, **as_plain(mine), key: as_plain(other)}
-                    lines = [
-                        f"policy        {mine}",
-                        f"{'baseline' if flags['baseline'] else 'random legal':14}{other}",
-                    ]
-                    if is_paired:
-                        difference = both.difference
-                        result["difference"] = as_plain(difference)
-                        lines.append(f"difference    {difference}")
-                    report(result, "\n".join(lines))
-                    return
-            if flags["baseline"]:
-                raise SettingsError("In a contest, name the other player with --opponent.")
-            mine = play(
-                policy, env_set, eval_config, load_player(opponent or "random"), seats or None
+            record_video(
+                policy, env_name, config, eval_config, video, load_player(opponent), seats or None
             )
-        against = flags["opponent"] or "random"
-        lines = [f"against {against}: {mine}", *(f"as {k}: {v}" for k, v in mine.by_seat.items())]
-        report({"env": name, "opponent": against, **as_plain(mine)}, "\n".join(lines))
+
+        with closing(make_envs(env_name, config, None)) as env_set:
+            if opponent is None:
+                is_paired = has_named_baseline and not env_set.is_vector
+                scores = _play_beside_baseline(policy, baseline, env_set, eval_config, is_paired)
+                if not _looks_zero_sum(scores.baseline):
+                    result, text = _describe_comparison(scores, has_named_baseline)
+                    report({"env": env_name, **result}, text)
+                    return
+                opponent = "random"  # Returns that always sum to 0 say nothing about the policy.
+            if has_named_baseline:
+                raise SettingsError("In a contest, name the other player with --opponent.")
+            evaluation = play(policy, env_set, eval_config, load_player(opponent), seats or None)
+        result, text = _describe_match(evaluation, flags["opponent"] or "random")
+        report({"env": env_name, **result}, text)
 
 
-def _is_zero_sum(result: "Evaluation") -> bool:
-    is_decided = any(any(own.returns) for own in result.by_seat.values())
-    return is_decided and all(abs(total) < 1e-9 for total in result.returns)
+class _Comparison(NamedTuple):
+    """The results of a policy and of a baseline in the same environment."""
+
+    policy: "Evaluation"
+    baseline: "Evaluation"
+    difference: "Evaluation | None"
+    """The first less the second, episode by episode, if the episodes were paired."""
+
+
+def _play_beside_baseline(
+    policy: Any, baseline: Any, env_set: "EnvSet", eval_config: "EvalConfig", is_paired: bool
+) -> _Comparison:
+    from maskrl.evaluation.evaluate import compare, play
+
+    if not is_paired:
+        return _Comparison(
+            policy=play(policy, env_set, eval_config),
+            baseline=play(baseline, env_set, eval_config),
+            difference=None,
+        )
+    paired = compare(policy, baseline, env_set, eval_config)
+    return _Comparison(
+        policy=replace(paired, baseline=None),
+        baseline=cast("Evaluation", paired.baseline),
+        difference=paired.difference,
+    )
+
+
+def _looks_zero_sum(evaluation: "Evaluation") -> bool:
+    """Tell whether some agent had a return, and yet all returns summed to 0 in every episode."""
+    has_returns = any(any(seat.returns) for seat in evaluation.by_seat.values())
+    return has_returns and all(abs(total) < 1e-9 for total in evaluation.returns)
+
+
+def _describe_comparison(
+    scores: _Comparison, has_named_baseline: bool
+) -> tuple[dict[str, Any], str]:
+    """Return the scores as JSON and as text."""
+    baseline_key = "baseline" if has_named_baseline else "random"
+    baseline_label = "baseline" if has_named_baseline else "random legal"
+    result = evaluation_to_json(scores.policy)
+    result[baseline_key] = evaluation_to_json(scores.baseline)
+    lines = [f"{'policy':14}{scores.policy}", f"{baseline_label:14}{scores.baseline}"]
+    if scores.difference is not None:
+        result["difference"] = evaluation_to_json(scores.difference)
+        lines.append(f"{'difference':14}{scores.difference}")
+    return result, "\n".join(lines)
+
+
+def _describe_match(evaluation: "Evaluation", opponent_name: str) -> tuple[dict[str, Any], str]:
+    """Return the results against an opponent as JSON and as text."""
+    lines = [f"against {opponent_name}: {evaluation}"]
+    lines += [f"as {seat}: {scores}" for seat, scores in evaluation.by_seat.items()]
+    return {"opponent": opponent_name, **evaluation_to_json(evaluation)}, "\n".join(lines)

@@ -1,4 +1,4 @@
-"""`maskrl export`."""
+"""`maskrl export`: writes a saved policy as ONNX."""
 
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,11 @@ def export(folder: Path, file: Path, name: str | None, as_json: bool, **flags: A
         from maskrl.interop.onnx.export import export_onnx
         from maskrl.policy.team import Team
 
-        policy = load(folder, **with_code({key: value for key, value in flags.items() if value}))
-        if name is not None and not isinstance(policy, Team):
-            raise SettingsError(f"--policy is for a team, and {folder} holds one policy.")
-        files = [*map(str, export_onnx(policy if name is None else policy[name], file))]
+        values = with_code({flag: value for flag, value in flags.items() if value})
+        policy = load(folder, **values)
+        if name is not None:
+            if not isinstance(policy, Team):
+                raise SettingsError(f"--policy is for a team, and {folder} holds one policy.")
+            policy = policy[name]
+        files = [str(path) for path in export_onnx(policy, file)]
         report({"files": files}, f"Checked in onnxruntime, and wrote {', '.join(files)}")

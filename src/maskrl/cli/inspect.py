@@ -1,4 +1,4 @@
-"""`maskrl inspect`."""
+"""`maskrl inspect`: describes logs or a checkpoint."""
 
 import warnings
 from pathlib import Path
@@ -9,7 +9,7 @@ import click
 from maskrl.cli.common import FOR_READING, reporting, shared_options, with_code
 from maskrl.cli.values import pairs_of
 from maskrl.errors import DataError
-from maskrl.interop.detection import detect_format
+from maskrl.interop.detection import checkpoint_inside, detect_format
 
 
 @click.command()
@@ -18,25 +18,37 @@ from maskrl.interop.detection import detect_format
 def inspect(paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Describe logs, or a checkpoint of maskrl, RLlib or sb3-contrib."""
     with reporting(as_json) as report:
-        if len(paths) == 1 and detect_format(path := Path(paths[0]).expanduser())[0]:
-            from maskrl.interop import summary as checkpoint
+        first_path = Path(paths[0]).expanduser()
+        if len(paths) == 1 and detect_format(first_path).tool is not None:
+            summary, text = _describe_checkpoint(first_path)
+        else:
+            summary, text = _describe_logs(paths, flags)
+        report(summary, text)
 
-            found = checkpoint.summary_of(path)
-            report(found, checkpoint.summary_text(found))
-            return
-        from maskrl.data.reading import read_dataset
-        from maskrl.data.summary import summary_of, summary_text
 
-        values = with_code({name: value for name, value in flags.items() if value})
-        if "env_config" in values:
-            values["env_config"] = pairs_of("--env-config", values["env_config"])
-        try:
-            with warnings.catch_warnings(action="ignore"):  # The summary lists them.
-                summary = summary_of(read_dataset(paths[0] if len(paths) == 1 else paths, **values))
-        except DataError as error:
-            if inside := [x for x in Path(paths[0]).expanduser().glob("*") if detect_format(x)[0]]:
-                error.add_note(
-                    f"There is a checkpoint in {max(inside)}. To describe it, give that."
-                )
-            raise
-        report(summary, summary_text(summary))
+def _describe_checkpoint(path: Path) -> tuple[dict[str, Any], str]:
+    """Return a checkpoint's summary as JSON and as text."""
+    from maskrl.interop.summary import checkpoint_summary_text, summarize_checkpoint
+
+    summary = summarize_checkpoint(path)
+    return summary, checkpoint_summary_text(summary)
+
+
+def _describe_logs(paths: tuple[str, ...], flags: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """Return the logs' summary as JSON and as text."""
+    from maskrl.data.reading import read_dataset
+    from maskrl.data.summary import summary_of, summary_text
+
+    values = with_code({name: value for name, value in flags.items() if value})
+    if "env_config" in values:
+        values["env_config"] = pairs_of("--env-config", values["env_config"])
+    source = paths[0] if len(paths) == 1 else paths
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The summary lists them.
+            summary = summary_of(read_dataset(source, **values))
+    except DataError as error:
+        inside = checkpoint_inside(Path(paths[0]).expanduser())
+        if inside is not None:
+            error.add_note(f"There is a checkpoint in {inside}. To describe it, give that.")
+        raise
+    return summary, summary_text(summary)

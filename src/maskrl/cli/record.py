@@ -1,17 +1,18 @@
-"""`maskrl record`."""
+"""`maskrl record`: writes a player's episodes as logs."""
 
 from pathlib import Path
 from typing import Any
 
 import click
 
-from maskrl.cli.common import player_of, reporting, shared_options, with_code
-from maskrl.cli.eval_common import as_plain, recorded_env
+from maskrl.cli.common import parse_player, passed_flags, reporting, shared_options, with_code
+from maskrl.cli.eval_common import env_of_run, evaluation_to_json
 from maskrl.cli.settings import playing_options
-from maskrl.cli.values import pairs_of
+from maskrl.cli.values import env_config_of
 from maskrl.errors import SettingsError
 
-_FOR_LOADING = {"encoder", "rule", "mask", "policies", "frozen", "device"}
+_LOAD_ARGUMENTS = ("encoder", "rule", "mask", "policies", "frozen", "device")
+"""The flags that go to `load` if the player is a saved policy, and otherwise to `record`."""
 
 
 @click.command()
@@ -52,15 +53,18 @@ def record(
         from maskrl.evaluation import record
         from maskrl.interop.load import load
 
-        if len(names) + (env is not None) > 1:
+        env_names = names if env is None else (*names, env)
+        if len(env_names) > 1:
             raise SettingsError("Expected one environment: maskrl record PLAYER ENV --out PATH")
-        values = with_code({name: x for name, x in flags.items() if x is not None and x != ()})
-        who, env = player_of(player), names[0] if names else env
-        config = pairs_of("--env-config", env_config) if env_config else None
+        env = env_names[0] if env_names else None
+        values = with_code(passed_flags(flags))
+        who = parse_player(player)
+        config = env_config_of(env_config)
         if isinstance(who, str) and who != "random":
-            who = load(who, **{name: values.pop(name) for name in values.keys() & _FOR_LOADING})
-            env, config, _ = recorded_env(Path(player).expanduser(), env, config)
+            load_arguments = {name: values.pop(name) for name in _LOAD_ARGUMENTS if name in values}
+            who = load(who, **load_arguments)
+            env, config, _ = env_of_run(Path(player).expanduser(), env, config)
         if env is None:
             raise SettingsError("ENV is missing: maskrl record PLAYER ENV --out PATH")
         result = record.record(who, env, out, env_config=config, deterministic=not sample, **values)
-        report({"out": out, **as_plain(result)}, f"Recorded in {out}: {result}")
+        report({"out": out, **evaluation_to_json(result)}, f"Recorded in {out}: {result}")

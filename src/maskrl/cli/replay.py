@@ -1,4 +1,4 @@
-"""`maskrl replay`."""
+"""`maskrl replay`: repeats the episode in which training failed."""
 
 import traceback
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from maskrl.cli.common import reporting, shared_options, with_code
-from maskrl.cli.values import pairs_of
+from maskrl.cli.values import env_config_of
 from maskrl.errors import EnvError
 
 
@@ -22,10 +22,10 @@ def replay(
     with reporting(False):
         from maskrl.diagnostics import reproduce
 
-        values = with_code({key: x for key, x in flags.items() if x})
-        config = pairs_of("--env-config", env_config) if env_config else None
+        values = with_code({name: value for name, value in flags.items() if value})
+        config = env_config_of(env_config)
         try:
-            was = reproduce.reproduce_failure(
+            original_error = reproduce.reproduce_failure(
                 path.expanduser(), env, config, values.get("mask"), values.get("rule")
             )
         except Exception as error:
@@ -38,5 +38,5 @@ def replay(
         raise EnvError(
             "The same seed and actions did not bring the error back. Either it has been mended, or "
             "the environment depends on more than its seed, such as on random or np.random, which "
-            f"all copies share. Try `maskrl check`. The error was:\n{was}"
+            f"all copies share. Try `maskrl check`. The error was:\n{original_error}"
         )

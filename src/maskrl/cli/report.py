@@ -1,4 +1,4 @@
-"""`maskrl report`."""
+"""`maskrl report`: writes an HTML page on training runs."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,7 +19,7 @@ def report(runs: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
         if find_spec("matplotlib") is None:
             raise SettingsError('A report needs Matplotlib: pip install "maskrl[report]"')
         from maskrl import files
-        from maskrl.report.html import page
+        from maskrl.report.html import render_report
         from maskrl.report.runs import read_runs
 
         out = (out or runs[0] / "report.html").expanduser()
@@ -27,7 +27,7 @@ def report(runs: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
             raise SettingsError(
                 f"{out} exists, and is no .html file. Name one, such as report.html."
             )
-        content = page(read_runs(runs)).encode()
+        content = render_report(read_runs(runs)).encode()
         with files.writing(out.parent):
             out.parent.mkdir(parents=True, exist_ok=True)
             files.replace_file(out, content)

@@ -1,4 +1,4 @@
-"""From the text of flags to the values that the library takes."""
+"""Parses the text of flags into the values that the library takes."""
 
 import ast
 import json
@@ -10,7 +10,7 @@ from maskrl.errors import SettingsError
 
 
 def value_of(text: str) -> Any:
-    """A flag's text as the JSON or Python literal that it spells, or else as it is."""
+    """Parse a flag's text as a JSON or Python literal. Other text is returned as it is."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError):
             return parse(text)
@@ -18,23 +18,31 @@ def value_of(text: str) -> Any:
 
 
 def sizes_of(text: str) -> Any:
-    """ "128,128" or "[128, 128]" as a list."""
-    return (
-        None
-        if text.lower() == "none"
-        else [value_of(x) for x in re.findall(r"[^\s,()\[\]]+", text)]
-    )
+    """Parse "128,128" or "[128, 128]" as a list, and "none" as None."""
+    if text.lower() == "none":
+        return None
+    return [value_of(size) for size in re.findall(r"[^\s,()\[\]]+", text)]
 
 
 def pairs_of(flag: str, texts: tuple[str, ...]) -> dict[str, Any]:
-    """Each text is KEY=VALUE or a JSON object."""
-    config: dict[str, Any] = {}
+    """Merge the texts of a repeated flag, each KEY=VALUE or a JSON object, into one dict."""
+    merged: dict[str, Any] = {}
     for text in texts:
-        key, equals, value = text.partition("=")
-        if text.lstrip().startswith("{") and isinstance(parsed := value_of(text), dict):
-            config |= parsed
-        elif equals and not text.lstrip().startswith("{"):
-            config[key] = value_of(value)
-        else:
+        pairs = _parse_pairs(text)
+        if not isinstance(pairs, dict):
             raise SettingsError(f"{flag} is {text!r}. Write KEY=VALUE, or a JSON object.")
-    return config
+        merged |= pairs
+    return merged
+
+
+def env_config_of(texts: tuple[str, ...]) -> dict[str, Any] | None:
+    """Parse --env-config. Without it the result is None, so that a run's own config applies."""
+    return pairs_of("--env-config", texts) if texts else None
+
+
+def _parse_pairs(text: str) -> Any:
+    """Parse KEY=VALUE or a JSON object. Only malformed text gives anything but a dict."""
+    if text.lstrip().startswith("{"):
+        return value_of(text)
+    key, equals, value = text.partition("=")
+    return {key: value_of(value)} if equals else None

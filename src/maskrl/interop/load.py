@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from maskrl import files
 from maskrl.errors import CheckpointError, SettingsError
-from maskrl.interop.detection import detect_format
+from maskrl.interop.detection import checkpoint_inside, detect_format
 from maskrl.interop.rllib.checkpoint import read_rllib
 from maskrl.interop.sb3 import read_sb3
 from maskrl.networks.encoders import EncoderArgument
@@ -21,6 +21,15 @@ from maskrl.policy.team import Team
 from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rules import RuleArgument
 from maskrl.validation import PerPolicy
+
+
+class CheckpointContents(NamedTuple):
+    """A checkpoint of any format, converted to the form in which maskrl saves a policy or team."""
+
+    description: dict[str, Any]
+    arrays: Arrays
+    run_info: dict[str, Any]
+    """What the checkpoint says about its run: its "format", and its "steps" if it has them."""
 
 
 def load(
@@ -50,52 +59,64 @@ def load(
     """
     folder = Path(path).expanduser()
     description, arrays, _ = read_checkpoint(folder)
-    code = UserCode(encoder, rule, mask, device, policies, load_frozen_players(frozen))
+    code = UserCode(
+        encoder=encoder,
+        rule=rule,
+        mask=mask,
+        device=device,
+        policies=policies,
+        frozen=load_frozen_players(frozen),
+    )
     with checkpoint.reporting_damage(folder, "policy"):
         return restore(description, arrays, code)
 
 
-def read_checkpoint(path: Path) -> tuple[dict[str, Any], Arrays, dict[str, Any]]:
-    """(a description and arrays as we save them, what the checkpoint says about its run)."""
-    kind, found = detect_format(path)
-    if kind is None:
-        inside = [x for x in path.iterdir() if detect_format(x)[0]] if path.is_dir() else []
-        hint = f" There is one in {max(inside)}." if inside else ""
+def read_checkpoint(path: Path) -> CheckpointContents:
+    """Read a checkpoint of any format. This needs none of the user's code."""
+    detected = detect_format(path)
+    if detected.tool is None:
+        inside = checkpoint_inside(path)
+        hint = f" There is one in {inside}." if inside else ""
         raise CheckpointError(
             "Expected a folder with policy.json, an RLlib checkpoint's folder or a "
             f"Stable-Baselines3 zip, but {path} {files.contents(path)}.{hint} Give what was passed "
             "as out= or to save()."
         )
-    if kind == "maskrl":
+    if detected.tool == "maskrl":
         description, arrays = checkpoint.read(path, "policy")
-        return description, arrays, {"format": f"maskrl, format {description['format']}"}
-    policy, about = (read_rllib if kind == "RLlib" else read_sb3)(found)
-    return *policy._saved(), about
+        run_info = {"format": f"maskrl, format {description['format']}"}
+    else:
+        read = read_rllib if detected.tool == "RLlib" else read_sb3
+        policy, run_info = read(detected.path)
+        description, arrays = policy._saved()
+    return CheckpointContents(description, arrays, run_info)
 
 
 def load_player(who: Any) -> Any:
-    """What is saved there if `who` is a path; else `who`."""
+    """Load `who` if it is a path. Any other player, "random" included, is returned as it is."""
     if not isinstance(who, str | PathLike) or who == "random":
         return who
-    if not detect_format(Path(who).expanduser())[1].exists():
+    if not detect_format(Path(who).expanduser()).path.exists():
         raise CheckpointError(f'{who} does not exist. Give a saved policy\'s folder, or "random".')
     return load(who)
 
 
 def load_frozen_players(frozen: Any) -> Any:
-    """With paths opened, and each team replaced by its policy of that name, or its only one."""
+    """Load the paths among the `frozen=` players, and replace each team by one of its policies."""
     if not isinstance(frozen, Mapping):
         return frozen
-    return {str(name): _one_of(load_player(who), str(name)) for name, who in frozen.items()}
+    return {str(name): _single_player(load_player(who), str(name)) for name, who in frozen.items()}
 
 
-def _one_of(who: Any, name: str) -> Any:
+def _single_player(who: Any, name: str) -> Any:
+    """Pick from a team its only trained policy, or else the one called `name`."""
     if not isinstance(who, Team):
         return who
-    learnt = [own for own in who if own not in who._frozen]
-    for choice in (learnt, [name] * (name in who)):
-        if len(choice) == 1:
-            return who[choice[0]]
+    trained = [policy_name for policy_name in who if policy_name not in who._frozen]
+    if len(trained) == 1:
+        return who[trained[0]]
+    if name in who:
+        return who[name]
     raise SettingsError(
         f"frozen[{name!r}] is a team with the policies {list(who)}. Pick one, as in "
         f"maskrl.load(path)[{next(iter(who))!r}]."

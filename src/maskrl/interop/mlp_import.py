@@ -1,4 +1,4 @@
-"""Another tool's fully connected actor and critic, as a `Policy` that computes the same."""
+"""Converts another tool's fully connected actor and critic to a `Policy` that computes the same."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -9,207 +9,297 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl.errors import CheckpointError, say
-from maskrl.interop.pickle_access import name_of, unfaithful
+from maskrl.interop.pickle_access import name_of, unsupported
 from maskrl.networks.actor_critic import ACTIVATIONS, Architecture
 from maskrl.policy.model import Arrays, Model
 from maskrl.policy.policy import Policy
-from maskrl.spec.actions import ActionSpec
+from maskrl.spec.actions import ActionLeaf, ActionSpec
+from maskrl.spec.features import FeatureLeaf
 from maskrl.spec.spaces import Keys, whole_range
 from maskrl.spec.spec import PolicySpec
 
-NO_LIMIT = 80.0
-"""For a log of the spread that the tool does not clip. Beyond it float32 overflows."""
+WIDEST_LOG_STD = 80.0
+"""The limit on a log standard deviation that its tool does not clip. Beyond, float32 overflows."""
+
+_ACTIVATION_ALIASES = {
+    "swish": "silu",
+    "none": "linear",
+    "torch.nn.modules.linear.identity": "linear",
+}
 
 
-class Dense(NamedTuple):
+class DenseLayer(NamedTuple):
+    """A fully connected layer of another tool."""
+
     weight: np.ndarray
+    """Shape (outputs, inputs)."""
     bias: np.ndarray
     activation: str = "linear"
 
 
-class Weights:
-    """Hands out a checkpoint's arrays, so that any which nothing asked for can be refused."""
+class CheckpointWeights:
+    """A checkpoint's arrays by name, each taken once, so that any left over can be refused."""
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
-        self.left = {name: np.asarray(x) for name, x in arrays.items()}
+        self._unused = {name: np.asarray(array) for name, array in arrays.items()}
 
-    def layers(self, prefix: str, activation: Any = None) -> list[Dense]:
-        """Those named PREFIX.weight or PREFIX.N....weight, in the order of N."""
+    def unused_names(self) -> list[str]:
+        return list(self._unused)
+
+    def take(self, name: str) -> np.ndarray | None:
+        """Take the array of this name, if there is one."""
+        return self._unused.pop(name, None)
+
+    def take_layers(self, prefix: str, activation: Any = None) -> list[DenseLayer]:
+        """Take the layers named PREFIX.weight or PREFIX.N....weight, in the order of N."""
         pattern = re.compile(rf"{re.escape(prefix)}(?:\.(\d+))?(?:\._model\.0)?\.weight")
-        found = sorted((int(x[1] or 0), x[0]) for x in map(pattern.fullmatch, self.left) if x)
-        if any(self.left[name].ndim == 1 for _, name in found):
-            raise unfaithful("layer normalisation")
-        own = _activation(activation) if found else ""
-        return [
-            Dense(self.left.pop(name), self.left.pop(name.removesuffix("weight") + "bias"), own)
-            for _, name in found
-        ]
+        numbered = []
+        for name in self._unused:
+            if match := pattern.fullmatch(name):
+                numbered.append((int(match[1] or 0), name))
+        weight_names = [name for _, name in sorted(numbered)]
+        if any(self._unused[name].ndim == 1 for name in weight_names):
+            raise unsupported("layer normalisation")
+
+        layers = []
+        for name in weight_names:
+            activation_name = _activation_name(activation)
+            weight = self._unused.pop(name)
+            bias = self._unused.pop(name.removesuffix("weight") + "bias")
+            layers.append(DenseLayer(weight, bias, activation_name))
+        return layers
 
     def check_all_used(self) -> None:
-        if self.left:
-            names = ", ".join(list(self.left)[:3])
-            raise unfaithful(f"other layers than fully connected ones ({names})")
+        if self._unused:
+            names = ", ".join(self.unused_names()[:3])
+            raise unsupported(f"other layers than fully connected ones ({names})")
 
 
 @dataclass
-class Perceptron:
-    """The last layer of each list is its head. Inputs are flat, with categories one-hot."""
+class ImportedMLP:
+    """Another tool's actor and critic, and how that tool lays out their inputs and outputs.
+
+    The input is one flat vector, with categories one-hot.
+    """
 
     spec: PolicySpec
-    inputs: Sequence[Keys]
-    """The observation's leaves in the order that the first layer reads them."""
-    outputs: Sequence[Keys]
-    """The action's likewise. A Box has its means, then without `log_std` their spreads' logs."""
-    actor: list[Dense]
-    critic: list[Dense] = field(default_factory=list)
+    input_order: Sequence[Keys]
+    """The observation's leaves, in the order in which the first layer reads them."""
+    output_order: Sequence[Keys]
+    """The action's leaves, in the order in which the last layer gives them. A Box has its means
+    and then, if there is no `log_std`, its log standard deviations."""
+    actor: list[DenseLayer]
+    """The hidden layers, and last the head."""
+    critic: list[DenseLayer] = field(default_factory=list)
+    """The same for the value, or empty. Layers shared with the actor are the same objects."""
     log_std: np.ndarray | None = None
-    spread_limit: float = NO_LIMIT
-    is_rescaled: bool = False
-    """A bounded Box's outputs run from -1 to 1."""
-    as_ram: Collection[Keys] = ()
-    """Leaves that are read as x / 128 - 1."""
+    """The log standard deviations, if they do not depend on the observation."""
+    log_std_limit: float = WIDEST_LOG_STD
+    """How far from 0 the head's log standard deviations may be."""
+    rescales_actions: bool = False
+    """Whether a bounded Box's outputs run from -1 to 1."""
+    ram_inputs: Collection[Keys] = ()
+    """The leaves that are read as x / 128 - 1, like an Atari's memory."""
 
-    def policy(self) -> Policy:
+    def to_policy(self) -> Policy:
+        """Build the policy that gives the same action distributions and values."""
+        self._check_supported()
+        actor, critic = self._with_first_hidden_layer()
+        *actor_trunk, head = actor
+        if critic:
+            *critic_trunk, value_head = critic
+            is_shared = list(map(id, critic_trunk)) == list(map(id, actor_trunk))
+        else:
+            say("the checkpoint has no critic, so values are 0 until PPO has trained one.")
+            critic_trunk = actor_trunk
+            value_head = DenseLayer(np.zeros((1, head.weight.shape[1])), np.zeros(1))
+            is_shared = False
+        architecture = self._architecture(actor_trunk, critic_trunk, is_shared)
+
+        arrays = self._trunk_arrays("actor", actor_trunk) | self._head_arrays(head)
+        if not is_shared:
+            arrays |= self._trunk_arrays("critic", critic_trunk)
+        arrays["value.weight"] = value_head.weight
+        arrays["value.bias"] = value_head.bias
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise CheckpointError("its weights hold NaN or Inf. Use an earlier checkpoint.")
+
+        imported = {f"network.{name}": array.astype(np.float32) for name, array in arrays.items()}
+        model = Model(self.spec, architecture)
+        model.load(model.arrays() | imported)
+        return Policy(model)
+
+    def _check_supported(self) -> None:
         if not self.actor:
             raise CheckpointError(
                 "it holds no weights for an actor. Copy the whole checkpoint again."
             )
         if any(leaf.kind == "image" for leaf in self.spec.features.leaves):
-            raise unfaithful("images")
+            raise unsupported("images")
         for leaf in self.spec.actions.leaves:
             if np.any(getattr(leaf.space, "start", 0)):
-                raise unfaithful(f"{leaf.space}, whose start its library ignores")
-        is_plain = (
-            list(self.inputs) == [()]
-            and not self.as_ram
-            and not self.spec.features.width - self.spec.features.number_columns.stop
-        )
-        if len(self.actor) == 1 >= len(self.critic) and not is_plain:  # Our first layer sorts them.
-            self.actor, self.critic = (
-                x and [*x, Dense(np.eye(len(x[0].bias)), 0 * x[0].bias)]
-                for x in (self.actor, self.critic)
-            )
-        elif 1 in (len(self.actor), len(self.critic)) and not is_plain:
-            raise unfaithful("keys or categories with no hidden layer in one of its two networks")
-        *trunk, head = self.actor
-        blank = Dense(np.zeros((1, head.weight.shape[1])), np.zeros(1))
-        if not self.critic:
-            say("the checkpoint has no critic, so values are 0 until PPO has trained one.")
-        *critic, value = self.critic or [*trunk, blank]
-        is_shared = bool(self.critic) and list(map(id, critic)) == list(map(id, trunk))
-        sizes = [tuple(len(layer.bias) for layer in x) for x in (trunk, critic)]
-        activations = tuple(layer.activation for layer in trunk)
-        has_spread = self.log_std is None and self.spec.actions.continuous_count > 0
-        architecture = Architecture(
-            sizes[0],
-            (trunk or critic or [blank])[0].activation,
+                raise unsupported(f"{leaf.space}, whose start its library ignores")
+
+    def _with_first_hidden_layer(self) -> tuple[list[DenseLayer], list[DenseLayer]]:
+        """Return the actor and the critic, each with a hidden layer if the inputs need one.
+
+        Only our first hidden layer can reorder inputs and embed categories. A network that is
+        just a head therefore becomes that layer, followed by a head that changes nothing.
+        """
+        features = self.spec.features
+        has_categories = features.width > features.number_columns.stop
+        is_one_vector = list(self.input_order) == [()]
+        if is_one_vector and not has_categories and not self.ram_inputs:
+            return self.actor, self.critic
+        if len(self.actor) == 1 and len(self.critic) <= 1:
+            return _with_identity_head(self.actor), _with_identity_head(self.critic)
+        if len(self.actor) == 1 or len(self.critic) == 1:
+            raise unsupported("keys or categories with no hidden layer in one of its two networks")
+        return self.actor, self.critic
+
+    def _architecture(
+        self, actor_trunk: list[DenseLayer], critic_trunk: list[DenseLayer], is_shared: bool
+    ) -> Architecture:
+        actor_sizes = tuple(len(layer.bias) for layer in actor_trunk)
+        critic_sizes = tuple(len(layer.bias) for layer in critic_trunk)
+        activations = tuple(layer.activation for layer in actor_trunk)
+        hidden_layers = actor_trunk or critic_trunk
+        return Architecture(
+            hidden=actor_sizes,
+            activation=hidden_layers[0].activation if hidden_layers else "linear",
             share_encoder=is_shared,
             normalize_obs=False,
-            critic_hidden=None if sizes[0] == sizes[1] else sizes[1],
+            critic_hidden=None if critic_sizes == actor_sizes else critic_sizes,
             activations=activations if len(set(activations)) > 1 else (),
-            spread_limit=self.spread_limit * has_spread,
+            spread_limit=self.log_std_limit if self._head_gives_std else 0.0,
         )
-        arrays = self._trunk("actor", trunk) | self._head(head)
-        arrays |= {} if is_shared else self._trunk("critic", critic)
-        arrays |= {"value.weight": value.weight, "value.bias": value.bias}
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise CheckpointError("its weights hold NaN or Inf. Use an earlier checkpoint.")
-        model = Model(self.spec, architecture)
-        model.load(
-            model.arrays() | {f"network.{k}": x.astype(np.float32) for k, x in arrays.items()}
-        )
-        return Policy(model)
 
-    def _trunk(self, name: str, layers: list[Dense]) -> Arrays:
-        arrays = {}
+    @property
+    def _head_gives_std(self) -> bool:
+        return self.log_std is None and self.spec.actions.continuous_count > 0
+
+    def _trunk_arrays(self, name: str, layers: list[DenseLayer]) -> Arrays:
+        """Return the hidden layers' weights under our names."""
+        arrays: Arrays = {}
         for depth, layer in enumerate(layers):
-            arrays[f"{name}.layers.{depth}.weight"] = layer.weight
-            arrays[f"{name}.layers.{depth}.bias"] = layer.bias
-        if layers:
-            numbers, table, shift = self._by_feature(layers[0].weight)
-            arrays |= {
-                f"{name}.layers.0.weight": numbers,
-                f"{name}.layers.0.bias": layers[0].bias + shift,
-            }
-            arrays |= {f"{name}.table": table.T} if table.size else {}
+            if depth == 0:
+                arrays |= self._first_layer_arrays(name, layer)
+            else:
+                arrays[f"{name}.layers.{depth}.weight"] = layer.weight
+                arrays[f"{name}.layers.{depth}.bias"] = layer.bias
         return arrays
 
-    def _by_feature(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
-        """(columns for numbers, those for categories, a shift), in the order of our features."""
-        leaves, sizes = {leaf.keys: leaf for leaf in self.spec.features.leaves}, []
-        for leaf in (leaves[keys] for keys in self.inputs):
-            low, high = (
-                whole_range(leaf.space) if leaf.kind == "category" else (0, np.zeros(leaf.shape))
-            )
-            sizes.append(int((high - low + 1).sum()))
-        if sum(sizes) != weight.shape[1]:
-            raise unfaithful(f"a step that turns {sum(sizes)} features into {weight.shape[1]}")
-        pieces = dict(zip(self.inputs, np.split(weight, np.cumsum(sizes)[:-1], 1), strict=True))
-        shift = -sum(pieces[keys].sum(1, float) for keys in self.as_ram)
-        pieces |= {keys: pieces[keys] / 128 for keys in self.as_ram}
-        numbers, table = (
-            np.hstack(
-                [
-                    weight[:, :0],
-                    *(pieces[k] for k, x in leaves.items() if (x.kind == "category") == own),
-                ]
-            )
-            for own in (False, True)
-        )
-        return numbers, table, shift
+    def _first_layer_arrays(self, name: str, layer: DenseLayer) -> Arrays:
+        """Put the layer's columns in our features' order, with categories as an embedding."""
+        columns = self._columns_by_leaf(layer.weight)
 
-    def _head(self, head: Dense) -> Arrays:
+        # w (x / 128 - 1) = (w / 128) x - sum(w)
+        shift = -sum(columns[keys].sum(axis=1, dtype=float) for keys in self.ram_inputs)
+        for keys in self.ram_inputs:
+            columns[keys] = columns[keys] / 128
+
+        leaves = self.spec.features.leaves
+        numeric = [columns[leaf.keys] for leaf in leaves if leaf.kind != "category"]
+        one_hot = [columns[leaf.keys] for leaf in leaves if leaf.kind == "category"]
+        no_columns = layer.weight[:, :0]
+        arrays = {
+            f"{name}.layers.0.weight": np.hstack([no_columns, *numeric]),
+            f"{name}.layers.0.bias": layer.bias + shift,
+        }
+        embedding = np.hstack([no_columns, *one_hot]).T
+        if embedding.size:
+            arrays[f"{name}.table"] = embedding
+        return arrays
+
+    def _columns_by_leaf(self, weight: np.ndarray) -> dict[Keys, np.ndarray]:
+        """Split a first layer's weight into the columns that read each leaf of the observation."""
+        leaves = {leaf.keys: leaf for leaf in self.spec.features.leaves}
+        widths = [_input_width(leaves[keys]) for keys in self.input_order]
+        if sum(widths) != weight.shape[1]:
+            raise unsupported(f"a step that turns {sum(widths)} features into {weight.shape[1]}")
+        columns = np.split(weight, np.cumsum(widths)[:-1], axis=1)
+        return dict(zip(self.input_order, columns, strict=True))
+
+    def _head_arrays(self, head: DenseLayer) -> Arrays:
+        """Put the head's rows in our order, logits before means, and in our units."""
         actions = self.spec.actions
-        count, rows = (
-            actions.continuous_count,
-            np.column_stack([head.weight, head.bias]).astype(float),
-        )
-        if len(rows) != actions.width + count * (2 if self.log_std is None else 1):
-            raise unfaithful(f"{len(rows)} outputs for {actions.space}")
-        ours, spreads = (
-            np.zeros((actions.width + count, rows.shape[1])),
-            np.zeros((count, rows.shape[1])),
-        )
-        log_std = np.zeros(count) if self.log_std is None else self.log_std.astype(float)
-        for leaf in map({leaf.keys: leaf for leaf in actions.leaves}.__getitem__, self.outputs):
-            parts, size = leaf.parts, leaf.parts.stop - leaf.parts.start
+        continuous_count = actions.continuous_count
+        std_count = continuous_count if self._head_gives_std else 0
+
+        # Each row is one output's weights and then its bias.
+        unread = np.column_stack([head.weight, head.bias]).astype(float)
+        if len(unread) != actions.width + continuous_count + std_count:
+            raise unsupported(f"{len(unread)} outputs for {actions.space}")
+        logit_rows = np.zeros((actions.width, unread.shape[1]))
+        mean_rows = np.zeros((continuous_count, unread.shape[1]))
+        std_rows = np.zeros((std_count, unread.shape[1]))
+        log_std = np.zeros(continuous_count) if self.log_std is None else self.log_std.astype(float)
+
+        leaves = {leaf.keys: leaf for leaf in actions.leaves}
+        for keys in self.output_order:
+            leaf = leaves[keys]
+            parts = leaf.parts
             if leaf.is_discrete:
-                first, end = actions.offsets[[parts.start, parts.stop]]
-                ours[first:end], rows = np.split(rows, [end - first])
+                start, stop = actions.offsets[[parts.start, parts.stop]]
+                logit_rows[start:stop], unread = np.split(unread, [stop - start])
                 continue
-            means, rows = np.split(rows, [size])
-            if self.log_std is None:
-                spreads[parts], rows = np.split(rows, [size])
-            ratio, shift = _to_our_units(actions, leaf.space, parts, self.is_rescaled)
-            means = means * ratio[:, None]
-            means[:, -1] += shift
-            ours[actions.width :][parts] = means
-            log_std[parts] += np.log(ratio.clip(1e-30))
-        arrays = {"head.weight": ours[:, :-1], "head.bias": ours[:, -1], "log_std": log_std}
-        if self.log_std is None and count:
-            arrays |= {"spread.weight": spreads[:, :-1], "spread.bias": spreads[:, -1]}
+            size = parts.stop - parts.start
+            means, unread = np.split(unread, [size])
+            if self._head_gives_std:
+                std_rows[parts], unread = np.split(unread, [size])
+            factor, shift = _change_of_units(actions, leaf, self.rescales_actions)
+            mean_rows[parts] = means * factor[:, None]
+            mean_rows[parts, -1] += shift
+            log_std[parts] += np.log(factor.clip(1e-30))
+
+        rows = np.vstack([logit_rows, mean_rows])
+        arrays = {"head.weight": rows[:, :-1], "head.bias": rows[:, -1], "log_std": log_std}
+        if self._head_gives_std:
+            arrays["spread.weight"] = std_rows[:, :-1]
+            arrays["spread.bias"] = std_rows[:, -1]
         return arrays
 
 
-def _to_our_units(
-    actions: ActionSpec, space: spaces.Box, parts: slice, is_rescaled: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    low, high, scale = actions.low[parts], actions.high[parts], actions.scale[parts]
-    half, middle = np.ones(len(low)), np.zeros(len(low))
-    if is_rescaled and space.is_bounded():
-        half, middle = high / 2 - low / 2, high / 2 + low / 2
-    return half / scale, (middle - actions.centre[parts]) / scale
-
-
-def is_whole_box(space: Space) -> bool:
+def is_integer_box(space: Space) -> bool:
     return isinstance(space, spaces.Box) and space.dtype is not None and space.dtype.kind != "f"
 
 
-def _activation(given: Any) -> str:
-    name = name_of(given).removeprefix("torch.nn.modules.activation.").lower()
-    name = {"swish": "silu", "none": "linear", "torch.nn.modules.linear.identity": "linear"}.get(
-        name, name
-    )
+def _with_identity_head(layers: list[DenseLayer]) -> list[DenseLayer]:
+    if not layers:
+        return layers
+    bias = layers[-1].bias
+    return [*layers, DenseLayer(np.eye(len(bias)), 0 * bias)]
+
+
+def _input_width(leaf: FeatureLeaf) -> int:
+    """Return how many inputs a leaf takes when it is flat, and one-hot if it is a category."""
+    if leaf.kind != "category":
+        return int(np.prod(leaf.shape))
+    low, high = whole_range(leaf.space)
+    return int((high - low + 1).sum())
+
+
+def _change_of_units(
+    actions: ActionSpec, leaf: ActionLeaf, rescales_actions: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the factor and the shift that take the tool's outputs for a Box to our units."""
+    low = actions.low[leaf.parts]
+    high = actions.high[leaf.parts]
+    if rescales_actions and leaf.space.is_bounded():
+        tool_scale = high / 2 - low / 2
+        tool_centre = high / 2 + low / 2
+    else:
+        tool_scale = np.ones(len(low))
+        tool_centre = np.zeros(len(low))
+    scale = actions.scale[leaf.parts]
+    centre = actions.centre[leaf.parts]
+    return tool_scale / scale, (tool_centre - centre) / scale
+
+
+def _activation_name(activation: Any) -> str:
+    """Return our name for an activation, which the tool gives as a name, a class or None."""
+    name = name_of(activation).removeprefix("torch.nn.modules.activation.").lower()
+    name = _ACTIVATION_ALIASES.get(name, name)
     if name not in ACTIVATIONS:
-        raise unfaithful(f"the activation {name_of(given)}")
+        raise unsupported(f"the activation {name_of(activation)}")
     return name

@@ -1,4 +1,7 @@
-"""What other tools' pickles say, read from the stand-ins that `Unpickler` leaves."""
+"""Reads names, fields and spaces from other tools' pickles, and reports what cannot be read.
+
+The pickles are never run: what is read here are the stand-ins that `SafeUnpickler` leaves.
+"""
 
 import zipfile
 import zlib
@@ -10,76 +13,115 @@ from typing import Any
 from gymnasium import Space, spaces
 
 from maskrl.errors import CheckpointError, MaskRLError
-from maskrl.safe_pickle import Call, Unpickler, dtype_of, plain_value
+from maskrl.safe_pickle import SafeUnpickler, StandIn, dtype_of, plain_value
 
-_DAMAGE = (LookupError, ValueError, TypeError, AttributeError, OSError, EOFError, RecursionError)
+_SIGNS_OF_DAMAGE = (
+    LookupError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    OSError,
+    EOFError,
+    RecursionError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+"""What is raised when a file is absent, or does not hold what its tool writes."""
 
 
 class UnsupportedCheckpoint(CheckpointError):
-    """The checkpoint is sound, but holds something that is not reproduced here."""
+    """An error about a valid checkpoint that holds something which is not reproduced here."""
 
 
-def loads(content: bytes) -> Any:
+class DamagedCheckpoint(CheckpointError):
+    """An error about a file or folder of a checkpoint that is missing or malformed."""
+
+    _path: Path
+    """The file or folder, with which the message begins."""
+
+
+def unsupported(feature: str) -> UnsupportedCheckpoint:
+    """Return the error for a checkpoint that uses `feature`."""
+    return UnsupportedCheckpoint(
+        f"it uses {feature}, which cannot be reproduced from the checkpoint. Record the policy "
+        "with maskrl.record(controller, ...) where its own library runs, and learn from that with "
+        "BC."
+    )
+
+
+@contextmanager
+def as_checkpoint_errors(path: Path, expected: str) -> Iterator[None]:
+    """Turn whatever goes wrong while `path` is read into a `CheckpointError` that names it.
+
+    These blocks nest. An error that already names something within `path` is left as it is.
+    """
     try:
-        return Unpickler(content, any_name=True).load()
+        yield
+    except CheckpointError as error:
+        if _is_placed_within(error, path):
+            raise
+        raise error._at(str(path)) from None
+    except MaskRLError as error:
+        raise CheckpointError(str(error))._at(str(path)) from None
+    except _SIGNS_OF_DAMAGE as error:
+        damaged = DamagedCheckpoint(
+            f"{path} is missing, cut short or not {expected} ({type(error).__name__}: {error}). "
+            "Copy the whole checkpoint again."
+        )
+        damaged._path = path
+        raise damaged from error
+
+
+def _is_placed_within(error: CheckpointError, path: Path) -> bool:
+    if error._places:
+        return Path(error._places[0]).is_relative_to(path)
+    return isinstance(error, DamagedCheckpoint) and error._path.is_relative_to(path)
+
+
+def load_with_stand_ins(content: bytes) -> Any:
+    """Unpickle `content`, with a `StandIn` for every class, function and object that it names."""
+    try:
+        return SafeUnpickler(content, allow_any_name=True).load()
     except Exception as error:
         raise ValueError(f"its pickle ends early or is malformed: {error!r}") from None
 
 
 def name_of(value: Any) -> str:
-    """Of a class or function, also one that cloudpickle has stored by value."""
-    if isinstance(value, Call) and value.name.endswith("_make_skeleton_class"):
+    """Return the name of a pickled class or function, or of an object's class; else `str(value)`.
+
+    A class that cloudpickle has stored by value has no module in its name.
+    """
+    if isinstance(value, StandIn) and value.name.endswith("_make_skeleton_class"):
         return str(value.args[1])
-    if isinstance(value, Call) and "cloudpickle" in value.name:
+    if isinstance(value, StandIn) and "cloudpickle" in value.name:
         return "a function"
-    return value.name if isinstance(value, type | Call) else str(value)  # type: ignore[union-attr]
+    if isinstance(value, type | StandIn):
+        return value.name  # type: ignore[union-attr]
+    return str(value)
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """A dict, or an object's attributes."""
-    return dict((value.state if isinstance(value, Call) else value) or {})
+    """Return a pickled object's attributes, or a copy of a dict. None has no fields."""
+    fields = value.state if isinstance(value, StandIn) else value
+    return dict(fields or {})
 
 
-def space_of(call: Any) -> Space:
-    package, *_, kind = name_of(call).split(".")
-    if package not in ("gymnasium", "gym"):
-        kind = ""
-    state = plain_value(fields_of(call))
-    match kind:
-        case "Box":
-            return spaces.Box(state["low"], state["high"], dtype=dtype_of(state["dtype"]).type)
-        case "Discrete":
-            return spaces.Discrete(int(state["n"]), start=int(state.get("start", 0)))
-        case "MultiDiscrete":
-            return spaces.MultiDiscrete(state["nvec"], start=state.get("start"))
-        case "MultiBinary":
-            return spaces.MultiBinary(state["n"])
-        case "Dict":
-            return spaces.Dict([(key, space_of(x)) for key, x in state["spaces"].items()])
-        case "Tuple":
-            return spaces.Tuple(map(space_of, state["spaces"]))
-    raise unfaithful(f"the space {name_of(call)}")
-
-
-def unfaithful(what: str) -> CheckpointError:
-    return UnsupportedCheckpoint(
-        f"it uses {what}, which cannot be reproduced from the checkpoint. Record the policy with "
-        "maskrl.record(controller, ...) where its own library runs, and learn from that with BC."
-    )
-
-
-@contextmanager
-def reading(path: Path, expected: str) -> Iterator[None]:
-    """Report whatever goes wrong with this file as damage to it."""
-    try:
-        yield
-    except MaskRLError as error:
-        placed = str(error) if str(error).startswith(str(path)) else f"{path}: {error}"
-        raise (type(error) if isinstance(error, CheckpointError) else CheckpointError)(
-            placed
-        ) from None
-    except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
-        raise CheckpointError(
-            f"{path} is missing, cut short or not {expected} ({type(error).__name__}: {error}). "
-            "Copy the whole checkpoint again."
-        ) from error
+def space_of(pickled: Any) -> Space:
+    """Rebuild a pickled space of Gymnasium's or Gym's."""
+    package, *_, class_name = name_of(pickled).split(".")
+    state = plain_value(fields_of(pickled))
+    if package in ("gymnasium", "gym"):
+        match class_name:
+            case "Box":
+                return spaces.Box(state["low"], state["high"], dtype=dtype_of(state["dtype"]).type)
+            case "Discrete":
+                return spaces.Discrete(int(state["n"]), start=int(state.get("start", 0)))
+            case "MultiDiscrete":
+                return spaces.MultiDiscrete(state["nvec"], start=state.get("start"))
+            case "MultiBinary":
+                return spaces.MultiBinary(state["n"])
+            case "Dict":
+                return spaces.Dict([(key, space_of(x)) for key, x in state["spaces"].items()])
+            case "Tuple":
+                return spaces.Tuple(map(space_of, state["spaces"]))
+    raise unsupported(f"the space {name_of(pickled)}")

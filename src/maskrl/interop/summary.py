@@ -1,4 +1,4 @@
-"""What `maskrl inspect` says about a checkpoint. It needs none of the user's code."""
+"""Describes a checkpoint for `maskrl inspect`. It needs none of the user's code."""
 
 from pathlib import Path
 from typing import Any
@@ -12,53 +12,62 @@ from maskrl.spec import spaces
 from maskrl.spec.masks.source import MaskSource
 
 
-def summary_of(path: Path) -> dict[str, Any]:
+def summarize_checkpoint(path: Path) -> dict[str, Any]:
+    """Describe a checkpoint of any format in values that JSON can hold."""
     try:
-        description, arrays, about = read_checkpoint(path)
+        description, arrays, summary = read_checkpoint(path)
     except UnsupportedCheckpoint as error:
-        folders = [
-            x.parent for name in ("module_state.*", "policy_state.*") for x in path.rglob(name)
-        ]
-        names = sorted(x.name for x in folders if x.name != "rl_module")
         return {
-            "format": detect_format(path)[0],
-            "policy_names": names,
+            "format": detect_format(path).tool,
+            "policy_names": _rllib_policy_names(path),
             "cannot_be_loaded": str(error),
         }
-    about.pop("policy_ids", None)
     with checkpoint.reporting_damage(path, "policy"):
         if (path / "run.json").is_file():
             run = checkpoint.read_document(path, "run")
-            about |= {"algorithm": run["algorithm"], "steps": run["counts"]["steps"]}
-            about["env"] = (run["env"] or {}).get("name")
-        if "team" not in description:
-            return about | _of_policy(description, arrays)
-        policies = {
-            x["name"]: _of_policy(x["policy"], under(str(index), arrays))
-            if "policy" in x
-            else {"script": x["script"]}
-            for index, x in enumerate(description["team"])
-        }
-        return about | {"agents": description["policies"] or "need policies=", "policies": policies}
+            summary["algorithm"] = run["algorithm"]
+            summary["steps"] = run["counts"]["steps"]
+            summary["env"] = (run["env"] or {}).get("name")
+        if "team" in description:
+            return summary | _team_summary(description, arrays)
+        return summary | _policy_summary(description, arrays)
 
 
-def summary_text(summary: dict[str, Any]) -> str:
-    lines = [f"{k.replace('_', ' '):19}{x}" for k, x in summary.items() if x and k != "policies"]
-    for name, own in summary.get("policies", {}).items():
-        lines += ["", summary_text({"policy": name} | own)]
+def checkpoint_summary_text(summary: dict[str, Any]) -> str:
+    """Lay a summary out as a line for each value that is not empty, and a block for each policy."""
+    lines = []
+    for key, value in summary.items():
+        if value and key != "policies":
+            lines.append(f"{key.replace('_', ' '):19}{value}")
+    for name, policy_summary in summary.get("policies", {}).items():
+        lines += ["", checkpoint_summary_text({"policy": name} | policy_summary)]
     return "\n".join(lines)
 
 
-def _of_policy(description: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
-    spec, network = description["spec"], description["network"]
-    source = MaskSource.from_json(spec["mask"])
-    where = (
-        "needed; detected in an environment" if "mask" in spec.get("inferred", ()) else source.name
-    )
+def _rllib_policy_names(path: Path) -> list[str]:
+    """Return the names of the folders that hold a policy's weights."""
+    state_files = [*path.rglob("module_state.*"), *path.rglob("policy_state.*")]
+    return sorted(file.parent.name for file in state_files if file.parent.name != "rl_module")
+
+
+def _team_summary(description: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
+    policies = {}
+    for index, entry in enumerate(description["team"]):
+        if "policy" in entry:
+            policies[entry["name"]] = _policy_summary(entry["policy"], under(str(index), arrays))
+        else:
+            policies[entry["name"]] = {"script": entry["script"]}
+    return {"agents": description["policies"] or "need policies=", "policies": policies}
+
+
+def _policy_summary(description: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
+    spec = description["spec"]
+    network = description["network"]
+    mask = _mask_summary(spec)
     return {
         "observation_space": str(spaces.from_json(spec["observation_space"])),
         "action_space": str(spaces.from_json(spec["action_space"])),
-        "mask": where if source.masked else "none",
+        "mask": mask,
         "rules": [rule.get("name", rule["kind"]) for rule in spec["structure"]["rules"]],
         "encoder": description["encoder"],
         "hidden": list(network["hidden"]),
@@ -67,3 +76,12 @@ def _of_policy(description: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
         "memory_size": network["memory_size"],
         "parameters": sum(array.size for array in under("network", arrays).values()),
     }
+
+
+def _mask_summary(spec: dict[str, Any]) -> str:
+    source = MaskSource.from_json(spec["mask"])
+    if not source.masked:
+        return "none"
+    if "mask" in spec.get("inferred", ()):
+        return "needed; detected in an environment"
+    return source.name

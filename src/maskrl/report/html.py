@@ -1,13 +1,16 @@
-"""`maskrl report`'s page: one HTML file with no scripts, which loads nothing else."""
+"""Builds `maskrl report`'s page: one HTML file with no scripts, which loads nothing else."""
 
 from collections.abc import Sequence
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 from maskrl.report import charts
-from maskrl.report.runs import Logged
+from maskrl.report.runs import RunLog
 
-_MOST_PARTS = 8
+_MOST_ACTION_PARTS = 8
+"""How many parts of each run's action get a chart of their options."""
+_ALWAYS_SHOWN = ("algorithm", "environment", "seed")
+"""The settings that the table lists even if all runs agree on them."""
 _CSS = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c1c1c }
 body { max-width: 1320px; margin: 2em auto; padding: 0 1em }
@@ -21,130 +24,178 @@ section { display: grid; grid-template-columns: repeat(auto-fill, minmax(340px, 
 figure { margin: 0 } figcaption { overflow-wrap: anywhere } small { display: block; color: #555 }
 svg { width: 100%; height: auto }
 """
-# By section: the metric, its title, and a line on how to read it.
-_CHARTS = {
-    "Returns": [
-        ("return", "Return in training", "The band is one standard deviation over episodes."),
-        (
-            "eval/return",
-            "Return in evaluation",
-            "The greedy policy, on the same episodes each time.",
-        ),
-        ("eval/wins", "Share of games won", "Against the evaluation's opponent."),
-        ("length", "Episode length", "In steps."),
-    ],
-    "Masks": [
-        ("entropy", "Entropy", "In nats. Dashed is the most that the masks allow."),
-        ("forced_share", "Share of forced moves", "Decisions with one legal action teach nothing."),
-        ("legal_share", "Share of actions that are legal", "Averaged over decisions."),
-    ],
-    "The update": [
-        ("policy_loss", "Policy loss", "On the training data."),
-        (
-            "validation/policy_loss",
-            "Policy loss on held-out episodes",
-            "It rises once a log is memorised.",
-        ),
-        ("value_loss", "Value loss", "In scaled rewards."),
-        ("kl", "KL divergence", "How far each update moves the policy."),
-        (
-            "explained_variance",
-            "Explained variance",
-            "1 is a perfect critic, 0 no better than a constant.",
-        ),
-        ("steps_per_second", "Steps a second", "Collecting and updating."),
-    ],
-}
 
 
-def page(runs: Sequence[Logged]) -> str:
-    names = list(dict.fromkeys(name for run in runs for row in run.rows for name in row))
-    own = {
-        "Custom metrics": [
-            (x, x.replace("custom/", "", 1), "")
-            for x in names
-            if x.startswith(("custom/", "eval/custom/"))
-        ],
-        "By policy": [
-            (x, x.removeprefix("policy/"), "")
-            for x in names
-            if x.startswith("policy/") and x.endswith("/return")
-        ],
-    }
-    key = "".join(
-        f'<span><i style="background:{charts.colour(i)}"></i>{escape(run.name)}</span>'
-        for i, run in enumerate(runs)
-    )
-    parts = [
+class _MetricChart(NamedTuple):
+    """The description of one line chart, which is drawn if any run has its metric."""
+
+    metric: str
+    title: str
+    hint: str = ""
+    """A line on how to read it."""
+    band: str = ""
+    """The metric that is shaded on either side of the line."""
+    limit: str = ""
+    """The metric that is drawn dashed."""
+
+
+_RETURN_CHARTS = [
+    _MetricChart(
+        "return",
+        "Return in training",
+        "The band is one standard deviation over episodes.",
+        band="return_std",
+    ),
+    _MetricChart(
+        "eval/return", "Return in evaluation", "The greedy policy, on the same episodes each time."
+    ),
+    _MetricChart("eval/wins", "Share of games won", "Against the evaluation's opponent."),
+    _MetricChart("length", "Episode length", "In steps."),
+]
+_MASK_CHARTS = [
+    _MetricChart(
+        "entropy",
+        "Entropy",
+        "In nats. Dashed is the most that the masks allow.",
+        limit="max_entropy",
+    ),
+    _MetricChart(
+        "forced_share", "Share of forced moves", "Decisions with one legal action teach nothing."
+    ),
+    _MetricChart("legal_share", "Share of actions that are legal", "Averaged over decisions."),
+]
+_UPDATE_CHARTS = [
+    _MetricChart("policy_loss", "Policy loss", "On the training data."),
+    _MetricChart(
+        "validation/policy_loss",
+        "Policy loss on held-out episodes",
+        "It rises once a log is memorised.",
+    ),
+    _MetricChart("value_loss", "Value loss", "In scaled rewards."),
+    _MetricChart("kl", "KL divergence", "How far each update moves the policy."),
+    _MetricChart(
+        "explained_variance",
+        "Explained variance",
+        "1 is a perfect critic, 0 no better than a constant.",
+    ),
+    _MetricChart("steps_per_second", "Steps a second", "Collecting and updating."),
+]
+
+
+def render_report(runs: Sequence[RunLog]) -> str:
+    """Return the HTML page on one run, or on several side by side."""
+    metrics = list(dict.fromkeys(name for run in runs for row in run.rows for name in row))
+    custom_charts = [
+        _MetricChart(metric, metric.replace("custom/", "", 1))
+        for metric in metrics
+        if metric.startswith(("custom/", "eval/custom/"))
+    ]
+    policy_charts = [
+        _MetricChart(metric, metric.removeprefix("policy/"))
+        for metric in metrics
+        if metric.startswith("policy/") and metric.endswith("/return")
+    ]
+
+    def figures(wanted: list[_MetricChart]) -> list[str]:
+        return [_metric_figure(runs, chart) for chart in wanted if chart.metric in metrics]
+
+    body = [
         f"<h1>{escape(', '.join(run.name for run in runs))}</h1>",
-        _table(runs),
-        f"<nav>{key}</nav>",
+        _summary_table(runs),
+        _legend(runs),
+        _section("Returns", figures(_RETURN_CHARTS)),
+        _section("Masks", figures(_MASK_CHARTS)),
+        _section("How often each action was legal, and chosen", _usage_figures(runs)),
+        _section("The update", figures(_UPDATE_CHARTS)),
+        _section("Custom metrics", figures(custom_charts)),
+        _section("By policy", figures(policy_charts)),
     ]
-    for title, wanted in (_CHARTS | own).items():
-        figures = [
-            _figure(
-                caption,
-                hint,
-                charts.curves(
-                    runs, x, "return_std" * (x == "return"), "max_entropy" * (x == "entropy")
-                ),
-            )
-            for x, caption, hint in wanted
-            if x in names
-        ]
-        parts.append(_section(title, figures))
-    usage = [
-        _figure(
-            x.name,
-            f"{run.name}, over the whole run"
-            + f"; the first {_MOST_PARTS} of {len(run.usage)} parts"
-            * (len(run.usage) > _MOST_PARTS),
-            charts.bars(x, index),
-        )
-        for index, run in enumerate(runs)
-        for x in run.usage[:_MOST_PARTS]
-    ]
-    parts.insert(5, _section("How often each action was legal, and chosen", usage))
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        "<title>maskrl: "
-        f"{escape(runs[0].name)}</title><style>{_CSS}</style>{''.join(parts)}</html>\n"
+        f"<title>maskrl: {escape(runs[0].name)}</title>"
+        f"<style>{_CSS}</style>{''.join(body)}</html>\n"
     )
 
 
-def _table(runs: Sequence[Logged]) -> str:
-    """Results, and the settings in which the runs differ."""
-    rows: dict[str, list[Any]] = {}
-    for name in dict.fromkeys(name for run in runs for name in run.about):
-        values = [run.about.get(name) for run in runs]
-        is_shared = all(name in run.about for run in runs)
-        if name in ("algorithm", "environment", "seed") or (
-            is_shared and values.count(values[0]) < len(runs)
-        ):
-            rows[name] = values
-    for name in ("steps", "seconds", "return", "eval/return"):
-        found = [run.series(name)[1] for run in runs]
-        if any(map(len, found)):
-            label = name if name in ("steps", "seconds") else f"last {name}"
-            rows[label] = [
-                (f"{x[-1]:,.0f}" if abs(x[-1]) >= 1000 else f"{x[-1]:.4g}") if len(x) else None
-                for x in found
-            ]
+def _legend(runs: Sequence[RunLog]) -> str:
+    entries = [
+        f'<span><i style="background:{charts.run_colour(index)}"></i>{escape(run.name)}</span>'
+        for index, run in enumerate(runs)
+    ]
+    return f"<nav>{''.join(entries)}</nav>"
+
+
+def _summary_table(runs: Sequence[RunLog]) -> str:
+    """Return a table with a column for each run: the settings that differ, then the results."""
     head = "".join(f"<th>{escape(run.name)}</th>" for run in runs)
-    body = "".join(
-        f"<tr><th>{escape(name)}</th>"
-        + "".join(f"<td>{escape('' if x is None else str(x))}</td>" for x in values)
-        + "</tr>"
-        for name, values in rows.items()
-    )
+    rows = _setting_rows(runs) | _result_rows(runs)
+    body = "".join(_table_row(label, values) for label, values in rows.items())
     return f"<table><thead><tr><th></th>{head}</tr></thead><tbody>{body}</tbody></table>"
 
 
+def _setting_rows(runs: Sequence[RunLog]) -> dict[str, list[Any]]:
+    rows = {}
+    for name in dict.fromkeys(name for run in runs for name in run.settings):
+        values = [run.settings.get(name) for run in runs]
+        is_in_every_run = all(name in run.settings for run in runs)
+        differs = values.count(values[0]) < len(values)
+        if name in _ALWAYS_SHOWN or (is_in_every_run and differs):
+            rows[name] = values
+    return rows
+
+
+def _result_rows(runs: Sequence[RunLog]) -> dict[str, list[Any]]:
+    labels = {
+        "steps": "steps",
+        "seconds": "seconds",
+        "return": "last return",
+        "eval/return": "last eval/return",
+    }
+    rows = {}
+    for metric, label in labels.items():
+        values = [_last_value_text(run, metric) for run in runs]
+        if any(values):
+            rows[label] = values
+    return rows
+
+
+def _last_value_text(run: RunLog, metric: str) -> str | None:
+    _, values = run.series(metric)
+    if len(values) == 0:
+        return None
+    last = values[-1]
+    return f"{last:,.0f}" if abs(last) >= 1000 else f"{last:.4g}"
+
+
+def _table_row(label: str, values: list[Any]) -> str:
+    texts = ["" if value is None else str(value) for value in values]
+    cells = "".join(f"<td>{escape(text)}</td>" for text in texts)
+    return f"<tr><th>{escape(label)}</th>{cells}</tr>"
+
+
+def _metric_figure(runs: Sequence[RunLog], chart: _MetricChart) -> str:
+    svg = charts.line_chart(runs, chart.metric, band=chart.band, limit=chart.limit)
+    return _figure(chart.title, chart.hint, svg)
+
+
+def _usage_figures(runs: Sequence[RunLog]) -> list[str]:
+    figures = []
+    for run_index, run in enumerate(runs):
+        hint = f"{run.name}, over the whole run"
+        if len(run.usage) > _MOST_ACTION_PARTS:
+            hint += f"; the first {_MOST_ACTION_PARTS} of {len(run.usage)} parts"
+        for usage in run.usage[:_MOST_ACTION_PARTS]:
+            figures.append(_figure(usage.name, hint, charts.usage_chart(usage, run_index)))
+    return figures
+
+
 def _section(title: str, figures: list[str]) -> str:
-    return f"<h2>{title}</h2><section>{''.join(figures)}</section>" if figures else ""
+    if not figures:
+        return ""
+    return f"<h2>{title}</h2><section>{''.join(figures)}</section>"
 
 
-def _figure(caption: str, hint: str, svg: str) -> str:
-    words = f"<b>{escape(caption)}</b><small>{escape(hint)}</small>"
-    return f"<figure><figcaption>{words}</figcaption>{svg}</figure>"
+def _figure(title: str, hint: str, svg: str) -> str:
+    caption = f"<b>{escape(title)}</b><small>{escape(hint)}</small>"
+    return f"<figure><figcaption>{caption}</figcaption>{svg}</figure>"

@@ -8,26 +8,37 @@ from pathlib import Path
 from maskrl import files
 
 Metrics = dict[str, float]
+"""One row of metrics, by name."""
 
 
 def mean_by_name(rows: Iterable[Mapping[str, float]]) -> Metrics:
-    """Each name's mean over the rows that have it. A name that none has is left out."""
-    values = defaultdict(list)
+    """Return each metric's mean over the rows that have it."""
+    values_by_name = defaultdict(list)
     for row in rows:
         for name, value in row.items():
-            values[name].append(value)
-    return {name: sum(found) / len(found) for name, found in values.items()}
+            values_by_name[name].append(value)
+    return {name: sum(values) / len(values) for name, values in values_by_name.items()}
 
 
 def by_policy(rows: Mapping[str, Metrics], each_too: bool) -> Metrics:
-    """The policies' means under the usual names, and if asked each one's own."""
-    own = {f"policy/{name}/{key}": x for name, row in rows.items() for key, x in row.items()}
-    return (next(iter(rows.values())) if len(rows) == 1 else mean_by_name(rows.values())) | (
-        own if each_too else {}
-    )
+    """Merge a row for each policy into one, with the policies' means under the usual names.
+
+    With `each_too`, every policy's own values are added as "policy/POLICY/METRIC".
+    """
+    if len(rows) == 1:
+        (only_row,) = rows.values()
+        merged = dict(only_row)  # A mean would turn its counts into floats.
+    else:
+        merged = mean_by_name(rows.values())
+    if each_too:
+        for policy, row in rows.items():
+            merged |= {f"policy/{policy}/{name}": value for name, value in row.items()}
+    return merged
 
 
 class MetricsFile:
+    """The `metrics.jsonl` in a run's folder, which has a line of JSON for each update."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / "metrics.jsonl"
 
@@ -36,19 +47,20 @@ class MetricsFile:
             file.write(json.dumps(row, allow_nan=False) + "\n")
 
     def rewind(self, steps: int) -> None:
-        """Drop what a killed process logged after its last checkpoint, a cut line included."""
+        """Drop what a killed process logged after its checkpoint at `steps`, even half a line."""
         if not self.path.exists():
             return
         lines = self.path.read_bytes().splitlines(keepends=True)
-        count = len(lines)
-        while lines and not _is_saved(lines[-1], steps):
+        line_count = len(lines)
+        while lines and not _is_row_up_to(lines[-1], steps):
             lines.pop()
-        if len(lines) < count:
+        if len(lines) < line_count:
             with files.writing(self.path.parent):
                 files.replace_file(self.path, b"".join(lines))
 
 
-def _is_saved(line: bytes, steps: int) -> bool:
+def _is_row_up_to(line: bytes, steps: int) -> bool:
+    """Tell whether a line is a whole row that was logged at `steps` or earlier."""
     try:
         return line.endswith(b"\n") and bool(json.loads(line)["steps"] <= steps)
     except (ValueError, KeyError, TypeError):

@@ -1,9 +1,8 @@
-"""What a report needs from a run's folder."""
+"""Reads what a report needs from a run's folder."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,86 +16,120 @@ from maskrl.spec import spaces
 from maskrl.spec.actions import ActionSpec
 
 
-class Usage(NamedTuple):
-    """Of one part of an action."""
+class OptionUsage(NamedTuple):
+    """How often each option of one discrete action part was legal, and chosen, over a run."""
 
     name: str
-    values: np.ndarray
+    """The part's name, after its policy's in a team."""
+    options: np.ndarray
+    """The options' values, as the environment takes them."""
     legal: np.ndarray
+    """The share of all decisions in which each option was legal."""
     chosen: np.ndarray
-    """Shares of all decisions."""
+    """The share of all decisions in which each option was chosen."""
 
 
 @dataclass
-class Logged:
+class RunLog:
+    """What one training run has logged and saved about itself."""
+
     name: str
     rows: list[Metrics]
-    about: dict[str, Any]
-    usage: list[Usage]
+    settings: dict[str, Any]
+    """Its algorithm, environment, seed and settings; empty until the run is first saved."""
+    usage: list[OptionUsage]
 
     def series(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
-        """(steps, values) of the rows that have it."""
+        """Return the steps and the values of the rows that have this metric."""
         pairs = [(row["steps"], row[metric]) for row in self.rows if metric in row]
         steps, values = np.array(pairs, float).reshape(-1, 2).T
         return steps, values
 
 
-def read_runs(folders: Sequence[Path]) -> list[Logged]:
-    """Each is named by as much of its path as tells it from the others."""
+def read_runs(folders: Sequence[Path]) -> list[RunLog]:
+    """Read each distinct folder as a run."""
     paths = list(dict.fromkeys(folder.expanduser().resolve() for folder in folders))
+    names = _distinct_names(paths)
+    return [_read_run(path, name) for path, name in zip(paths, names, strict=True)]
+
+
+def _distinct_names(paths: list[Path]) -> list[str]:
+    """Name runs by their folders, or if those names repeat, by where their paths differ."""
     names = [path.name for path in paths]
-    if len(set(names)) < len(names):
-        depth = next(i for i in count() if len({path.parts[i : i + 1] for path in paths}) > 1)
-        names = ["/".join(path.parts[depth:]) or path.name for path in paths]
-    return [_read(path, name) for path, name in zip(paths, names, strict=True)]
+    if len(set(names)) == len(names):
+        return names
+    common_depth = 0
+    while len({path.parts[: common_depth + 1] for path in paths}) == 1:
+        common_depth += 1
+    return ["/".join(path.parts[common_depth:]) or path.name for path in paths]
 
 
-def _read(folder: Path, name: str) -> Logged:
+def _read_run(folder: Path, name: str) -> RunLog:
+    rows = _read_metrics(folder)
+    if not (folder / "run.json").is_file():
+        return RunLog(name=name, rows=rows, settings={}, usage=[])
+    run, arrays = checkpoint.read(folder, "run")
+    with checkpoint.reporting_damage(folder, "run"):
+        # A run that learns from logs may have an environment only for evaluating.
+        env_record = run["env"] or run.get("eval_env") or {}
+        settings = {
+            "algorithm": run["algorithm"],
+            "environment": env_record.get("name"),
+            "seed": run["seed"],
+        }
+        usage = _read_usage(run, arrays)
+        return RunLog(name=name, rows=rows, settings=settings | run["settings"], usage=usage)
+
+
+def _read_metrics(folder: Path) -> list[Metrics]:
     file = MetricsFile(folder).path
     if not file.is_file():
         raise CheckpointError(
             f"Expected a run with {file.name}, but {folder} {files.contents(folder)}. Give the "
             "folder that was passed as out=."
         )
+    # What follows the last newline may still be being written.
+    *lines, _ = file.read_bytes().split(b"\n")
     rows = []
-    for number, line in enumerate(file.read_bytes().split(b"\n")[:-1], 1):  # The last may be cut.
+    for line_number, line in enumerate(lines, start=1):
         try:
-            rows.append(
-                {key: float(x) for key, x in json.loads(line).items()}
-                | {"steps": json.loads(line)["steps"]}
-            )
+            logged = json.loads(line)
+            row = {name: float(value) for name, value in logged.items()}
+            row["steps"] = logged["steps"]  # Every row must have it.
         except (ValueError, TypeError, KeyError, AttributeError):
-            raise CheckpointError(f"{file}, line {number} is damaged. Remove it.") from None
-    if not (folder / "run.json").is_file():
-        return Logged(name, rows, {}, [])
-    run, arrays = checkpoint.read(folder, "run")
-    with checkpoint.reporting_damage(folder, "run"):
-        about = {
-            "algorithm": run["algorithm"],
-            "environment": (run["env"] or {}).get("name"),
-            "seed": run["seed"],
-        }
-        members = {x["name"]: x.get("policy", {}) for x in run.get("policy", {}).get("team", ())}
-        own = {f"learner.{i}.usage": (x, members[x]) for i, x in enumerate(run.get("learners", ()))}
-        usage = [
-            part
-            for key, (policy, saved) in (
-                own or {"learner.usage": ("", run.get("policy", {}))}
-            ).items()
-            if key in arrays
-            for part in _usage(arrays[key], saved["spec"]["action_space"], policy)
-        ]
-        return Logged(name, rows, about | run["settings"], usage)
+            raise CheckpointError(f"{file}, line {line_number} is damaged. Remove it.") from None
+        rows.append(row)
+    return rows
 
 
-def _usage(counts: np.ndarray, space: Any, policy: str) -> list[Usage]:
-    actions = ActionSpec(spaces.from_json(space))
-    by_part = np.split(counts, actions.offsets[1:-1], 1)[: actions.discrete_count]
-    return [
-        Usage(
-            f"{policy}: " * bool(policy) + actions.part_name(part),
-            actions.starts[part] + np.arange(actions.sizes[part]),
-            *(own / max(own[1].sum(), 1)),
+def _read_usage(run: dict[str, Any], arrays: dict[str, np.ndarray]) -> list[OptionUsage]:
+    """Return the usage of every discrete part of every learner that counted it, as PPO's do."""
+    if "learner.usage" in arrays:
+        return _usage_by_part(arrays["learner.usage"], run["policy"], name_prefix="")
+    usage = []
+    for index, policy_name in enumerate(run.get("learners", ())):
+        counts = arrays.get(f"learner.{index}.usage")
+        if counts is not None:
+            team = {entry["name"]: entry for entry in run["policy"]["team"]}
+            usage += _usage_by_part(counts, team[policy_name]["policy"], f"{policy_name}: ")
+    return usage
+
+
+def _usage_by_part(
+    counts: np.ndarray, policy_description: dict[str, Any], name_prefix: str
+) -> list[OptionUsage]:
+    """Split a learner's counts, a row for legal and a row for chosen, by action part."""
+    actions = ActionSpec(spaces.from_json(policy_description["spec"]["action_space"]))
+    usage = []
+    for part in range(actions.discrete_count):
+        legal, chosen = counts[:, actions.offsets[part] : actions.offsets[part + 1]]
+        decision_count = max(chosen.sum(), 1)
+        usage.append(
+            OptionUsage(
+                name=name_prefix + actions.part_name(part),
+                options=actions.starts[part] + np.arange(actions.sizes[part]),
+                legal=legal / decision_count,
+                chosen=chosen / decision_count,
+            )
         )
-        for part, own in enumerate(by_part)
-    ]
+    return usage

@@ -9,6 +9,7 @@ This needs no maskrl, so that it can also run beside an older Ray:
 import pickle
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -20,33 +21,43 @@ from benchmarks.ray_loopback import ray_on_loopback
 FEATURES = spaces.Box(-1, 1, (4,))
 MASKED = spaces.Dict(observations=FEATURES, action_mask=spaces.Box(0, 1, (5,)))
 NESTED = spaces.Dict([("z", spaces.Discrete(3)), ("a", FEATURES)])
-RANGE, FIVE = spaces.Box(np.float32([0, -3]), np.float32([10, -1])), spaces.Discrete(5)
+RANGE = spaces.Box(np.float32([0, -3]), np.float32([10, -1]))
+FIVE = spaces.Discrete(5)
 SHIP = spaces.Dict([("thrust", RANGE), ("rotate", spaces.Discrete(3))])
 
-# By name: the algorithm, the spaces, the model's config, and other settings.
+
+class Case(NamedTuple):
+    """One algorithm for RLlib to build and save."""
+
+    algorithm: str
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    model_config: dict
+    normalize_actions: bool = True
+
+
+# Names that start with "old" use the old API stack.
 CASES = {
-    "masked": ("PPO", MASKED, FIVE, {"fcnet_hiddens": [7, 9, 5], "fcnet_activation": "relu"}, {}),
-    "masked-parts": ("PPO", MASKED, spaces.MultiDiscrete([2, 3]), {"vf_share_layers": True}, {}),
-    "heads": ("PPO", FEATURES, FIVE, {"fcnet_activation": "swish", "head_fcnet_hiddens": [6]}, {}),
-    "box": ("PPO", FEATURES, RANGE, {"log_std_clip_param": 0.5}, {}),
-    "box-free": ("PPO", FEATURES, RANGE, {"free_log_std": True}, {"normalize_actions": False}),
-    "flattened": ("PPO", NESTED, SHIP, {"fcnet_activation": "elu"}, {}),
-    "bc": ("BC", FEATURES, RANGE, {}, {}),
-    "marwil": ("MARWIL", FEATURES, spaces.MultiDiscrete([4, 2]), {}, {}),
-    "old-masked": (
-        "PPO",
-        MASKED,
-        FIVE,
-        {"fcnet_activation": "relu", "post_fcnet_hiddens": [6]},
-        {},
+    "masked": Case("PPO", MASKED, FIVE, {"fcnet_hiddens": [7, 9, 5], "fcnet_activation": "relu"}),
+    "masked-parts": Case("PPO", MASKED, spaces.MultiDiscrete([2, 3]), {"vf_share_layers": True}),
+    "heads": Case("PPO", FEATURES, FIVE, {"fcnet_activation": "swish", "head_fcnet_hiddens": [6]}),
+    "box": Case("PPO", FEATURES, RANGE, {"log_std_clip_param": 0.5}),
+    "box-free": Case("PPO", FEATURES, RANGE, {"free_log_std": True}, normalize_actions=False),
+    "flattened": Case("PPO", NESTED, SHIP, {"fcnet_activation": "elu"}),
+    "bc": Case("BC", FEATURES, RANGE, {}),
+    "marwil": Case("MARWIL", FEATURES, spaces.MultiDiscrete([4, 2]), {}),
+    "old-masked": Case(
+        "PPO", MASKED, FIVE, {"fcnet_activation": "relu", "post_fcnet_hiddens": [6]}
     ),
-    "old-128": ("PPO", spaces.Box(0, 1, (128,)), FIVE, {"fcnet_activation": "relu"}, {}),
-    "old-box": ("PPO", NESTED, RANGE, {"vf_share_layers": True}, {}),
+    "old-128": Case("PPO", spaces.Box(0, 1, (128,)), FIVE, {"fcnet_activation": "relu"}),
+    "old-box": Case("PPO", NESTED, RANGE, {"vf_share_layers": True}),
 }
 REFUSED = ["MeanStdFilter", "use_lstm", "OwnModule", "old-MeanStdFilter"]
 
 
-class Anything(gym.Env):
+class RandomEnv(gym.Env):
+    """An environment of one step, with random observations from the spaces in its config."""
+
     def __init__(self, config):
         self.observation_space, self.action_space = config["spaces"]
 
@@ -60,40 +71,44 @@ class Anything(gym.Env):
         return self.reset()[0], 0.0, True, False, {}
 
 
-def configured(name, algorithm, observation_space, action_space, model, settings):
+def rllib_config(name, case):
     from ray.rllib.algorithms import bc, marwil, ppo
     from ray.rllib.connectors.env_to_module import FlattenObservations
     from ray.rllib.core.rl_module.rl_module import RLModuleSpec
     from ray.rllib.examples._old_api_stack.models.action_mask_model import TorchActionMaskModel
     from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
 
-    config = {"PPO": ppo.PPOConfig, "BC": bc.BCConfig, "MARWIL": marwil.MARWILConfig}[algorithm]()
-    both = {"spaces": (observation_space, action_space)}
-    config.environment(Anything, env_config=both, disable_env_checking=True, **settings)
+    config_classes = {"PPO": ppo.PPOConfig, "BC": bc.BCConfig, "MARWIL": marwil.MARWILConfig}
+    config = config_classes[case.algorithm]()
+    config.environment(
+        RandomEnv,
+        env_config={"spaces": (case.observation_space, case.action_space)},
+        disable_env_checking=True,
+        normalize_actions=case.normalize_actions,
+    )
     config.env_runners(num_env_runners=0).debugging(log_level="ERROR")
-    model = {"fcnet_hiddens": [8, 8]} | model
+    model = {"fcnet_hiddens": [8, 8]} | case.model_config
+    is_masked = case.observation_space is MASKED
     if name.startswith("old"):
         config.api_stack(
             enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False
         )
-        return config.training(
-            model=model
-            | {"custom_model": TorchActionMaskModel if observation_space is MASKED else None}
-        )
-    if observation_space is NESTED:
+        model["custom_model"] = TorchActionMaskModel if is_masked else None
+        return config.training(model=model)
+    if case.observation_space is NESTED:
         config.env_runners(env_to_module_connector=lambda *_: FlattenObservations())
-    module = ActionMaskingTorchRLModule if observation_space is MASKED else None
+    module = ActionMaskingTorchRLModule if is_masked else None
     return config.rl_module(model_config=model, rl_module_spec=RLModuleSpec(module))
 
 
-def roughen(module):
+def add_noise(module):
     with torch.no_grad():
         for parameter in module.parameters():
             parameter += 0.3 * torch.randn_like(parameter)
 
 
-def answers(config, module, observation_space, action_space):
-    """Rows of (observation, a drawn action, its log-probability, the greedy action, the value)."""
+def rllib_outputs(config, module, observation_space, action_space):
+    """Return rows of (observation, drawn action, its log-probability, greedy action, value)."""
     import tree
     from ray.rllib.models import ModelCatalog
     from ray.rllib.utils.numpy import flatten_inputs_to_1d_tensor
@@ -101,7 +116,8 @@ def answers(config, module, observation_space, action_space):
 
     struct = space_utils.get_base_struct_from_space(action_space)
     to_env = space_utils.unsquash_action if config.normalize_actions else space_utils.clip_action
-    rows, env = [], Anything({"spaces": (observation_space, action_space)})
+    rows = []
+    env = RandomEnv({"spaces": (observation_space, action_space)})
     for _ in range(8):
         obs = seen = env.reset()[0]
         if hasattr(module, "dist_class") and observation_space.shape:
@@ -116,7 +132,8 @@ def answers(config, module, observation_space, action_space):
 
         if hasattr(module, "dist_class"):
             distribution = module.dist_class(module.model(batch())[0], module.model)
-            value, greedy = module.model.value_function(), distribution.deterministic_sample()
+            value = module.model.value_function()
+            greedy = distribution.deterministic_sample()
         else:
             logits = module.forward_exploration(batch())["action_dist_inputs"]
             distribution = module.get_exploration_action_dist_cls().from_logits(logits)
@@ -134,22 +151,25 @@ def answers(config, module, observation_space, action_space):
 
 def write_case(name, folder):
     algorithm, observation_space, action_space, *_ = CASES[name]
-    config = configured(name, *CASES[name])
+    config = rllib_config(name, CASES[name])
     if algorithm != "PPO":
         import pyarrow as pa
         import pyarrow.parquet
 
-        pyarrow.parquet.write_table(pa.table({"obs": [0]}), log := folder.with_suffix(".parquet"))
+        log = folder.with_suffix(".parquet")
+        pyarrow.parquet.write_table(pa.table({"obs": [0]}), log)
         config.environment(observation_space=observation_space, action_space=action_space)
         config.offline_data(input_=[str(log)], dataset_num_iters_per_learner=1)
     trainer = config.build_algo()
     if name.startswith("old"):
-        roughen((module := trainer.get_policy()).model)
+        module = trainer.get_policy()
+        add_noise(module.model)
     else:
-        roughen(module := trainer.learner_group._learner.module["default_policy"])
+        module = trainer.learner_group._learner.module["default_policy"]
+        add_noise(module)
     trainer.save(str(folder))
     folder.with_suffix(".truth").write_bytes(
-        pickle.dumps(answers(config, module, observation_space, action_space))
+        pickle.dumps(rllib_outputs(config, module, observation_space, action_space))
     )
     trainer.stop()
 
@@ -158,16 +178,16 @@ def write_team(folder, names):
     from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
     from ray.rllib.env.multi_agent_env import make_multi_agent
 
-    config = configured("team", "PPO", MASKED, FIVE, {}, {})
-    config.environment(make_multi_agent(Anything), env_config={"num_agents": 2})
+    config = rllib_config("team", Case("PPO", MASKED, FIVE, {}))
+    config.environment(make_multi_agent(RandomEnv), env_config={"num_agents": 2})
     config.multi_agent(policies=set(names), policy_mapping_fn=lambda agent, *_, **__: names[-agent])
     specs = dict.fromkeys(names, config._rl_module_spec)
     trainer = config.rl_module(rl_module_spec=MultiRLModuleSpec(rl_module_specs=specs)).build_algo()
     modules = trainer.learner_group._learner.module
     for name in names:
-        roughen(modules[name])
+        add_noise(modules[name])
     trainer.save(str(folder))
-    truth = {name: answers(config, modules[name], MASKED, FIVE) for name in names}
+    truth = {name: rllib_outputs(config, modules[name], MASKED, FIVE) for name in names}
     folder.with_suffix(".truth").write_bytes(pickle.dumps(truth))
     trainer.stop()
 
@@ -180,7 +200,7 @@ def write_refused(name, folder):
     class OwnModule(DefaultPPOTorchRLModule):
         pass
 
-    config = configured(name, "PPO", FEATURES, FIVE, {"use_lstm": name == "use_lstm"}, {})
+    config = rllib_config(name, Case("PPO", FEATURES, FIVE, {"use_lstm": name == "use_lstm"}))
     if name == "MeanStdFilter":
         config.env_runners(env_to_module_connector=lambda *_: MeanStdFilter())
     if name == "old-MeanStdFilter":

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import maskrl
 from maskrl.cli.main import main
-from tests.interop.rllib.rllib_cases import CASES, RANGE, REFUSED, Anything, write_all
+from tests.interop.rllib.rllib_cases import CASES, RANGE, REFUSED, RandomEnv, write_all
 
 pytestmark = pytest.mark.xdist_group("rllib")
 MODULES = Path("learner_group", "learner", "rl_module")
@@ -20,7 +20,8 @@ MODULES = Path("learner_group", "learner", "rl_module")
 def root(tmp_path_factory):
     if "MASKRL_RLLIB_CASES" in os.environ:
         return Path(os.environ["MASKRL_RLLIB_CASES"])
-    write_all(folder := tmp_path_factory.mktemp("rllib"))
+    folder = tmp_path_factory.mktemp("rllib")
+    write_all(folder)
     return folder
 
 
@@ -29,23 +30,29 @@ def truth_of(path):
 
 
 def check(policy, truth, is_rescaled=True):
-    """RLlib scores a rescaled Box between -1 and 1, and we in its own units."""
-    half, middle = (
-        ((RANGE.high - RANGE.low) / 2, (RANGE.high + RANGE.low) / 2) if is_rescaled else (1, 0)
-    )
+    """Assert that a policy computes what RLlib did.
+
+    RLlib scores a rescaled Box between -1 and 1, and we in its own units.
+    """
+    scale = (RANGE.high - RANGE.low) / 2 if is_rescaled else 1
+    centre = (RANGE.high + RANGE.low) / 2 if is_rescaled else 0
     for obs, drawn, log_prob, greedy, value in truth:
         if isinstance(drawn, dict):
-            drawn = drawn | {"thrust": middle + half * drawn["thrust"]}
+            drawn = drawn | {"thrust": centre + scale * drawn["thrust"]}
         elif policy.action_space == RANGE:
-            drawn = middle + half * drawn
-        is_continuous = isinstance(drawn, dict) or policy.action_space == RANGE
-        wanted = log_prob - is_continuous * np.log(half).sum()
-        assert policy.log_prob(obs, drawn) == pytest.approx(
-            wanted, abs=1e-4 if is_continuous else 1e-5
-        )
-        ours = policy.act(obs)
-        for key in greedy if isinstance(greedy, dict) else [None]:
-            np.testing.assert_allclose(*(x[key] if key else x for x in (ours, greedy)), atol=1e-5)
+            drawn = centre + scale * drawn
+        tolerance = 1e-5
+        if isinstance(drawn, dict) or policy.action_space == RANGE:
+            log_prob -= np.log(scale).sum()
+            tolerance = 1e-4
+        assert policy.log_prob(obs, drawn) == pytest.approx(log_prob, abs=tolerance)
+
+        action = policy.act(obs)
+        if isinstance(greedy, dict):
+            for key in greedy:
+                np.testing.assert_allclose(action[key], greedy[key], atol=1e-5)
+        else:
+            np.testing.assert_allclose(action, greedy, atol=1e-5)
         assert policy.value([obs])[0] == pytest.approx(value, abs=1e-4)
 
 
@@ -53,20 +60,24 @@ def check(policy, truth, is_rescaled=True):
 def test_a_checkpoint_computes_what_rllib_does_also_once_saved_and_can_be_trained(
     name, root, tmp_path
 ):
-    truth, is_rescaled = truth_of(root / name), name != "box-free"
-    check(policy := maskrl.load(root / name), truth, is_rescaled)
+    truth = truth_of(root / name)
+    is_rescaled = name != "box-free"
+    policy = maskrl.load(root / name)
+    check(policy, truth, is_rescaled)
     inner = Path("policies") if name.startswith("old") else MODULES
     check(maskrl.load(root / name / inner / "default_policy"), truth, is_rescaled)
     policy.save(tmp_path)
     check(maskrl.load(tmp_path), truth, is_rescaled)
-    env = Anything({"spaces": CASES[name][1:3]})
+    case = CASES[name]
+    env = RandomEnv({"spaces": (case.observation_space, case.action_space)})
     ppo = maskrl.PPO(env, init=root / name, rollout_steps=32, warmup_steps=0, progress=False)
     check(ppo.policy, truth, is_rescaled)
     assert ppo.learn(1).metrics["kl"] < 0.1
 
 
 def test_one_policy_needs_no_mapping_and_several_do(root):
-    (rows,), truth = truth_of(root / "one").values(), truth_of(root / "two")
+    (rows,) = truth_of(root / "one").values()
+    truth = truth_of(root / "two")
     actions = maskrl.load(root / "one").act({"any": rows[0][0], 7: rows[1][0]})
     assert actions == {"any": rows[0][3], 7: rows[1][3]}
     team = maskrl.load(root / "two")
@@ -96,7 +107,7 @@ def test_what_cannot_be_reproduced_is_refused_by_name(name, root):
             maskrl.load(path)
 
 
-def test_a_cut_file_a_newer_format_and_a_wrong_folder_are_named(root, tmp_path):
+def test_a_partial_file_a_newer_format_and_a_wrong_folder_are_named(root, tmp_path):
     folder = shutil.copytree(root / "masked", tmp_path / "checkpoint_000001")
     with pytest.raises(maskrl.CheckpointError, match=r"There is one in .*checkpoint_000001"):
         maskrl.load(tmp_path)

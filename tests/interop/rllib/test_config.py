@@ -45,9 +45,8 @@ def test_every_key_is_accounted_for_and_the_settings_train():
         "custom_model",
     }
     assert converted.left_out == ["framework"] and len(converted.carried) == 8
-    metrics = (
-        maskrl.PPO(Pick, progress=False, **converted.settings | {"workers": 0}).learn(1).metrics
-    )
+    ppo = maskrl.PPO(Pick, progress=False, **converted.settings | {"workers": 0})
+    metrics = ppo.learn(1).metrics
     assert (metrics["steps"], metrics["minibatches"]) == (1600, 6)
 
 
@@ -74,7 +73,8 @@ def test_rllibs_own_objects_give_the_same():
 
 
 def test_a_tune_experiment_converts_to_a_file_that_train_reads(tmp_path):
-    source, out = tmp_path / "job.yaml", tmp_path / "ours.json"
+    source = tmp_path / "job.yaml"
+    out = tmp_path / "ours.json"
     source.write_text(
         yaml.dump({"my-job": {"run": "PPO", "env": "x", "stop": {"a": 1}, "config": OLD}})
     )

@@ -15,19 +15,19 @@ FIXTURES = Path(__file__).parents[3] / "shared" / "fixtures"
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/truth.npz")), ids=lambda x: x.parent.name)
 def test_a_real_checkpoint_gives_its_tools_probabilities_without_the_tool(path):
-    truth, arrays = json.loads(path.with_suffix(".json").read_text()), np.load(path)
+    truth = json.loads(path.with_suffix(".json").read_text())
+    arrays = np.load(path)
     checkpoint = path.parent / truth["path"]
     loaded = maskrl.load(checkpoint)
     for name, about in truth["policies"].items():
         policy = loaded if name == "default_policy" else loaded[name]
-        x, masks, probs, greedy = (
+        obs, masks, probs, greedy = (
             arrays[about["npz_prefix"] + key]
             for key in ("observations", "action_mask", "probs", "greedy")
         )
         assert str(policy.observation_space) == about["observation_space"]
-        obs = (
-            {"observations": x, "action_mask": masks} if "Dict" in about["observation_space"] else x
-        )
+        if "Dict" in about["observation_space"]:
+            obs = {"observations": obs, "action_mask": masks}
         np.testing.assert_allclose(policy.probs(obs, mask=masks), probs, atol=1e-5)
         assert policy.act_batch(obs, mask=masks).tolist() == greedy.tolist()
     code = "import sys, maskrl; maskrl.load(sys.argv[1]); print(*sys.modules)"
