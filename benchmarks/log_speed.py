@@ -105,7 +105,7 @@ def timed(make: Any, folder: Path, hidden: int, seconds: float) -> tuple[float, 
     stepped: list[float] = []
     started = time.perf_counter()
     if make is ours:
-        from maskrl.learn.optimizer import Adam as Optimizer
+        from maskrl.training.optimizer import Adam as Optimizer
     else:
         Optimizer = torch.optim.Adam
     step = Optimizer.step

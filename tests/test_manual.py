@@ -12,7 +12,8 @@ import maskrl
 from benchmarks import contestants
 from benchmarks.taxi import taxi_id
 from benchmarks.workloads import Workload
-from maskrl.learn.settings import MARWILSettings, PPOSettings
+from maskrl.algorithms.marwil.settings import MARWILSettings
+from maskrl.algorithms.ppo.settings import PPOSettings
 from tests.toys import Pick, trainer
 
 ROOT = Path(__file__).parents[1]
@@ -31,22 +32,34 @@ def run_example(name, *arguments, monkeypatch):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in text_of(p)], ids=lambda p: p.name
 )
-def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+def test_the_code_on_a_page_runs_and_its_policy_plays(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", text_of(page), re.S))
     names = {}
     exec(re.sub(r"steps=[\d_]+", "steps=1", code).replace("Taxi-v4", taxi_id()), names)
-    assert isinstance(names["policy"], maskrl.Policy)
+
+    # The page's own environment if it defines one. An evaluation refuses an illegal action.
+    env = names.get("Coins") or names.get("Podium") or taxi_id()
+    player = names["policy"]
+    if "team" in names:
+        env, player = "classic/tictactoe-v3", names["team"]
+    player.save("saved")
+    reloaded = maskrl.load("saved", encoder=names.get("encoder"))
+    first, second = (maskrl.evaluate(x, env, episodes=3) for x in (player, reloaded))
+    assert list(first.returns) == list(second.returns) and min(first.lengths) > 0
 
 
-@pytest.mark.parametrize(("name", "steps"), [("taxi.py", 1), ("nan_free_ppo.py", 30_000)])
-def test_an_example_scores_its_reloaded_policy(name, steps, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("name", "steps"), [("taxi.py", 60_000), ("nan_free_ppo.py", 30_000)])
+def test_an_examples_reloaded_policy_beats_random(name, steps, tmp_path, monkeypatch, capsys):
     run_example(name, "--steps", steps, "--out", tmp_path, monkeypatch=monkeypatch)
-    policy, random = map(float, re.findall(r"mean return (\S+) \(", capsys.readouterr().out))
-    assert policy > random or steps == 1
+    shown = capsys.readouterr().out
+    policy, random = re.findall(r"95% interval (\S+) to ([^,]+),", shown)
+    assert float(policy[0]) > float(random[1])
 
 
-@pytest.mark.parametrize("name", ["sentence.py", "unit_then_target.py", "knapsack.py"])
+@pytest.mark.parametrize(
+    "name", ["sentence.py", "unit_then_target.py", "knapsack.py", "reinforce.py"]
+)
 def test_an_example_plays_legally_between_random_and_the_optimum(name, monkeypatch, capsys):
     run_example(name, "--steps", 6000, monkeypatch=monkeypatch)
     scores = dict(re.findall(r"(\w+) +mean return (\S+)", capsys.readouterr().out))
@@ -128,7 +141,11 @@ def test_every_metric_and_public_name_is_in_the_manual(tmp_path):
     ):
         assert f"`{name}`" in manual
     for module in (maskrl, maskrl.rules):
-        assert all(getattr(module, name) and name in manual for name in module.__all__)
+        for name in module.__all__:
+            assert getattr(module, name)
+            assert re.search(rf"(`|maskrl\.|rules\.){name}\b", manual), (
+                f"{name} is not in the manual"
+            )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,10 +1,11 @@
 """What a release wrote opens in every later one. Never regenerate a folder under `stored/`.
 
-`expected.json` holds inputs, and the outputs of the release that wrote the folder.
+The `expected.json` files hold the outputs of the release that wrote the folder.
 """
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,16 @@ from torch import nn
 
 import maskrl
 from tests.team_toys import Picks
-from tests.toys import Pick
+from tests.toys import Pick, learner_state
 
 STORED = Path(__file__).with_name("stored")
+
+
+def in_each_format_of(sample):
+    """A format's folder has samples only of what that format changed."""
+    folders = sorted(path.parent for path in STORED.glob(f"*/{sample}"))
+    assert folders
+    return pytest.mark.parametrize("release", folders, ids=lambda path: path.name)
 
 
 def encoder():
@@ -23,7 +31,7 @@ def encoder():
 
 
 @pytest.mark.parametrize("name", ["policy", "encoder", "structured", "run", "run/best"])
-@pytest.mark.parametrize("release", sorted(STORED.iterdir()), ids=lambda path: path.name)
+@in_each_format_of("policy")
 def test_a_stored_policy_acts_as_it_did(release, name):
     policy = maskrl.load(release / name, encoder=encoder if name == "encoder" else None)
     for case in json.loads((release / "expected.json").read_text())[name]:
@@ -41,19 +49,19 @@ def test_a_stored_policy_acts_as_it_did(release, name):
         assert policy.log_prob(obs, action, info) == pytest.approx(case["log_prob"], abs=1e-4)
 
 
-@pytest.mark.parametrize("release", sorted(STORED.iterdir()), ids=lambda path: path.name)
+@in_each_format_of("run")
 def test_a_stored_run_resumes(release, tmp_path):
     folder = shutil.copytree(release / "run", tmp_path / "run")
     ppo = maskrl.PPO.resume(folder, Pick, eval_env=Pick, progress=False)
     assert ppo.steps == 1024 and ppo.best_policy is not None
-    assert ppo._run.trainee.learner.arrays()["adam.steps"] == 128
+    assert learner_state(ppo)["learner.adam.steps"] == 128
     metrics = ppo.learn(1).metrics
     assert metrics["lr"] == pytest.approx(0.0055) and metrics["length"] == 4
     assert maskrl.evaluate(ppo.policy, Pick, episodes=20).mean_return == 5
     assert len((folder / "metrics.jsonl").read_text().splitlines()) == 5
 
 
-@pytest.mark.parametrize("release", sorted(STORED.iterdir()), ids=lambda path: path.name)
+@in_each_format_of("team")
 def test_a_stored_team_acts_as_it_did_and_resumes(release, tmp_path):
     folder = shutil.copytree(release / "team", tmp_path / "team")
     assert maskrl.evaluate(maskrl.load(folder), Picks((3, 5)), episodes=20).mean_return == 10
@@ -61,7 +69,7 @@ def test_a_stored_team_acts_as_it_did_and_resumes(release, tmp_path):
     assert {"init_kl", "central/value_loss"} <= ppo.learn(1).metrics.keys()
 
 
-@pytest.mark.parametrize("release", sorted(STORED.iterdir()), ids=lambda path: path.name)
+@in_each_format_of("recording")
 def test_a_stored_recording_reads_whole(release):
     data = maskrl.read_dataset(release / "recording")
     assert list(data.by_policy) == ["agent_0", "agent_1"] and data.returns.tolist() == [5] * 4
@@ -69,3 +77,28 @@ def test_a_stored_recording_reads_whole(release):
         assert (episode.actions == episode.observations["x"].argmax(1)).all() and episode.terminated
         assert episode.masks[range(5), episode.actions].all()
         assert episode.final_observation["x"].sum() == 1
+
+
+@in_each_format_of("clone")
+def test_a_stored_clone_acts_as_it_did_and_resumes(release, tmp_path):
+    expected = json.loads((release / "clone-expected.json").read_text())
+    states, masks = np.eye(3), [[1, 1, 1, 0]] * 3
+    best = np.arange(120) % 3
+    actions = np.where(np.arange(120) % 5 == 0, (best + 1) % 3, best)
+    log = {"obs": states[best], "action": actions, "reward": 1.0 * (actions == best)}
+    log |= {"done": np.ones(120), "action_mask": np.tile(masks[0], (120, 1))}
+
+    folder = shutil.copytree(release / "clone", tmp_path / "clone")
+    with warnings.catch_warnings(action="error"):  # The log is known as the same one.
+        marwil = maskrl.MARWIL.resume(folder, log, progress=False)
+    assert marwil.steps == expected["steps"]
+    for policy in (maskrl.load(folder), marwil.policy):
+        np.testing.assert_allclose(policy.probs(states, mask=masks), expected["probs"], atol=1e-5)
+        np.testing.assert_allclose(policy.value(states), expected["values"], atol=1e-4)
+
+    metrics = marwil.learn(2).metrics
+    assert metrics["epochs"] == 5 and metrics["lr"] == 0.01
+    assert marwil.policy.probs(states, mask=masks).diagonal().min() > 0.7
+    optimizer_steps = {"format-1": 2 * 7, "format-2": 5 * 7}  # Format 1 holds no optimiser.
+    assert learner_state(marwil)["learner.adam.steps"] == optimizer_steps[release.name]
+    assert len((folder / "metrics.jsonl").read_text().splitlines()) == 5

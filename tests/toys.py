@@ -134,11 +134,11 @@ def observations(env, count, seed=0):
     return [obs for obs, _ in pairs], [info for _, info in pairs]
 
 
-def prepared(policy, batch, masks):
-    """(the networks' inputs, the legal sets), as an engine takes them."""
-    obs_batch = read_many(policy._spec, batch, None, masks, "error")
+def engine_inputs(policy, batch, masks):
+    """The networks' inputs and the legal sets, as an engine takes them."""
+    obs_batch = read_many(policy._model.spec, batch, None, masks, "error")
     legal = LegalSets(obs_batch.spec.actions, len(batch))
-    legal.admit(obs_batch.flat_mask, obs_batch.repair, obs_batch.locate)
+    legal.append(obs_batch.flat_mask, obs_batch.repair, obs_batch.locate)
     return policy._model.normalizer.apply(obs_batch.features), legal
 
 
@@ -148,12 +148,22 @@ def roughened(policy):
     for name, array in arrays.items():
         if name.startswith("network.") and "log_std" not in name:
             array += rng.normal(0, 0.05, array.shape)
-    policy._model.load(arrays)
+    policy._model.load_state_dict(arrays)
     return policy
 
 
 def weights(policy):
-    return policy._model.arrays()
+    return policy._model.state_dict()
+
+
+def collect(ppo):
+    """The next rollouts of a trainer, which it does not learn from."""
+    return ppo._collector.collect(None, lambda steps: None)
+
+
+def learner_state(trainer):
+    """Everything that a run saves about its learners."""
+    return trainer._learners.to_checkpoint()[1]
 
 
 def same_weights(one, other):

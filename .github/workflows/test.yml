@@ -42,6 +42,8 @@ jobs:
       - run: python examples/taxi.py
       - run: python -m pip install ".[pettingzoo]" pandas psutil pytest scipy
       - run: >-
-          python -m pytest -q tests/spec tests/policy tests/cli tests/test_stored.py
-          tests/data/test_tables.py tests/data/test_packed.py tests/collect/test_recording.py
-          tests/learn/test_run_folder.py tests/learn/test_fine_tuning.py tests/learn/test_workers.py
+          python -m pytest -q tests/spec tests/kernels tests/networks tests/engine tests/policy
+          tests/cli tests/test_stored.py tests/report/test_progress.py
+          tests/data/test_reading.py tests/data/test_sources.py tests/data/test_rllib_packed.py
+          tests/evaluation/test_record.py tests/training/test_trainer.py tests/training/test_offline.py
+          tests/algorithms/ppo/test_finetune.py tests/workers/test_parallel_collector.py

@@ -26,6 +26,8 @@ from maskrl.errors import (
 
 if TYPE_CHECKING:
     from maskrl import rules
+    from maskrl.algorithms.marwil.marwil import BC, MARWIL
+    from maskrl.algorithms.ppo.ppo import PPO
     from maskrl.data.dataset import Dataset, Episode
     from maskrl.data.reading import read_dataset
     from maskrl.diagnostics.env_checker import check_env
@@ -38,8 +40,6 @@ if TYPE_CHECKING:
     from maskrl.interop.load import load
     from maskrl.interop.onnx.export import export_onnx
     from maskrl.interop.rllib.config import ConvertedConfig, from_rllib_config
-    from maskrl.learn.marwil import BC, MARWIL
-    from maskrl.learn.ppo import PPO
     from maskrl.policy.policy import EpisodePolicy, Policy
     from maskrl.policy.team import EpisodeTeam, Team
     from maskrl.rollout.callbacks import Callback
@@ -88,9 +88,9 @@ __all__ = [
 
 # Imported on first use, so that `import maskrl` does not wait for PyTorch.
 _HOMES = {
-    "BC": "maskrl.learn.marwil",
-    "MARWIL": "maskrl.learn.marwil",
-    "PPO": "maskrl.learn.ppo",
+    "BC": "maskrl.algorithms.marwil.marwil",
+    "MARWIL": "maskrl.algorithms.marwil.marwil",
+    "PPO": "maskrl.algorithms.ppo.ppo",
     "Callback": "maskrl.rollout.callbacks",
     "Dataset": "maskrl.data.dataset",
     "Episode": "maskrl.data.dataset",

@@ -43,7 +43,7 @@ def writing(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def contents(folder: Path) -> str:
+def describe_path(folder: Path) -> str:
     """Say what is at a path, in words that follow its name in a message."""
     if not folder.is_dir():
         return "is a file" if folder.exists() else "does not exist"

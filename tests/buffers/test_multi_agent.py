@@ -5,20 +5,20 @@ import pytest
 
 import maskrl
 from tests.team_toys import Play
-from tests.toys import trainer
+from tests.toys import collect, trainer
 
 
 def rollouts(script, steps, count, **settings):
     """[{(step, agent): (reward, "ended" | the step that it bootstraps from | None)}]."""
-    squad = trainer(Play(script), rollout_steps=steps, **settings)._run.trainee
+    ppo = trainer(Play(script), rollout_steps=steps, **settings)
     found = []
     for _ in range(count):
         found.append({})
-        for rollout in squad.play(None, lambda rows: None).rollouts.values():
+        for rollout in collect(ppo).rollouts.values():
             cuts = dict(zip(rollout.bootstrap_rows, rollout.bootstrap_features[:, 0], strict=True))
             for row, (t, agent) in enumerate(rollout.features.astype(int).tolist()):
                 assert (t, "abcd"[agent]) not in found[-1]
-                after = cuts.get(row, "ended" if rollout.ended[row] else None)
+                after = cuts.get(row, "ended" if rollout.dones[row] else None)
                 found[-1][t, "abcd"[agent]] = rollout.rewards[row], after
     return found
 
@@ -77,9 +77,9 @@ def test_pay_after_leaving_is_learnt_from_once_it_is_known_to_happen():
 def test_an_agent_that_sits_out_keeps_its_trajectory_and_memory():
     script = [{"due": "ab"}, *[{"due": "b"}] * 3, {"due": "ab"}, {"end": "terminate"}]
     ppo = trainer(Play(script), rollout_steps=5, memory="lstm")
-    (rollout,) = ppo._run.trainee.play(None, lambda rows: None).rollouts.values()
+    (rollout,) = collect(ppo).rollouts.values()
     before, after = np.flatnonzero(rollout.features[:, 1] == 0)
-    assert rollout.slots[before] == rollout.slots[after] and not rollout.ended[before]
+    assert rollout.slots[before] == rollout.slots[after] and not rollout.dones[before]
     episode = ppo.policy["shared"].episode()
     episode.act(Play(script).reset()[0]["a"])
     np.testing.assert_allclose(rollout.rnn_states[after], episode._rnn_states[0], atol=1e-6)
@@ -121,7 +121,7 @@ def test_a_fault_names_the_agent(line, error, message):
 
 
 def test_an_environment_where_nobody_can_act_does_not_hang(monkeypatch):
-    monkeypatch.setattr("maskrl.envs.multi_agent.runner.MOST_IDLE", 20)
+    monkeypatch.setattr("maskrl.envs.multi_agent.runner.MAX_IDLE_STEPS", 20)
     with pytest.raises(maskrl.EmptyMaskError, match="no agent has had a legal action for 20"):
         trainer(Play([{"waiting": "a"}] * 99)).learn(1)
 

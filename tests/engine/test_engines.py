@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,16 +11,17 @@ from gymnasium import spaces
 from scipy import stats
 
 import maskrl
-from maskrl.engine.torch_engine import Minibatch
-from maskrl.learn.learner import Learner
-from maskrl.learn.losses import Coefficients
-from maskrl.learn.settings import PPOSettings
+from maskrl.algorithms.ppo.ppo import PPOCoefficients, ppo_gradients, ppo_loss
+from maskrl.engine.base import Minibatch
+from maskrl.engine.numba_engine import NumbaEngine
+from maskrl.engine.torch_engine import TorchEngine
 from maskrl.networks.actor_critic import Architecture
+from maskrl.policy.inputs import read_many
 from maskrl.policy.model import Model
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec
 from tests import random_spaces as rs
-from tests.toys import prepared
+from tests.toys import engine_inputs
 
 
 def twins(rng, action_space):
@@ -31,13 +33,13 @@ def twins(rng, action_space):
     activation = str(rng.choice(["tanh", "relu", "elu"]))
     architecture = Architecture(hidden, activation, share_encoder=bool(rng.integers(2)))
     fast = Model(spec, architecture, seed=int(rng.integers(1000)))
-    arrays = fast.arrays()
+    arrays = fast.state_dict()
     for name in arrays:
         if name.endswith(("bias", "head.weight", "log_std")):
             arrays[name] = rng.normal(0, 0.3, arrays[name].shape).astype(np.float32)
     reference = Model(spec, architecture, fast=False)
     for model in (fast, reference):
-        model.load(arrays)
+        model.load_state_dict(arrays)
     return maskrl.Policy(fast, seed=0), maskrl.Policy(reference, seed=0)
 
 
@@ -45,7 +47,7 @@ def decisions(rng, policy, count):
     space, share = policy.action_space, rng.choice([0.0, 0.02, 0.5, 1.0])
     observations = [policy.observation_space.sample() for _ in range(count)]
     masks = [rs.random_mask(rng, space, share) for _ in range(count)]
-    return observations, masks if policy._spec.actions.width else [None] * count
+    return observations, masks if policy._model.spec.actions.width else [None] * count
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -104,12 +106,13 @@ def test_the_fast_path_equals_the_reference_in_values_and_gradients(seed):
     fast, reference = twins(rng, rs.nest(rng, rs.action_leaf))
     count = int(rng.choice([1, 7, 33]))
     observations, masks = decisions(rng, fast, count)
-    inputs, legal = prepared(fast, observations, masks)
+    inputs, legal = engine_inputs(fast, observations, masks)
     engines = fast._model.engine, reference._model.engine
     close = {"rtol": 2e-4, "atol": 2e-4}
 
+    obs = read_many(fast._model.spec, observations, None, masks, "error")
     for noise in (None, fast._model.noise(rng, count)):
-        drawn, wanted = (engine.choose(inputs, legal, noise) for engine in engines)
+        drawn, wanted = (engine.sample(obs, noise) for engine in engines)
         np.testing.assert_array_equal(drawn.discrete, wanted.discrete)
         np.testing.assert_allclose(drawn.continuous, wanted.continuous, **close)
         np.testing.assert_allclose(drawn.log_probs, wanted.log_probs, **close)
@@ -122,14 +125,43 @@ def test_the_fast_path_equals_the_reference_in_values_and_gradients(seed):
 
     targets = rng.normal(size=(count, 4)).astype(np.float32)
     targets[:, 0] = drawn.log_probs + 0.3 * targets[:, 0]
-    coefficients = Coefficients(0.2, rng.choice([0.3, math.inf]), 0.5, 0.05, rng.choice([0, 0.4]))
-    reports = [
-        Learner(policy._model, PPOSettings()).backpropagate(batch, targets, coefficients)
-        for policy in (fast, reference)
-    ]
-    np.testing.assert_allclose(*reports, **close)
+    coefficients = PPOCoefficients(
+        0.2, rng.choice([0.3, math.inf]), 0.5, 0.05, rng.choice([0, 0.4])
+    )
+    loss, gradients = partial(ppo_loss, coefficients), partial(ppo_gradients, coefficients)
+    check_same_gradients(fast, reference, batch, targets, loss, gradients)
+
+
+def check_same_gradients(fast, reference, *arguments):
+    got, wanted = (x._model.engine.backpropagate(*arguments) for x in (fast, reference))
+    assert got == pytest.approx(wanted, rel=2e-4, abs=2e-4)
     got, wanted = (policy._model.network.gradients for policy in (fast, reference))
     torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-4 * wanted.abs().max().item())
+
+
+def actor_critic_loss(new, targets):
+    advantages = targets[:, 0] - new.values
+    loss = -advantages.detach() * new.log_probs + advantages.abs() - new.entropies.tanh()
+    return loss.mean(), {"error": advantages.mean()}
+
+
+def loss_of_the_values_alone(new, targets):
+    return new.values.sum(), {}
+
+
+@pytest.mark.parametrize("loss", [actor_critic_loss, loss_of_the_values_alone])
+@pytest.mark.parametrize("seed", range(15))
+def test_a_plain_pytorch_loss_runs_on_both_engines(seed, loss):
+    rng = np.random.default_rng(seed)
+    fast, reference = twins(rng, rs.nest(rng, rs.action_leaf))
+    assert [type(x._model.engine) for x in (fast, reference)] == [NumbaEngine, TorchEngine]
+    observations, masks = decisions(rng, fast, 9)
+    inputs, legal = engine_inputs(fast, observations, masks)
+    obs = read_many(fast._model.spec, observations, None, masks, "error")
+    sample = fast._model.engine.sample(obs, fast._model.noise(rng, 9))
+    batch = Minibatch(inputs, legal, np.arange(9), sample.discrete, sample.continuous)
+    check_same_gradients(fast, reference, batch, rng.normal(size=(9, 1)).astype(np.float32), loss)
+    assert fast._model.network.gradients.any()
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,6 +1,7 @@
 """Numerical faults that other libraries have shipped, with values worked out apart."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,17 +9,13 @@ from gymnasium import spaces
 from scipy import integrate, special
 
 import maskrl
-from maskrl.engine.legal_sets import LegalSets
-from maskrl.engine.torch_engine import Minibatch
-from maskrl.learn.learner import Learner
-from maskrl.learn.losses import REPORTED, Coefficients
-from maskrl.learn.settings import PPOSettings
+from maskrl.algorithms.ppo.ppo import PPOCoefficients, ppo_gradients, ppo_loss
+from maskrl.engine.base import Minibatch
 from maskrl.networks.actor_critic import Architecture
 from maskrl.policy.model import Model
-from maskrl.spec.actions import ActionSpec
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec
-from tests.toys import box, prepared
+from tests.toys import box, engine_inputs
 
 OBS = np.zeros(1, np.float32)
 both_engines = pytest.mark.parametrize("fast", [True, False], ids=["fast", "reference"])
@@ -28,20 +25,21 @@ def with_outputs(outputs, fast, space=None):
     """A policy whose last layer gives these outputs whatever it observes."""
     spec = PolicySpec(box(1), space or spaces.Discrete(len(outputs)), MaskSource("none"))
     model = Model(spec, Architecture((2,)), fast=fast)
-    model.load(model.arrays() | {"network.head.bias": np.array(outputs, np.float32)})
+    model.load_state_dict(model.state_dict() | {"network.head.bias": np.array(outputs, np.float32)})
     return maskrl.Policy(model, seed=0)
 
 
 def backpropagate(policy, mask, choices, old_log_prob, advantage=1.0, entropy=0.0, kl=0.0):
     """(what the loss reports, its gradient at the logits) for one decision."""
-    inputs, legal = prepared(policy, [OBS], [mask])
+    inputs, legal = engine_inputs(policy, [OBS], [mask])
     batch = Minibatch(
         inputs, legal, np.arange(1), np.array([choices]), np.zeros((1, 0), np.float32)
     )
     targets = np.array([[old_log_prob, 0, advantage, 0]], np.float32)
-    coefficients = Coefficients(0.2, math.inf, 0.0, entropy, kl)
-    report = Learner(policy._model, PPOSettings()).backpropagate(batch, targets, coefficients)
-    return dict(zip(REPORTED, report, strict=True)), policy._model.network.head.bias.grad.numpy()
+    coefficients = PPOCoefficients(0.2, math.inf, 0.0, entropy, kl)
+    loss, gradients = partial(ppo_loss, coefficients), partial(ppo_gradients, coefficients)
+    report = policy._model.engine.backpropagate(batch, targets, loss, gradients)
+    return report, policy._model.network.head.bias.grad.numpy()
 
 
 @both_engines
@@ -113,14 +111,3 @@ def test_a_box_is_scored_in_its_own_units_before_clipping(fast):
     assert area == pytest.approx(1, abs=1e-4)
     drawn = policy.act_batch([OBS] * 500, deterministic=False)
     assert (drawn.min(), drawn.max()) == (0, 10)
-
-
-@pytest.mark.parametrize(("legal", "most_bytes"), [(1, 4), (33, 132), (4672, 584)])
-def test_mask_memory_follows_the_legal_actions_up_to_a_bit_each(legal, most_bytes):
-    rng = np.random.default_rng(0)
-    flags = rng.permuted(np.tile(np.arange(4672) < legal, (256, 1)), axis=1)
-    sets = LegalSets(ActionSpec(spaces.Discrete(4672)), 256)
-    sets.admit(flags.astype(np.float32), repair=None, locate=None)
-    np.testing.assert_array_equal(sets.dense(np.arange(256)), flags)
-    assert sets.starts[-1] * sets.words.itemsize == 256 * most_bytes
-    assert sets.words.nbytes <= 2 * (256 * most_bytes + 1200)

@@ -47,7 +47,7 @@ def test_the_mask_is_found_behind_wrappers_and_announced_once(where, name, capsy
 )
 def test_a_named_mask_is_obeyed_and_the_task_is_learnt(where, mask):
     policy = trainer(lambda: Pick(where), mask=mask, lr=0.01).learn(3000).policy
-    assert policy._spec.features.width == 6
+    assert policy._model.spec.features.width == 6
     assert maskrl.evaluate(policy, Pick(where), episodes=20).mean_return == 5
 
 

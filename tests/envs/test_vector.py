@@ -9,7 +9,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import maskrl
-from tests.toys import Counter, Pick, trainer
+from tests.toys import Counter, Pick, collect, trainer
 
 # Gymnasium 1.0 has only next-step autoreset, and no argument for it.
 MODES = [{"autoreset_mode": mode} for mode in getattr(gym.vector, "AutoresetMode", [])] or [{}]
@@ -17,7 +17,9 @@ every_mode = pytest.mark.parametrize("mode", MODES, ids=lambda x: str(*x.values(
 
 
 def rollout_of(ppo, size):
-    return ppo._run.trainee.collector.collect(ppo.policy._model, size, lambda rows: None)
+    ppo._collector.step_multiple = size
+    (rollout,) = collect(ppo).rollouts.values()
+    return rollout
 
 
 def check_trajectories(rollout, lengths, truncate):
@@ -33,7 +35,7 @@ def check_trajectories(rollout, lengths, truncate):
                 x == (episode + t) % 5 for x in range(5)
             ]
             assert rollout.rewards[row] == 1
-            assert rollout.ended[row] == (t + 1 == length)
+            assert rollout.dones[row] == (t + 1 == length)
             is_bootstrapped = truncate if t + 1 == length else row == rows[-1]
             assert bootstraps.get(row) == ([episode, t + 1] if is_bootstrapped else None)
 

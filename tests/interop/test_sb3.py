@@ -52,7 +52,7 @@ def test_maskable_ppo_gives_its_own_probabilities_and_values(
     kind = "MultiInput" if observation_space is MIXED else "Mlp"
     model = MaskablePPO(f"{kind}Policy", env, policy_kwargs=keywords, device="cpu")
     policy = maskrl.load(saved(model, tmp_path))
-    sizes = policy._spec.actions.sizes
+    sizes = policy._model.spec.actions.sizes
     for obs in observations(env, 5)[0]:
         mask = np.concatenate([np.random.permutation(n) != 0 for n in sizes])
         tensor = model.policy.obs_to_tensor(obs)[0]

@@ -90,10 +90,15 @@ def test_a_plain_module_may_take_the_only_feature_key_bare(tmp_path):
     assert same_weights(maskrl.load(tmp_path, encoder=make), policy)
 
 
-def test_frozen_layers_stay_as_they_are():
-    module = nn.Linear(6, 8).requires_grad_(False)
-    policy = trainer(Pick, encoder=module, hidden=None).learn(256).policy
-    assert torch.equal(policy._model.network.actor.encoder.module.weight, module.weight)
+@pytest.mark.parametrize("fast", [True, False])
+def test_frozen_layers_stay_as_they_are_while_the_others_move(fast):
+    module = nn.Sequential(nn.Linear(6, 8).requires_grad_(False), nn.Tanh(), nn.Linear(8, 8))
+    policy = trainer(Pick, encoder=module, hidden=None, fast=fast).learn(256).policy
+    for trunk in (policy._model.network.actor, policy._model.network.critic):
+        frozen, _, free = trunk.encoder.module
+        assert torch.equal(frozen.weight, module[0].weight)
+        assert torch.equal(frozen.bias, module[0].bias)
+        assert not torch.equal(free.weight, module[2].weight)
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,9 @@ from scipy import integrate, stats
 
 import maskrl
 from maskrl import rules
+from maskrl.engine import torch_engine
+from maskrl.engine.base import Minibatch
 from maskrl.engine.legal_sets import LegalSets
-from maskrl.engine.torch_engine import Minibatch
-from maskrl.learn import batches
-from maskrl.policy import acting
 from maskrl.policy.inputs import read_many
 from tests import random_spaces as rs
 from tests.toys import Fixed, box, roughened, trainer, weights
@@ -23,14 +22,14 @@ OBS = np.array([0.5], np.float32)
 
 def drawn_with_entropies(policy, count, obs=OBS):
     """Draws, and the entropy that an update sees on each stored row."""
-    model, obs_batch = policy._model, read_many(policy._spec, [obs] * count, None, None, "error")
+    model = policy._model
+    obs_batch = read_many(model.spec, [obs] * count, None, None, "error")
     legal = LegalSets(obs_batch.spec.actions, count)
-    drawn, _ = acting.choose(model, obs_batch, legal, model.noise(np.random.default_rng(0), count))
-    batch = Minibatch(
-        model.normalizer.apply(obs_batch.features), legal, np.arange(count), *drawn[:2]
-    )
+    drawn = model.engine.sample(obs_batch, model.noise(np.random.default_rng(0), count), legal)
+    inputs = model.normalizer.apply(obs_batch.features)
+    batch = Minibatch(inputs, legal, np.arange(count), drawn.discrete, drawn.continuous)
     with torch.no_grad():
-        first, second = (model.engine.score(batch)[1].numpy() for _ in range(2))
+        first, second = (model.engine.evaluate_actions(batch).entropies.numpy() for _ in range(2))
     np.testing.assert_array_equal(first, second)
     return drawn, first
 
@@ -91,7 +90,7 @@ def test_unused_parameters_add_nothing():
     rule = [rules.OnlyIf("door", when="kind", equals=0), rules.OnlyIf("force", "kind", [1])]
     policy = trainer(Fixed(box(1), space), rule=rule, log_std=0).policy
     drawn, entropies = drawn_with_entropies(policy, 60)
-    kinds = [x["kind"] for x in policy._spec.actions.decode(*drawn[:2])]
+    kinds = [x["kind"] for x in policy._model.spec.actions.decode(drawn.discrete, drawn.continuous)]
     own = np.array([math.log(4), stats.norm.entropy(), 0])[kinds]
     np.testing.assert_allclose(entropies, math.log(3) + own, atol=1e-3)
 
@@ -190,6 +189,6 @@ def test_a_minibatch_in_pieces_gives_the_same_update(memory, monkeypatch):
         return weights(trainer(env, rule=rules.NoRepeat(), memory=memory).learn(32).policy)
 
     whole = trained()
-    monkeypatch.setattr(batches, "_MOST_LOGITS", 70)
+    monkeypatch.setattr(torch_engine, "_MAX_LOGITS", 70)
     for name, array in trained().items():
         np.testing.assert_allclose(array, whole[name], atol=2e-5)

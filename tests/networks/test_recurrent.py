@@ -7,7 +7,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import maskrl
 from examples.recall import Recall
-from maskrl.learn.batches import Batches
+from maskrl.buffers.minibatches import MinibatchSampler
 from tests.envs.test_vector import every_mode, rollout_of
 from tests.toys import Pick, observations, roughened, trainer
 
@@ -44,7 +44,7 @@ def test_padding_changes_neither_scores_nor_gradients(share):
     )
     model = roughened(ppo.policy)._model
     rollout = rollout_of(ppo, 14)
-    batches = Batches(rollout, model.normalizer.apply(rollout.features), 100, 32)
+    batches = MinibatchSampler(rollout, model.normalizer.apply(rollout.features), 100, 32)
     short, long = np.array([0, 2]), np.arange(1, 14, 2)
 
     def scored(*groups):
@@ -52,7 +52,7 @@ def test_padding_changes_neither_scores_nor_gradients(share):
         scores = []
         for runs in groups:
             batch = batches.take(np.concatenate(runs), np.array([len(run) for run in runs]))
-            scores.append(torch.stack(model.engine.score(batch)))
+            scores.append(torch.stack(model.engine.evaluate_actions(batch)))
             scores[-1].sum().backward()
         return torch.cat(scores, 1).detach(), model.network.gradients.clone()
 
@@ -68,7 +68,7 @@ def test_memory_is_carried_across_rollouts_and_cleared_between_episodes(mode):
     assert max(ppo.learn(1).metrics["kl"] for _ in range(3)) < 1e-6
     first, second = rollout_of(ppo, 20), rollout_of(ppo, 20)
     rows = np.flatnonzero(first.slots == 0)
-    assert (~first.rnn_states[rows[1:]].any(1)).tolist() == first.ended[rows[:-1]].tolist()
+    assert (~first.rnn_states[rows[1:]].any(1)).tolist() == first.dones[rows[:-1]].tolist()
     last = np.flatnonzero(first.slots == 1)[-1]
     carried = first.bootstrap_rnn_states[first.bootstrap_rows.tolist().index(last)]
     np.testing.assert_array_equal(second.rnn_states[second.slots == 1][0], carried)

@@ -46,7 +46,7 @@ def test_the_folder_loads_at_every_line_of_a_save(saved):
     states = {}
 
     def look(frame, event, arg):
-        if not frame.f_code.co_filename.endswith(("store.py", "files.py")):
+        if not frame.f_code.co_filename.endswith(("checkpoint.py", "files.py")):
             return None
         files = tuple((path.name, path.read_bytes()) for path in sorted(saved.iterdir()))
         states[files] = None

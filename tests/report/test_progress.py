@@ -5,12 +5,12 @@ import sys
 
 def test_only_a_run_that_compiles_says_so(tmp_path):
     script = """
-from maskrl.learn.optimizer import _norm
+from maskrl.kernels.adam import norm
 from maskrl.report.progress import progress_display
 import numpy as np
 
 with progress_display(True, 0, 1) as display:
-    _norm(np.ones(3, np.float32))
+    norm(np.ones(3, np.float32))
     print(display.seconds_compiling() > 0)
 """
     variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}

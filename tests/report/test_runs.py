@@ -24,13 +24,11 @@ def test_usage_and_the_most_entropy_follow_the_mask_also_across_a_resume(tmp_pat
 @pytest.mark.parametrize(
     ("records", "name"),
     [
-        ({"env": {"name": "Train-v0"}, "eval_env": {"name": "Eval-v0"}}, "Train-v0"),
-        ({"env": None, "eval_env": {"name": "Eval-v0"}}, "Eval-v0"),
-        ({"env": None, "eval_env": None}, None),
+        ({"env": {"name": "Train-v0"}}, "Train-v0"),
         ({"env": None}, None),
     ],
 )
-def test_a_run_from_logs_is_named_by_its_eval_env_and_has_no_usage(records, name, tmp_path):
+def test_a_run_from_logs_may_have_no_environment_and_has_no_usage(records, name, tmp_path):
     document = {"algorithm": "MARWIL", "seed": 0, "settings": {}, "learners": ["left"]}
     checkpoint.write(tmp_path, "run", document | records, {"learner.0.moments": np.zeros(1)})
     (tmp_path / "metrics.jsonl").write_text('{"steps": 1}\n')

@@ -1,4 +1,3 @@
-import json
 from typing import ClassVar
 
 import numpy as np
@@ -67,73 +66,10 @@ def test_a_scripted_opponent_is_exploited_and_must_be_passed_again(tmp_path):
 
 def test_one_forward_pass_serves_all_agents_of_all_copies():
     ppo, sizes = trainer(Picks, num_envs=3, rollout_steps=4, env_config={"sizes": [4] * 7}), []
-    step = ppo.policy["shared"]._model.one_step
-    choose = step.choose
-    step.choose = lambda features, *rest: sizes.append(len(features)) or choose(features, *rest)
+    engine = ppo.policy["shared"]._model.engine
+    sample = engine.sample
+    engine.sample = lambda obs, *rest: sizes.append(len(obs.features)) or sample(obs, *rest)
     assert ppo.learn(1).steps == 84 and sizes == [21] * 4
-
-
-class Windfall(Picks):
-    """Nearly all of the reward is luck, which agent 1 sees and agent 0 does not."""
-
-    def __init__(self, has_state):
-        super().__init__(length=1)
-        self.has_state = has_state
-
-    def state(self):
-        return np.eye(4)[self.best["agent_1"]] if self.has_state else super().state()
-
-    def step(self, actions):
-        luck = 10.0 * self.best["agent_1"]
-        observations, rewards, *rest = super().step(actions)
-        return observations, {agent: x + luck for agent, x in rewards.items()}, *rest
-
-
-@pytest.mark.parametrize(("has_state", "sees"), [(True, "env.state()"), (False, "observations")])
-def test_a_central_critic_explains_what_an_agent_cannot_see(has_state, sees, capsys):
-    config = {"has_state": has_state}
-    ppo = trainer(Windfall, env_config=config, policies="{agent}", critic="central", lr=0.01)
-    metrics = ppo.learn(6000).metrics
-    assert metrics["policy/agent_0/central/explained_variance"] > 0.95
-    assert metrics["policy/agent_0/explained_variance"] < 0.2
-    assert metrics["policy/agent_0/entropy"] < 0.3
-    assert sees in capsys.readouterr().err
-
-
-def test_self_play_meets_earlier_policies_and_learns_only_from_its_own_moves():
-    ppo = trainer(
-        Duel, self_play=True, pool_every=256, pool_size=3, pool_share=1.0, eval_episodes=8
-    )
-    first = weights(ppo.policy["shared"])
-    squad = ppo.learn(256 * 9)._run.trainee
-    assert squad._pool._steps[0] == 0 and squad._pool._steps[-1] == 256 * 8
-    assert len(squad._pool._rivals) == 3
-    assert same_weights(squad._pool._rivals[0].policies["shared"], first)
-    harvest = ppo._run.collect(lambda rows: None)
-    assert 0.35 < len(harvest.rollouts["shared"]) / harvest.steps < 0.65
-
-
-def test_the_progress_of_a_zero_sum_game_shows_wins(capsys):
-    ppo = trainer(Duel, progress=True, lr=0.01).learn(4000)
-    assert ppo.metrics["eval/seat/B/wins"] == 1
-    assert all("wins" in line for line in capsys.readouterr().out.splitlines())
-
-
-def test_a_run_resumes_with_its_learners_critics_and_pool(tmp_path):
-    settings = {"policies": lambda agent: agent.lower(), "critic": "joined", "self_play": True}
-    ppo = trainer(Duel, out=tmp_path, pool_every=200, eval_episodes=4, **settings).learn(1000)
-    resumed = maskrl.PPO.resume(tmp_path, Duel, progress=False)
-    (document, arrays), (again, same) = (x._run.trainee.saved() for x in (ppo, resumed))
-    assert document == again and same_weights(arrays, same)
-    assert same_weights(resumed.policy["b"], ppo.policy["b"])
-    resumed.learn(1)
-    rows = [json.loads(x) for x in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    assert [row["updates"] for row in rows] == [1, 2, 3, 4, 5]
-
-
-def test_the_same_seed_gives_the_same_team():
-    one, other = (trainer(Duel, self_play=True, pool_every=200).learn(900).policy for _ in "12")
-    assert same_weights(one["shared"], other["shared"])
 
 
 class Cues:

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import maskrl
-from maskrl.learn.optimizer import Adam
-from tests.toys import Pick, same_weights, trainer
+from maskrl.training.optimizer import Adam
+from tests.toys import Pick, learner_state, same_weights, trainer
 
 
 def logged(folder, name):
@@ -28,7 +28,7 @@ def test_resuming_restores_everything_that_learning_depends_on(fast, tmp_path):
     first = trainer(Pick, out=tmp_path, total_steps=1024, lr=0.01).learn(512)
     second = resume(tmp_path, fast=fast)
     assert same_weights(second.policy, first.policy)
-    assert same_weights(second._run.trainee.learner.arrays(), first._run.trainee.learner.arrays())
+    assert same_weights(learner_state(second), learner_state(first))
     assert second.learn(512).steps == 1024
     assert logged(tmp_path, "steps") == [256, 512, 768, 1024]
     assert logged(tmp_path, "lr") == pytest.approx([0.01, 0.00775, 0.0055, 0.00325])
@@ -130,9 +130,7 @@ def test_ctrl_c_in_mid_update_saves_the_last_whole_update(tmp_path, monkeypatch)
         trainer(Pick, out=tmp_path).learn(10_000)
     resumed = resume(tmp_path)
     assert resumed.steps == 512 and same_weights(resumed.policy, expected.policy)
-    assert same_weights(
-        resumed._run.trainee.learner.arrays(), expected._run.trainee.learner.arrays()
-    )
+    assert same_weights(learner_state(resumed), learner_state(expected))
 
 
 def test_ctrl_c_at_any_line_leaves_weights_counts_and_log_in_step(tmp_path):
@@ -141,7 +139,9 @@ def test_ctrl_c_at_any_line_leaves_weights_counts_and_log_in_step(tmp_path):
 
         def trace(frame, event, arg):
             nonlocal lines
-            if not frame.f_code.co_filename.endswith(("ppo.py", "run.py", "run_folder.py")):
+            if not frame.f_code.co_filename.endswith(
+                ("ppo.py", "trainer.py", "online.py", "learner.py", "run_folder.py")
+            ):
                 return None
             lines += event == "line"
             if lines == target:
@@ -151,7 +151,7 @@ def test_ctrl_c_at_any_line_leaves_weights_counts_and_log_in_step(tmp_path):
         return trace
 
     previous, interrupted = sys.gettrace(), 0
-    for target in range(20, 140):
+    for target in range(20, 500, 3):
         folder = tmp_path / str(target)
         ppo = trainer(Pick(), out=folder, epochs=1, save_seconds=0).learn(16)
         sys.settrace(interrupt_at(target))
@@ -162,9 +162,9 @@ def test_ctrl_c_at_any_line_leaves_weights_counts_and_log_in_step(tmp_path):
         finally:
             sys.settrace(previous)
         saved = resume(folder, Pick())
-        assert saved._run.trainee.learner.arrays()["adam.steps"] * 16 == saved.steps == ppo.steps
+        assert learner_state(saved)["learner.adam.steps"] * 16 == saved.steps == ppo.steps
         assert logged(folder, "steps") == list(range(16, ppo.steps + 1, 16))
-    assert interrupted == 120
+    assert interrupted == 160
 
 
 def test_the_config_is_kept_when_the_environment_comes_from_another_factory(tmp_path):

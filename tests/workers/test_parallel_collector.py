@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import multiprocessing
 import os
 import signal
@@ -18,6 +19,7 @@ from torch import nn
 
 import maskrl
 from maskrl import rules
+from maskrl.training.optimizer import Adam
 from tests.team_toys import Duel, Picks
 from tests.toys import Fixed, Pick, box, same_weights, trainer, weights
 
@@ -52,6 +54,16 @@ def test_workers_learn_persist_repeat_resume_and_end(tmp_path):
     with maskrl.PPO.resume(tmp_path, env, workers=1, lr=0, progress=False) as resumed:
         metrics = resumed.learn(1).metrics  # Stale statistics would show as a distance.
         assert metrics["kl"] < 1e-9 and metrics["return"] > 3.5
+
+
+def test_workers_build_no_learners():
+    def optimizers(episode):
+        return {"optimizers": sum(type(x) is Adam for x in gc.get_objects())}
+
+    settings = {"num_envs": 1, "rollout_steps": 5, "callbacks": optimizers}
+    assert trainer(Pick, **settings).learn(1).metrics["custom/optimizers"] > 0
+    with trainer(Pick, workers=1, **settings) as ppo:
+        assert ppo.learn(1).metrics["custom/optimizers"] == 0
 
 
 def test_a_vector_environment_with_rules_memory_and_an_encoder():

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from maskrl.cli.common import passed_flags, reporting, shared_options, with_code
+from maskrl.cli.common import command_output, parse_flags, passed_flags, shared_options
 from maskrl.cli.settings import playing_options
-from maskrl.cli.values import pairs_of
+from maskrl.cli.values import parse_pairs
 
 
 @click.command()
@@ -20,10 +20,10 @@ from maskrl.cli.values import pairs_of
 @shared_options(["env-config", "mask", "rule", "json"])
 def check(name: str, env_config: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Play legal actions in an environment, and say what is wrong. Exits with 1 if anything is."""
-    with reporting(as_json) as report:
+    with command_output(as_json) as report:
         from maskrl.diagnostics.env_checker import check_env
 
-        values = with_code(passed_flags(flags))
-        result = check_env(name, env_config=pairs_of("--env-config", env_config), **values)
+        values = parse_flags(passed_flags(flags))
+        result = check_env(name, env_config=parse_pairs("--env-config", env_config), **values)
         report(asdict(result), str(result))
     sys.exit(1 if result.problems else 0)

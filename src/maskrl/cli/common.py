@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from maskrl.cli.values import pairs_of, value_of
+from maskrl.cli.values import parse_pairs, parse_value
 from maskrl.errors import MaskRLError, say
 
 _EXIT_INTERRUPTED = 130
@@ -95,7 +95,7 @@ def passed_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None and value != ()}
 
 
-def with_code(values: Mapping[str, Any]) -> dict[str, Any]:
+def parse_flags(values: Mapping[str, Any]) -> dict[str, Any]:
     """Turn flags' values into the library's arguments, importing what they name as module:name."""
     parsers: dict[str, Callable[[Any], Any]] = {
         "encoder": _import,
@@ -160,11 +160,11 @@ def _parse_policies(value: Any) -> Any:
     """Parse a JSON object, AGENT=NAME pairs or a function's name. One policy's name stays text."""
     if not isinstance(value, str):
         return value
-    literal = value_of(value)
+    literal = parse_value(value)
     if isinstance(literal, dict):
         return literal
     if "=" in value:
-        return pairs_of("--policies", tuple(value.split(",")))
+        return parse_pairs("--policies", tuple(value.split(",")))
     if ":" in value:
         return _import(value)
     return value
@@ -172,7 +172,7 @@ def _parse_policies(value: Any) -> Any:
 
 def _parse_frozen(value: Any) -> dict[str, Any]:
     """Parse players by name, from NAME=PLAYER texts or a config file's dict."""
-    players = value if isinstance(value, dict) else pairs_of("--frozen", value)
+    players = value if isinstance(value, dict) else parse_pairs("--frozen", value)
     return {name: parse_player(player) for name, player in players.items()}
 
 
@@ -188,7 +188,7 @@ def _parse_columns(value: Any) -> Any:
 
 
 @contextmanager
-def reporting(as_json: bool) -> Iterator[Callable[[Mapping[str, Any], str], None]]:
+def command_output(as_json: bool) -> Iterator[Callable[[Mapping[str, Any], str], None]]:
     """Run a command's body, and yield the function that prints its result as JSON or as text.
 
     A user's mistake or Ctrl-C becomes one message and an exit code. With `as_json`, whatever else

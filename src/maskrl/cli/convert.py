@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from maskrl.cli.common import reporting, shared_options
+from maskrl.cli.common import command_output, shared_options
 from maskrl.errors import SettingsError
 
 
@@ -18,7 +18,7 @@ from maskrl.errors import SettingsError
 @shared_options(["json"])
 def convert(config: Path, out: Path | None, algorithm: str | None, as_json: bool) -> None:
     """Turn an RLlib config in JSON or YAML into settings, and account for each of its keys."""
-    with reporting(as_json) as report:
+    with command_output(as_json) as report:
         from maskrl.interop.rllib.config import from_rllib_config
 
         converted = from_rllib_config(config, algorithm=algorithm)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import click
 
-from maskrl.cli.common import reporting, shared_options, with_code
+from maskrl.cli.common import command_output, parse_flags, shared_options
 from maskrl.cli.eval_common import env_of_run, evaluation_to_json
-from maskrl.cli.values import env_config_of, value_of
+from maskrl.cli.values import env_config_of, parse_value
 from maskrl.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 @click.option("--video", type=Path, metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
 @click.option(
     "--on-empty-mask",
-    type=value_of,
+    type=parse_value,
     metavar="ANSWER",
     help="error, allow_all or a fallback action. Default: as in training.",
 )
@@ -54,7 +54,7 @@ def evaluate(
     **flags: Any,
 ) -> None:
     """Score a policy beside a random legal player on the same episodes, or against an opponent."""
-    with reporting(as_json) as report:
+    with command_output(as_json) as report:
         from maskrl.diagnostics.video import record_video
         from maskrl.envs.make import make_envs
         from maskrl.evaluation.config import EvalConfig
@@ -62,7 +62,7 @@ def evaluate(
         from maskrl.interop.load import load, load_player
         from maskrl.rollout.callbacks import Callbacks
 
-        values = with_code({name: value for name, value in flags.items() if value})
+        values = parse_flags({name: value for name, value in flags.items() if value})
         callbacks = Callbacks(values.pop("callbacks", None))
         opponent = values.pop("opponent", None)
         baseline = load_player(values.pop("baseline", "random"))

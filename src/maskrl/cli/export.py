@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from maskrl.cli.common import reporting, shared_options, with_code
+from maskrl.cli.common import command_output, parse_flags, shared_options
 from maskrl.errors import SettingsError
 
 
@@ -16,12 +16,12 @@ from maskrl.errors import SettingsError
 @shared_options(["encoder", "rule", "json"])
 def export(folder: Path, file: Path, name: str | None, as_json: bool, **flags: Any) -> None:
     """Write a policy as one ONNX file, with normalisation, masks and the greedy choice inside."""
-    with reporting(as_json) as report:
+    with command_output(as_json) as report:
         from maskrl.interop.load import load
         from maskrl.interop.onnx.export import export_onnx
         from maskrl.policy.team import Team
 
-        values = with_code({flag: value for flag, value in flags.items() if value})
+        values = parse_flags({flag: value for flag, value in flags.items() if value})
         policy = load(folder, **values)
         if name is not None:
             if not isinstance(policy, Team):

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from maskrl.cli.common import FOR_READING, reporting, shared_options, with_code
-from maskrl.cli.values import pairs_of
+from maskrl.cli.common import FOR_READING, command_output, parse_flags, shared_options
+from maskrl.cli.values import parse_pairs
 from maskrl.errors import DataError
 from maskrl.interop.detection import checkpoint_inside, detect_format
 
@@ -17,7 +17,7 @@ from maskrl.interop.detection import checkpoint_inside, detect_format
 @shared_options(FOR_READING)
 def inspect(paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Describe logs, or a checkpoint of maskrl, RLlib or sb3-contrib."""
-    with reporting(as_json) as report:
+    with command_output(as_json) as report:
         first_path = Path(paths[0]).expanduser()
         if len(paths) == 1 and detect_format(first_path).tool is not None:
             summary, text = _describe_checkpoint(first_path)
@@ -39,9 +39,9 @@ def _describe_logs(paths: tuple[str, ...], flags: dict[str, Any]) -> tuple[dict[
     from maskrl.data.reading import read_dataset
     from maskrl.data.summary import summary_of, summary_text
 
-    values = with_code({name: value for name, value in flags.items() if value})
+    values = parse_flags({name: value for name, value in flags.items() if value})
     if "env_config" in values:
-        values["env_config"] = pairs_of("--env-config", values["env_config"])
+        values["env_config"] = parse_pairs("--env-config", values["env_config"])
     source = paths[0] if len(paths) == 1 else paths
     try:
         with warnings.catch_warnings(action="ignore"):  # The summary lists them.

@@ -5,7 +5,13 @@ from typing import Any
 
 import click
 
-from maskrl.cli.common import parse_player, passed_flags, reporting, shared_options, with_code
+from maskrl.cli.common import (
+    command_output,
+    parse_flags,
+    parse_player,
+    passed_flags,
+    shared_options,
+)
 from maskrl.cli.eval_common import env_of_run, evaluation_to_json
 from maskrl.cli.settings import playing_options
 from maskrl.cli.values import env_config_of
@@ -49,7 +55,7 @@ def record(
     maskrl record shop.py:greedy shop.py:Shop --episodes 500 --out logs/
     maskrl record random Taxi-v4 --out logs/random.parquet
     """
-    with reporting(as_json) as report:
+    with command_output(as_json) as report:
         from maskrl.evaluation import record
         from maskrl.interop.load import load
 
@@ -57,7 +63,7 @@ def record(
         if len(env_names) > 1:
             raise SettingsError("Expected one environment: maskrl record PLAYER ENV --out PATH")
         env = env_names[0] if env_names else None
-        values = with_code(passed_flags(flags))
+        values = parse_flags(passed_flags(flags))
         who = parse_player(player)
         config = env_config_of(env_config)
         if isinstance(who, str) and who != "random":

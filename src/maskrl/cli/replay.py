@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from maskrl.cli.common import reporting, shared_options, with_code
+from maskrl.cli.common import command_output, parse_flags, shared_options
 from maskrl.cli.values import env_config_of
 from maskrl.errors import EnvError
 
@@ -19,10 +19,10 @@ def replay(
     path: Path, env: str | None, env_config: tuple[str, ...], debug: bool, **flags: Any
 ) -> None:
     """Repeat the episode in which training failed, from its failure.json, in this process."""
-    with reporting(False):
+    with command_output(False):
         from maskrl.diagnostics import reproduce
 
-        values = with_code({name: value for name, value in flags.items() if value})
+        values = parse_flags({name: value for name, value in flags.items() if value})
         config = env_config_of(env_config)
         try:
             original_error = reproduce.reproduce_failure(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from maskrl.cli.common import reporting, shared_options
+from maskrl.cli.common import command_output, shared_options
 from maskrl.errors import SettingsError
 
 
@@ -15,7 +15,7 @@ from maskrl.errors import SettingsError
 @shared_options(["json"])
 def report(runs: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
     """Write one self-contained HTML page on a run, or on several side by side."""
-    with reporting(as_json) as show:
+    with command_output(as_json) as show:
         if find_spec("matplotlib") is None:
             raise SettingsError('A report needs Matplotlib: pip install "maskrl[report]"')
         from maskrl import files

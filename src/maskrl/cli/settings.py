@@ -8,10 +8,11 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from click.core import ParameterSource
 
-from maskrl.cli.values import pairs_of, sizes_of, value_of
+from maskrl.cli.values import parse_pairs, parse_sizes, parse_value
+from maskrl.errors import SettingsError
 from maskrl.interop.config_files import read_config
-from maskrl.learn.setting_fields import kind_of, unknown_setting
-from maskrl.learn.settings import Settings
+from maskrl.training.setting_fields import kind_of, unknown_setting
+from maskrl.training.settings import Settings
 
 _TRAINER_OPTIONS = [
     click.option("--out", metavar="DIR", help="The folder for checkpoints and metrics.jsonl."),
@@ -31,7 +32,7 @@ _TRAINER_OPTIONS = [
 
 
 def playing_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """The settings that say what is legal, for commands that do not train."""
+    """Add the settings that say what is legal, for a command that does not train."""
     names = "on_empty_mask", "binary_mask", "order", "joint_mask"
     for setting in reversed([x for x in fields(Settings) if x.name in names]):
         command = _option(setting)(command)
@@ -39,12 +40,15 @@ def playing_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def trainer_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the flags for the arguments that every trainer takes."""
     for option in reversed(_TRAINER_OPTIONS):
         command = option(command)
     return command
 
 
 def setting_options(settings: type[Settings]) -> Callable[..., Any]:
+    """Make a decorator that adds a flag for each of these settings."""
+
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for setting in reversed(fields(settings)):
             command = _option(setting)(command)
@@ -53,22 +57,29 @@ def setting_options(settings: type[Settings]) -> Callable[..., Any]:
     return decorate
 
 
-def merged(flags: dict[str, Any], config: Path | None) -> dict[str, Any]:
-    """The file's values, overridden by the flags that were given."""
+def merge_config(flags: dict[str, Any], config: Path | None, resume: bool) -> dict[str, Any]:
+    """Return a trainer's values: the config file's, overridden by the flags that were given."""
     values = {} if config is None else read_config(config)
-    for name in values.keys() - flags.keys():
-        raise unknown_setting(name, list(flags))._at(str(config))
+    unknown = [name for name in values if name not in flags]
+    if unknown:
+        raise unknown_setting(unknown[0], list(flags))._at(str(config))
+
     source = click.get_current_context().get_parameter_source
     given = {name: x for name, x in flags.items() if source(name) is ParameterSource.COMMANDLINE}
     if "env_config" in given:
         from_file = values.get("env_config")
         from_file = from_file if isinstance(from_file, dict) else {}
-        given["env_config"] = from_file | pairs_of("--env-config", given["env_config"])
-    return values | given
+        given["env_config"] = from_file | parse_pairs("--env-config", given["env_config"])
+    values |= given
+    if resume and "init" in values:
+        raise SettingsError("--init starts a new run, and --resume continues one. Give one.")
+    return values
 
 
 def _option(setting: Field) -> Callable[..., Any]:
-    flag, kind, text = setting.name.replace("_", "-"), kind_of(setting), setting.metadata["help"]
+    flag = setting.name.replace("_", "-")
+    kind = kind_of(setting)
+    text = setting.metadata["help"]
     if setting.default is not None:
         text += f" Default: {setting.default}."
     if kind is bool:
@@ -77,6 +88,6 @@ def _option(setting: Field) -> Callable[..., Any]:
         choice = click.Choice(get_args(kind)) if get_args(kind) else str
         return click.option(f"--{flag}", type=choice, help=text)
     if get_origin(kind) is tuple:
-        return click.option(f"--{flag}", type=sizes_of, metavar="N,N", help=text)
+        return click.option(f"--{flag}", type=parse_sizes, metavar="N,N", help=text)
     metavar = {int: "N", float: "X"}.get(kind, "VALUE")
-    return click.option(f"--{flag}", type=value_of, metavar=metavar, help=text)
+    return click.option(f"--{flag}", type=parse_value, metavar=metavar, help=text)

@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from maskrl.cli.common import reporting, shared_options, with_code
-from maskrl.cli.settings import merged, setting_options, trainer_options
-from maskrl.cli.values import value_of
+from maskrl.algorithms.ppo.settings import PPOSettings
+from maskrl.cli.common import command_output, parse_flags, shared_options
+from maskrl.cli.settings import merge_config, setting_options, trainer_options
+from maskrl.cli.values import parse_value
 from maskrl.errors import SettingsError, say
-from maskrl.learn.settings import PPOSettings
 from maskrl.validation import whole_number
 
 if TYPE_CHECKING:
-    from maskrl.learn.ppo import PPO
+    from maskrl.algorithms.ppo.ppo import PPO
 
 FINE_TUNING_STEPS = 200_000
 
 
 @click.command()
 @click.argument("names", nargs=-1, metavar="ENV")
-@click.option("--steps", type=value_of, metavar="N", help="Decisions to train for.")
+@click.option("--steps", type=parse_value, metavar="N", help="Decisions to train for.")
 @click.option("--resume", is_flag=True, help="Continue the run in DIR.")
 @click.option("--workers", type=int, metavar="N", help="Processes that collect. Default: none.")
 @click.option("--cluster", metavar="ADDRESS", help="auto, or a Ray cluster to run the workers on.")
@@ -40,20 +40,19 @@ def train(
     maskrl train Taxi-v4 --init runs/clone           fine-tunes, by default for 200,000 steps
                                                      into runs/clone-ppo
     """
-    with reporting(as_json) as report:
-        values = merged(flags, config)
-        if "init" in values and resume:
-            raise SettingsError("--init starts a new run, and --resume continues one. Give one.")
+    with command_output(as_json) as report:
+        values = merge_config(flags, config, resume)
         if "init" in values:
-            init = Path(str(values["init"]))
-            beside = f"{init.resolve() if init.name in ('', '..') else init}-ppo"
-            values = {"steps": FINE_TUNING_STEPS, "out": beside} | values
+            values = _fine_tuning_defaults(Path(str(values["init"]))) | values
         env, out = _env_and_folder(list(names), values, resume)
         steps = values.pop("steps", None)
-        steps = None if steps is None else whole_number("--steps", steps, 1)
-        if (values.get("workers") or values.get("cluster")) and values.get("progress", True):
+        if steps is not None:
+            steps = whole_number("--steps", steps, 1)
+        has_workers = values.get("workers") or values.get("cluster")
+        if has_workers and values.get("progress", True):
             say("starting the workers.")
-        trainer, steps = (_resumed if resume else _started)(env, out, steps, with_code(values))
+        open_run = _resumed if resume else _started
+        trainer, steps = open_run(env, out, steps, parse_flags(values))
         with closing(trainer):
             trainer.learn(steps)
         result = {
@@ -65,40 +64,48 @@ def train(
         report(result, f"Saved {trainer.steps:,} steps in {out}")
 
 
+def _fine_tuning_defaults(init: Path) -> dict[str, Any]:
+    """Return the steps, and a folder beside that of `--init`."""
+    named = init.resolve() if init.name in ("", "..") else init
+    return {"steps": FINE_TUNING_STEPS, "out": f"{named}-ppo"}
+
+
 def _env_and_folder(names: list[str], values: dict[str, Any], resume: bool) -> tuple[Any, str]:
-    env, out = values.pop("env", None), values.pop("out", None)
+    """Take these two out of `values`, or from the positional arguments."""
+    env = values.pop("env", None)
+    out = values.pop("out", None)
     if resume and names and (out is None or len(names) > 1):
         out = names.pop(0 if Path(names[0]).is_dir() else -1)
     if len(names) > 1:
         raise SettingsError(f"Expected one environment, but got {' '.join(names)}.")
-    env = names[0] if names else env
-    if out is None or (env is None and not resume):
-        usage = "--resume DIR" if resume else "ENV --steps N --out DIR"
-        raise SettingsError(
-            f"{'ENV' if out else 'DIR' if resume else '--out'} is missing: maskrl train {usage}"
-        )
+    if names:
+        env = names[0]
+
+    if resume and out is None:
+        raise SettingsError("DIR is missing: maskrl train --resume DIR")
+    if not resume and (env is None or out is None):
+        missing = "ENV" if out else "--out"
+        raise SettingsError(f"{missing} is missing: maskrl train ENV --steps N --out DIR")
     return env, str(out)
 
 
 def _started(env: Any, out: str, steps: int | None, values: dict[str, Any]) -> tuple["PPO", int]:
     if steps is None:
         raise SettingsError("--steps is missing. Say how long to train, such as --steps 500000.")
-    from maskrl.learn.ppo import PPO
+    from maskrl.algorithms.ppo.ppo import PPO
 
     return PPO(env, out=out, **{"total_steps": steps, **values}), steps
 
 
 def _resumed(env: Any, out: str, steps: int | None, values: dict[str, Any]) -> tuple["PPO", int]:
     """An interrupted run is finished, also if its command is repeated. Otherwise --steps adds."""
-    from maskrl.learn.ppo import PPO
-    from maskrl.learn.run import check_resumable
-    from maskrl.policy import checkpoint
+    from maskrl.algorithms.ppo.ppo import PPO
+    from maskrl.training.saved_run import SavedRun
 
-    folder = Path(out).expanduser()
-    saved = checkpoint.read_document(folder, "run")
-    with checkpoint.reporting_damage(folder, "run"):
-        check_resumable(saved)
-        done, planned = saved["counts"]["steps"], saved["settings"]["total_steps"] or 0
+    saved = SavedRun(out, "PPO")
+    done = saved.steps
+    with saved.reading():
+        planned = saved.document["settings"]["total_steps"] or 0
     if planned > done and steps in (None, planned):
         steps = planned - done
     elif steps is None:

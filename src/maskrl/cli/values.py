@@ -9,7 +9,7 @@ from typing import Any
 from maskrl.errors import SettingsError
 
 
-def value_of(text: str) -> Any:
+def parse_value(text: str) -> Any:
     """Parse a flag's text as a JSON or Python literal. Other text is returned as it is."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError):
@@ -17,14 +17,14 @@ def value_of(text: str) -> Any:
     return None if text == "none" else text
 
 
-def sizes_of(text: str) -> Any:
+def parse_sizes(text: str) -> Any:
     """Parse "128,128" or "[128, 128]" as a list, and "none" as None."""
     if text.lower() == "none":
         return None
-    return [value_of(size) for size in re.findall(r"[^\s,()\[\]]+", text)]
+    return [parse_value(size) for size in re.findall(r"[^\s,()\[\]]+", text)]
 
 
-def pairs_of(flag: str, texts: tuple[str, ...]) -> dict[str, Any]:
+def parse_pairs(flag: str, texts: tuple[str, ...]) -> dict[str, Any]:
     """Merge the texts of a repeated flag, each KEY=VALUE or a JSON object, into one dict."""
     merged: dict[str, Any] = {}
     for text in texts:
@@ -37,12 +37,12 @@ def pairs_of(flag: str, texts: tuple[str, ...]) -> dict[str, Any]:
 
 def env_config_of(texts: tuple[str, ...]) -> dict[str, Any] | None:
     """Parse --env-config. Without it the result is None, so that a run's own config applies."""
-    return pairs_of("--env-config", texts) if texts else None
+    return parse_pairs("--env-config", texts) if texts else None
 
 
 def _parse_pairs(text: str) -> Any:
     """Parse KEY=VALUE or a JSON object. Only malformed text gives anything but a dict."""
     if text.lstrip().startswith("{"):
-        return value_of(text)
+        return parse_value(text)
     key, equals, value = text.partition("=")
-    return {key: value_of(value)} if equals else None
+    return {key: parse_value(value)} if equals else None

@@ -141,7 +141,7 @@ class ChunkParser:
             if mask is None:
                 mask = _find_mask(obs, mask_keys, column.name)
             if source.stacked:
-                mask = trees.rebuilt(mask, lambda keys, frames: frames[:, -1])
+                mask = trees.map_arrays(mask, lambda keys, frames: frames[:, -1])
         if trees.branches(obs):
             obs = trees.with_node(obs, mask_keys, None)
         return obs, mask

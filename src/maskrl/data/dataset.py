@@ -167,4 +167,4 @@ def _with_dtypes(tree: Tree, space: Space) -> Tree:
     def cast_leaf(keys: Keys, array: np.ndarray) -> np.ndarray:
         return array.astype(pick(space, keys, "").dtype, copy=False)
 
-    return trees.rebuilt(tree, cast_leaf)
+    return trees.map_arrays(tree, cast_leaf)

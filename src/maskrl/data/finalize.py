@@ -99,7 +99,7 @@ def _tail_masks(obs: Tree, schema: Schema, source: MaskSource) -> np.ndarray:
             'mask="tail" needs flat observations, and the number of actions. Pass '
             "action_space= or env=."
         )
-    width = MaskParser(ActionSpec(schema.action_space)).flat_size
+    width = MaskParser(ActionSpec(schema.action_space)).vector_size
     last_frames = obs[:, -1] if source.stacked else obs
     return last_frames[:, -width:]
 
@@ -256,7 +256,7 @@ class _BlockChecker:
     def _action_at(self, position: int) -> Any:
         """Return an action in plain Python values, for a message."""
         row = self._rows[position]
-        return trees.rebuilt(self._table.columns["action"], lambda keys, x: x[row].tolist())
+        return trees.map_arrays(self._table.columns["action"], lambda keys, x: x[row].tolist())
 
 
 def _is_illegal(spec: PolicySpec, discrete: np.ndarray, flat_mask: np.ndarray) -> np.ndarray:

@@ -52,7 +52,7 @@ def observation_space_of(obs: Tree, is_valid: np.ndarray, next_obs: Tree = None)
                 return spaces.Discrete(int(seen.max()) + 1)
         return spaces.Box(-(2**62), 2**62, shape, np.int64)
 
-    return as_space(trees.rebuilt(obs, leaf_space))
+    return as_space(trees.map_arrays(obs, leaf_space))
 
 
 def action_space_of(actions: Tree, mask: Tree, is_valid: np.ndarray) -> Space:
@@ -78,11 +78,11 @@ def action_space_of(actions: Tree, mask: Tree, is_valid: np.ndarray) -> Space:
             return spaces.MultiBinary(shape if len(shape) > 1 else shape[0])
         return spaces.MultiDiscrete(sizes[keys], start=logged.start)
 
-    return as_space(trees.rebuilt(actions, leaf_space))
+    return as_space(trees.map_arrays(actions, leaf_space))
 
 
 def mask_space_of(mask: Tree) -> Space:
-    return as_space(trees.rebuilt(mask, lambda _, x: spaces.Box(0, 1, x.shape[1:], np.float32)))
+    return as_space(trees.map_arrays(mask, lambda _, x: spaces.Box(0, 1, x.shape[1:], np.float32)))
 
 
 def as_space(tree: Any) -> Space:

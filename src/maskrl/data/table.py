@@ -97,7 +97,7 @@ class StepTable:
 
     def check_fits(self, spec: PolicySpec) -> None:
         """Refuse a spec that was not made from this table, unless it reads the same columns."""
-        tail = spec.mask_parser.flat_size if spec.trained_source.place == "tail" else 0
+        tail = spec.mask_parser.vector_size if spec.trained_source.place == "tail" else 0
         obs_sizes = {x.keys: x.columns.stop - x.columns.start + tail for x in spec.features.leaves}
         if spec.candidates is not None:
             candidates = trees.find(self.columns["obs"], spec.candidates.keys)

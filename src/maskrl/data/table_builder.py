@@ -109,7 +109,7 @@ class TableBuilder:
         return {role: self._finish_column(role) for role in self._nestings}
 
     def _finish_column(self, role: str) -> Tree:
-        return trees.rebuilt(
+        return trees.map_arrays(
             self._nestings[role], lambda keys, _: self._arrays[role, keys].finish()
         )
 
@@ -144,7 +144,7 @@ class TableBuilder:
             columns["next_obs"] = columns["obs"]  # A stand-in, which `has_next` rules out.
         for role, tree in columns.items():
             if tree is not None:
-                self._nestings[role] = trees.rebuilt(tree, lambda keys, array: True)
+                self._nestings[role] = trees.map_arrays(tree, lambda keys, array: True)
             for keys, block in trees.arrays_of(tree):
                 array = self._arrays[role, keys]
                 if array.rows < self.rows:  # The chunks so far lacked this column.

@@ -41,18 +41,18 @@ def has_empty_leaf(tree: Tree) -> bool:
     return any(map(has_empty_leaf, children.values()))
 
 
-def rebuilt(tree: Tree, leaf: Callable[[Keys, Any], Any], keys: Keys = ()) -> Tree:
+def map_arrays(tree: Tree, leaf: Callable[[Keys, Any], Any], keys: Keys = ()) -> Tree:
     """Return the same nesting, with `leaf(keys, array)` for each array."""
     children = branches(tree)
     if children is None:
         return None if tree is None else leaf(keys, tree)
-    built = {key: rebuilt(child, leaf, (*keys, key)) for key, child in children.items()}
+    built = {key: map_arrays(child, leaf, (*keys, key)) for key, child in children.items()}
     return tuple(built.values()) if isinstance(tree, tuple) else built
 
 
 def take(tree: Tree, rows: Any) -> Tree:
     """Index every array with `rows`."""
-    return rebuilt(tree, lambda keys, array: array[rows])
+    return map_arrays(tree, lambda keys, array: array[rows])
 
 
 def find(tree: Tree, keys: Keys) -> Tree:

@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 
 from maskrl.data.trees import Tree, branches, by_row, dotted
 from maskrl.errors import DataError, SpaceError
-from maskrl.spec.spaces import Keys, assemble, children, leaves, whole_range
+from maskrl.spec.spaces import Keys, assemble, children, integer_range, leaves
 
 
 def conform(tree: Tree, space: Space, name: str, mask_keys: Keys | None, sort_keys: bool) -> Tree:
@@ -135,7 +135,7 @@ def _assemble_with_gaps(space: Space, arrays: dict[Keys, Any], keys: Keys = ()) 
 
 def _flat_size(leaf: Space, one_hot: bool = False) -> int:
     if one_hot and isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-        low, high = whole_range(leaf)
+        low, high = integer_range(leaf)
         return int((high - low + 1).sum())
     return math.prod(leaf.shape or ())
 
@@ -143,7 +143,7 @@ def _flat_size(leaf: Space, one_hot: bool = False) -> int:
 def _leaf_values(piece: np.ndarray, leaf: Any, one_hot: bool) -> np.ndarray:
     """Turn a leaf's share of the flat rows into values of its shape."""
     if one_hot and isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-        low, high = whole_range(leaf)
+        low, high = integer_range(leaf)
         codes = np.split(piece, np.cumsum(high - low + 1)[:-1], axis=1)
         # A row that is not one-hot gets a value outside the space, to be refused with its place.
         indices = [np.where(code.sum(1) == 1, code.argmax(1), -1) for code in codes]

@@ -1,4 +1,4 @@
-"""Writing episodes as the Parquet that docs/logs.md describes."""
+"""Writing episodes as the Parquet that docs/formats.md describes."""
 
 import json
 from collections.abc import Collection

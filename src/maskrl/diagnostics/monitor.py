@@ -10,7 +10,7 @@ from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.multi_agent.group import AgentSlot
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
 from maskrl.errors import MaskRLError, SpaceError
-from maskrl.evaluation.config import EvalPlayer
+from maskrl.evaluation.player import EvalPlayer
 from maskrl.rollout.callbacks import Callback
 from maskrl.spec.spaces import label, pick
 from maskrl.spec.spec import PolicySpec
@@ -93,7 +93,7 @@ class BoundsCheck:
         is_fine = ((row >= self._fine_low) & (row <= self._fine_high)).all()
         if is_fine and not (row[features.category_columns] % 1).any():
             return None
-        unusable = features.unusable(row)
+        unusable = features.error_if_invalid(row)
         if unusable is not None:
             return unusable
         is_outside = (row < self._low) | (row > self._high)

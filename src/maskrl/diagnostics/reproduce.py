@@ -27,8 +27,9 @@ from maskrl.envs.make import Shard, make_envs
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
 from maskrl.envs.registry import is_registered
 from maskrl.errors import CheckpointError
-from maskrl.evaluation.config import EvalConfig, EvalPlayer
+from maskrl.evaluation.config import EvalConfig
 from maskrl.evaluation.evaluate import play
+from maskrl.evaluation.player import EvalPlayer
 from maskrl.rollout.callbacks import Callbacks
 from maskrl.spec.masks.source import MaskArgument, MaskSource
 from maskrl.spec.rules import RuleArgument
@@ -106,8 +107,8 @@ def reproduce_failure(
     )
     if saved_spec is not None:
         eval_config = _as_in_training(eval_config, saved_spec, rule)
-    shard = Shard(first=saved["index"])
-    with closing(make_envs(env, config, None, share=shard)) as env_set, suppress(StopCheck):
+    shard = Shard(first_index=saved["index"])
+    with closing(make_envs(env, config, None, shard=shard)) as env_set, suppress(StopCheck):
         play("random", env_set, eval_config)
     return str(saved["error"])
 
@@ -171,7 +172,7 @@ class _ActionReplayer:
 
 def _refuse_unusable(spec: PolicySpec, slot: Slot, row: np.ndarray) -> None:
     """Raise for a row of features that training stops for."""
-    fault = spec.features.unusable(row)
+    fault = spec.features.error_if_invalid(row)
     if fault is not None:
         raise fault._at(slot.place)
 

@@ -1,67 +1,164 @@
 """The CPU engine: NumPy views of the PyTorch weights, and kernels over the legal options."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
+import torch
 from numpy import ndarray
+from torch import Tensor
 
-from maskrl.engine.background import BackgroundThread, Result
-from maskrl.engine.legal_sets import LegalSets
-from maskrl.engine.numba_trunk import Scratch, Views, fast_trunk, runs_by_hand
-from maskrl.engine.torch_engine import ActionSample, Minibatch, RNNStates
-from maskrl.kernels import masked_head
-from maskrl.kernels.jit import kernel
+from maskrl.engine.base import ActionBuffer, ActionSample, Loss, LossGradients, Minibatch, Scores
+from maskrl.engine.legal_sets import LegalSets, row_of_each_column
+from maskrl.engine.normalizer import Normalizer
+from maskrl.engine.numba_trunk import (
+    MLPLayout,
+    aligned_empty,
+    array_trunk,
+    has_mlp_kernel,
+    layer_weights,
+)
+from maskrl.engine.obs_batch import ObsBatch, RNNStates
+from maskrl.engine.threads import BackgroundThread, Result
+from maskrl.engine.torch_engine import TorchEngine
+from maskrl.errors import NonFiniteNetworkError
+from maskrl.kernels import fused_actor, masked_head, mlp
 from maskrl.networks.actor_critic import ActorCritic, Linear
 from maskrl.networks.nan_trace import non_finite_output
 from maskrl.spec.actions import ActionSpec
+from maskrl.spec.spec import PolicySpec
 
 DENSE_SHARE = 0.15
 """With more of the options legal than this, one matrix product beats a dot product for each."""
 
 WORTH_A_THREAD = 4_000_000
-"""Multiplications in the critic's forward pass, from which a second thread saves time."""
+"""From this many multiplications in the critic's forward pass, a second thread saves time."""
 
-Backward = Callable[[ndarray, ndarray, ndarray], None]
+_act: Callable[..., bool] = fused_actor.act  # mypy cannot count unpacked arguments.
 
 
-class _Softmax(NamedTuple):
-    """The first four arguments of the scoring kernels."""
+def has_kernels(network: ActorCritic, spec: PolicySpec) -> bool:
+    """Whether `NumbaEngine` can run this network: independent parts, no rules and no memory."""
+    has_linear_head = isinstance(network.head, Linear) and network.spread is None
+    return has_linear_head and not network.rnn_state_size and not spec.structure.rules
+
+
+class _Parameter(NamedTuple):
+    """A parameter and its gradient, as arrays that share their memory with PyTorch's."""
+
+    value: ndarray
+    gradient: ndarray
+
+    @classmethod
+    def of(cls, parameter: Tensor) -> "_Parameter":
+        return cls(parameter.detach().numpy(), cast(Tensor, parameter.grad).numpy())
+
+
+class _SparseSoftmax(NamedTuple):
+    """A batch's distribution over its legal options: the first arguments of the scoring kernels."""
 
     outputs: ndarray
     probs: ndarray
-    bounds: ndarray
+    segments: ndarray
     columns: ndarray
 
 
-class NumbaEngine:
-    """For independent parts and no memory. Equal to `ReferenceEngine` up to rounding."""
+class NumbaEngine(TorchEngine):
+    """The fast engine. It equals `TorchEngine` up to rounding, and leaves the rare calls to it."""
 
-    def __init__(self, network: ActorCritic, actions: ActionSpec) -> None:
-        self._network, self._actions = network, actions
-        self._actor = fast_trunk(network, network.actor)
-        self._critic = None if network.critic is None else fast_trunk(network, network.critic)
+    def __init__(self, network: ActorCritic, normalizer: Normalizer, actions: ActionSpec) -> None:
+        super().__init__(network, normalizer)
+        self._actions = actions
+        self._actor = array_trunk(network, network.actor)
+        self._critic = None if network.critic is None else array_trunk(network, network.critic)
         head = cast(Linear, network.head)
-        self._weight, self._bias = Views.of(head.weight), Views.of(head.bias)
-        self._log_std = Views.of(network.log_std)
-        self._value_weight = Views.of(network.value.weight)
-        self._value_bias = Views.of(network.value.bias)
-        self._scratch = Scratch()
-        self.helper: BackgroundThread | None = None
-        """Runs the critic beside the actor. The results are the same to the bit."""
-        self._critic_size = 0
-        if network.critic is not None and runs_by_hand(network.critic):
-            self._critic_size = sum(x.numel() for x in network.critic.layers.parameters())
+        self._weight = _Parameter.of(head.weight)
+        self._bias = _Parameter.of(head.bias)
+        self._log_std = _Parameter.of(network.log_std)
+        self._value_weight = _Parameter.of(network.value.weight)
+        self._value_bias = _Parameter.of(network.value.bias)
+        self._scratch_arrays: dict[str, ndarray] = {}
 
-    def choose(
-        self, inputs: ndarray, legal: LegalSets, noise: ndarray | None, rnn_states: RNNStates = None
+        self._fused: tuple[object, ...] | None = None
+        """The arguments of `fused_actor.act` that never change, if it can run the actor."""
+        if has_mlp_kernel(network.actor):
+            self._fused = (
+                normalizer.constants(),
+                *MLPLayout.of(network, network.actor),
+                self._weight.value,
+                self._bias.value,
+                self._log_std.value,
+                actions.offsets,
+            )
+
+        self._background: BackgroundThread | None = None
+        """Runs the critic beside the actor. The results are the same to the bit."""
+        self._critic_weights = 0
+        if network.critic is not None and has_mlp_kernel(network.critic):
+            self._critic_weights = layer_weights(network.critic)
+
+    # Sampling. The fused kernel only says whether all went well. If not, the general path runs,
+    # and repairs the mask or names the fault.
+
+    def sample(
+        self, obs: ObsBatch, noise: ndarray | None, legal: LegalSets | None = None
     ) -> ActionSample:
-        actions, count = self._actions, len(inputs)
-        discrete = np.empty((count, actions.discrete_count), np.int64)
-        continuous = np.empty((count, actions.continuous_count), np.float32)
-        log_probs = np.empty(count, np.float32)
-        finite = masked_head.choose(
+        if self._fused is None or obs.spec.constraints:
+            return super().sample(obs, noise, legal)
+        count = len(obs.features)
+        sample = self._empty_sample(count)
+        if legal is None:
+            sets = fused_actor.NO_LEGAL_SETS
+        else:
+            sets = legal.rows, legal.starts, legal.counts, legal.words
+        is_done = _act(
+            obs.features,
+            obs.flat_mask,
+            *self._fused,
+            *sets,
+            0,
+            masked_head.NO_NOISE if noise is None else noise,
+            sample.discrete,
+            sample.continuous,
+            sample.log_probs,
+        )
+        if not is_done:
+            return super().sample(obs, noise, legal)
+        if legal is not None:
+            legal.rows += count
+        return sample
+
+    def sample_into(self, obs: ObsBatch, buffer: ActionBuffer) -> RNNStates:
+        """Write in place, since slicing the buffer would cost more than the network does."""
+        if self._fused is None or obs.spec.constraints:
+            return super().sample_into(obs, buffer)
+        legal = buffer.legal
+        is_done = _act(
+            obs.features,
+            obs.flat_mask,
+            *self._fused,
+            legal.rows,
+            legal.starts,
+            legal.counts,
+            legal.words,
+            legal.rows,
+            buffer.noise,
+            buffer.discrete,
+            buffer.continuous,
+            buffer.log_probs,
+        )
+        if not is_done:
+            return super().sample_into(obs, buffer)
+        legal.rows += len(obs.features)
+        return None
+
+    def _sample_independent(
+        self, inputs: ndarray, legal: LegalSets, noise: ndarray | None, rnn_states: RNNStates
+    ) -> ActionSample:
+        sample = self._empty_sample(len(inputs))
+        is_finite = masked_head.sample(
             self._actor(inputs),
             self._weight.value,
             self._bias.value,
@@ -69,153 +166,193 @@ class NumbaEngine:
             legal.starts,
             legal.counts,
             legal.words,
-            actions.offsets,
-            legal.rows - count,
+            self._actions.offsets,
+            legal.rows - len(inputs),
             masked_head.NO_NOISE if noise is None else noise,
-            discrete,
-            continuous,
-            log_probs,
+            sample.discrete,
+            sample.continuous,
+            sample.log_probs,
         )
-        if not finite:
+        if not is_finite:
             raise non_finite_output(self._network, inputs)
-        return ActionSample(discrete, continuous, log_probs)
+        return sample
+
+    def _empty_sample(self, count: int) -> ActionSample:
+        return ActionSample(
+            np.empty((count, self._actions.discrete_count), np.int64),
+            np.empty((count, self._actions.continuous_count), np.float32),
+            np.empty(count, np.float32),
+        )
+
+    # Scoring
 
     def log_probs(self, batch: Minibatch) -> ndarray:
         softmax = self._softmax(self._actor(batch.inputs), batch.inputs, batch.legal, batch.rows)
-        return self._score(softmax, batch)[0]
+        log_probs, _ = self._score(softmax, batch)
+        return log_probs
 
     def probs(self, inputs: ndarray, legal: LegalSets) -> ndarray:
-        _, probs, bounds, columns = self._softmax(
-            self._actor(inputs), inputs, legal, np.arange(legal.rows)
-        )
-        table = np.zeros((len(inputs), len(self._bias.value)), np.float32)
-        table[np.repeat(np.arange(len(inputs)), bounds[:, -1] - bounds[:, 0]), columns] = probs
-        return table[:, : self._actions.width]
+        softmax = self._softmax(self._actor(inputs), inputs, legal, np.arange(legal.rows))
+        probs = np.zeros((len(inputs), len(self._bias.value)), np.float32)
+        probs[row_of_each_column(softmax.segments), softmax.columns] = softmax.probs
+        return probs[:, : self._actions.width]
 
-    def values(self, inputs: ndarray, rnn_states: RNNStates = None) -> ndarray:
-        values = self._values((self._critic or self._actor)(inputs))
-        if not np.isfinite(values).all():
-            raise non_finite_output(self._network, inputs)
-        return values
+    def _run_critic(self, inputs: ndarray, rnn_states: RNNStates) -> ndarray:
+        trunk = self._critic or self._actor
+        return self._value_head(trunk(inputs))
 
-    def score(self, batch: Minibatch) -> tuple[ndarray, ndarray, ndarray, Backward]:
-        """(log-probabilities, entropies, values, backward).
-
-        `backward` takes a loss's gradients at those three and fills in the network's gradients,
-        which must be zero. It can be called once, before the next `score`.
-        """
-        inputs, critic = batch.inputs, self._critic
-        critic_result = None if critic is None else self._beside(critic.forward, inputs)
-        hidden = self._actor.forward(inputs)
-        softmax = self._softmax(hidden, inputs, batch.legal, batch.rows)
-        scores = self._score(softmax, batch)
-        critic_hidden = hidden if critic_result is None else critic_result()
-
-        def backward(d_log_probs: ndarray, d_entropies: ndarray, d_values: ndarray) -> None:
-            critic_done = None
-            if critic is not None:
-                d_critic = self._scratch("d_critic", *critic_hidden.shape)
-                self._value_backward(critic_hidden, d_values, d_critic, add=False)
-                critic_done = self._beside(critic.backward, d_critic)
-            masked_head.score_backward(
-                *softmax,
-                self._actions.offsets,
-                self._log_std.value,
-                batch.discrete,
-                batch.continuous,
-                d_log_probs,
-                d_entropies,
-                self._log_std.gradient,
-            )
-            d_hidden = self._head_backward(hidden, softmax)
-            if critic is None:
-                self._value_backward(hidden, d_values, d_hidden, add=True)
-            self._actor.backward(d_hidden)
-            if critic_done is not None:
-                critic_done()
-
-        return *scores, self._values(critic_hidden), backward
-
-    def _beside(self, work: Callable[[ndarray], Result], rows: ndarray) -> Callable[[], Result]:
-        """A function that gives the work's result. The helper starts on it now, if that pays."""
-        if self.helper is None or len(rows) * self._critic_size < WORTH_A_THREAD:
-            return partial(work, rows)
-        return self.helper.submit(partial(work, rows))
-
-    def _values(self, hidden: ndarray) -> ndarray:
+    def _value_head(self, hidden: ndarray) -> ndarray:
         values = np.empty(len(hidden), np.float32)
-        _value(hidden, self._value_weight.value, self._value_bias.value, values)
+        mlp.value_forward(hidden, self._value_weight.value, self._value_bias.value, values)
         return values
-
-    def _is_dense(self, bounds: ndarray, columns: ndarray) -> bool:
-        return len(columns) > DENSE_SHARE * len(bounds) * len(self._bias.value)
 
     def _softmax(
         self, hidden: ndarray, inputs: ndarray, legal: LegalSets, rows: ndarray
-    ) -> _Softmax:
-        bounds, columns = legal.columns(rows)
-        outputs, probs = np.empty(len(columns), np.float32), np.empty(len(columns), np.float32)
-        is_dense = self._is_dense(bounds, columns)
+    ) -> _SparseSoftmax:
+        segments, columns = legal.columns(rows)
+        outputs = np.empty(len(columns), np.float32)
+        probs = np.empty(len(columns), np.float32)
+        is_dense = self._is_dense(segments, columns)
         linear = masked_head.dense_linear if is_dense else masked_head.sparse_linear
-        linear(hidden, self._weight.value, self._bias.value, bounds, columns, outputs)
-        if not masked_head.softmax(outputs, bounds, probs):
+        linear(hidden, self._weight.value, self._bias.value, segments, columns, outputs)
+        if not masked_head.softmax(outputs, segments, probs):
             raise non_finite_output(self._network, inputs)
-        return _Softmax(outputs, probs, bounds, columns)
+        return _SparseSoftmax(outputs, probs, segments, columns)
 
-    def _score(self, softmax: _Softmax, batch: Minibatch) -> tuple[ndarray, ndarray]:
-        count = len(batch.rows)
-        log_probs, entropies = np.empty(count, np.float32), np.empty(count, np.float32)
-        offsets, log_std = self._actions.offsets, self._log_std.value
+    def _score(self, softmax: _SparseSoftmax, batch: Minibatch) -> tuple[ndarray, ndarray]:
+        """Compute each action's log-probability, and the entropy."""
+        log_probs = np.empty(len(batch.rows), np.float32)
+        entropies = np.empty(len(batch.rows), np.float32)
         masked_head.score(
-            *softmax, offsets, log_std, batch.discrete, batch.continuous, log_probs, entropies
+            *softmax,
+            self._actions.offsets,
+            self._log_std.value,
+            batch.discrete,
+            batch.continuous,
+            log_probs,
+            entropies,
         )
         return log_probs, entropies
 
-    def _head_backward(self, hidden: ndarray, softmax: _Softmax) -> ndarray:
-        d_outputs, _, bounds, columns = softmax
-        (weight, d_weight), d_bias = self._weight, self._bias.gradient
-        d_hidden = self._scratch("d_hidden", *hidden.shape)
-        is_dense = self._is_dense(bounds, columns)
-        backward = (
-            masked_head.dense_linear_backward if is_dense else masked_head.sparse_linear_backward
+    def _is_dense(self, segments: ndarray, columns: ndarray) -> bool:
+        return len(columns) > DENSE_SHARE * len(segments) * len(self._bias.value)
+
+    # Gradients
+
+    def backpropagate(
+        self,
+        batch: Minibatch,
+        targets: ndarray,
+        loss: Loss,
+        gradients: LossGradients | None = None,
+    ) -> dict[str, float]:
+        """Run the network by kernels both ways. Autograd differentiates at most the loss."""
+        critic = self._critic
+        critic_result = None if critic is None else self._start(critic.forward, batch.inputs)
+        hidden = self._actor.forward(batch.inputs)
+        softmax = self._softmax(hidden, batch.inputs, batch.legal, batch.rows)
+        log_probs, entropies = self._score(softmax, batch)
+        critic_hidden = hidden if critic_result is None else critic_result()
+        scores = Scores(log_probs, entropies, self._value_head(critic_hidden))
+
+        batch_targets = targets.take(batch.rows, 0)
+        if gradients is None:
+            d_scores, metrics = _differentiate(loss, scores, batch_targets)
+        else:
+            d_scores, metrics = gradients(scores, batch_targets)
+
+        critic_done = None
+        if critic is not None:
+            d_critic = self._scratch("d_critic", critic_hidden)
+            self._value_backward(critic_hidden, d_scores.values, d_critic, accumulate=False)
+            critic_done = self._start(critic.backward, d_critic)
+        d_hidden = self._head_backward(hidden, softmax, batch, d_scores)
+        if critic is None:
+            self._value_backward(hidden, d_scores.values, d_hidden, accumulate=True)
+        self._actor.backward(d_hidden)
+        if critic_done is not None:
+            critic_done()
+        return metrics
+
+    def _head_backward(
+        self, hidden: ndarray, softmax: _SparseSoftmax, batch: Minibatch, d_scores: Scores[ndarray]
+    ) -> ndarray:
+        """Backpropagate through the distribution and the last layer. Returns `d_hidden`."""
+        masked_head.score_backward(
+            *softmax,
+            self._actions.offsets,
+            self._log_std.value,
+            batch.discrete,
+            batch.continuous,
+            d_scores.log_probs,
+            d_scores.entropies,
+            self._log_std.gradient,
         )
-        backward(hidden, weight, bounds, columns, d_outputs, d_hidden, d_weight, d_bias)
+        d_outputs, _, segments, columns = softmax
+        d_hidden = self._scratch("d_hidden", hidden)
+        if self._is_dense(segments, columns):
+            backward = masked_head.dense_linear_backward
+        else:
+            backward = masked_head.sparse_linear_backward
+        weight, d_weight = self._weight
+        d_bias = self._bias.gradient
+        backward(hidden, weight, segments, columns, d_outputs, d_hidden, d_weight, d_bias)
         return d_hidden
 
     def _value_backward(
-        self, hidden: ndarray, d_values: ndarray, d_hidden: ndarray, add: bool
+        self, hidden: ndarray, d_values: ndarray, d_hidden: ndarray, accumulate: bool
     ) -> None:
         weight, d_weight = self._value_weight
-        _value_backward(
-            hidden, weight, d_values, add, d_hidden, d_weight, self._value_bias.gradient
-        )
+        d_bias = self._value_bias.gradient
+        mlp.value_backward(hidden, weight, d_values, accumulate, d_hidden, d_weight, d_bias)
+
+    def _scratch(self, name: str, like: ndarray) -> ndarray:
+        """Return room that is kept between minibatches, since fresh arrays cost page faults."""
+        array = self._scratch_arrays.get(name)
+        if array is None or len(array) < len(like):
+            array = self._scratch_arrays[name] = aligned_empty(*like.shape)
+        return array[: len(like)]
+
+    def _start(self, work: Callable[[ndarray], Result], rows: ndarray) -> Callable[[], Result]:
+        """Return a function that gives the work's result. It runs in the background if it pays."""
+        if self._background is None or len(rows) * self._critic_weights < WORTH_A_THREAD:
+            return partial(work, rows)
+        return self._background.submit(partial(work, rows))
+
+    # Speed
+
+    def torch_threads(self, wanted: int | None, available: int) -> int:
+        return super().torch_threads(wanted, available) if self._fused is None else 1
+
+    @contextmanager
+    def own_threads(self, count: int) -> Iterator[None]:
+        if count == 1 or self._fused is None:
+            yield
+            return
+        with closing(BackgroundThread()) as thread:
+            self._background = thread
+            try:
+                yield
+            finally:
+                self._background = None
+
+    def warm_up(self, obs: ObsBatch, noise: ndarray) -> None:
+        legal = LegalSets(self._actions, 2)
+        inputs = self._normalizer.apply(obs.features)
+        with suppress(NonFiniteNetworkError):  # An encoder need not make sense of zeros.
+            if not obs.spec.constraints:
+                self.sample(obs, noise, legal)
+            legal.append(obs.flat_mask, obs.repair, obs.locate)
+            self._sample_independent(inputs, legal, noise, None)
 
 
-@kernel
-def _value(hidden: ndarray, weight: ndarray, bias: ndarray, values: ndarray) -> None:
-    for row in range(len(hidden)):
-        total = np.float32(0)
-        for i in range(hidden.shape[1]):
-            total += hidden[row, i] * weight[0, i]
-        values[row] = total + bias[0]
-
-
-@kernel
-def _value_backward(
-    hidden: ndarray,
-    weight: ndarray,
-    d_values: ndarray,
-    add: bool,
-    d_hidden: ndarray,
-    d_weight: ndarray,
-    d_bias: ndarray,
-) -> None:
-    for row in range(len(hidden)):
-        gradient = d_values[row]
-        d_bias[0] += gradient
-        for i in range(hidden.shape[1]):
-            d_weight[0, i] += gradient * hidden[row, i]
-        for i in range(hidden.shape[1]):
-            d_hidden[row, i] = gradient * weight[0, i] + (
-                d_hidden[row, i] if add else np.float32(0)
-            )
+@torch.enable_grad()
+def _differentiate(
+    loss: Loss, scores: Scores[ndarray], targets: ndarray
+) -> tuple[Scores[ndarray], dict[str, float]]:
+    """Find a loss's gradient at the scores by autograd."""
+    leaves = Scores(*(torch.from_numpy(array).requires_grad_() for array in scores))
+    value, metrics = loss(leaves, torch.from_numpy(targets))
+    d_leaves = torch.autograd.grad(value, leaves, materialize_grads=True)
+    d_scores = Scores(*(gradient.contiguous().numpy() for gradient in d_leaves))
+    return d_scores, {name: metric.item() for name, metric in metrics.items()}

@@ -1,95 +1,77 @@
-"""A trunk's forward and backward pass on NumPy arrays: by hand for an MLP, else by autograd."""
+"""A trunk's forward and backward pass on NumPy arrays: by kernels for an MLP, else by autograd."""
 
-from collections.abc import Hashable
 from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor
 
-from maskrl.kernels.gemm import add_product, add_product_transposed
-from maskrl.kernels.jit import long_kernel
-from maskrl.kernels.simd_math import tanh
+from maskrl.engine.torch_engine import HEAVY
+from maskrl.kernels import mlp
 from maskrl.networks.actor_critic import ActorCritic, Linear, Trunk
 
-HEAVY = 500_000
-"""With more weights in its layers, a trunk is better off with PyTorch's products and threads."""
 
-
-class Views(NamedTuple):
-    """A parameter and its gradient, as arrays that share their memory with PyTorch's."""
-
-    value: ndarray
-    gradient: ndarray
-
-    @classmethod
-    def of(cls, parameter: Tensor) -> "Views":
-        return cls(parameter.detach().numpy(), cast(Tensor, parameter.grad).numpy())
-
-
-class Layout(NamedTuple):
-    """Where a trunk that `runs_by_hand` is in its network's flat weights."""
+class MLPLayout(NamedTuple):
+    """Where an MLP is in its network's flat weights, as `kernels.mlp` describes it."""
 
     weights: ndarray
     layers: ndarray
-    """A row for each: where its weight and its bias start, its inputs and its outputs."""
-    entries: ndarray
-    """Where each category's rows of the table start."""
+    embeddings: ndarray
     is_tanh: bool
 
     @classmethod
-    def of(cls, network: ActorCritic, trunk: Trunk) -> "Layout":
+    def of(cls, network: ActorCritic, trunk: Trunk) -> "MLPLayout":
         layers = [
-            [x.weight.storage_offset(), x.bias.storage_offset(), *x.weight.T.shape]
-            for x in cast(list[Linear], list(trunk.layers))
+            [layer.weight.storage_offset(), layer.bias.storage_offset(), *layer.weight.T.shape]
+            for layer in cast(list[Linear], list(trunk.layers))
         ]
-        entries = trunk.table_starts.numpy()
+        embeddings = trunk.table_starts.numpy()
         if trunk.table is not None:
-            entries = trunk.table.storage_offset() + trunk.table.shape[1] * entries
-        is_tanh = trunk.activations[0] == "tanh"
-        return cls(network.weights.numpy(), np.array(layers, np.int64), entries, is_tanh)
+            embeddings = trunk.table.storage_offset() + trunk.table.shape[1] * embeddings
+        return cls(
+            weights=network.weights.numpy(),
+            layers=np.array(layers, np.int64),
+            embeddings=embeddings,
+            is_tanh=trunk.activations[0] == "tanh",
+        )
 
 
-def aligned(rows: int, width: int) -> ndarray:
-    """Room that starts on a cache line, as PyTorch's does and NumPy's does not."""
-    return torch.empty(rows, width, dtype=torch.float32, device="cpu").numpy()
+class ArrayTrunk(Protocol):
+    """A trunk that takes and gives NumPy arrays."""
 
-
-class Scratch:
-    """Arrays kept between minibatches, since fresh ones of this size cost page faults."""
-
-    def __init__(self) -> None:
-        self._arrays: dict[Hashable, ndarray] = {}
-
-    def __call__(self, name: Hashable, rows: int, width: int) -> ndarray:
-        array = self._arrays.get(name)
-        if array is None or len(array) < rows:
-            array = self._arrays[name] = aligned(rows, width)
-        return array[:rows]
-
-
-class FastTrunk(Protocol):
     def __call__(self, inputs: ndarray) -> ndarray:
-        """The output. Keeps no state, so threads may share it."""
+        """Compute the output. Keeps no state, so threads may share it."""
 
     def forward(self, inputs: ndarray) -> ndarray:
-        """The output, keeping what `backward` needs."""
+        """Compute the output, keeping what `backward` needs."""
 
     def backward(self, d_output: ndarray) -> None:
         """Fill in the parameters' gradients, which must be zero. May overwrite `d_output`."""
 
 
-def runs_by_hand(trunk: Trunk) -> bool:
-    is_plain = trunk.encoder is None and set(trunk.activations) in ({"tanh"}, {"relu"})
-    return is_plain and sum(x.numel() for x in trunk.layers.parameters()) <= HEAVY
+def has_mlp_kernel(trunk: Trunk) -> bool:
+    """Whether `kernels.mlp` can run this trunk, and is the faster way to."""
+    is_mlp = trunk.encoder is None and set(trunk.activations) in ({"tanh"}, {"relu"})
+    return is_mlp and layer_weights(trunk) <= HEAVY
 
 
-def fast_trunk(network: ActorCritic, trunk: Trunk) -> FastTrunk:
-    return _Mlp(network, trunk) if runs_by_hand(trunk) else _Autograd(trunk)
+def layer_weights(trunk: Trunk) -> int:
+    """Count the weights of a trunk's hidden layers."""
+    return sum(parameter.numel() for parameter in trunk.layers.parameters())
 
 
-class _Autograd:
+def array_trunk(network: ActorCritic, trunk: Trunk) -> ArrayTrunk:
+    return _KernelTrunk(network, trunk) if has_mlp_kernel(trunk) else _AutogradTrunk(trunk)
+
+
+def aligned_empty(rows: int, width: int) -> ndarray:
+    """Allocate floats that start on a cache line, as PyTorch's do and NumPy's do not."""
+    return torch.empty(rows, width, dtype=torch.float32, device="cpu").numpy()
+
+
+class _AutogradTrunk:
+    """Any trunk, run by PyTorch."""
+
     def __init__(self, trunk: Trunk) -> None:
         self._trunk = trunk
         self._output = torch.empty(0)
@@ -109,93 +91,32 @@ class _Autograd:
         self._output = torch.empty(0)
 
 
-class _Mlp:
+class _KernelTrunk:
+    """An MLP, run by one kernel each way on views of the PyTorch weights."""
+
     def __init__(self, network: ActorCritic, trunk: Trunk) -> None:
-        self._fixed = Layout.of(network, trunk)
+        self._layout = MLPLayout.of(network, trunk)
         self._gradients = network.gradients.numpy()
-        self._depth, self._width = len(trunk.layers), trunk.width
-        self._widest = int(self._fixed.layers[:, 3].max())
-        self._inputs = self._kept = aligned(self._depth + 1, 0)
+        self._depth = len(trunk.layers)
+        self._width = trunk.width
+        self._widest = int(self._layout.layers[:, 3].max())
+        self._inputs = aligned_empty(0, 0)
+        self._activations = aligned_empty(self._depth + 1, 0)
 
     def __call__(self, inputs: ndarray) -> ndarray:
-        return self._run(inputs, np.empty((self._depth, len(inputs) * self._widest), np.float32))
+        activations = np.empty((self._depth, len(inputs) * self._widest), np.float32)
+        return self._run(inputs, activations)
 
     def forward(self, inputs: ndarray) -> ndarray:
-        if (size := len(inputs) * self._widest) > self._kept.shape[1]:
-            self._kept = aligned(self._depth + 1, size)
+        size = len(inputs) * self._widest
+        if size > self._activations.shape[1]:
+            self._activations = aligned_empty(self._depth + 1, size)
         self._inputs = inputs
-        return self._run(inputs, self._kept)
+        return self._run(inputs, self._activations)
 
     def backward(self, d_output: ndarray) -> None:
-        _backward(self._inputs, *self._fixed, self._kept, d_output, self._gradients)
+        mlp.backward(self._inputs, *self._layout, self._activations, d_output, self._gradients)
 
-    def _run(self, inputs: ndarray, kept: ndarray) -> ndarray:
-        forward(inputs, *self._fixed, kept)
-        return kept[self._depth - 1, : len(inputs) * self._width].reshape(-1, self._width)
-
-
-@long_kernel
-def forward(
-    inputs: ndarray,
-    weights: ndarray,
-    layers: ndarray,
-    entries: ndarray,
-    is_tanh: bool,
-    kept: ndarray,
-) -> None:
-    """Leave each layer's output at the start of its row of `kept`. The rest is a `Layout`."""
-    rows, below = len(inputs), inputs
-    for depth in range(len(layers)):
-        first_weight, first_bias, count, width = layers[depth]
-        flat = kept[depth, : rows * width]
-        out, bias = flat.reshape(rows, width), weights[first_bias:]
-        for row in range(rows):
-            for i in range(width):
-                out[row, i] = bias[i]
-            for category in range(0 if depth else len(entries)):
-                entry = weights[entries[category] + width * int(inputs[row, count + category]) :]
-                for i in range(width):
-                    out[row, i] += entry[i]
-        add_product(below, weights[first_weight:][: count * width].reshape(count, width), out)
-        if is_tanh:
-            tanh(flat)
-        else:
-            for i in range(len(flat)):
-                flat[i] = np.float32(0) if flat[i] < 0 else flat[i]  # NaN must survive.
-        below = out
-
-
-@long_kernel
-def _backward(
-    inputs: ndarray,
-    weights: ndarray,
-    layers: ndarray,
-    entries: ndarray,
-    is_tanh: bool,
-    kept: ndarray,
-    d_output: ndarray,
-    gradients: ndarray,
-) -> None:
-    """Each output in `kept` gives way to the gradient at its sums. The last row is spare."""
-    rows = len(inputs)
-    for depth in range(len(layers) - 1, -1, -1):
-        first_weight, first_bias, count, width = layers[depth]
-        own, d_bias = kept[depth, : rows * width].reshape(rows, width), gradients[first_bias:]
-        for row in range(rows):
-            for i in range(width):
-                value = own[row, i]
-                slope = np.float32(1) - value * value if is_tanh else np.float32(value > 0)
-                own[row, i] = d_output[row, i] * slope
-                d_bias[i] += own[row, i]
-            for category in range(0 if depth else len(entries)):
-                entry = gradients[entries[category] + width * int(inputs[row, count + category]) :]
-                for i in range(width):
-                    entry[i] += own[row, i]
-        below = kept[depth - 1, : rows * count].reshape(rows, count) if depth else inputs
-        add_product(below.T, own, gradients[first_weight:][: count * width].reshape(count, width))
-        if depth:
-            d_output = kept[-1, : rows * count].reshape(rows, count)
-            d_output.fill(0)
-            add_product_transposed(
-                own, weights[first_weight:][: count * width].reshape(count, width), d_output
-            )
+    def _run(self, inputs: ndarray, activations: ndarray) -> ndarray:
+        mlp.forward(inputs, *self._layout, activations)
+        return activations[self._depth - 1, : len(inputs) * self._width].reshape(-1, self._width)

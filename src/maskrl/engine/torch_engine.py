@@ -1,213 +1,265 @@
-"""What acting and learning ask of a network, and the plain PyTorch way to answer."""
-
-from typing import NamedTuple, Protocol
+"""The engine in plain PyTorch. It runs every network on any device, and defines the results."""
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy import ndarray
+from torch import Tensor, nn
 
+from maskrl.engine.base import ActionSample, Engine, Loss, LossGradients, Minibatch, Scores
 from maskrl.engine.legal_sets import LegalSets
+from maskrl.engine.normalizer import Normalizer
+from maskrl.engine.obs_batch import ObsBatch, RNNStates
+from maskrl.errors import NonFiniteNetworkError
 from maskrl.networks.actor_critic import ActorCritic, TrunkOutput
 from maskrl.networks.distributions import ActionDistribution, MaskedCategorical, SquashedGaussian
+from maskrl.networks.heads import AutoregressiveHead
 from maskrl.networks.nan_trace import non_finite_output
+from maskrl.spec.actions import ActionSpec
 from maskrl.spec.constraints.decoding import DecodingState
+from maskrl.spec.spec import PolicySpec
 
-RNNStates = np.ndarray | None
-"""A recurrent policy's memory before each row. None for the start of an episode."""
+HEAVY = 500_000
+"""With more weights than this, a trunk is best off with PyTorch's products and threads."""
 
+_MAX_LOGITS = 2**21
+"""The most logits in one forward pass, which keeps about a dozen tensors of that size."""
 
-class ActionSample(NamedTuple):
-    discrete: np.ndarray
-    continuous: np.ndarray
-    log_probs: np.ndarray
-    rnn_states: RNNStates = None
-    """The memory after these decisions."""
-
-
-class Minibatch(NamedTuple):
-    """Decisions to score. `rows` says where in `legal` each one's sets are."""
-
-    inputs: np.ndarray
-    legal: LegalSets
-    rows: np.ndarray
-    discrete: np.ndarray
-    continuous: np.ndarray
-    rnn_states: RNNStates = None
-    lengths: np.ndarray | None = None
-    """If given, the rows are runs of consecutive decisions with these lengths."""
+_MAX_VALUE_ROWS = 512
+"""The most rows that the critic reads at once, so that memory does not grow with a rollout."""
 
 
-class Engine(Protocol):
-    """Arrays in, arrays out. Each method raises if the network's output is not finite."""
-
-    def choose(
-        self,
-        inputs: np.ndarray,
-        legal: LegalSets,
-        noise: np.ndarray | None,
-        rnn_states: RNNStates = None,
-    ) -> ActionSample:
-        """An action for each of the last rows of `legal`; the likeliest if there is no noise."""
-
-    def log_probs(self, batch: Minibatch) -> np.ndarray: ...
-
-    def probs(self, inputs: np.ndarray, legal: LegalSets) -> np.ndarray:
-        """The probability of every option, for all rows of `legal`."""
-
-    def values(self, inputs: np.ndarray, rnn_states: RNNStates = None) -> np.ndarray: ...
+def is_decoded(network: ActorCritic, spec: PolicySpec) -> bool:
+    """Whether an action's parts have to be picked one at a time."""
+    return isinstance(network.head, AutoregressiveHead) or bool(spec.constraints)
 
 
-class TorchEngine:
-    """Runs every network on any device, and defines what the fast engine must compute."""
+class TorchEngine(Engine):
+    """The reference engine: dense logits under a mask, and autograd."""
 
-    def __init__(self, network: ActorCritic) -> None:
+    def __init__(
+        self, network: ActorCritic, normalizer: Normalizer, cost_per_logit: int = 1
+    ) -> None:
+        """`cost_per_logit` is how many floats the head holds to compute one."""
         self._network = network
+        self._normalizer = normalizer
+        self._cost_per_logit = cost_per_logit
 
-    def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._network.log_std.device)
+    # Sampling
 
-    def score(self, batch: Minibatch) -> tuple[Tensor, Tensor, Tensor]:
-        """(log-probabilities, entropies, values), under autograd."""
-        actor, critic = self._read(batch.inputs, batch.rnn_states, batch.lengths, with_critic=True)
-        action = self.tensor(batch.discrete), self.tensor(batch.continuous)
-        distribution = self._distribution(actor, action, batch.inputs, batch.legal, batch.rows)
-        values = self._network.value(critic.hidden).squeeze(1)
-        return distribution.log_prob(*action), distribution.entropy(), values
-
-    @torch.no_grad()
-    def choose(
-        self,
-        inputs: np.ndarray,
-        legal: LegalSets,
-        noise: np.ndarray | None,
-        rnn_states: RNNStates = None,
+    def sample(
+        self, obs: ObsBatch, noise: ndarray | None, legal: LegalSets | None = None
     ) -> ActionSample:
-        readings = self._read(inputs, rnn_states)
-        rows = np.arange(legal.rows - len(inputs), legal.rows)
-        distribution = self._distribution(readings[0], (), inputs, legal, rows)
-        action = distribution.sample(self._optional(noise))
-        return self._drawn(action, distribution, inputs, readings)
+        if legal is None:
+            legal = LegalSets(obs.spec.actions, len(obs.features))
+        inputs = self._normalizer.apply(obs.features, obs.locate)
+        try:
+            if is_decoded(self._network, obs.spec):
+                decoding, empty_masks = obs.decoding()
+                sample = self._sample_autoregressive(inputs, decoding, legal, noise, obs.rnn_states)
+            else:
+                empty_masks = legal.append(obs.flat_mask, obs.repair, obs.locate)
+                sample = self._sample_independent(inputs, legal, noise, obs.rnn_states)
+        except NonFiniteNetworkError as error:
+            raise error._at(obs.locate(error._row)) from None
+        sample.empty_masks = empty_masks
+        return sample
 
     @torch.no_grad()
-    def choose_in_turn(
+    def _sample_independent(
+        self, inputs: ndarray, legal: LegalSets, noise: ndarray | None, rnn_states: RNNStates
+    ) -> ActionSample:
+        """Pick all parts at once, from the last rows of `legal`."""
+        actor, critic = self._run_trunks(inputs, rnn_states)
+        rows = np.arange(legal.rows - len(inputs), legal.rows)
+        distribution = self.distribution(actor, inputs, legal, rows)
+        action = distribution.sample(self._optional_tensor(noise))
+        return self._as_sample(action, distribution, inputs, actor, critic)
+
+    @torch.no_grad()
+    def _sample_autoregressive(
         self,
-        inputs: np.ndarray,
+        inputs: ndarray,
         decoding: DecodingState,
         legal: LegalSets,
-        noise: np.ndarray | None,
+        noise: ndarray | None,
         rnn_states: RNNStates,
     ) -> ActionSample:
-        """Pick each part under what the walk allows by then, and add that to `legal`."""
-        readings, draws = self._read(inputs, rnn_states), self._optional(noise)
-        source = self._network.decode_parts(readings[0], decoding.actions, decoding.order)
-        log_std, picked, outputs = self._network.log_stds(readings[0]), None, {}
+        """Pick each part from what the constraints allow by then, and append that to `legal`."""
+        actions = decoding.actions
+        actor, critic = self._run_trunks(inputs, rnn_states)
+        all_noise = self._optional_tensor(noise)
+        log_std = self._network.log_stds(actor)
+        head = self._network.decode_parts(actor, actions, decoding.order)
+
+        outputs = {}
+        picked = None
         for part in decoding:
-            outputs[part] = output = next(source) if picked is None else source.send(picked)
+            output = next(head) if picked is None else head.send(picked)
             if not output.isfinite().all():
                 raise non_finite_output(self._network, inputs)
-            draw, number = (
-                None if draws is None else draws[:, part, None],
-                part - decoding.actions.discrete_count,
-            )
-            if number < 0:
-                picked = MaskedCategorical(
-                    output[:, None], self.tensor(decoding.options(part))[:, None]
-                ).sample(draw)[:, 0]
+            outputs[part] = output
+            part_noise = None if all_noise is None else all_noise[:, part, None]
+            if part < actions.discrete_count:
+                mask = self.tensor(decoding.options(part))
+                categorical = MaskedCategorical(output[:, None], mask[:, None])
+                picked = categorical.sample(part_noise)[:, 0]
                 decoding.discrete[:, part] = picked.cpu().numpy()
             else:
-                bounds = self.tensor(decoding.range(part))[:, None]
-                picked = SquashedGaussian(output, log_std[..., number, None], bounds).sample(draw)[
-                    :, 0
-                ]
-                decoding.continuous[:, number] = picked.cpu().numpy()
-        legal.add(decoding)
+                index = part - actions.discrete_count
+                bounds = self.tensor(decoding.range(part))
+                gaussian = SquashedGaussian(output, log_std[..., index, None], bounds[:, None])
+                picked = gaussian.sample(part_noise)[:, 0]
+                decoding.continuous[:, index] = picked.cpu().numpy()
+        legal.append_decoded(decoding)
+
         distribution = ActionDistribution(
-            decoding.actions,
+            actions,
             torch.cat([outputs[part] for part in sorted(outputs)], 1),
             self.tensor(decoding.legal),
             log_std,
             self.tensor(decoding.bounds),
         )
         action = self.tensor(decoding.discrete), self.tensor(decoding.continuous)
-        return self._drawn(action, distribution, inputs, readings)
+        return self._as_sample(action, distribution, inputs, actor, critic)
 
-    @torch.no_grad()
-    def log_probs(self, batch: Minibatch) -> np.ndarray:
-        return self.score(batch)[0].cpu().numpy()
-
-    @torch.no_grad()
-    def probs(self, inputs: np.ndarray, legal: LegalSets) -> np.ndarray:
-        actor, rows = self._read(inputs, None)[0], np.arange(legal.rows)
-        return self._distribution(actor, (), inputs, legal, rows).probs().cpu().numpy()
-
-    @torch.no_grad()
-    def along(self, batch: Minibatch) -> tuple[np.ndarray, np.ndarray]:
-        """(each option's probability given the action's earlier parts, the spreads)."""
-        actor, action = (
-            self._read(batch.inputs, batch.rnn_states)[0],
-            (self.tensor(batch.discrete), self.tensor(batch.continuous)),
-        )
-        probs = self._distribution(actor, action, batch.inputs, batch.legal, batch.rows).probs()
-        return probs.cpu().numpy(), self._network.log_stds(actor).exp().cpu().numpy().ravel()
-
-    @torch.no_grad()
-    def values(self, inputs: np.ndarray, rnn_states: RNNStates = None) -> np.ndarray:
-        critic = self._read(inputs, rnn_states, with_critic=True)[1]
-        values = self._network.value(critic.hidden).squeeze(1).cpu().numpy()
-        if not np.isfinite(values).all():
-            raise non_finite_output(self._network, inputs)
-        return values
-
-    @torch.no_grad()
-    def next_rnn_states(self, inputs: np.ndarray, rnn_states: np.ndarray) -> np.ndarray:
-        after = self._network.next_rnn_states(*self._read(inputs, rnn_states))
-        return rnn_states if after is None else after.cpu().numpy()
-
-    def _optional(self, array: np.ndarray | None) -> Tensor | None:
-        return None if array is None else self.tensor(array)
-
-    def _read(
-        self,
-        inputs: np.ndarray,
-        rnn_states: RNNStates,
-        lengths: np.ndarray | None = None,
-        with_critic: bool = False,
-    ) -> tuple[TrunkOutput, TrunkOutput]:
-        optional = self._optional(rnn_states), self._optional(lengths)
-        return self._network.read(self.tensor(inputs), *optional, with_critic)
-
-    def _drawn(
+    def _as_sample(
         self,
         action: tuple[Tensor, Tensor],
         distribution: ActionDistribution,
-        inputs: np.ndarray,
-        readings: tuple[TrunkOutput, TrunkOutput],
+        inputs: ndarray,
+        actor: TrunkOutput,
+        critic: TrunkOutput,
     ) -> ActionSample:
-        discrete, continuous, log_probs = (
-            x.cpu().numpy() for x in (*action, distribution.log_prob(*action))
-        )
+        discrete, continuous = (part.cpu().numpy() for part in action)
         if not np.isfinite(continuous).all():
             raise non_finite_output(self._network, inputs)
-        rnn_states = self._network.next_rnn_states(*readings)
+        rnn_states = self._network.next_rnn_states(actor, critic)
         return ActionSample(
             discrete,
             continuous,
-            log_probs,
-            None if rnn_states is None else rnn_states.cpu().numpy(),
+            log_probs=distribution.log_prob(*action).cpu().numpy(),
+            rnn_states=None if rnn_states is None else rnn_states.cpu().numpy(),
         )
 
-    def _distribution(
+    # Scoring
+
+    def evaluate_actions(self, batch: Minibatch) -> Scores[Tensor]:
+        """Score the actions under autograd."""
+        actor, critic = self._run_trunks(
+            batch.inputs, batch.rnn_states, batch.lengths, with_critic=True
+        )
+        action = self.tensor(batch.discrete), self.tensor(batch.continuous)
+        distribution = self.distribution(actor, batch.inputs, batch.legal, batch.rows, action)
+        values = self._network.value(critic.hidden).squeeze(1)
+        return Scores(distribution.log_prob(*action), distribution.entropy(), values)
+
+    def distribution(
         self,
         actor: TrunkOutput,
-        action: tuple[Tensor, ...],
-        inputs: np.ndarray,
+        inputs: ndarray,
         legal: LegalSets,
-        rows: np.ndarray,
+        rows: ndarray,
+        action: tuple[Tensor, ...] = (),
     ) -> ActionDistribution:
+        """Build the masked distribution, along `action` where parts depend on each other."""
         outputs = self._network.outputs(actor, *action)
         if not outputs.isfinite().all():
             raise non_finite_output(self._network, inputs)
-        flat_mask, bounds = self.tensor(legal.dense(rows)), self.tensor(legal.bounds_of(rows))
-        return ActionDistribution(
-            legal.actions, outputs, flat_mask, self._network.log_stds(actor), bounds
+        mask = self.tensor(legal.dense(rows))
+        bounds = self.tensor(legal.bounds_of(rows))
+        log_std = self._network.log_stds(actor)
+        return ActionDistribution(legal.actions, outputs, mask, log_std, bounds)
+
+    @torch.no_grad()
+    def log_probs(self, batch: Minibatch) -> ndarray:
+        micro_batches = batch.split(self._max_rows(batch.legal.actions))
+        log_probs = [self.evaluate_actions(part).log_probs for part in micro_batches]
+        return torch.cat(log_probs).cpu().numpy()
+
+    @torch.no_grad()
+    def probs(self, inputs: ndarray, legal: LegalSets) -> ndarray:
+        actor, _ = self._run_trunks(inputs, None)
+        distribution = self.distribution(actor, inputs, legal, np.arange(legal.rows))
+        return distribution.probs().cpu().numpy()
+
+    @torch.no_grad()
+    def conditional_probs(self, batch: Minibatch) -> tuple[ndarray, ndarray]:
+        actor, _ = self._run_trunks(batch.inputs, batch.rnn_states)
+        action = self.tensor(batch.discrete), self.tensor(batch.continuous)
+        distribution = self.distribution(actor, batch.inputs, batch.legal, batch.rows, action)
+        stds = self._network.log_stds(actor).exp()
+        return distribution.probs().cpu().numpy(), stds.cpu().numpy().ravel()
+
+    def values(self, inputs: ndarray, rnn_states: RNNStates = None) -> ndarray:
+        values = np.empty(len(inputs), np.float32)
+        for first in range(0, len(inputs), _MAX_VALUE_ROWS):
+            rows = slice(first, first + _MAX_VALUE_ROWS)
+            block = self._run_critic(inputs[rows], None if rnn_states is None else rnn_states[rows])
+            if not np.isfinite(block).all():
+                raise non_finite_output(self._network, inputs[rows])
+            values[rows] = block
+        return values
+
+    @torch.no_grad()
+    def _run_critic(self, inputs: ndarray, rnn_states: RNNStates) -> ndarray:
+        _, critic = self._run_trunks(inputs, rnn_states, with_critic=True)
+        return self._network.value(critic.hidden).squeeze(1).cpu().numpy()
+
+    @torch.no_grad()
+    def next_rnn_states(self, inputs: ndarray, rnn_states: ndarray) -> ndarray:
+        after = self._network.next_rnn_states(*self._run_trunks(inputs, rnn_states))
+        return rnn_states if after is None else after.cpu().numpy()
+
+    # Gradients
+
+    @torch.enable_grad()
+    def backpropagate(
+        self,
+        batch: Minibatch,
+        targets: ndarray,
+        loss: Loss,
+        gradients: LossGradients | None = None,
+    ) -> dict[str, float]:
+        """Accumulate over micro-batches, if the whole one's logits would fill the memory."""
+        means: dict[str, float] = {}
+        for part in batch.split(self._max_rows(batch.legal.actions)):
+            share = len(part.rows) / len(batch.rows)
+            part_targets = self.tensor(targets.take(part.rows, 0))
+            value, metrics = loss(self.evaluate_actions(part), part_targets)
+            (share * value).backward()
+            for name, metric in metrics.items():
+                means[name] = means.get(name, 0.0) + share * metric.item()
+        return means
+
+    # Speed
+
+    def torch_threads(self, wanted: int | None, available: int) -> int:
+        """PyTorch's threads spin while idle, so on a busy machine only a heavy network gains."""
+        trunk = self._network.actor
+        is_large = sum(parameter.numel() for parameter in trunk.parameters()) > HEAVY
+        has_convolutions = any(isinstance(x, nn.Conv2d | nn.Conv3d) for x in trunk.modules())
+        return wanted or (available if is_large or has_convolutions else 1)
+
+    def tensor(self, array: ndarray) -> Tensor:
+        """Put the array on the network's device."""
+        return torch.from_numpy(array).to(self._network.log_std.device)
+
+    def _optional_tensor(self, array: ndarray | None) -> Tensor | None:
+        return None if array is None else self.tensor(array)
+
+    def _max_rows(self, actions: ActionSpec) -> int:
+        return max(_MAX_LOGITS // ((actions.width + 1) * self._cost_per_logit), 1)
+
+    def _run_trunks(
+        self,
+        inputs: ndarray,
+        rnn_states: RNNStates,
+        lengths: ndarray | None = None,
+        with_critic: bool = False,
+    ) -> tuple[TrunkOutput, TrunkOutput]:
+        return self._network.read(
+            self.tensor(inputs),
+            self._optional_tensor(rnn_states),
+            self._optional_tensor(lengths),
+            with_critic,
         )

@@ -80,7 +80,7 @@ class Shard(NamedTuple):
     """The worker's number. They count from 1, as in RLlib."""
     workers: int = 0
     """How many workers the run has."""
-    first: int = 0
+    first_index: int = 0
     """The index of this process's first copy, among those of the whole run."""
 
 
@@ -89,7 +89,7 @@ def make_envs(
     config: Mapping[str, Any] | None,
     count: int | None,
     default_count: int = 1,
-    share: Shard = Shard(),  # noqa: B008
+    shard: Shard = Shard(),  # noqa: B008
 ) -> EnvSet:
     """Build `count` copies of `env`, or borrow it if it is an instance.
 
@@ -101,7 +101,7 @@ def make_envs(
     name = name_of(env)
     source = resolve(env)
     if callable(source) and not is_instance(source):
-        return _build_copies(source, name, config or {}, count, default_count, share)
+        return _build_copies(source, name, config or {}, count, default_count, shard)
     if config:
         raise SettingsError(
             "env_config cannot reach an environment that is already built. "
@@ -112,6 +112,11 @@ def make_envs(
     )
     _check_count(env_set, count)
     return env_set
+
+
+def split_evenly(total: int, count: int) -> list[int]:
+    """Split `total` into `count` shares that differ by at most 1, the larger ones first."""
+    return [(total + count - 1 - index) // count for index in range(count)]
 
 
 def default_copies(env_set: EnvSet, most: int) -> int:
@@ -212,7 +217,7 @@ def _build_copies(
     first = _construct(factory, name, config, 0, shard)
     adapter_class = _check_interface(first, name)
     env_set = EnvSet(
-        [first], name, borrowed=False, adapter_class=adapter_class, first_index=shard.first
+        [first], name, borrowed=False, adapter_class=adapter_class, first_index=shard.first_index
     )
     default_count = default_copies(env_set, default_count)
     if any(_is_same(held, first) for held in _held_by(factory)):
@@ -265,7 +270,7 @@ def _keywords_for(
             env_config.num_workers = shard.workers
             keywords = {config_parameter.name: env_config}
     if "index" in parameters and "index" not in config and not is_id:
-        keywords["index"] = shard.first + index
+        keywords["index"] = shard.first_index + index
     return keywords
 
 

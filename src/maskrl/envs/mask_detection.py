@@ -85,7 +85,7 @@ def check_reachable(source: MaskSource, first_reset: FirstReset) -> None:
         )
 
 
-def announce(spec: PolicySpec) -> str:
+def describe_detection(spec: PolicySpec) -> str:
     """Return one line that tells the user what detection found."""
     if spec.source.masked:
         return f"found the action mask in {spec.source.name}."

@@ -68,7 +68,7 @@ def registrations(env: Any) -> dict[str, bytes]:
             entries[name] = cloudpickle.dumps(spec)
         except Exception as error:
             if name == in_use:
-                raise unsendable("env", error) from error
+                raise unsendable_error("env", error) from error
     return entries
 
 
@@ -95,7 +95,7 @@ def _without_version(env_id: str) -> str:
     return env_id.rpartition("-v")[0]
 
 
-def unsendable(what: str, error: Exception) -> SettingsError:
+def unsendable_error(what: str, error: Exception) -> SettingsError:
     """Return the error for an argument that cannot be pickled for a worker."""
     return SettingsError(
         f"{what} cannot be sent to a worker: {error}. Create locks, files and connections "

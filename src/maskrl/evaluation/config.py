@@ -10,7 +10,7 @@ import numpy as np
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
 from maskrl.envs.seeding import GlobalRandomness, episode_seeds
 from maskrl.errors import EnvError
-from maskrl.evaluation.player import EvalPlayer as EvalPlayer
+from maskrl.evaluation.player import EvalPlayer
 from maskrl.rollout.callbacks import Callbacks
 from maskrl.spec.masks.parser import BinaryMask
 from maskrl.spec.masks.source import MaskArgument
@@ -88,8 +88,3 @@ class EvalConfig:
                 "the episode has not ended. Give the environment a time limit, or set max_steps "
                 "(eval_max_steps in training)."
             )._at(slot.place)
-
-
-def split_evenly(total: int, count: int) -> list[int]:
-    """Split `total` into `count` shares that differ by at most 1, the larger ones first."""
-    return [(total + count - 1 - index) // count for index in range(count)]

@@ -143,7 +143,7 @@ def _checked_structure(
     policies = [player[name] for name in player] if isinstance(player, Team) else [player]
     trained_rules = []
     for policy in policies:
-        trained_rules += policy._spec.structure.to_json()["rules"]
+        trained_rules += policy._model.spec.structure.to_json()["rules"]
     if any(wanted not in trained_rules for wanted in structure.to_json()["rules"]):
         raise SettingsError("A policy plays by its own rules. Add one with load(path, rule=...).")
     return structure

@@ -108,13 +108,13 @@ class _SeatRotation:
         """Return the group for an agent that this player meets for the first time."""
         player = self._player if is_evaluated else self._opponent
         if isinstance(player, Team) and is_evaluated and self._eval_config.in_training:
-            has_policy = player._mapping.name_of(agent) in player._members
+            has_policy = player._group.mapping.name_of(agent) in player._group.members
             if not has_policy:
                 player = "random"
 
         like = self._like
         if isinstance(player, Team):
-            name, player = player._member_for(agent)
+            name, player = player._group.member_for(agent)
         elif isinstance(player, Policy):
             name = "policy"
         else:
@@ -140,8 +140,8 @@ class _SeatRotation:
         like = self._like
         spaces = adapter.spaces(agent)
         if isinstance(like, Team):
-            policy_name = like._mapping.find(agent) or ""
-            return policy_name + str(spaces), like._members.get(policy_name)
+            policy_name = like._group.mapping.find(agent) or ""
+            return policy_name + str(spaces), like._group.members.get(policy_name)
         _, action_space = spaces
         if like is not None and like.action_space != action_space:
             return str(spaces), None
@@ -155,7 +155,7 @@ class _SeatRotation:
             )
         if self._seats_argument is not None:
             return _parse_seats(self._seats_argument, agents)
-        team_seats = self._player._seats(agents) if isinstance(self._player, Team) else []
+        team_seats = self._player._group.seats(agents) if isinstance(self._player, Team) else []
         return team_seats or [(agent,) for agent in agents]
 
 

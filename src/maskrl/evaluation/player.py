@@ -47,7 +47,7 @@ class EvalPlayer:
 
         if isinstance(spec_owner, Policy):
             policy = adapt_to_env(spec_owner, config.mask, first_reset)
-            spec = policy._spec
+            spec = policy._model.spec
             if has_spec:
                 self.act = act_fn_for(policy, self._deterministic, self.name)
         elif isinstance(spec_owner, ScriptedPolicy):

@@ -14,10 +14,10 @@ import numpy as np
 
 from maskrl.data.writing import Trajectory, Writer, is_recording
 from maskrl.envs.events import EpisodeEnd, Step
-from maskrl.envs.make import EnvSet, make_envs
+from maskrl.envs.make import EnvSet, make_envs, split_evenly
 from maskrl.envs.reader import DecisionBatch, ObsReader
 from maskrl.errors import DataError, SpaceError
-from maskrl.evaluation.config import EvalConfig, split_evenly
+from maskrl.evaluation.config import EvalConfig
 from maskrl.evaluation.evaluate import make_eval_config, play
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.evaluation.result import Evaluation
@@ -155,7 +155,9 @@ class _Recorder(Callback):
         self._open_writers = open_writers
         self._writers: dict[str | None, Writer] = {}
         self._is_multi_agent = env_set.adapter_class is not None
-        self._mapping: PolicyMapping | None = player._mapping if isinstance(player, Team) else None
+        self._mapping: PolicyMapping | None = (
+            player._group.mapping if isinstance(player, Team) else None
+        )
         # The same shares as in `play_single_agent`, so that the episodes written are those scored.
         self._episodes_left = split_evenly(episodes, env_set.size)
         self._episodes_written = 0

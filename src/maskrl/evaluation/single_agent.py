@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from maskrl.envs.make import EnvSet
+from maskrl.envs.make import EnvSet, split_evenly
 from maskrl.envs.ownership import make_runner
 from maskrl.envs.runner import EpisodeResult
-from maskrl.evaluation.config import EvalConfig, split_evenly
+from maskrl.evaluation.config import EvalConfig
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.evaluation.result import Evaluation
 from maskrl.report.metrics import mean_by_name

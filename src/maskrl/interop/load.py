@@ -14,10 +14,10 @@ from maskrl.interop.rllib.checkpoint import read_rllib
 from maskrl.interop.sb3 import read_sb3
 from maskrl.networks.encoders import EncoderArgument
 from maskrl.policy import checkpoint
+from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.mapping import PoliciesArgument
-from maskrl.policy.model import Arrays
 from maskrl.policy.restore import UserCode, restore
-from maskrl.policy.team import Team
+from maskrl.policy.team import Team, group_of
 from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rules import RuleArgument
 from maskrl.validation import PerPolicy
@@ -27,7 +27,7 @@ class CheckpointContents(NamedTuple):
     """A checkpoint of any format, converted to the form in which maskrl saves a policy or team."""
 
     description: dict[str, Any]
-    arrays: Arrays
+    arrays: StateDict
     run_info: dict[str, Any]
     """What the checkpoint says about its run: its "format", and its "steps" if it has them."""
 
@@ -79,8 +79,8 @@ def read_checkpoint(path: Path) -> CheckpointContents:
         hint = f" There is one in {inside}." if inside else ""
         raise CheckpointError(
             "Expected a folder with policy.json, an RLlib checkpoint's folder or a "
-            f"Stable-Baselines3 zip, but {path} {files.contents(path)}.{hint} Give what was passed "
-            "as out= or to save()."
+            f"Stable-Baselines3 zip, but {path} {files.describe_path(path)}.{hint} Give what was "
+            "passed as out= or to save()."
         )
     if detected.tool == "maskrl":
         description, arrays = checkpoint.read(path, "policy")
@@ -88,7 +88,7 @@ def read_checkpoint(path: Path) -> CheckpointContents:
     else:
         read = read_rllib if detected.tool == "RLlib" else read_sb3
         policy, run_info = read(detected.path)
-        description, arrays = policy._saved()
+        description, arrays = group_of(policy).to_checkpoint()
     return CheckpointContents(description, arrays, run_info)
 
 
@@ -112,7 +112,7 @@ def _single_player(who: Any, name: str) -> Any:
     """Pick from a team its only trained policy, or else the one called `name`."""
     if not isinstance(who, Team):
         return who
-    trained = [policy_name for policy_name in who if policy_name not in who._frozen]
+    trained = [policy_name for policy_name in who if policy_name not in who._group.frozen]
     if len(trained) == 1:
         return who[trained[0]]
     if name in who:

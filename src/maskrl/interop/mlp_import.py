@@ -11,11 +11,12 @@ from gymnasium import Space, spaces
 from maskrl.errors import CheckpointError, say
 from maskrl.interop.pickle_access import name_of, unsupported
 from maskrl.networks.actor_critic import ACTIVATIONS, Architecture
-from maskrl.policy.model import Arrays, Model
+from maskrl.policy.checkpoint import StateDict
+from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
 from maskrl.spec.actions import ActionLeaf, ActionSpec
 from maskrl.spec.features import FeatureLeaf
-from maskrl.spec.spaces import Keys, whole_range
+from maskrl.spec.spaces import Keys, integer_range
 from maskrl.spec.spec import PolicySpec
 
 WIDEST_LOG_STD = 80.0
@@ -126,7 +127,7 @@ class ImportedMLP:
 
         imported = {f"network.{name}": array.astype(np.float32) for name, array in arrays.items()}
         model = Model(self.spec, architecture)
-        model.load(model.arrays() | imported)
+        model.load_state_dict(model.state_dict() | imported)
         return Policy(model)
 
     def _check_supported(self) -> None:
@@ -147,7 +148,7 @@ class ImportedMLP:
         just a head therefore becomes that layer, followed by a head that changes nothing.
         """
         features = self.spec.features
-        has_categories = features.width > features.number_columns.stop
+        has_categories = features.width > features.dense_columns.stop
         is_one_vector = list(self.input_order) == [()]
         if is_one_vector and not has_categories and not self.ram_inputs:
             return self.actor, self.critic
@@ -178,9 +179,9 @@ class ImportedMLP:
     def _head_gives_std(self) -> bool:
         return self.log_std is None and self.spec.actions.continuous_count > 0
 
-    def _trunk_arrays(self, name: str, layers: list[DenseLayer]) -> Arrays:
+    def _trunk_arrays(self, name: str, layers: list[DenseLayer]) -> StateDict:
         """Return the hidden layers' weights under our names."""
-        arrays: Arrays = {}
+        arrays: StateDict = {}
         for depth, layer in enumerate(layers):
             if depth == 0:
                 arrays |= self._first_layer_arrays(name, layer)
@@ -189,7 +190,7 @@ class ImportedMLP:
                 arrays[f"{name}.layers.{depth}.bias"] = layer.bias
         return arrays
 
-    def _first_layer_arrays(self, name: str, layer: DenseLayer) -> Arrays:
+    def _first_layer_arrays(self, name: str, layer: DenseLayer) -> StateDict:
         """Put the layer's columns in our features' order, with categories as an embedding."""
         columns = self._columns_by_leaf(layer.weight)
 
@@ -220,7 +221,7 @@ class ImportedMLP:
         columns = np.split(weight, np.cumsum(widths)[:-1], axis=1)
         return dict(zip(self.input_order, columns, strict=True))
 
-    def _head_arrays(self, head: DenseLayer) -> Arrays:
+    def _head_arrays(self, head: DenseLayer) -> StateDict:
         """Put the head's rows in our order, logits before means, and in our units."""
         actions = self.spec.actions
         continuous_count = actions.continuous_count
@@ -275,7 +276,7 @@ def _input_width(leaf: FeatureLeaf) -> int:
     """Return how many inputs a leaf takes when it is flat, and one-hot if it is a category."""
     if leaf.kind != "category":
         return int(np.prod(leaf.shape))
-    low, high = whole_range(leaf.space)
+    low, high = integer_range(leaf.space)
     return int((high - low + 1).sum())
 
 

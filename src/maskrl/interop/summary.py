@@ -7,7 +7,7 @@ from maskrl.interop.detection import detect_format
 from maskrl.interop.load import read_checkpoint
 from maskrl.interop.pickle_access import UnsupportedCheckpoint
 from maskrl.policy import checkpoint
-from maskrl.policy.model import Arrays, under
+from maskrl.policy.checkpoint import StateDict, under
 from maskrl.spec import spaces
 from maskrl.spec.masks.source import MaskSource
 
@@ -50,7 +50,7 @@ def _rllib_policy_names(path: Path) -> list[str]:
     return sorted(file.parent.name for file in state_files if file.parent.name != "rl_module")
 
 
-def _team_summary(description: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
+def _team_summary(description: dict[str, Any], arrays: StateDict) -> dict[str, Any]:
     policies = {}
     for index, entry in enumerate(description["team"]):
         if "policy" in entry:
@@ -60,7 +60,7 @@ def _team_summary(description: dict[str, Any], arrays: Arrays) -> dict[str, Any]
     return {"agents": description["policies"] or "need policies=", "policies": policies}
 
 
-def _policy_summary(description: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
+def _policy_summary(description: dict[str, Any], arrays: StateDict) -> dict[str, Any]:
     spec = description["spec"]
     network = description["network"]
     mask = _mask_summary(spec)

@@ -31,13 +31,15 @@ _ROWS = 6
 _LANES, _VECTORS = (16, 4) if _has_avx512() else (8, 2)
 _COLUMNS = _LANES * _VECTORS
 _DEPTH = 128
-"""Terms of the sums in one pass, so that the panel of `b` that it reads stays in the cache."""
+"""How many terms of the sums one pass takes, so that its panel of `b` stays in the cache."""
 
 
 @inlined
 def add_product(a: ndarray, b: ndarray, out: ndarray) -> None:
-    """out += a @ b in float32. `a` may have any strides and spare rows and columns; the others
-    are in C order."""
+    """out += a @ b in float32.
+
+    `a` may have any strides, and spare rows and columns. The others are in C order.
+    """
     _add_panels(a[::1, ::1], b, np.bool_(False), out)  # Plain types, so one compilation serves all.
 
 
@@ -49,9 +51,10 @@ def add_product_transposed(a: ndarray, b: ndarray, out: ndarray) -> None:
 
 @inner
 def _add_panels(a: ndarray, b: ndarray, is_transposed: np.bool_, out: ndarray) -> None:
-    """Copying a panel pays if many rows read it, and its own rows are far apart."""
+    """Add the product to `out`, one panel of `b` at a time."""
     rows, columns = out.shape
     terms = b.shape[1] if is_transposed else len(b)
+    # Copying a panel pays if many rows read it, and its own rows are far apart.
     copies = is_transposed or (rows > 8 * _ROWS and columns > 4 * _COLUMNS)
     room = np.empty((_DEPTH if copies else 0, _COLUMNS), np.float32)
     for first in range(0, terms, _DEPTH):
@@ -69,7 +72,8 @@ def _add_panels(a: ndarray, b: ndarray, is_transposed: np.bool_, out: ndarray) -
                     for j in range(width):
                         room[k, j] = line[j]
             panel = room[:depth, :width] if copies else b[first : first + depth, column:]
-            left, target = a[:, first:], out[:, column:]
+            left = a[:, first:]
+            target = out[:, column:]
             for row in range(0, rows, _ROWS):
                 if width < _COLUMNS:
                     for part in range(0, width, _COLUMNS // 2):
@@ -81,7 +85,7 @@ def _add_panels(a: ndarray, b: ndarray, is_transposed: np.bool_, out: ndarray) -
 
 
 def _tile(rows: int, vectors: int, is_edge: bool) -> Any:
-    """A function that adds `a @ b` to the tile at `out[row, column]`.
+    """Make a function that adds `a @ b` to the tile at `out[row, column]`.
 
     Rows past the last repeat it. At an edge, lanes past the last column are left alone.
     """
@@ -93,7 +97,8 @@ def _tile(rows: int, vectors: int, is_edge: bool) -> Any:
         )
         row, column = arguments[3:]
         height, width = cgutils.unpack_tuple(builder, out.shape)
-        lanes, index = _Lanes(builder), row.type
+        lanes = _Lanes(builder)
+        index = row.type
         down = [builder.add(row, index(i)) for i in range(rows)]
         last = builder.sub(height, index(1))
         down = [builder.select(builder.icmp_signed("<", i, last), i, last) for i in down]
@@ -106,12 +111,12 @@ def _tile(rows: int, vectors: int, is_edge: bool) -> Any:
         ]
         with cgutils.for_range(builder, builder.extract_value(b.shape, 0)) as term:
             right = [lanes.load(b, term.index, j, mask) for j, mask in pairs]
-            for i, own in zip(down, sums, strict=True):
-                left = lanes.spread(builder.load(lanes.address(a, i, term.index)))
-                for vector, total in zip(right, own, strict=True):
+            for i, row_sums in zip(down, sums, strict=True):
+                left = lanes.broadcast(builder.load(lanes.address(a, i, term.index)))
+                for vector, total in zip(right, row_sums, strict=True):
                     builder.store(lanes.multiply_add(left, vector, builder.load(total)), total)
-        for i, own in zip(down, sums, strict=True):
-            for (j, mask), total in zip(pairs, own, strict=True):
+        for i, row_sums in zip(down, sums, strict=True):
+            for (j, mask), total in zip(pairs, row_sums, strict=True):
                 lanes.store(builder.load(total), out, i, j, mask)
 
     def typed(_: Any, a: Any, b: Any, out: Any, row: Any, column: Any) -> Any:
@@ -123,7 +128,7 @@ def _tile(rows: int, vectors: int, is_edge: bool) -> Any:
 
 
 class _Lanes:
-    """Emits instructions on vectors of floats."""
+    """An emitter of LLVM instructions on vectors of floats."""
 
     _FLOATS = ir.VectorType(ir.FloatType(), _LANES)
     _ALIGNMENT = ir.IntType(32)(4)
@@ -153,22 +158,23 @@ class _Lanes:
         else:
             self._call("masked.store", ir.VoidType(), vector, place, self._ALIGNMENT, mask)
 
-    def spread(self, value: Any) -> Any:
-        """The value in every lane."""
-        blank, lane = ir.VectorType(value.type, _LANES)(None), ir.IntType(32)
+    def broadcast(self, value: Any) -> Any:
+        """Put the value in every lane."""
+        blank = ir.VectorType(value.type, _LANES)(None)
+        lane = ir.IntType(32)
         first = self._builder.insert_element(blank, value, lane(0))
         return self._builder.shuffle_vector(first, blank, ir.VectorType(lane, _LANES)(None))
 
     def below(self, count: Any) -> Any:
-        """A mask of the first `count` lanes."""
+        """Select the first `count` lanes."""
         numbers = ir.VectorType(count.type, _LANES)(list(range(_LANES)))
-        return self._builder.icmp_signed("<", numbers, self.spread(count))
+        return self._builder.icmp_signed("<", numbers, self.broadcast(count))
 
     def multiply_add(self, left: Any, right: Any, total: Any) -> Any:
         return self._call("fmuladd", self._FLOATS, left, right, total)
 
     def _call(self, name: str, result: Any, *arguments: Any) -> Any:
-        suffix = f"v{_LANES}f32" + ".p0" * name.startswith("masked")
+        suffix = f"v{_LANES}f32.p0" if name.startswith("masked") else f"v{_LANES}f32"
         kind = ir.FunctionType(result, [x.type for x in arguments])
         function = cgutils.get_or_insert_function(
             self._builder.module, kind, f"llvm.{name}.{suffix}"

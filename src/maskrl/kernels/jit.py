@@ -15,10 +15,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Reordering sums lets loops use SIMD. The other `fastmath` flags assume that there is no NaN or
 # Inf, and would compile the guards away.
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
-_SOURCES = [zlib.crc32(path.read_bytes()) for path in sorted(Path(__file__).parent.glob("*.py"))]
+_SOURCES = [
+    zlib.crc32(path.read_bytes()) for path in sorted(Path(__file__).parent.glob("[!_]*.py"))
+]
+"""A checksum of each file of kernels. Cached machine code is used only while all are unchanged."""
 
 IS_COMPILING = not getattr(numba.config, "DISABLE_JIT", False)
-"""Users set NUMBA_DISABLE_JIT to debug their own code."""
+"""False under NUMBA_DISABLE_JIT, which users set to debug their own code."""
 
 
 def kernel(function: Function) -> Function:
@@ -31,34 +34,38 @@ def kernel(function: Function) -> Function:
 
 
 def long_kernel(function: Function) -> Function:
-    """A kernel that lets other threads run. Short ones would lose by waiting for the GIL again."""
+    """Compile a kernel that releases the GIL. Short ones would lose by waiting for it again."""
     return _compiled(function, nogil=True)
 
 
 def inner(function: Function) -> Function:
-    """A kernel that only kernels call. It compiles sooner, having no entry from Python."""
+    """Compile a kernel that only kernels call. That is quicker, with no entry from Python."""
     return _compiled(function, no_cpython_wrapper=True)
 
 
 def inlined(function: Function) -> Function:
-    """A few lines that become part of each kernel that calls them."""
+    """Make a few lines part of each kernel that calls them."""
     return _compiled(function, inline="always")
 
 
 @contextmanager
 def watching_compilation(on_start: Callable[[], None]) -> Iterator[Callable[[], float]]:
-    """Calls `on_start` for the first kernel that is not cached. Yields a clock of such work."""
+    """Call `on_start` for the first kernel that is not cached. Yields a clock of such work."""
 
     class Timer(event.TimingListener):
+        """A listener that adds up the time spent compiling."""
+
         is_first = True
 
         def on_start(self, compiling: Any) -> None:
             super().on_start(compiling)
-            if self.is_first and str(compiling.data["dispatcher"].__module__).startswith("maskrl."):
+            is_ours = str(compiling.data["dispatcher"].__module__).startswith("maskrl.")
+            if self.is_first and is_ours:
                 self.is_first = False
                 on_start()
 
-    with event.install_listener("numba:compile", timer := Timer()):
+    timer = Timer()
+    with event.install_listener("numba:compile", timer):
         yield lambda: timer.duration if timer.done else 0.0
 
 
@@ -66,7 +73,7 @@ def _compiled(function: Function, **more: Any) -> Function:
     compile_with: Any = partial(numba.njit, no_cfunc_wrapper=True, **_OPTIONS, **more)
     try:
         compiled = compile_with(cache=True)(function)
-    except RuntimeError:
+    except RuntimeError:  # No folder for the cache can be written.
         return cast(Function, compile_with()(function))
     # Numba watches a kernel's own file alone, but the cached code holds that of those it calls.
     with suppress(AttributeError):

@@ -17,7 +17,10 @@ def pack(
     counts: np.ndarray,
     words: np.ndarray,
 ) -> int:
-    """Returns the number of rows stored, or -1 if `words` is too short."""
+    """Store rows from `first_row` on, up to the first that is malformed or has an empty part.
+
+    Returns the number of rows stored, or -1 if `words` is too short.
+    """
     parts = len(offsets) - 1
     end = starts[first_row * parts]
     for row in range(len(flat_mask)):
@@ -44,6 +47,7 @@ def pack(
 
 @kernel
 def count_legal(counts: np.ndarray, rows: np.ndarray) -> int:
+    """Count the legal options of these rows."""
     total = 0
     for row in rows:
         total += counts[row]
@@ -52,6 +56,7 @@ def count_legal(counts: np.ndarray, rows: np.ndarray) -> int:
 
 @inner
 def _count(values: np.ndarray) -> tuple[int, int]:
+    """Count the ones and the zeros."""
     # Counting in float32 keeps the loop at full SIMD width, and is exact up to 2**24.
     ones, zeros = np.float32(0), np.float32(0)
     for i in range(len(values)):
@@ -62,7 +67,9 @@ def _count(values: np.ndarray) -> tuple[int, int]:
 
 @inner
 def _write_list(values: np.ndarray, out: np.ndarray) -> None:
-    bits, found = values.view(np.uint32), 0
+    """Write the positions of the ones, skipping blocks that have none."""
+    bits = values.view(np.uint32)
+    count = 0
     whole = len(values) // 16 * 16
     for block in range(0, whole, 16):
         any_set = np.uint32(0)
@@ -70,17 +77,19 @@ def _write_list(values: np.ndarray, out: np.ndarray) -> None:
             any_set |= bits[np.uint64(block + i)]
         if any_set:
             for i in range(block, block + 16):
-                out[found] = i
-                found += values[np.uint64(i)] != 0
+                out[count] = i
+                count += values[np.uint64(i)] != 0
     for i in range(whole, len(values)):
-        out[found] = i
-        found += values[i] != 0
+        out[count] = i
+        count += values[i] != 0
 
 
 @inner
 def _write_bits(values: np.ndarray, out: np.ndarray) -> None:
+    """Write a bit for each value."""
     for index in range(len(out)):
-        word, block = 0, values[32 * index : 32 * index + 32]
+        block = values[32 * index : 32 * index + 32]
+        word = 0
         for i in range(len(block)):
             word |= int(block[i] != 0) << i
         out[index] = word
@@ -93,17 +102,21 @@ def list_columns(
     offsets: np.ndarray,
     continuous_count: int,
     rows: np.ndarray,
-    bounds: np.ndarray,
+    segments: np.ndarray,
     columns: np.ndarray,
 ) -> None:
-    """Fill `bounds` and `columns` as `LegalSets.columns` describes them."""
-    parts, end = len(offsets) - 1, 0
+    """Fill `segments` and `columns` as `LegalSets.columns` describes them."""
+    parts = len(offsets) - 1
+    end = 0
     for i in range(len(rows)):
         for part in range(parts):
-            bounds[i, part] = end
-            first, size = offsets[part], offsets[part + 1] - offsets[part]
-            start, stop = starts[rows[i] * parts + part], starts[rows[i] * parts + part + 1]
-            if stop - start < (size + 31) // 32:
+            segments[i, part] = end
+            first = offsets[part]
+            size = offsets[part + 1] - offsets[part]
+            start = starts[rows[i] * parts + part]
+            stop = starts[rows[i] * parts + part + 1]
+            is_list = stop - start < (size + 31) // 32
+            if is_list:
                 for index in range(start, stop):
                     columns[end] = first + words[index]
                     end += 1
@@ -114,8 +127,8 @@ def list_columns(
                     # Always writing and moving on only past a set bit avoids a random branch.
                     columns[np.uint64(end)] = first + 32 * index + bit
                     end += (word >> bit) & 1
-        bounds[i, parts] = end
-        for number in range(continuous_count):
-            columns[end] = offsets[parts] + number
+        segments[i, parts] = end
+        for index in range(continuous_count):
+            columns[end] = offsets[parts] + index
             end += 1
-        bounds[i, parts + 1] = end
+        segments[i, parts + 1] = end

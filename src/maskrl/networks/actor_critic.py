@@ -134,7 +134,7 @@ class Trunk(nn.Module):
             self.items = SetEncoder(features.width, spec.candidates.features, item_width)
 
         self.encoder: nn.Module | None = None
-        self._plain_columns = features.number_columns
+        self._plain_columns = features.dense_columns
         self._category_columns = features.category_columns
         images = [leaf for leaf in features.leaves if leaf.kind == "image"]
         if encoder is not None:

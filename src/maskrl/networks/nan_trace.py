@@ -52,11 +52,10 @@ def non_finite_output(network: ActorCritic, inputs: np.ndarray) -> NonFiniteNetw
         faults.append(_Fault(suspect, f"The output of the network's {suspect} was NaN or Inf"))
 
     fault = faults[0]
-    error = NonFiniteNetworkError(
-        f"{fault.description}, although the observation is finite. {_remedy(fault.layer_name)}"
+    return NonFiniteNetworkError(
+        f"{fault.description}, although the observation is finite. {_remedy(fault.layer_name)}",
+        row=rows[-1],
     )
-    error._row = rows[-1]
-    return error
 
 
 def non_finite_gradient(network: ActorCritic, inputs: np.ndarray) -> NonFiniteNetworkError:

@@ -1,1 +1,1 @@
-"""Networks, the distribution, its CPU kernels, `Policy` and the checkpoint."""
+"""`Policy` and `Team`: acting on raw observations, and their checkpoints."""

@@ -1,4 +1,4 @@
-"""A JSON document and a safetensors file, replaced together or not at all.
+"""A checkpoint: a JSON document and a safetensors file, replaced together or not at all.
 
 The arrays go into a file named after their digest, and then the document that names that file
 takes the place of the old one in one rename. Whenever the writer dies, the document on disk names
@@ -18,13 +18,32 @@ import safetensors.numpy
 
 from maskrl._version import __version__
 from maskrl.errors import CheckpointError
-from maskrl.files import ATTEMPTS, contents, replace_file, writing
+from maskrl.files import ATTEMPTS, describe_path, replace_file, writing
 
-FORMAT = 1
+NEWEST_FORMATS = {"policy": 1, "run": 2}
+"""The kinds of checkpoint, each with the newest format that this release reads."""
+
+StateDict = dict[str, np.ndarray]
+"""StateDict by dotted names. The names are stored, so they must not change."""
+
+
+def prefixed(prefix: str, state: Mapping[str, np.ndarray]) -> StateDict:
+    """Rename each array from NAME to "prefix.NAME"."""
+    return {f"{prefix}.{name}": array for name, array in state.items()}
+
+
+def under(prefix: str, state: Mapping[str, np.ndarray]) -> StateDict:
+    """Pick the arrays that are named "prefix.NAME", by NAME."""
+    start = f"{prefix}."
+    return {name.removeprefix(start): x for name, x in state.items() if name.startswith(start)}
 
 
 def write(
-    folder: Path, kind: str, document: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
+    folder: Path,
+    kind: str,
+    document: Mapping[str, Any],
+    arrays: Mapping[str, np.ndarray],
+    format_number: int = 1,
 ) -> None:
     """Write `KIND.json` and its arrays into `folder`, replacing those there. Touches no other."""
     check_replaceable(folder, kind)
@@ -32,7 +51,7 @@ def write(
     digest = hashlib.sha256(content).hexdigest()
     header = {
         "kind": f"maskrl.{kind}",
-        "format": FORMAT,
+        "format": format_number,
         "written_by": __version__,
         "sha256": digest,
     }
@@ -45,15 +64,15 @@ def write(
         _remove_arrays(folder, kind, keep=array_file)
 
 
-def read(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The document and arrays that `write` left. Runs nothing that they name."""
+def read(folder: Path, kind: str) -> tuple[dict[str, Any], StateDict]:
+    """Read the document and arrays that `write` left. Runs nothing that they name."""
     for _ in range(ATTEMPTS):
         document = read_document(folder, kind)
         with reporting_damage(folder, kind):
             array_file = _array_file(folder, kind, document["sha256"])
             try:
                 content = array_file.read_bytes()
-            except FileNotFoundError:
+            except FileNotFoundError:  # A writer may have just replaced both.
                 continue
             if hashlib.sha256(content).hexdigest() != document["sha256"]:
                 raise CheckpointError(
@@ -65,22 +84,24 @@ def read(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]
 
 
 def read_document(folder: Path, kind: str) -> dict[str, Any]:
+    """Read `KIND.json` alone."""
     path = folder / f"{kind}.json"
     if not path.is_file() and (folder / "failure.json").is_file():
         raise CheckpointError(f"The run in {folder} failed before it was saved. Start it anew.")
     if not path.is_file():
+        passed_as = "out= or to save()" if kind == "policy" else "out="
         raise CheckpointError(
-            f"Expected a folder with {path.name}, but {folder} {contents(folder)}. Give the "
-            f"folder that was passed as out={' or to save()' if kind == 'policy' else ''}."
+            f"Expected a folder with {path.name}, but {folder} {describe_path(folder)}. Give the "
+            f"folder that was passed as {passed_as}."
         )
     with reporting_damage(folder, kind):
         document = json.loads(path.read_text(encoding="utf-8-sig"))
         if document["kind"] != f"maskrl.{kind}":
             raise ValueError(f"its kind is {document['kind']!r}")
-        if document["format"] > FORMAT:
+        if document["format"] > NEWEST_FORMATS[kind]:
             raise CheckpointError(
                 f"{path.name} has format {document['format']}, and maskrl {__version__} reads up "
-                f"to format {FORMAT}. Upgrade maskrl."
+                f"to format {NEWEST_FORMATS[kind]}. Upgrade maskrl."
             )
     return document
 
@@ -117,6 +138,7 @@ def _array_file(folder: Path, kind: str, digest: str) -> Path:
 
 
 def _remove_arrays(folder: Path, kind: str, keep: Path | None) -> None:
+    """Remove earlier arrays, and the temporary files of writers that were killed."""
     arrays = f"{kind}-{'[0-9a-f]' * 12}.safetensors"
     for pattern in (arrays, f".{arrays}.*.tmp", f".{kind}.json.*.tmp"):
         for path in set(folder.glob(pattern)) - {keep}:

@@ -1,23 +1,24 @@
-"""From the arguments of `Policy`'s methods to a `ObsBatch`."""
+"""Batches as users give and get them: from a method's arguments to an `ObsBatch`, and back."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gymnasium import spaces
+import numpy as np
+from gymnasium import Space, spaces
 
+from maskrl.engine.obs_batch import ObsBatch
 from maskrl.errors import Locate, MaskRLError, SpaceError, nowhere
-from maskrl.policy.acting import ObsBatch
 from maskrl.spec.masks.joint import UnexpectedJointMask
 from maskrl.spec.masks.parser import mask_rows
 from maskrl.spec.masks.validator import WHEN_ACTING
 from maskrl.spec.spaces import describe, info_row, unstack
 from maskrl.spec.spec import PolicySpec
 
-_WRAP_IT = "This method takes many observations at once; put a single one in a list."
+_BATCH_HINT = "This method takes many observations at once; put a single one in a list."
 
 
-def read_one(spec: PolicySpec, obs: Any, info: Any, mask: Any, on_empty: Any) -> ObsBatch:
-    return read_rows(spec, (obs,), (info,), (mask,), on_empty, nowhere)
+def read_one(spec: PolicySpec, obs: Any, info: Any, mask: Any, on_empty_mask: Any) -> ObsBatch:
+    return read_rows(spec, (obs,), (info,), (mask,), on_empty_mask, nowhere)
 
 
 def read_many(
@@ -25,27 +26,19 @@ def read_many(
     observations: Any,
     infos: Any,
     masks: Any,
-    on_empty: Any,
+    on_empty_mask: Any,
     with_mask: bool = True,
 ) -> ObsBatch:
-    observations = _rows(
-        observations, "observations", isinstance(spec.observation_space, spaces.Tuple)
-    )
+    """Read lists with an entry for each decision, or a vector environment's arrays."""
+    has_tuples = isinstance(spec.observation_space, spaces.Tuple)
+    observations = as_rows(observations, "observations", tuple_is_columns=has_tuples)
     count = len(observations)
-    if isinstance(infos, Mapping):
-        try:
-            infos = [info_row(infos, row) for row in range(count)]
-        except IndexError:
-            raise SpaceError(
-                f"infos has fewer rows than the {count} observations. Give one each."
-            ) from None
-    infos = [None] * count if infos is None else _rows(infos, "infos", False)
-    if len(infos) != count:
-        raise SpaceError(f"infos has {len(infos)} rows for {count} observations. Give one each.")
-    masks = (
-        [None] * count if masks is None else mask_rows(masks, count, spec.actions.space, "mask=")
-    )
-    return read_rows(spec, observations, infos, masks, on_empty, _in_batch, with_mask)
+    infos = _info_rows(infos, count)
+    if masks is None:
+        masks = [None] * count
+    else:
+        masks = mask_rows(masks, count, spec.actions.space, "mask=")
+    return read_rows(spec, observations, infos, masks, on_empty_mask, _in_batch, with_mask)
 
 
 def read_rows(
@@ -53,10 +46,11 @@ def read_rows(
     observations: Sequence[Any],
     infos: Sequence[Any],
     masks: Sequence[Any],
-    on_empty: Any,
+    on_empty_mask: Any,
     locate: Locate,
     with_mask: bool = True,
 ) -> ObsBatch:
+    """Read sequences of equal length. A mask that is None is looked for as in training."""
     row = 0
     try:
         if spec.candidates is not None and observations:
@@ -69,28 +63,54 @@ def read_rows(
                 spec.read(obs, infos[row], features[row], flat_mask[row])
             else:
                 spec.read_with_mask(obs, masks[row], features[row], flat_mask[row])
-    except UnexpectedJointMask as table:  # A joint mask is honoured also if training had none.
-        return read_rows(
-            spec.with_joint_mask(table.parts), observations, infos, masks, on_empty, locate
-        )
+    except UnexpectedJointMask as joint_mask:  # It is honoured also if training had none.
+        wider = spec.with_joint_mask(joint_mask.parts)
+        return read_rows(wider, observations, infos, masks, on_empty_mask, locate)
     except MaskRLError as error:
         if row == 0 and locate is _in_batch:
-            error.args = (f"{error}\n{_WRAP_IT}",)
+            error.args = (f"{error}\n{_BATCH_HINT}",)
         raise error._at(locate(row)) from None
 
-    def repair(row_flags: Any) -> None:
+    def repair(mask_row: Any) -> None:
         name = spec.source.name if masks[0] is None else "mask="
-        spec.mask_validator.repair(row_flags, on_empty, name, WHEN_ACTING)
+        spec.mask_validator.repair(mask_row, on_empty_mask, name, WHEN_ACTING)
 
     return ObsBatch(spec, features, flat_mask, observations, repair, locate)
 
 
+def as_rows(batch: Any, name: str, tuple_is_columns: bool) -> Sequence[Any]:
+    """Split a batch into its rows. A tuple is a batch of a Tuple space, or else a list of rows."""
+    if isinstance(batch, tuple) and not tuple_is_columns:
+        return list(batch)
+    try:
+        return unstack(batch)
+    except (TypeError, ValueError):
+        message = f"{name} is {describe(batch)}, which has no rows. {_BATCH_HINT}"
+        raise SpaceError(message) from None
+
+
+def stack_actions(actions: list[Any], space: Space) -> Any:
+    """Make one array of the actions, unless they are of a Dict or Tuple space."""
+    if space.shape is None:
+        return actions
+    return np.array(actions, space.dtype).reshape(len(actions), *space.shape)
+
+
+def _info_rows(infos: Any, count: int) -> Sequence[Any]:
+    if infos is None:
+        return [None] * count
+    if isinstance(infos, Mapping):
+        try:
+            return [info_row(infos, row) for row in range(count)]
+        except IndexError:
+            raise SpaceError(
+                f"infos has fewer rows than the {count} observations. Give one each."
+            ) from None
+    rows = as_rows(infos, "infos", tuple_is_columns=False)
+    if len(rows) != count:
+        raise SpaceError(f"infos has {len(rows)} rows for {count} observations. Give one each.")
+    return rows
+
+
 def _in_batch(row: int) -> str:
     return f"row {row} of the batch"
-
-
-def _rows(batch: Any, name: str, tuple_is_columns: bool) -> Sequence[Any]:
-    try:
-        return list(batch) if isinstance(batch, tuple) and not tuple_is_columns else unstack(batch)
-    except (TypeError, ValueError):
-        raise SpaceError(f"{name} is {describe(batch)}, which has no rows. {_WRAP_IT}") from None

@@ -27,11 +27,11 @@ class PolicyMapping:
     def __init__(self, policies: PoliciesArgument) -> None:
         self._pattern = policies if isinstance(policies, str) else None
         self._function = policies if callable(policies) else None
-        self.answers: dict[str, str] = {}
+        self.name_by_agent: dict[str, str] = {}
         """The policy's name by the text of the agent's id: the user's dict, or a function's."""
         if isinstance(policies, Mapping):
             for agent, name in policies.items():
-                self.answers[str(agent)] = _checked_name(agent, name)
+                self.name_by_agent[str(agent)] = _checked_name(agent, name)
         elif not (policies is None or self._pattern or _argument_count(self._function)):
             raise SettingsError(
                 f"policies= is {describe(policies)}. Give one name for all agents, a dict from "
@@ -43,15 +43,15 @@ class PolicyMapping:
         """Every name that can come up, or None if that cannot be known."""
         if self._function is not None or AGENT_PLACEHOLDER in (self._pattern or ""):
             return None
-        return {self._pattern} if self._pattern else set(self.answers.values())
+        return {self._pattern} if self._pattern else set(self.name_by_agent.values())
 
     def find(self, agent: Any) -> str | None:
         """Return the name of the agent's policy, or None if it has none."""
         key = str(agent)
         if self._pattern is not None:
             return self._pattern.replace(AGENT_PLACEHOLDER, key)
-        if key in self.answers or self._function is None:
-            return self.answers.get(key)
+        if key in self.name_by_agent or self._function is None:
+            return self.name_by_agent.get(key)
 
         # RLlib's mapping functions take the episode too, and older ones the worker.
         arguments = [agent, None, None][: _argument_count(self._function)]
@@ -67,8 +67,8 @@ class PolicyMapping:
         if answer is None:
             return None
         name = _checked_name(agent, answer)
-        if len(self.answers) < MAX_SAVED_ANSWERS:
-            self.answers[key] = name
+        if len(self.name_by_agent) < MAX_SAVED_ANSWERS:
+            self.name_by_agent[key] = name
         return name
 
     def name_of(self, agent: Any) -> str:
@@ -76,8 +76,8 @@ class PolicyMapping:
         name = self.find(agent)
         if name is not None:
             return name
-        listed = list(self.answers)[:_MAX_LISTED_AGENTS]
-        if len(self.answers) > _MAX_LISTED_AGENTS:
+        listed = list(self.name_by_agent)[:_MAX_LISTED_AGENTS]
+        if len(self.name_by_agent) > _MAX_LISTED_AGENTS:
             listed.append("...")
         known = f" Those that have one: {', '.join(listed)}." if listed else ""
         raise SettingsError(
@@ -87,7 +87,7 @@ class PolicyMapping:
 
     def to_json(self) -> str | dict[str, str]:
         """Return a `policies=` that gives the same answers for the agents seen so far."""
-        return self._pattern or dict(self.answers)
+        return self._pattern or dict(self.name_by_agent)
 
     def __deepcopy__(self, memo: Any) -> "PolicyMapping":
         """Return this mapping itself, so that a team's copies share its function and answers."""

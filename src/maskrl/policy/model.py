@@ -1,34 +1,42 @@
-"""A policy's working parts, from rows of features and flags to actions."""
+"""`Model`: a policy's working parts, from rows of features and masks to actions."""
 
 import copy
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from maskrl.engine.fused_actor import FusedActor
-from maskrl.engine.legal_sets import LegalSets
+from maskrl.engine.base import Engine
 from maskrl.engine.normalizer import CandidateNormalizer, Normalizer
-from maskrl.engine.numba_engine import NumbaEngine
-from maskrl.engine.numba_trunk import runs_by_hand
-from maskrl.engine.torch_engine import Engine, RNNStates, TorchEngine
-from maskrl.errors import CheckpointError, NonFiniteNetworkError, SettingsError, nowhere
+from maskrl.engine.numba_engine import NumbaEngine, has_kernels
+from maskrl.engine.obs_batch import ObsBatch
+from maskrl.engine.torch_engine import TorchEngine
+from maskrl.errors import CheckpointError, SettingsError, nowhere
 from maskrl.kernels.jit import IS_COMPILING
 from maskrl.networks.actor_critic import ActorCritic, Architecture
 from maskrl.networks.encoders import EncoderArgument, UserEncoder
-from maskrl.networks.heads import AutoregressiveHead
+from maskrl.networks.heads import item_width_for
+from maskrl.policy.checkpoint import StateDict, prefixed, under
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spec import PolicySpec
 
-Arrays = dict[str, np.ndarray]
-Snapshot = tuple[np.ndarray, Arrays]
+
+class Weights(NamedTuple):
+    """All that learning changes about acting, in the form that is cheapest to send to a worker."""
+
+    flat: np.ndarray
+    normalizer: StateDict
 
 
 class Model:
-    """What `Policy`, collectors and learners share. Users see only `Policy`."""
+    """A policy's spec, network, observation statistics and engine.
+
+    Collectors and learners work with this. Users see only the `Policy` around it.
+    """
+
+    engine: Engine
 
     def __init__(
         self,
@@ -42,132 +50,32 @@ class Model:
         log_std: float = 0.0,
     ) -> None:
         """Without a seed the weights are left blank, to be loaded."""
-        self.spec, self.architecture = spec, architecture
+        self.spec = spec
+        """How the policy reads a decision. It may give way to one that the same weights serve."""
+        self.architecture = architecture
         self.device = _usable(device)
-        self.fast = fast and IS_COMPILING and self.device.type == "cpu"
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed or 0)
             self.network = ActorCritic(spec, architecture, encoder)
             if seed is not None:
                 self.network.initialise(log_std)
-        self.network.to(self.device)
-        # A custom encoder may use whole numbers as indices, so they reach it unchanged.
-        kinds = ("real", "count") if encoder is None else ("real",)
-        tracked = kinds if architecture.normalize_obs else ()
-        self.normalizer = Normalizer(spec.features, tracked)
-        if spec.candidates is not None:
-            self.normalizer = CandidateNormalizer(spec.features, tracked, spec.candidates.features)
+        self.normalizer = _new_normalizer(spec, architecture, has_encoder=encoder is not None)
         self.value_scale = 1.0
         """The critic's outputs times this are in the environment's units of reward."""
-        self._connect()
-
-    def walks(self, spec: PolicySpec) -> bool:
-        """Whether parts have to be picked one at a time."""
-        return self._has_decoder or bool(spec.constraints)
-
-    def noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
-        """What sampling consumes. Every engine turns the same noise into the same actions."""
-        actions = self.spec.actions
-        uniforms = rng.random((rows, actions.discrete_count), np.float32)
-        if not actions.continuous_count:
-            return uniforms
-        return np.hstack(
-            [uniforms, rng.standard_normal((rows, actions.continuous_count), np.float32)]
-        )
-
-    def values(self, inputs: np.ndarray, rnn_states: RNNStates) -> np.ndarray:
-        """The critic's outputs, a few rows at a time so that memory does not grow with them."""
-        values = np.empty(len(inputs), np.float32)
-        for rows in (slice(start, start + 512) for start in range(0, len(inputs), 512)):
-            values[rows] = self.engine.values(
-                inputs[rows], None if rnn_states is None else rnn_states[rows]
-            )
-        return values
-
-    def snapshot(self) -> Snapshot:
-        """All that learning changes about acting."""
-        return self.network.weights.cpu().numpy().copy(), self.normalizer.state()
-
-    def restore(self, snapshot: Snapshot) -> None:
-        self.network.weights.copy_(torch.from_numpy(snapshot[0]))
-        self.normalizer.load(snapshot[1])
-
-    def on(self, device: str | torch.device, fast: bool) -> "Model":
-        """A copy."""
-        other = copy.deepcopy(self)
-        other.device = _usable(device)
-        other.fast = fast and IS_COMPILING and other.device.type == "cpu"
-        other.network.to(other.device)
-        other._connect()
-        return other
-
-    def warm_up(self) -> None:
-        """Compile or load the kernels that acting needs."""
-        features, flat_mask = self.spec.allocate(1)
-        features[:] = 0
-        features[:, : self.spec.features.width] = self.spec.features.least.clip(
-            0, self.spec.features.most
-        )
-        inputs, legal = self.normalizer.apply(features), LegalSets(self.spec.actions, 1)
-        if self.one_step is not None:
-            self.one_step.choose(features, flat_mask, LegalSets(self.spec.actions, 1), None)
-        legal.admit(flat_mask, lambda row: None, nowhere)
-        if isinstance(self.engine, NumbaEngine):
-            with suppress(NonFiniteNetworkError):  # An encoder need not make sense of zeros.
-                self.engine.choose(inputs, legal, self.noise(np.random.default_rng(0), 1))
-
-    def describe(self) -> dict[str, Any]:
-        """With `arrays`, all that is needed to build this model again, except its encoder."""
-        encoder = self.network.actor.encoder
-        name = type(encoder.module).__name__ if isinstance(encoder, UserEncoder) else None
-        return {
-            "spec": self.spec.to_json(),
-            "network": asdict(self.architecture),
-            "encoder": name,
-            **_meaning(self.spec),
-        }
-
-    def arrays(self) -> Arrays:
-        """A copy of the weights and statistics."""
-        arrays = {"value_scale": np.array(self.value_scale)}
-        for name, tensor in self.network.state_dict().items():
-            arrays[f"network.{name}"] = tensor.cpu().numpy().copy()
-        return arrays | {f"normalizer.{k}": v.copy() for k, v in self.normalizer.state().items()}
-
-    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """The inverse of `arrays`. Loads everything or nothing."""
-        mine = self.arrays()
-        for name in sorted(mine.keys() | arrays.keys()):
-            saved, wanted = (x[name].shape if name in x else "absent" for x in (arrays, mine))
-            if saved != wanted:
-                remedy = (
-                    "Pass the encoder that the policy was trained with."
-                    if self.describe()["encoder"]
-                    else "The checkpoint was edited or damaged; use a sound copy."
-                )
-                raise CheckpointError(
-                    f"{name} is {saved} in the checkpoint and {wanted} in the network. {remedy}"
-                )
-        self.network.load_state_dict(
-            {
-                name: torch.from_numpy(value.copy())
-                for name, value in under("network", arrays).items()
-            }
-        )
-        self.normalizer.load(under("normalizer", arrays))
-        self.value_scale = arrays["value_scale"].item()
+        self._place(self.device, fast)
 
     @classmethod
-    def rebuild(
+    def from_checkpoint(
         cls,
         description: Mapping[str, Any],
-        arrays: Mapping[str, np.ndarray],
+        state: Mapping[str, np.ndarray],
         encoder: EncoderArgument,
         rule: RuleArgument = None,
         *,
         device: str | torch.device = "cpu",
         fast: bool = True,
     ) -> "Model":
+        """Build a model again from its `describe` and `state_dict`, and the user's code."""
         if description["encoder"] is not None and encoder is None:
             raise CheckpointError(
                 f"This policy was trained with a custom encoder ({description['encoder']}), and a "
@@ -177,59 +85,140 @@ class Model:
             raise CheckpointError("This policy has no custom encoder. Leave encoder= out.")
         architecture = Architecture.from_json(description["network"])
         spec = PolicySpec.from_json(description["spec"], rule)
-        for name, meaning in _meaning(spec).items():
-            if description[name] != meaning and (name != "order" or architecture.autoregressive):
+        for name, meaning in _output_meanings(spec).items():
+            matters = name != "order" or architecture.autoregressive
+            if description[name] != meaning and matters:
                 raise CheckpointError(
                     f"This policy was trained with the {name} {description[name]}, but its rules "
                     f"now give {meaning}. Pass only rules that it was trained with or that narrow."
                 )
         model = cls(spec, architecture, encoder, device=device, fast=fast)
-        model.load(arrays)
+        model.load_state_dict(state)
         return model
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Views do not survive copying or pickling, so the engine is made anew."""
+    @property
+    def has_user_encoder(self) -> bool:
+        return isinstance(self.network.actor.encoder, UserEncoder)
+
+    def with_spec(self, spec: PolicySpec) -> "Model":
+        """Make a model that shares these weights and statistics, and reads by another spec."""
+        other = object.__new__(Model)  # A copy would move the weights into new buffers.
+        vars(other).update(vars(self), spec=spec)
+        return other
+
+    def copy_to(self, device: str | torch.device, fast: bool) -> "Model":
+        """Make a copy on this device."""
+        other = copy.deepcopy(self)
+        other._place(_usable(device), fast)
+        return other
+
+    def noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
+        """Draw a uniform for each discrete part, then a normal for each continuous one."""
+        actions = self.spec.actions
+        uniforms = rng.random((rows, actions.discrete_count), np.float32)
+        if not actions.continuous_count:
+            return uniforms
+        normals = rng.standard_normal((rows, actions.continuous_count), np.float32)
+        return np.hstack([uniforms, normals])
+
+    def warm_up(self) -> None:
+        """Compile or load the kernels that acting needs."""
+        layout = self.spec.features
+        features, flat_mask = self.spec.allocate(1)
+        features[:] = 0
+        features[:, : layout.width] = layout.least.clip(0, layout.most)
+        obs = ObsBatch(self.spec, features, flat_mask, (), self.spec.repair_mask, nowhere)
+        self.engine.warm_up(obs, self.noise(np.random.default_rng(0), 1))
+
+    def get_weights(self) -> Weights:
+        return Weights(self.network.weights.cpu().numpy().copy(), self.normalizer.state_dict())
+
+    def set_weights(self, weights: Weights) -> None:
+        self.network.weights.copy_(torch.from_numpy(weights.flat))
+        self.normalizer.load_state_dict(weights.normalizer)
+
+    def describe(self) -> dict[str, Any]:
+        """Describe the model as JSON. With `state_dict`, only the user's code is then missing."""
+        encoder = self.network.actor.encoder
         return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("engine", "reference", "one_step")
+            "spec": self.spec.to_json(),
+            "network": asdict(self.architecture),
+            "encoder": type(encoder.module).__name__ if isinstance(encoder, UserEncoder) else None,
+            **_output_meanings(self.spec),
         }
+
+    def state_dict(self) -> StateDict:
+        """Copy the weights and statistics."""
+        tensors = self.network.state_dict()
+        weights = {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
+        return {
+            "value_scale": np.array(self.value_scale),
+            **prefixed("network", weights),
+            **prefixed("normalizer", self.normalizer.state_dict()),
+        }
+
+    def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
+        """Load all of `state`, or if it does not fit, nothing."""
+        self._check_shapes(state)
+        weights = under("network", state)
+        tensors = {name: torch.from_numpy(array.copy()) for name, array in weights.items()}
+        self.network.load_state_dict(tensors)
+        self.normalizer.load_state_dict(under("normalizer", state))
+        self.value_scale = state["value_scale"].item()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the engine out, since its views of the weights do not survive copying."""
+        return {name: value for name, value in vars(self).items() if name != "engine"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._connect()
+        self._place(self.device, self.fast)
 
-    def _connect(self) -> None:
+    def _place(self, device: torch.device, fast: bool) -> None:
+        """Move the network to a device and choose its engine. No other code makes that choice."""
+        self.device = device
+        self.fast: bool = fast and IS_COMPILING and device.type == "cpu"
+        """Whether kernels are used where there are any."""
+        self.network.to(device)
         self.network.flatten()
-        network = self.network
-        self._has_decoder = isinstance(network.head, AutoregressiveHead)
-        self.reference = TorchEngine(network)
-        self.engine: Engine = self.reference
-        self.one_step: FusedActor | None = None
-        has_kernels = not (
-            self._has_decoder
-            or network.rnn_state_size
-            or network.spread
-            or self.spec.structure.rules
-        )
-        self.is_plain = has_kernels and runs_by_hand(network.actor)
-        """Small tanh or relu layers under independent parts, on whichever engine."""
-        if self.fast and has_kernels:
-            self.engine = NumbaEngine(network, self.spec.actions)
-            if self.is_plain:
-                self.one_step = FusedActor(network, self.normalizer, self.spec.actions)
+        if self.fast and has_kernels(self.network, self.spec):
+            self.engine = NumbaEngine(self.network, self.normalizer, self.spec.actions)
+        elif self.spec.candidates is not None:
+            item_width = item_width_for(self.architecture.decoder_size)
+            self.engine = TorchEngine(self.network, self.normalizer, cost_per_logit=item_width)
+        else:
+            self.engine = TorchEngine(self.network, self.normalizer)
+
+    def _check_shapes(self, state: Mapping[str, np.ndarray]) -> None:
+        current = self.state_dict()
+        for name in sorted(current.keys() | state.keys()):
+            saved = state[name].shape if name in state else "absent"
+            wanted = current[name].shape if name in current else "absent"
+            if saved == wanted:
+                continue
+            if self.has_user_encoder:
+                remedy = "Pass the encoder that the policy was trained with."
+            else:
+                remedy = "The checkpoint was edited or damaged; use a sound copy."
+            raise CheckpointError(
+                f"{name} is {saved} in the checkpoint and {wanted} in the network. {remedy}"
+            )
 
 
-def _meaning(spec: PolicySpec) -> dict[str, Any]:
-    """What the weights were trained to mean, beyond their shapes."""
-    continuous = ["squashed" if x else "gaussian" for x in spec.actions.squashed]
-    return {"numbers": continuous, "order": spec.order}
+def _new_normalizer(spec: PolicySpec, architecture: Architecture, has_encoder: bool) -> Normalizer:
+    kinds: tuple[str, ...] = ()
+    if architecture.normalize_obs:
+        # A custom encoder may use whole numbers as indices, so they reach it unchanged.
+        kinds = ("real",) if has_encoder else ("real", "count")
+    if spec.candidates is None:
+        return Normalizer(spec.features, kinds)
+    return CandidateNormalizer(spec.features, kinds, spec.candidates.features)
 
 
-def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
-    """The arrays named "prefix.NAME", by NAME."""
-    start = f"{prefix}."
-    return {k.removeprefix(start): v for k, v in arrays.items() if k.startswith(start)}
+def _output_meanings(spec: PolicySpec) -> dict[str, Any]:
+    """Say what the head's outputs were trained to mean, which their shapes do not tell."""
+    kinds = ["squashed" if is_squashed else "gaussian" for is_squashed in spec.actions.squashed]
+    return {"numbers": kinds, "order": spec.order}
 
 
 def _usable(device: str | torch.device) -> torch.device:

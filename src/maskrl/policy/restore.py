@@ -1,4 +1,4 @@
-"""From what was saved, and the code that a checkpoint cannot hold, to a `Policy` or a `Team`."""
+"""From a checkpoint, and the code that it cannot hold, to a `Policy` or a `Team`."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from maskrl.errors import MaskRLError, SettingsError
+from maskrl.policy.checkpoint import StateDict, under
+from maskrl.policy.group import Member, PolicyGroup
 from maskrl.policy.mapping import PoliciesArgument, PolicyMapping
-from maskrl.policy.model import Arrays, Model, under
+from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
 from maskrl.policy.scripted import ScriptedPolicy, random_legal, script_for
-from maskrl.policy.team import Member, Team
+from maskrl.policy.team import Team
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec
 
@@ -20,7 +22,10 @@ _PER_POLICY = ("encoder", "rule", "mask")
 
 @dataclass(frozen=True)
 class UserCode:
-    """The first three are for all policies, or dicts by a policy's name."""
+    """The arguments that a checkpoint cannot hold, so that the user passes them each time.
+
+    `encoder`, `rule` and `mask` are for all policies, or are dicts by a policy's name.
+    """
 
     encoder: Any = None
     rule: Any = None
@@ -28,68 +33,86 @@ class UserCode:
     device: str | torch.device = "cpu"
     policies: PoliciesArgument = None
     frozen: Mapping[str, Any] | None = None
+    """Players by name. Paths have been opened."""
 
-    def of(self, name: str) -> "UserCode":
-        """One policy's share."""
-        own = {key: value.get(name) for key, value in self._by_name().items()}
-        return replace(self, **own)
+    def of_policy(self, name: str) -> "UserCode":
+        """Return the share of one policy."""
+        share = {key: by_name.get(name) for key, by_name in self._given_by_name().items()}
+        return replace(self, **share)
 
     def check_names(self, names: Collection[str]) -> None:
+        """Refuse a dict that names a policy other than these."""
         if not isinstance(self.frozen, Mapping | None):
             raise SettingsError('frozen= takes players by name, such as {"rival": "runs/old"}.')
-        for key, value in (self._by_name() | {"frozen": self.frozen or {}}).items():
-            for name in value.keys() - set(names):
+        dicts = self._given_by_name() | {"frozen": self.frozen or {}}
+        for key, by_name in dicts.items():
+            unknown = [name for name in by_name if name not in names]
+            if unknown:
                 raise SettingsError(
-                    f"{key}= names the policy {name!r}, which no agent follows. The policies are "
-                    f"{sorted(names)}. Correct the name, or map an agent to it in policies=."
+                    f"{key}= names the policy {unknown[0]!r}, which no agent follows. The policies "
+                    f"are {sorted(names)}. Correct the name, or map an agent to it in policies=."
                 )
 
     def check_one_agent(self, what: str) -> None:
-        given = {"policies": self.policies, "frozen": self.frozen} | self._by_name()
-        for key in (key for key, value in given.items() if value is not None):
-            form = "as a dict " * (key in _PER_POLICY)
-            raise SettingsError(f"{key}= {form}is for several agents, and {what} has one.")
+        """Refuse the arguments that are for several agents."""
+        given = [key for key in ("policies", "frozen") if getattr(self, key) is not None]
+        forms = [f"{key}=" for key in given] + [
+            f"{key}= as a dict" for key in self._given_by_name()
+        ]
+        if forms:
+            raise SettingsError(f"{forms[0]} is for several agents, and {what} has one.")
 
-    def _by_name(self) -> dict[str, Any]:
-        return {x: getattr(self, x) for x in _PER_POLICY if isinstance(getattr(self, x), dict)}
+    def _given_by_name(self) -> dict[str, Any]:
+        values = {key: getattr(self, key) for key in _PER_POLICY}
+        return {key: value for key, value in values.items() if isinstance(value, dict)}
 
 
 def restore(
-    description: Mapping[str, Any], arrays: Arrays, code: UserCode, fast: bool = True
+    description: Mapping[str, Any], arrays: StateDict, code: UserCode, fast: bool = True
 ) -> Policy | Team:
-    """`code.frozen` holds objects, not paths."""
+    """Build what `PolicyGroup.to_checkpoint` has described."""
     if "team" not in description:
         code.check_one_agent("this policy")
-        return _policy(description, arrays, code, fast)
+        return _restore_policy(description, arrays, code, fast)
+
     entries = description["team"]
     code.check_names([*(entry["name"] for entry in entries), *description["frozen"]])
-    members: dict[str, Member] = {}
+    members = {}
     for index, entry in enumerate(entries):
         name = entry["name"]
-        own, player = _share(code, entry, entries), (code.frozen or {}).get(name)
+        member_code = _code_for(entry, entries, code)
         try:
-            if isinstance(player, Policy):
-                members[name] = player
-            elif "policy" in entry and player is None:
-                members[name] = _policy(entry["policy"], under(str(index), arrays), own, fast)
-            else:
-                script = random_legal if entry.get("script") == "random" else None
-                spec = _with_mask(PolicySpec.from_json(_spec_of(entry), own.rule), own)
-                members[name] = ScriptedPolicy(
-                    spec, script if player is None else script_for(player)
-                )
+            members[name] = _restore_member(entry, under(str(index), arrays), member_code, fast)
         except MaskRLError as error:
             raise error._at(f"policy {name!r}") from None
     frozen = {*description["frozen"], *(code.frozen or ())}
     policies = description["policies"] if code.policies is None else code.policies
-    return Team(members, PolicyMapping(policies), frozen)
+    return Team(PolicyGroup(members, PolicyMapping(policies), frozen))
 
 
-def _policy(description: Mapping[str, Any], arrays: Arrays, code: UserCode, fast: bool) -> Policy:
-    model = Model.rebuild(
+def _restore_member(
+    entry: Mapping[str, Any], arrays: StateDict, code: UserCode, fast: bool
+) -> Member:
+    """A player that is passed in `frozen` takes the place of what was saved under its name."""
+    player = (code.frozen or {}).get(entry["name"])
+    if isinstance(player, Policy):
+        return player
+    if "policy" in entry and player is None:
+        return _restore_policy(entry["policy"], arrays, code, fast)
+    spec = _with_mask(PolicySpec.from_json(_saved_spec(entry), code.rule), code)
+    if player is not None:
+        return ScriptedPolicy(spec, script_for(player))
+    return ScriptedPolicy(spec, random_legal if entry.get("script") == "random" else None)
+
+
+def _restore_policy(
+    description: Mapping[str, Any], arrays: StateDict, code: UserCode, fast: bool
+) -> Policy:
+    model = Model.from_checkpoint(
         description, arrays, code.encoder, code.rule, device=code.device, fast=fast
     )
-    return Policy(model, _with_mask(model.spec, code))
+    model.spec = _with_mask(model.spec, code)
+    return Policy(model)
 
 
 def _with_mask(spec: PolicySpec, code: UserCode) -> PolicySpec:
@@ -98,19 +121,22 @@ def _with_mask(spec: PolicySpec, code: UserCode) -> PolicySpec:
     return spec.with_mask_source(MaskSource.parse(code.mask, spec.observation_space))
 
 
-def _spec_of(entry: Mapping[str, Any]) -> Any:
+def _code_for(entry: Mapping[str, Any], entries: list[Any], code: UserCode) -> UserCode:
+    """Return a member's share. What is given for all goes to those that had such, if any did."""
+    for key, had_one in [("encoder", _had_encoder), ("rule", _had_rules)]:
+        is_for_all = not isinstance(getattr(code, key), dict)
+        if is_for_all and not had_one(entry) and any(map(had_one, entries)):
+            code = replace(code, **{key: None})  # type: ignore[arg-type]
+    return code.of_policy(entry["name"])
+
+
+def _saved_spec(entry: Mapping[str, Any]) -> Any:
     return entry.get("policy", entry)["spec"]
 
 
-def _share(code: UserCode, entry: Mapping[str, Any], entries: list[Any]) -> UserCode:
-    """An encoder or rule that is given for all goes only to those that had one, if any did."""
-    had = {
-        "encoder": lambda x: x.get("policy", {}).get("encoder"),
-        "rule": lambda x: _spec_of(x)["structure"]["rules"],
-    }
-    spared: dict[str, Any] = {
-        key: None
-        for key, has in had.items()
-        if not (isinstance(getattr(code, key), dict) or has(entry)) and any(map(has, entries))
-    }
-    return replace(code, **spared).of(entry["name"])
+def _had_encoder(entry: Mapping[str, Any]) -> bool:
+    return bool(entry.get("policy", {}).get("encoder"))
+
+
+def _had_rules(entry: Mapping[str, Any]) -> bool:
+    return bool(_saved_spec(entry)["structure"]["rules"])

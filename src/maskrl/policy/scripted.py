@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from maskrl.engine.obs_batch import ObsBatch
 from maskrl.errors import MaskError, MaskRLError, SettingsError, SpaceError
-from maskrl.policy.acting import ObsBatch
 from maskrl.spec.constraints.decoding import DecodingState
 from maskrl.spec.spaces import describe
 from maskrl.spec.spec import PolicySpec
@@ -44,7 +44,7 @@ class Script(Protocol):
 class ScriptedPolicy:
     """A script that takes the place of a policy in a team, with the spec to read its agents by."""
 
-    _spec: PolicySpec
+    spec: PolicySpec
     script: Script | None
     """None after loading, if it was the user's code and has not been passed in again."""
 

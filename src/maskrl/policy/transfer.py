@@ -14,7 +14,8 @@ from gymnasium import Space, spaces
 from maskrl.errors import SpaceError
 from maskrl.networks.actor_critic import Linear
 from maskrl.networks.encoders import UserEncoder
-from maskrl.policy.model import Arrays, Model
+from maskrl.policy.checkpoint import StateDict
+from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
 from maskrl.spec import rules
 from maskrl.spec.actions import ActionSpec
@@ -45,10 +46,10 @@ def transfer_weights(
         rule: Rules to add to the policy's own.
         **placement: The copy's `device` and `fast`, where they differ from the policy's.
     """
-    old = policy._spec
+    old = policy._model.spec
     model = policy._model
     new = _new_spec(old, observation_space, action_space, source, rule)
-    arrays = model.arrays()
+    arrays = model.state_dict()
 
     if not new.actions.matches(old.actions):
         has_plain_head = isinstance(model.network.head, Linear) and model.network.spread is None
@@ -76,7 +77,7 @@ def transfer_weights(
     placement.setdefault("device", model.device)
     placement.setdefault("fast", model.fast)
     new_model = Model(new, model.architecture, user_module, **placement)
-    new_model.load(arrays)
+    new_model.load_state_dict(arrays)
     return Policy(new_model)
 
 
@@ -186,11 +187,11 @@ def _with_leaves(tree: Space, new_leaves: dict[Keys, Space], mask_paths: list[Ke
         subspaces = None if keys in mask_paths else children(space)
         if subspaces is None:
             return new_leaves.get(keys, space)
-        rebuilt = {key: rebuild(subspace, (*keys, key)) for key, subspace in subspaces.items()}
+        map_arrays = {key: rebuild(subspace, (*keys, key)) for key, subspace in subspaces.items()}
         if isinstance(space, spaces.Tuple):
-            return spaces.Tuple(list(rebuilt.values()))
-        in_order = sorted(rebuilt, key=lambda key: first_leaf_under.get((*keys, key), -1))
-        return spaces.Dict([(key, rebuilt[key]) for key in in_order])
+            return spaces.Tuple(list(map_arrays.values()))
+        in_order = sorted(map_arrays, key=lambda key: first_leaf_under.get((*keys, key), -1))
+        return spaces.Dict([(key, map_arrays[key]) for key in in_order])
 
     return rebuild(tree, ())
 
@@ -221,7 +222,7 @@ def _is_scalar(space: Any) -> bool:
     return np.prod(space.shape) == 1
 
 
-def _widen_embeddings(arrays: Arrays, old: PolicySpec, new: PolicySpec) -> None:
+def _widen_embeddings(arrays: StateDict, old: PolicySpec, new: PolicySpec) -> None:
     """Give each category that the log never showed the mean embedding of those that it did."""
     old_ends = _category_sizes(old).cumsum().astype(int)
     new_sizes = _category_sizes(new)
@@ -241,7 +242,7 @@ def _category_sizes(spec: PolicySpec) -> np.ndarray:
     return features.most[columns] - features.least[columns] + 1
 
 
-def _transfer_head(arrays: Arrays, old: ActionSpec, new: ActionSpec, may_widen: bool) -> None:
+def _transfer_head(arrays: StateDict, old: ActionSpec, new: ActionSpec, may_widen: bool) -> None:
     """Lay out a linear head and `log_std` for the new action space, in place in `arrays`.
 
     Without `may_widen`, each part must have the same options or bounds as before.

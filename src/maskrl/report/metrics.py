@@ -20,17 +20,17 @@ def mean_by_name(rows: Iterable[Mapping[str, float]]) -> Metrics:
     return {name: sum(values) / len(values) for name, values in values_by_name.items()}
 
 
-def by_policy(rows: Mapping[str, Metrics], each_too: bool) -> Metrics:
+def merge_policy_metrics(rows: Mapping[str, Metrics], include_each: bool) -> Metrics:
     """Merge a row for each policy into one, with the policies' means under the usual names.
 
-    With `each_too`, every policy's own values are added as "policy/POLICY/METRIC".
+    With `include_each`, every policy's own values are added as "policy/POLICY/METRIC".
     """
     if len(rows) == 1:
         (only_row,) = rows.values()
         merged = dict(only_row)  # A mean would turn its counts into floats.
     else:
         merged = mean_by_name(rows.values())
-    if each_too:
+    if include_each:
         for policy, row in rows.items():
             merged |= {f"policy/{policy}/{name}": value for name, value in row.items()}
     return merged

@@ -70,8 +70,7 @@ def _read_run(folder: Path, name: str) -> RunLog:
         return RunLog(name=name, rows=rows, settings={}, usage=[])
     run, arrays = checkpoint.read(folder, "run")
     with checkpoint.reporting_damage(folder, "run"):
-        # A run that learns from logs may have an environment only for evaluating.
-        env_record = run["env"] or run.get("eval_env") or {}
+        env_record = run["env"] or {}  # A run that learns from logs may have none.
         settings = {
             "algorithm": run["algorithm"],
             "environment": env_record.get("name"),
@@ -85,8 +84,8 @@ def _read_metrics(folder: Path) -> list[Metrics]:
     file = MetricsFile(folder).path
     if not file.is_file():
         raise CheckpointError(
-            f"Expected a run with {file.name}, but {folder} {files.contents(folder)}. Give the "
-            "folder that was passed as out=."
+            f"Expected a run with {file.name}, but {folder} {files.describe_path(folder)}. Give "
+            "the folder that was passed as out=."
         )
     # What follows the last newline may still be being written.
     *lines, _ = file.read_bytes().split(b"\n")

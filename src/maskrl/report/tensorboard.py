@@ -7,7 +7,7 @@ from maskrl.errors import SettingsError
 from maskrl.report.metrics import Metrics
 
 
-def check_wanted(is_wanted: bool, out: object) -> None:
+def check_available(is_wanted: bool, out: object) -> None:
     """Refuse `tensorboard=True` if there is no folder to log in, or the package is missing."""
     if not is_wanted:
         return

@@ -85,7 +85,7 @@ class Callbacks:
         return bool(self._hooks["on_step"])
 
     @property
-    def wants_ends(self) -> bool:
+    def wants_episode_ends(self) -> bool:
         return bool(self._hooks["on_episode_end"])
 
     @property

@@ -1,23 +1,26 @@
-"""Whoever picks actions without learning from them: a policy, or a script."""
+"""Acting in a running environment, and fitting a policy to one.
+
+A player is whoever picks actions without learning from them: a policy, or a script.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict, Tuple
+from gymnasium import spaces
 
-from maskrl.engine.legal_sets import LegalSets
+from maskrl.engine.obs_batch import ObsBatch
 from maskrl.envs.mask_detection import FirstReset, check_reachable, find_mask, with_joint_masks
 from maskrl.envs.multi_agent.adapters import MultiAgentAdapter
 from maskrl.envs.reader import DecisionBatch, ObsReader
 from maskrl.errors import MaskError, SpaceError
+from maskrl.policy.group import Member, script_of, spec_of
 from maskrl.policy.mapping import PolicyMapping
+from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
 from maskrl.policy.scripted import AgentView, Script, ScriptedPolicy, script_for
-from maskrl.policy.team import Member, script_of
 from maskrl.policy.transfer import transfer_weights
-from maskrl.rollout.rollout import decide, situation
 from maskrl.spec.masks.parser import BinaryMask
 from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rules import RuleArgument
@@ -25,23 +28,62 @@ from maskrl.spec.spec import ActionStructure, PolicySpec
 from maskrl.validation import SHARED
 
 ActFn = Callable[[ObsReader, DecisionBatch, np.random.Generator], list[Any]]
+"""A player at work: it gives an action for each decision that is due."""
 
 
-def act_fn_for(who: Any, deterministic: bool, name: str = "") -> ActFn:
-    if isinstance(who, Policy):
-        return _policy_player(who, deterministic)
-    return _script_player(
-        script_of(name, who) if isinstance(who, ScriptedPolicy) else script_for(who)
-    )
+def obs_batch_of(reader: ObsReader, due: DecisionBatch, rnn_state_size: int = 0) -> ObsBatch:
+    """Return the decisions that are due as an engine takes them, with their recurrent state."""
+    spec = reader.spec
+    observations = [reader.slots[index].obs for index in due.slots] if spec.constraints else ()
+
+    def locate(row: int) -> str:
+        return reader.slots[due.slots[row]].place
+
+    obs = ObsBatch(spec, due.features, due.flat_mask, observations, spec.repair_mask, locate)
+    if rnn_state_size:
+        blank = np.zeros(rnn_state_size, np.float32)
+        states = [reader.slots[index].rnn_state for index in due.slots]
+        obs.rnn_states = np.stack([blank if state is None else state for state in states])
+    return obs
 
 
-def spec_for_env(policy: Member, mask: MaskArgument, first_reset: FirstReset) -> PolicySpec:
-    """How to read this environment for a policy: as in training, unless `mask` says otherwise."""
-    spec = policy._spec
-    if spec.candidates and (
-        max_candidates := spec.candidates.count_in_space(first_reset.observation_space)
-    ):
-        spec = spec.with_max_candidates(max_candidates)
+def keep_rnn_states(reader: ObsReader, due: DecisionBatch, rnn_states: np.ndarray | None) -> None:
+    """Leave each slot its recurrent state for the next decision."""
+    if rnn_states is not None:
+        for index, state in zip(due.slots, rnn_states, strict=True):
+            reader.slots[index].rnn_state = state
+
+
+def act_fn_for(player: Any, deterministic: bool, name: str = "") -> ActFn:
+    if isinstance(player, Policy):
+        return _policy_act_fn(player._model, deterministic)
+    if isinstance(player, ScriptedPolicy):
+        return _script_act_fn(script_of(name, player))
+    return _script_act_fn(script_for(player))
+
+
+def _policy_act_fn(model: Model, deterministic: bool) -> ActFn:
+    def act(reader: ObsReader, due: DecisionBatch, rng: np.random.Generator) -> list[Any]:
+        noise = None if deterministic else model.noise(rng, len(due.slots))
+        sample = model.engine.sample(obs_batch_of(reader, due, model.network.rnn_state_size), noise)
+        keep_rnn_states(reader, due, sample.rnn_states)
+        return reader.spec.actions.decode(sample.discrete, sample.continuous)
+
+    return act
+
+
+def _script_act_fn(script: Script) -> ActFn:
+    def act(reader: ObsReader, due: DecisionBatch, rng: np.random.Generator) -> list[Any]:
+        slots = [reader.slots[index] for index in due.slots]
+        views = [AgentView(slot.obs, slot.info, slot.env, slot.agent) for slot in slots]
+        return script(obs_batch_of(reader, due), views, rng)
+
+    return act
+
+
+def spec_for_env(member: Member, mask: MaskArgument, first_reset: FirstReset) -> PolicySpec:
+    """Say how a policy reads this environment: as in training, unless `mask` says otherwise."""
+    spec = _with_candidates_of_env(spec_of(member), first_reset)
     spec.check_fits(first_reset.observation_space, first_reset.action_space)
     if mask is not None or spec.source.place == "absent":
         spec = spec.with_mask_source(find_mask(mask, first_reset, spec.binary_mask))
@@ -49,13 +91,28 @@ def spec_for_env(policy: Member, mask: MaskArgument, first_reset: FirstReset) ->
     return with_joint_masks(spec, first_reset, trained=True)
 
 
+def spec_for_script(
+    mask: MaskArgument, binary_mask: BinaryMask, structure: ActionStructure, first_reset: FirstReset
+) -> PolicySpec:
+    """Say how a player that has no network reads this environment."""
+    spec = PolicySpec(
+        first_reset.observation_space,
+        first_reset.action_space,
+        find_mask(mask, first_reset, binary_mask),
+        binary_mask=binary_mask,
+        structure=structure,
+    )
+    return with_joint_masks(spec, first_reset, trained=False)
+
+
 def adapt_to_env(
     policy: Policy, mask: MaskArgument, first_reset: FirstReset, rule: RuleArgument = None
 ) -> Policy:
-    """The policy as it acts in this environment. It shares its weights, unless it needs others."""
-    if not (policy._spec.inferred or rule):
+    """Return the policy as it acts in this environment. It shares its weights, if they fit."""
+    model = policy._model
+    if not (model.spec.inferred or rule):
         with suppress(SpaceError):  # Its keys may only be in another order.
-            return Policy(policy._model, spec_for_env(policy, mask, first_reset))
+            return Policy(model.with_spec(spec_for_env(policy, mask, first_reset)))
     return copy_for_env(policy, mask, first_reset, rule)
 
 
@@ -66,15 +123,16 @@ def copy_for_env(
     rule: RuleArgument,
     **placement: Any,
 ) -> Policy:
-    """A copy for this environment's own spaces."""
-    spec = policy._spec
-    if spec.candidates and (
-        max_candidates := spec.candidates.count_in_space(first_reset.observation_space)
-    ):
-        policy = Policy(policy._model, spec := spec.with_max_candidates(max_candidates))
+    """Copy the policy into a network for this environment's own spaces.
+
+    `placement` is the copy's `device` and `fast`.
+    """
+    spec = _with_candidates_of_env(policy._model.spec, first_reset)
     source = spec.source
-    is_lost = source.place == "obs" and not isinstance(first_reset.observation_space, Dict | Tuple)
-    if mask is not None or source.place == "absent" or "mask" in spec.inferred or is_lost:
+    has_keys = isinstance(first_reset.observation_space, spaces.Dict | spaces.Tuple)
+    is_unknown = source.place == "absent" or "mask" in spec.inferred
+    is_gone = source.place == "obs" and not has_keys
+    if mask is not None or is_unknown or is_gone:
         source = find_mask(mask, first_reset, spec.binary_mask)
         if spec.source.masked and source.place == "absent":
             raise MaskError(
@@ -82,56 +140,34 @@ def copy_for_env(
                 'with mask=, or pass mask="none".'
             )
     check_reachable(source, first_reset)
-    own = transfer_weights(
-        policy, first_reset.observation_space, first_reset.action_space, source, rule, **placement
-    )
-    own._spec = own._model.spec = with_joint_masks(own._spec, first_reset, trained=True)
-    return own
-
-
-def spec_for_script(
-    mask: MaskArgument, binary: BinaryMask, structure: ActionStructure, first_reset: FirstReset
-) -> PolicySpec:
-    """How to read this environment for a player that has no network."""
-    source = find_mask(mask, first_reset, binary)
-    spec = PolicySpec(
+    copy = transfer_weights(
+        Policy(policy._model.with_spec(spec)),
         first_reset.observation_space,
         first_reset.action_space,
         source,
-        binary_mask=binary,
-        structure=structure,
+        rule,
+        **placement,
     )
-    return with_joint_masks(spec, first_reset, trained=False)
+    model = copy._model
+    model.spec = with_joint_masks(model.spec, first_reset, trained=True)
+    return copy
+
+
+def _with_candidates_of_env(spec: PolicySpec, first_reset: FirstReset) -> PolicySpec:
+    if spec.candidates is None:
+        return spec
+    max_candidates = spec.candidates.count_in_space(first_reset.observation_space)
+    return spec.with_max_candidates(max_candidates) if max_candidates else spec
 
 
 def mapping_by_spaces(adapter: MultiAgentAdapter) -> PolicyMapping:
-    """One policy for all, or for each pair of spaces one named after its first agent."""
-    firsts: list[tuple[Any, str]] = []
+    """Give agents with equal spaces one policy, which is named after the first of them."""
+    first_agents: list[tuple[Any, str]] = []
     names = {}
     for agent in adapter.possible_agents():
-        spaces = adapter.spaces(agent)
-        names[agent] = next((name for other, name in firsts if other == spaces), str(agent))
+        agent_spaces = adapter.spaces(agent)
+        alike = (name for other_spaces, name in first_agents if other_spaces == agent_spaces)
+        names[agent] = next(alike, str(agent))
         if names[agent] == str(agent):
-            firsts.append((spaces, str(agent)))
-    return PolicyMapping(names if len(firsts) > 1 else SHARED)
-
-
-def _policy_player(policy: Policy, deterministic: bool) -> ActFn:
-    model = policy._model
-
-    def play(runner: ObsReader, due: DecisionBatch, rng: np.random.Generator) -> list[Any]:
-        actions, count = runner.spec.actions, len(due.slots)
-        noise = None if deterministic else model.noise(rng, count)
-        drawn, *_ = decide(model, runner, due, LegalSets(actions, count), noise)
-        return actions.decode(drawn.discrete, drawn.continuous)
-
-    return play
-
-
-def _script_player(script: Script) -> ActFn:
-    def play(runner: ObsReader, due: DecisionBatch, rng: np.random.Generator) -> list[Any]:
-        slots = [runner.slots[index] for index in due.slots]
-        views = [AgentView(slot.obs, slot.info, slot.env, slot.agent) for slot in slots]
-        return script(situation(runner, due), views, rng)
-
-    return play
+            first_agents.append((agent_spaces, str(agent)))
+    return PolicyMapping(names if len(first_agents) > 1 else SHARED)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl.errors import RuleError, SpaceError
-from maskrl.spec.spaces import Keys, assemble, dotted, label, leaves, pick, shaped, whole_range
+from maskrl.spec.spaces import Keys, assemble, dotted, integer_range, label, leaves, pick, shaped
 
 MAX_OPTIONS = 2**22
 """The limit on options. Each is a row of the last layer, so more is a mistake in the space."""
@@ -56,7 +56,7 @@ class ActionSpec:
             parts = slice(first, first + int(np.prod(leaf.shape)))
             self.leaves.append(ActionLeaf(keys, leaf, is_discrete, parts))
             if is_discrete:
-                least, most = (bound.tolist() for bound in whole_range(leaf))
+                least, most = (bound.tolist() for bound in integer_range(leaf))
                 starts += least
                 sizes += [last - start + 1 for start, last in zip(least, most, strict=True)]
                 if sum(sizes) > MAX_OPTIONS or min(sizes, default=1) < 1:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl.errors import MaskError, MaskRLError, NonFiniteError, SpaceError
-from maskrl.spec.spaces import Keys, assemble, dotted, label, leaves, pick, shaped, whole_range
+from maskrl.spec.spaces import Keys, assemble, dotted, integer_range, label, leaves, pick, shaped
 
 Kind = Literal["image", "real", "count", "flag", "category"]
 """What a leaf holds: pixels, floats, integers, integers from -1 to 1, or unordered categories."""
@@ -63,9 +63,9 @@ class FeatureSpec:
         self._append_leaves(subspaces, "real", "count", "flag")
         self.mask_columns = slice(self.width, self.width + mask_copy)
         self.width += mask_copy
-        self.number_columns = slice(image_end, self.width)
+        self.dense_columns = slice(image_end, self.width)
         self._append_leaves(subspaces, "category")
-        self.category_columns = slice(self.number_columns.stop, self.width)
+        self.category_columns = slice(self.dense_columns.stop, self.width)
 
         # A row is valid if it lies within these: one comparison finds NaN, Inf and bad categories.
         self.least = np.full(self.width, -LARGEST_FLOAT, np.float32)
@@ -121,14 +121,14 @@ class FeatureSpec:
                 value = value[..., : -self._tail]
             row[leaf.columns] = value if len(shape) == 1 else value.ravel()
 
-    def unusable(self, row: np.ndarray) -> MaskRLError | None:
+    def error_if_invalid(self, row: np.ndarray) -> MaskRLError | None:
         """Return the error that training would raise for this row, or None if it is valid."""
         is_inside = ((row >= self.least) & (row <= self.most)).all()
         if is_inside and not (row[self.category_columns] % 1).any():
             return None
-        return self.fault(row)
+        return self.error_for(row)
 
-    def fault(self, row: np.ndarray) -> MaskRLError:
+    def error_for(self, row: np.ndarray) -> MaskRLError:
         """Return the error for a row that is known to be invalid."""
         is_invalid = ~((row >= self.least) & (row <= self.most))
         categories = row[self.category_columns]
@@ -183,7 +183,7 @@ def _kind(space: Any) -> Kind:
 
 def _category_range(leaf: FeatureLeaf) -> tuple[np.ndarray, np.ndarray]:
     """Return the least and greatest category of each element, which float32 must hold exactly."""
-    low, high = whole_range(leaf.space)
+    low, high = integer_range(leaf.space)
     if np.abs([low, high]).max(initial=0) > LARGEST_EXACT:
         raise SpaceError(
             f"{label('obs', leaf.keys)} is {leaf.space}, with values beyond "

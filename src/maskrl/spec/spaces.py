@@ -133,7 +133,7 @@ def shaped(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
     return array.reshape(shape)
 
 
-def whole_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
+def integer_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return the least and greatest value of each element of an integer leaf, flattened."""
     if isinstance(space, spaces.Discrete):
         low = int(space.start)

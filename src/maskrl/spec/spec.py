@@ -210,7 +210,7 @@ class PolicySpec:
         if from_env is not None:
             self.mask_parser.write(from_env, flat_mask, source.name, source.listed)
         elif source.masked:
-            mask = source.fetch(obs, info, self.mask_parser.flat_size)
+            mask = source.fetch(obs, info, self.mask_parser.vector_size)
             self.mask_parser.write(mask, flat_mask, source.name, source.listed)
         elif source.place == "absent" and self.actions.width:
             # There was no mask in training, but one that is offered now must not be ignored.
@@ -296,7 +296,7 @@ class PolicySpec:
             skip.append(source.keys)
         if self.candidates is not None:
             skip.append(self.candidates.keys)
-        tail = self.mask_parser.flat_size if source.place == "tail" else 0
+        tail = self.mask_parser.vector_size if source.place == "tail" else 0
         return FeatureSpec(observation_space, skip, tail, mask_copy)
 
     def _can_read(self, observation_space: Space) -> bool:

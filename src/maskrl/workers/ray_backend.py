@@ -52,7 +52,7 @@ class RayBackend:
         # Ray marks the class that it is given, so it gets a subclass.
         self._actor_class = as_actor(type("Worker", (WorkerServer,), {}))
 
-    def room(self) -> int:
+    def free_worker_count(self) -> int:
         """Return for how many workers the cluster has free resources at this moment."""
         import ray
 

@@ -1,5 +1,6 @@
 import json
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,9 +11,16 @@ from torch import nn
 import maskrl
 from examples.knapsack import Knapsack
 from maskrl import rules
+from maskrl.algorithms.marwil.marwil import (
+    AdvantageWeights,
+    MARWILCoefficients,
+    marwil_gradients,
+    marwil_loss,
+)
+from maskrl.algorithms.marwil.settings import MARWILSettings
+from maskrl.buffers import offline
 from maskrl.data import spill_array
-from maskrl.learn import examples
-from maskrl.learn.marwil_loss import Coefficients, marwil_loss
+from maskrl.engine.base import Scores
 from tests.team_toys import Picks
 from tests.toys import Fixed, Pick, box, same_weights, weights
 
@@ -36,18 +44,28 @@ def probs(trainer):
 
 
 def test_the_loss_is_the_papers_and_its_gradients_are_autograds():
-    log_probs, entropies, values, returns = (
-        torch.tensor(x, dtype=torch.float64, requires_grad=True)
-        for x in ([-1, -2, -3], [1, 1, 4], [0, 1, 0], [2, -1, 50])
-    )
-    advantages = returns.detach() - values
-    by_hand = torch.tensor([math.exp(0.5), math.exp(-0.5), 20], dtype=torch.float64)
-    policy, value = -(by_hand * log_probs).mean(), (advantages**2).mean()
-    (policy + 0.5 * value - 0.1 * entropies.mean()).backward()
-    arrays = (x.detach().numpy() for x in (log_probs, entropies, advantages))
-    report, gradients = marwil_loss(*arrays, 4.0, Coefficients(0.5, 20, 0.5, 0.1))
-    assert report == pytest.approx([policy.item(), value.item(), 2, -2])
-    for gradient, tensor in zip(gradients, (log_probs, entropies, values), strict=True):
+    # The advantages are 2, -2 and 50, and c is 2. So the weights are e^0.5, e^-0.5 and the most.
+    arrays = Scores(*np.array([[-1.0, -2, -3], [1, 1, 4], [0, 1, 0]]))
+    returns = np.array([2.0, -1, 50])
+    weights = AdvantageWeights(MARWILSettings(beta=0.5))
+    weights.mean_square = 4.0
+    coefficients = MARWILCoefficients(value=0.5, entropy=0.1)
+    by_hand = {
+        "policy_loss": (math.exp(0.5) + 2 * math.exp(-0.5) + 3 * 20) / 3,
+        "value_loss": (4 + 4 + 2500) / 3,
+        "entropy": 2,
+        "log_likelihood": -2,
+    }
+
+    tensors = Scores(*(torch.tensor(array, requires_grad=True) for array in arrays))
+    loss, metrics = marwil_loss(coefficients, weights.weigh, tensors, torch.tensor(returns))
+    assert {name: value.item() for name, value in metrics.items()} == pytest.approx(by_hand)
+    assert loss.item() == pytest.approx(by_hand["policy_loss"] + 0.5 * by_hand["value_loss"] - 0.2)
+
+    loss.backward()
+    gradients, metrics = marwil_gradients(coefficients, weights.weigh, arrays, returns)
+    assert metrics == pytest.approx(by_hand)
+    for gradient, tensor in zip(gradients, tensors, strict=True):
         np.testing.assert_allclose(gradient, tensor.grad, rtol=1e-6)
 
 
@@ -82,10 +100,12 @@ def test_the_loss_is_rllibs_on_one_batch():
         fwd_out=outputs,
     )
     log_probs = outputs["action_dist_inputs"].log_softmax(1)[range(32), batch["actions"]]
-    norm = 2.0 + 0.25 * (float(advantages.square().mean()) - 2.0)
-    arrays = log_probs.detach().numpy(), np.zeros(32), advantages.numpy()
-    (policy, value, *_), _ = marwil_loss(*arrays, norm, Coefficients(0.7, 1e9, 0.5, 0))
-    assert policy + 0.5 * value == pytest.approx(theirs.item(), rel=1e-5)
+    weights = AdvantageWeights(MARWILSettings(beta=0.7, max_weight=1e9, advantage_norm_rate=0.25))
+    weights.mean_square = 2.0
+    scores = Scores(log_probs, torch.zeros(32), returns - advantages)
+    weigh = partial(weights.update_and_weigh, 32)
+    ours, _ = marwil_loss(MARWILCoefficients(value=0.5, entropy=0), weigh, scores, returns)
+    assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -120,7 +140,7 @@ def test_a_cut_episode_bootstraps(end, value, has_next):
 
 
 def test_a_long_episode_is_learnt_from_in_pieces_on_disk(monkeypatch):
-    monkeypatch.setattr(examples, "_MOST_ROWS", 300)
+    monkeypatch.setattr(offline, "_MAX_ROWS", 300)
     monkeypatch.setattr(spill_array, "MOST_IN_MEMORY", 1000)
     state = np.arange(2000) % 2
     log = {"obs": state, "action": state, "reward": 1.0 * state, "done": np.arange(2000) == 1999}

@@ -4,8 +4,19 @@ from gymnasium import spaces
 from torch import nn
 
 import maskrl
+from maskrl.policy.checkpoint import under
 from tests.team_toys import Picks
-from tests.toys import Fixed, Pick, box, observations, roughened, same_weights, trainer, weights
+from tests.toys import (
+    Fixed,
+    Pick,
+    box,
+    learner_state,
+    observations,
+    roughened,
+    same_weights,
+    trainer,
+    weights,
+)
 
 QUIET = {"seed": 0, "progress": False}
 SHORT = {"num_envs": 4, "rollout_steps": 64, "warmup_steps": 512, "init_kl_steps": 1536, **QUIET}
@@ -50,10 +61,11 @@ def test_the_kl_term_holds_the_policy_near(clone):
     assert distance(10) < distance(0.001) / 4
 
 
-def test_a_resumed_run_keeps_its_anchor(clone, tmp_path):
+def test_a_resumed_run_keeps_its_reference_policy(clone, tmp_path):
     maskrl.PPO(far_pick, init=clone, out=tmp_path, **SHORT).learn(768)
     resumed = maskrl.PPO.resume(tmp_path, far_pick, progress=False)
-    assert same_weights(resumed._run.trainee.learner._anchor.reference.arrays(), maskrl.load(clone))
+    reference = under("learner.anchor", learner_state(resumed))
+    assert reference.pop("is_warm") and same_weights(reference, maskrl.load(clone))
     assert resumed.learn(1).metrics["init_kl"] != 0
     resumed.learn(1000)
     last = weights(maskrl.PPO.resume(tmp_path, far_pick, progress=False).learn(1).policy)

@@ -216,7 +216,7 @@ def test_memory_stays_flat_over_a_run_ten_times_as_long(tmp_path):
     assert used[1] - used[0] < 50_000
 
 
-def test_a_new_plain_network_gets_more_passes_and_keeps_them_on_resuming(tmp_path):
+def test_a_new_small_mlp_gets_more_passes_and_keeps_them_on_resuming(tmp_path):
     def steps_of(ppo):
         return ppo.learn(1).metrics["minibatches"] / 8  # 2,048 decisions in minibatches of 256.
 
@@ -224,4 +224,5 @@ def test_a_new_plain_network_gets_more_passes_and_keeps_them_on_resuming(tmp_pat
     assert steps_of(new(out=tmp_path)) == steps_of(new(fast=False)) == 8
     assert steps_of(maskrl.PPO.resume(tmp_path, progress=False)) == 8
     assert steps_of(new(epochs=3)) == 3
+    assert steps_of(new(memory="lstm", memory_steps=1)) == steps_of(new(hidden=(768, 768))) == 4
     assert steps_of(new(activation="gelu")) == steps_of(new(init=tmp_path, warmup_steps=0)) == 4

@@ -10,7 +10,7 @@ from pettingzoo.utils.conversions import parallel_to_aec
 
 import maskrl
 from tests.team_toys import Duel, Picks
-from tests.toys import Pick, box, trainer
+from tests.toys import Pick, box, collect, trainer
 
 
 @pytest.mark.parametrize("where", ["obs", "info", "method", "dict"])
@@ -74,10 +74,10 @@ def test_shimmys_repeated_final_rewards_count_once():
         return shimmy.OpenSpielCompatibilityV0(game_name="connect_four")
 
     assert {tuple(sorted(x.values())) for x in payoffs_of(make)} <= {(-1, 1), (0, 0)}
-    squad = trainer(make, rollout_steps=50, num_envs=2)._run.trainee
-    rollout = squad.play(None, lambda rows: None).rollouts["shared"]
-    assert set(rollout.rewards[rollout.ended]) == {-1, 1}
-    assert not rollout.rewards[~rollout.ended].any()
+    ppo = trainer(make, rollout_steps=50, num_envs=2)
+    rollout = collect(ppo).rollouts["shared"]
+    assert set(rollout.rewards[rollout.dones]) == {-1, 1}
+    assert not rollout.rewards[~rollout.dones].any()
 
 
 def test_a_leduc_player_who_never_acts_is_paid():

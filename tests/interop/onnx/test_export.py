@@ -171,7 +171,7 @@ class NumPyOnly(Constraint):
 def test_a_constraint_without_a_tensor_form_is_refused_before_any_tracing(tmp_path, monkeypatch):
     team = trainer(lambda: Picks((3, 5))).learn(1).policy
     last = team["agent_1"]
-    last._spec.constraints.append(NumPyOnly())
+    last._model.spec.constraints.append(NumPyOnly())
     traced = []
     monkeypatch.setattr(torch.onnx, "export", lambda *args, **keywords: traced.append(args))
     with pytest.raises(maskrl.RuleError, match=r"^The constraint NumPyOnly has no form"):

@@ -34,7 +34,7 @@ def episode_chunks(
             yield from chunks
 
 
-def array_of(node: dict[Any, Any]) -> Any:
+def decode_array(node: dict[Any, Any]) -> Any:
     """Decode a map in which msgpack-numpy has put an array. Other maps pass through."""
     if b"nd" not in node or b"data" not in node:
         return node
@@ -45,7 +45,7 @@ def array_of(node: dict[Any, Any]) -> Any:
     return array.reshape(node[b"shape"]) if node[b"nd"] else array[0]
 
 
-def space_of(data: Any) -> Any:
+def decode_space(data: Any) -> Any:
     """Make a space from RLlib's description of it, or return None if it is not supported."""
     match (data or {}).get("space"):
         case "discrete":
@@ -59,17 +59,17 @@ def space_of(data: Any) -> Any:
             high = _decode_npy(data["high"])
             return spaces.Box(low, high, dtype=np.dtype(data["dtype"]).type)
         case "dict":
-            by_key = {key: space_of(child) for key, child in data["spaces"].items()}
+            by_key = {key: decode_space(child) for key, child in data["spaces"].items()}
             return None if None in by_key.values() else spaces.Dict(list(by_key.items()))
         case "tuple":
-            members = [space_of(child) for child in data["spaces"]]
+            members = [decode_space(child) for child in data["spaces"]]
             return None if None in members else spaces.Tuple(members)
     return None
 
 
 def _agent_chunks(item: bytes, place: str, space_cache: _SpaceCache) -> Iterator[Chunk]:
     """Yield a chunk for each agent that has steps in one episode."""
-    episode = msgpack.unpackb(item, object_hook=array_of, strict_map_key=False)
+    episode = msgpack.unpackb(item, object_hook=decode_array, strict_map_key=False)
     states = dict(episode["agent_episodes"]) if "agent_episodes" in episode else {None: episode}
     for agent, state in states.items():
         columns = _columns(state, episode["id_"], agent)
@@ -124,7 +124,7 @@ def _without_lookback(buffer: dict[str, Any]) -> Any:
 def _cached_space(description: Any, cache: _SpaceCache) -> Space | None:
     key = repr(description)
     if key not in cache:
-        cache[key] = space_of(description)
+        cache[key] = decode_space(description)
     return cache[key]
 
 

@@ -41,7 +41,7 @@ class GlobalState:
                 state = self._joined_observations(env_slot.adapter, outcome)
             row = np.empty(self.features.width, np.float32)
             self.features.write(state, row)
-            fault = self.features.unusable(row)
+            fault = self.features.error_if_invalid(row)
             if fault is not None:
                 raise fault
         except MaskRLError as error:

@@ -58,7 +58,7 @@ class AgentSlot(Slot):
     is_settled: bool = False
     """Whether its last decision has been handed to a learner."""
     is_truncated: bool = False
-    final: np.ndarray | None = None
+    final_features: np.ndarray | None = None
     """The features to bootstrap from, if it was truncated and has any."""
     final_global_state: np.ndarray | None = None
 
@@ -143,7 +143,7 @@ class AgentGroup(ObsReader):
         if not (isinstance(on_empty_mask, str) and on_empty_mask == "error"):
             return
         _, features, flat_mask = self._rows
-        is_waiting = self.spec.mask_validator.waiting(flat_mask[:count])
+        is_waiting = self.spec.mask_validator.empty_rows(flat_mask[:count])
         if is_waiting.any():
             rows = np.flatnonzero(~is_waiting)
             features[: len(rows)] = features[rows]
@@ -167,7 +167,7 @@ class AgentGroup(ObsReader):
         """Mark a slot as truncated, and keep its final features if it has a final observation."""
         slot.is_truncated = True
         if obs is not UNSEEN:
-            slot.final = self._final_features(slot, obs, info)
+            slot.final_features = self._final_features(slot, obs, info)
 
     def _first_reset_of(self, slot: AgentSlot, obs: Any, info: Any) -> FirstReset:
         env = slot.env

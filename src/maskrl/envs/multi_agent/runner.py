@@ -13,7 +13,7 @@ from maskrl.envs.reader import MAX_ACTION_HISTORY, checked_reward, copy_action, 
 from maskrl.envs.runner import EnvHooks
 from maskrl.errors import EmptyMaskError, EnvError, MaskRLError, note_raised_by_step
 
-MOST_IDLE = 10_000
+MAX_IDLE_STEPS = 10_000
 """The steps or resets in a row without a move after which an environment is taken to be stuck."""
 
 
@@ -60,7 +60,7 @@ class MultiAgentEnvRunner:
         ]
         self.training = False
         """What the hooks are told as `training`. The runner's owner sets it."""
-        self.pays_departed = False
+        self.rewards_after_leaving = False
         """Whether an agent has ever been rewarded after it left."""
         self._router = router
         self._seeds = seeds
@@ -121,7 +121,7 @@ class MultiAgentEnvRunner:
 
     def _reset(self, env_slot: EnvSlot) -> None:
         """Reset until an episode is under way. A game of chance can be over before anyone moves."""
-        for _ in range(MOST_IDLE):
+        for _ in range(MAX_IDLE_STEPS):
             env_slot.slots = {}
             env_slot.returns = {}
             env_slot.actions = {}
@@ -135,17 +135,17 @@ class MultiAgentEnvRunner:
             if not outcome.over:
                 return
         raise EnvError(
-            f"{MOST_IDLE:,} episodes in a row were over at their reset. Make it leave an agent to "
-            "move."
+            f"{MAX_IDLE_STEPS:,} episodes in a row were over at their reset. Make it leave an "
+            "agent to move."
         )._at(env_slot.place)
 
     def _step_env(self, env_slot: EnvSlot, actions: dict[AgentID, Any]) -> MultiAgentStep:
         """Step one copy, and say where if that fails."""
         env_slot.idle_steps = 0 if actions else env_slot.idle_steps + 1
-        if env_slot.idle_steps > MOST_IDLE:
+        if env_slot.idle_steps > MAX_IDLE_STEPS:
             raise EmptyMaskError(
-                f"no agent has had a legal action for {MOST_IDLE:,} steps, but the episode has not "
-                "ended. End it there, or allow an action."
+                f"no agent has had a legal action for {MAX_IDLE_STEPS:,} steps, but the episode "
+                "has not ended. End it there, or allow an action."
             )._at(env_slot.place)
         try:
             return env_slot.adapter.step(dict(actions))
@@ -217,7 +217,7 @@ class MultiAgentEnvRunner:
         return rewards
 
     def _note_late_reward(self, slot: AgentSlot) -> None:
-        self.pays_departed = True
+        self.rewards_after_leaving = True
         if slot.is_settled and not self._has_warned:
             self._has_warned = True
             warnings.warn(

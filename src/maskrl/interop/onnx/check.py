@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from maskrl.engine.obs_batch import ObsBatch
 from maskrl.errors import CheckpointError, MaskError, nowhere
 from maskrl.interop.onnx.graph import EMPTY, MASK, STATE_IN, STATE_OUT, Graph, tensor_name
-from maskrl.policy import acting
-from maskrl.policy.acting import ObsBatch
+from maskrl.policy import inspection
 from maskrl.policy.policy import Policy
-from maskrl.spec.spaces import Keys, assemble, pick, whole_range
+from maskrl.spec.spaces import Keys, assemble, integer_range, pick
 
 Feed = dict[str, np.ndarray]
 """A batch of a graph's inputs, by name."""
@@ -61,7 +61,7 @@ def _draw_observations(
         name = tensor_name(leaf.keys, "obs")
         shape = (rows, *leaf.shape)
         if leaf.kind == "category":
-            low, high = (bound.reshape(leaf.shape) for bound in whole_range(space))
+            low, high = (bound.reshape(leaf.shape) for bound in integer_range(space))
             feed[name] = rng.integers(low, high + 1, shape)
             continue
         if leaf.kind == "image":
@@ -117,7 +117,7 @@ def _difference(
     """Say how the graph's outputs for one decision differ from the policy's, if they do."""
     actions = obs_batch.spec.actions
     try:
-        (expected,), rnn_states = policy._choose(obs_batch, None)
+        (expected,), rnn_states = policy._sample(obs_batch, deterministic=True)
     except MaskError:
         return None if outputs[EMPTY] else "an action where there is no legal one"
     if outputs[EMPTY]:
@@ -129,7 +129,7 @@ def _difference(
     discrete, continuous = actions.encode(actual)
     expected_discrete, expected_continuous = actions.encode(expected)
     if (discrete != expected_discrete).any():  # Rounding may break a tie the other way.
-        scores = [acting.log_prob(policy._model, obs_batch, x) for x in (actual, expected)]
+        scores = [inspection.log_prob(policy._model, obs_batch, x) for x in (actual, expected)]
         is_same = abs(scores[0] - scores[1]) < 1e-5
     else:
         is_same = _is_close(continuous, expected_continuous)

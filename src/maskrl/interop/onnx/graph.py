@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from maskrl.engine.torch_engine import is_decoded
 from maskrl.interop.onnx.constraints import (
     TensorDecodingState,
     check_exportable,
@@ -56,13 +57,13 @@ class Graph(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        spec = policy._spec
+        spec = policy._model.spec
         check_exportable(spec)
         self.spec = spec
-        self._picks_in_turn = policy._model.walks(spec)
+        self._picks_in_turn = is_decoded(policy._model.network, spec)
         self.network = copy.deepcopy(policy._model.network).cpu()
         self.network.requires_grad_(False).eval()
-        self._normalization = _per_column(policy._model.normalizer.table(), spec)
+        self._normalization = _per_column(policy._model.normalizer.constants(), spec)
         rnn_state_size = self.network.rnn_state_size
 
         self.inputs = _observation_inputs(spec)

@@ -29,6 +29,7 @@ from maskrl.interop.rllib.models import (
     read_old_stack_policy,
     read_pickle,
 )
+from maskrl.policy.group import PolicyGroup
 from maskrl.policy.mapping import PolicyMapping
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
@@ -89,7 +90,7 @@ def read_rllib(path: Path) -> tuple[Policy | Team, dict[str, Any]]:
         return policies["default_policy"], run_info
     # RLlib's mapping is a function, so the user must give it again unless there is no choice.
     only_name = next(iter(policies)) if len(policies) == 1 else None
-    return Team(dict(policies), PolicyMapping(only_name)), run_info
+    return Team(PolicyGroup(dict(policies), PolicyMapping(only_name))), run_info
 
 
 def _read_policies(folder: Path, root: Path | None, is_old_stack: bool) -> dict[str, Policy]:

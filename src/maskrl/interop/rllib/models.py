@@ -143,7 +143,7 @@ def _read_module_state(folder: Path) -> dict[str, Any]:
     file = folder / "module_state.msgpack"
     if file.is_file():
         with as_checkpoint_errors(file, "RLlib's msgpack"):
-            return msgpack.unpackb(file.read_bytes(), object_hook=rllib_episodes.array_of)
+            return msgpack.unpackb(file.read_bytes(), object_hook=rllib_episodes.decode_array)
     file = folder / "module_state.pt"  # The older name of the same pickle.
     if not file.is_file():
         file = folder / "module_state.pkl"
@@ -239,7 +239,7 @@ def _old_stack_mlp(
 def _old_stack_space(saved: dict[str, Any]) -> Space:
     """Rebuild a space from RLlib's description, as it was before any preprocessor."""
     description = saved.get("original_space", saved)["space"]
-    space = rllib_episodes.space_of(plain_value(description))
+    space = rllib_episodes.decode_space(plain_value(description))
     if space is None:
         raise unsupported(f"a space of the kind {description['space']}")
     return space

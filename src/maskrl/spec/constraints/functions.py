@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from maskrl.errors import MaskRLError, RuleError
+from maskrl.errors import MaskRLError, RuleError, note_raised_by_rule
 from maskrl.spec import rules
 from maskrl.spec.constraints.decoding import Constraint, DecodingState, Narrow
 from maskrl.spec.features import FeatureSpec
@@ -34,9 +34,7 @@ class FunctionConstraint(Constraint):
                     error._at(f"after choosing {chosen[row]}")
                     raise error._at(decoding.locate(row)) from None
                 except Exception as error:
-                    error.add_note(
-                        f"maskrl: raised by the rule for {chosen[row]}. {decoding.locate(row)}"
-                    )
+                    note_raised_by_rule(error, chosen[row], decoding.locate(row))
                     raise
 
         return narrow

@@ -51,9 +51,9 @@ class MaskParser:
         self._discrete_leaves = [leaf for leaf in actions.leaves if leaf.is_discrete]
         self.width = joint.width
         """The length of the flat mask."""
-        self.flat_size = sum(map(self._flat_size, self._discrete_leaves))
+        self.vector_size = sum(map(self._flat_size, self._discrete_leaves))
         """The length of a mask that the user gives as one vector, where a bit may be one entry."""
-        self.ready_shape = (actions.width,) if self.flat_size == self.width else None
+        self.ready_shape = (actions.width,) if self.vector_size == self.width else None
         """The shape of a mask that can be copied as it is, if there is one."""
 
     def write(self, mask: Any, flat_mask: np.ndarray, name: str, listed: bool = False) -> None:
@@ -81,7 +81,7 @@ class MaskParser:
         array = numeric(mask)
         if isinstance(mask, set | frozenset) or array is None:
             return False
-        if array.shape != (self.flat_size,):
+        if array.shape != (self.vector_size,):
             is_joint_shaped = array.ndim > 1 and sorted(array.shape) == sorted(self._actions.sizes)
             is_list_shaped = array.ndim == 2 and array.shape[1] == self._actions.discrete_count
             return is_joint_shaped and (array.dtype == bool or not is_list_shaped)
@@ -235,7 +235,7 @@ class MaskParser:
         return pairs[values.astype(np.int64)].ravel()
 
     def _flat_size(self, leaf: ActionLeaf) -> int:
-        """Return a leaf's share of `flat_size`."""
+        """Return a leaf's share of `vector_size`."""
         if isinstance(leaf.space, spaces.MultiBinary) and self._binary != "pairs":
             return leaf.parts.stop - leaf.parts.start
         return int(self._actions.sizes[leaf.parts].sum())

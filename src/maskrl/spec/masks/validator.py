@@ -43,7 +43,7 @@ class MaskValidator:
         is_malformed = ((flat_mask != 0) & (flat_mask != 1)).any(1)
         return np.flatnonzero(is_malformed | self._empty_segments(flat_mask).any(1)).tolist()
 
-    def waiting(self, flat_mask: np.ndarray) -> np.ndarray:
+    def empty_rows(self, flat_mask: np.ndarray) -> np.ndarray:
         """Return whether each row of a batch is well formed and allows no action."""
         if not flat_mask.size:
             return np.zeros(len(flat_mask), bool)

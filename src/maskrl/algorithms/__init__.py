@@ -1,0 +1,1 @@
+"""The algorithms. Each is a loss and an update, on the trainer that `training` provides."""

@@ -1,0 +1,1 @@
+"""MARWIL and behaviour cloning. Start with `marwil.py`."""

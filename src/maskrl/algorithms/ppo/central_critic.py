@@ -1,0 +1,131 @@
+"""A central critic (MAPPO; Yu et al. 2022, arXiv:2103.01955), which is used in training alone.
+
+It sees an agent's own features, the global state, and which agent it is. It is a model with a
+single action, whose policy loss is constant, so that a `PPOLearner` trains its values and no more.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from maskrl.algorithms.ppo.settings import PPOSettings
+from maskrl.buffers.rollout import Rollout
+from maskrl.engine.legal_sets import LegalSets
+from maskrl.envs.multi_agent.global_state import GlobalState
+from maskrl.errors import nowhere
+from maskrl.networks.actor_critic import Architecture
+from maskrl.policy.checkpoint import StateDict, prefixed, under
+from maskrl.policy.model import Model
+from maskrl.report.metrics import Metrics
+from maskrl.spec.masks.source import MaskSource
+from maskrl.spec.spec import PolicySpec
+from maskrl.training.learner import Learner
+from maskrl.training.statistics import fixed_obs_statistics
+
+if TYPE_CHECKING:
+    from maskrl.algorithms.ppo.ppo import PPOLearner
+
+
+class CentralCriticLearner:
+    """A learner that trains a central critic, and has the policy's take its advantages from that.
+
+    The policy's own critic learns as well.
+    """
+
+    def __init__(self, of_policy: Learner, of_critic: "PPOLearner", columns: np.ndarray) -> None:
+        """`columns` is what `central_critic_for` has given."""
+        self._of_policy = of_policy
+        self._of_critic = of_critic
+        self._columns = columns
+
+    def update(self, rollout: Rollout, steps: int, rng: np.random.Generator) -> Metrics:
+        critic = self._of_critic
+        seen = self._as_critic_sees(rollout)
+        with fixed_obs_statistics(critic.model, seen, critic.minibatches) as seen:
+            minibatches = critic.minibatches(seen)
+            critic.update_reward_scale(seen)
+            values = critic.predict_values(seen, minibatches.inputs)
+            targets = critic.compute_targets(seen, values)
+            central = critic.optimize(minibatches, targets, steps, rng)
+        central |= critic.describe(seen, targets, steps)
+
+        metrics = self._of_policy.update(replace(rollout, central_values=values), steps, rng)
+        for name in ("value_loss", "explained_variance"):
+            if name in central:
+                metrics[f"central/{name}"] = central[name]
+        return metrics
+
+    def state_dict(self) -> StateDict:
+        return {
+            **self._of_policy.state_dict(),
+            **prefixed("central", self._of_critic.model.state_dict()),
+            **prefixed("central_learner", self._of_critic.state_dict()),
+        }
+
+    def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
+        self._of_policy.load_state_dict(state)
+        self._of_critic.model.load_state_dict(under("central", state))
+        self._of_critic.load_state_dict(under("central_learner", state))
+
+    def _as_critic_sees(self, rollout: Rollout) -> Rollout:
+        """Return the same rewards and episodes, with the critic's features and its only action."""
+        size = len(rollout)
+        legal = LegalSets(self._of_critic.model.spec.actions, size)
+        legal.append(np.ones((size, 1), np.float32), lambda row: None, nowhere)
+        return replace(
+            rollout,
+            features=self._join(rollout.features, rollout.global_states),
+            bootstrap_features=self._join(
+                rollout.bootstrap_features, rollout.bootstrap_global_states
+            ),
+            legal=legal,
+            discrete=np.zeros((size, 1), np.int64),
+            continuous=np.zeros((size, 0), np.float32),
+            log_probs=np.zeros(size, np.float32),
+            rnn_states=None,
+            bootstrap_rnn_states=None,
+        )
+
+    def _join(self, features: np.ndarray, global_states: np.ndarray | None) -> np.ndarray:
+        assert global_states is not None
+        return np.hstack([features, global_states]).take(self._columns, 1)
+
+
+def central_critic_for(
+    policy: Model, settings: PPOSettings, global_state: GlobalState, seed: int
+) -> tuple[Model, np.ndarray]:
+    """Build a policy's central critic.
+
+    Also returns where each of its features is, among the policy's and then the global state's.
+    """
+    inputs = _inputs_of(policy.spec, global_state)
+    observation_space = spaces.Tuple([space for space, _ in inputs])
+    spec = PolicySpec(observation_space, spaces.Discrete(1), MaskSource("none"))
+    architecture = Architecture(
+        hidden=policy.architecture.hidden or settings.default_hidden,
+        activation=settings.activation,
+        share_encoder=True,
+        normalize_obs=settings.normalize_obs,
+    )
+    critic = Model(spec, architecture, device=policy.device, fast=policy.fast, seed=seed)
+    columns_by_position = [columns for _, columns in inputs]
+    columns = [columns_by_position[int(leaf.keys[0])] for leaf in spec.features.leaves]
+    return critic, np.concatenate(columns)
+
+
+def _inputs_of(spec: PolicySpec, global_state: GlobalState) -> list[tuple[Space, np.ndarray]]:
+    """List the space and the columns of each thing that the critic reads."""
+    policy_columns = np.arange(spec.width)
+    inputs = [(leaf.space, policy_columns[leaf.columns]) for leaf in spec.features.leaves]
+    covered = np.concatenate([[], *(columns for _, columns in inputs)])
+    rest = np.setdiff1d(policy_columns, covered)
+    if len(rest):  # A copy of the mask, or candidates.
+        inputs.append((spaces.Box(-np.inf, np.inf, rest.shape), rest))
+
+    state_columns = spec.width + np.arange(global_state.features.width + 1)
+    inputs += [(leaf.space, state_columns[leaf.columns]) for leaf in global_state.features.leaves]
+    agent_number = spaces.Discrete(len(global_state.agents) + 1)
+    return [*inputs, (agent_number, state_columns[-1:])]

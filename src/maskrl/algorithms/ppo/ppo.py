@@ -1,0 +1,308 @@
+"""Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347), from top to bottom.
+
+- `PPO.learn` is the loop: collect a rollout, update, log.
+- `PPOLearner.update` is one update: advantages, then epochs of minibatches.
+- `ppo_loss` is the loss.
+
+Masks do not appear here. A rollout stores what was legal in each decision, and the engine leaves
+all else out of the log-probabilities and entropies that the loss sees.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Generic, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskrl.algorithms.ppo.central_critic import CentralCriticLearner, central_critic_for
+from maskrl.algorithms.ppo.finetune import FineTuningLearner
+from maskrl.algorithms.ppo.settings import (
+    FINE_TUNING_DEFAULTS,
+    SMALL_MLP_DEFAULTS,
+    PPOSettings,
+    is_small_mlp,
+)
+from maskrl.buffers.minibatches import MinibatchSampler
+from maskrl.buffers.rollout import Rollout, Values
+from maskrl.engine.base import Array, Scores
+from maskrl.kernels.ppo_gradients import MAX_LOG_RATIO, METRICS, differentiate
+from maskrl.policy.checkpoint import StateDict, prefixed, under
+from maskrl.policy.model import Model
+from maskrl.report.metrics import Metrics, mean_by_name
+from maskrl.training.learner import Learner, check_step, check_weights
+from maskrl.training.online import OnlineTrainer
+from maskrl.training.optimizer import Adam
+from maskrl.training.returns import RewardNormalizer, generalized_advantages
+from maskrl.training.statistics import OptionCounts, fixed_obs_statistics
+from maskrl.validation import whole_number
+
+_KL_MARGIN = 1.5
+"""As in Stable-Baselines3, so that a `target_kl` tuned there means the same here."""
+
+
+class PPO(OnlineTrainer[PPOSettings]):
+    """Proximal policy optimisation under action masks.
+
+    Args:
+        env: A Gymnasium or PettingZoo id, `"module:Name"`, `"file.py:Name"`, a class, a factory,
+            or an instance. It may be single, a vector, or have several agents.
+        env_config: Keywords for the constructor, or its single config dict.
+        eval_env: An environment to evaluate on as training goes, which yields `best_policy`.
+        eval_opponent: Who to evaluate against, as for `evaluate`. Default: "random" in a zero-sum
+            game and with `self_play`.
+        mask: Where the mask is: `"obs.KEY"`, `"info.KEY"`, `"env.NAME"`, any of these after
+            `"list:"`, `"tail"`, `"none"` or a function `(obs, info) -> mask`. Left out, it is
+            detected.
+        rule: What is legal for each part given those before it: a function
+            `(obs, chosen) -> mask or None`, one of `maskrl.rules`, or a list of these.
+        encoder: A `torch.nn.Module` or a factory of one, from batched observations without their
+            mask to `(batch, d)`.
+        policies: Which policy each agent follows: one name for all, `"{agent}"` for one each, a
+            dict from agent to name, or a function. Left out, agents with equal spaces share one.
+            `mask`, `rule` and `encoder` may be dicts by these names.
+        frozen: Players that do not learn, by a policy's name: a `Policy`, its folder, `"random"`
+            or a controller.
+        init: A `Policy` or `Team` to fine-tune, or its folder, or a dict of these by a policy's
+            name. It is copied, and gives the networks their shapes.
+        workers: How many processes collect rollouts. Default: none, so that all runs in this one.
+        cluster: "auto" or a Ray cluster's address, to run the workers there as actors.
+        device: Where the networks learn.
+        seed: The same seed gives the same run. Left out, one is drawn and kept in `seed`.
+        out: A folder for checkpoints and `metrics.jsonl`.
+        callbacks: `maskrl.Callback`s, or functions from an episode's end to metrics.
+        progress: Whether to show progress.
+        **settings: See docs/settings.md, or `maskrl train --help`.
+    """
+
+    _algorithm = "PPO"
+    _settings_class = PPOSettings
+
+    def learn(self, steps: int) -> Self:
+        """Train for this many more decisions, rounded up to whole rollouts.
+
+        Saves under `out` as it goes, at the end, on Ctrl-C, and before an error is raised. The
+        rollout or update that is interrupted is dropped whole.
+        """
+        last_step = self.steps + whole_number("steps", steps, 0)
+        with self._session(last_step):
+            while self.steps < last_step:
+                rollouts = self._collect()  # One for each policy, by sampling from it.
+                self._update(rollouts)  # `PPOLearner.update` on each.
+                if self._evaluate_log_save(is_last=self.steps >= last_step):
+                    break
+        return self
+
+    def _make_learner(self, name: str, model: Model, saved_state: StateDict) -> Learner:
+        """Build a `PPOLearner`. Fine-tuning and a central critic each wrap it in another."""
+        settings = self._settings.of_policy(name)
+        ppo = PPOLearner(model, settings)
+        learner: Learner = ppo
+        if self._factory.is_pretrained(name) or FineTuningLearner.wrote(saved_state):
+            learner = FineTuningLearner(ppo)
+        if self._global_state is not None:
+            seed = self._factory.seed_of(name) + 1
+            critic, columns = central_critic_for(model, settings, self._global_state, seed)
+            learner = CentralCriticLearner(learner, PPOLearner(critic, settings), columns)
+        return learner
+
+    def _defaults_for_policies(self) -> Mapping[str, Any]:
+        pretrained = [policy._model for policy in self._factory.initial.policies]
+        if pretrained:
+            has_continuous = any(model.spec.actions.continuous_count for model in pretrained)
+            return {} if has_continuous else FINE_TUNING_DEFAULTS
+        if not self._group.is_team and is_small_mlp(self.policy._model):
+            return SMALL_MLP_DEFAULTS
+        return {}
+
+
+class Targets(NamedTuple, Generic[Array]):
+    """What the loss holds each decision against. They stay fixed through an update."""
+
+    old_log_probs: Array
+    old_values: Array
+    advantages: Array
+    returns: Array
+
+
+class PPOCoefficients(NamedTuple):
+    """The constants of `ppo_loss`."""
+
+    clip: float
+    value_clip: float
+    """Infinite for none."""
+    value: float
+    entropy: float
+    kl: float
+
+
+class PPOLearner:
+    """PPO's update for one policy."""
+
+    def __init__(self, model: Model, settings: PPOSettings) -> None:
+        self.model = model
+        self.settings = settings
+        self.optimizer = Adam(model.network, fused=model.fast)
+        self.reward_normalizer = RewardNormalizer()
+        self._option_counts = OptionCounts(model.spec.actions)
+
+    def update(self, rollout: Rollout, steps: int, rng: np.random.Generator) -> Metrics:
+        """Learn from a rollout that began after `steps` steps."""
+        with fixed_obs_statistics(self.model, rollout, self.minibatches) as rollout:
+            minibatches = self.minibatches(rollout)
+            self.update_reward_scale(rollout)
+            values = self.predict_values(rollout, minibatches.inputs)
+            targets = self.compute_targets(rollout, values)
+            metrics = self.optimize(minibatches, targets, steps, rng)
+        return metrics | self.describe(rollout, targets, steps)
+
+    def minibatches(self, rollout: Rollout) -> MinibatchSampler:
+        """Normalise the rollout's observations, ready to be cut into minibatches."""
+        inputs = self.model.normalizer.apply(rollout.features)
+        settings = self.settings
+        return MinibatchSampler(rollout, inputs, settings.minibatch_size, settings.memory_steps)
+
+    def update_reward_scale(self, rollout: Rollout) -> None:
+        """Set what rewards are divided by, and so the unit that the critic predicts in."""
+        if self.settings.normalize_reward:
+            self.reward_normalizer.update(rollout, self.settings.gamma)
+        self.model.value_scale = self.reward_normalizer.scale
+
+    def predict_values(self, rollout: Rollout, inputs: np.ndarray) -> Values:
+        """Run the critic on each decision, and on what each unfinished trajectory stops at."""
+        engine = self.model.engine
+        bootstrap_inputs = self.model.normalizer.apply(rollout.bootstrap_features)
+        return Values(
+            decisions=engine.values(inputs, rollout.rnn_states),
+            bootstrap=engine.values(bootstrap_inputs, rollout.bootstrap_rnn_states),
+        )
+
+    def compute_targets(self, rollout: Rollout, values: Values) -> Targets[np.ndarray]:
+        """Compute advantages by GAE, and the returns that the critic is to predict."""
+        settings = self.settings
+        rewards = rollout.rewards / self.model.value_scale
+        baseline = rollout.central_values or values
+        advantages = generalized_advantages(
+            rollout, rewards, baseline, settings.gamma, settings.gae_lambda
+        )
+        returns = advantages + baseline.decisions
+        if settings.normalize_advantage and len(rollout) > 1:
+            # Over the whole rollout, so that a minibatch may have one row.
+            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        return Targets(rollout.log_probs, values.decisions, advantages, returns)
+
+    def optimize(
+        self,
+        minibatches: MinibatchSampler,
+        targets: Targets[np.ndarray],
+        steps: int,
+        rng: np.random.Generator,
+    ) -> Metrics:
+        """Take an optimiser step for each minibatch of each epoch, until the KL is too large."""
+        settings = self.settings
+        scheduled = settings.scheduled(steps)
+        coefficients = PPOCoefficients(
+            clip=scheduled["clip"],
+            value_clip=settings.value_clip or math.inf,
+            value=settings.value_coef,
+            entropy=scheduled["entropy_coef"],
+            kl=settings.kl_coef,
+        )
+        loss = partial(ppo_loss, coefficients)
+        gradients = partial(ppo_gradients, coefficients)
+        target_rows = np.stack(targets, 1, dtype=np.float32)
+        max_kl = _KL_MARGIN * (settings.target_kl or math.inf)
+
+        history: list[Metrics] = []
+        gradient_norms: list[float] = []
+        has_gone_far = False
+        self.optimizer.zero_grad()
+        for _ in range(settings.epochs):
+            for minibatch in minibatches.epoch(rng):
+                metrics = self.model.engine.backpropagate(minibatch, target_rows, loss, gradients)
+                history.append(metrics)
+                has_gone_far = metrics["kl"] > max_kl and len(history) > 1
+                if has_gone_far:
+                    break
+                gradient_norm = self.optimizer.step(scheduled["lr"], settings.max_grad_norm)
+                check_step(self.model, minibatch, gradient_norm, metrics)
+                gradient_norms.append(gradient_norm)
+            if has_gone_far:
+                break
+
+        check_weights(self.model, minibatches)
+        return mean_by_name(history) | {
+            "gradient_norm": float(np.mean(gradient_norms)),
+            "minibatches": len(gradient_norms),
+        }
+
+    def describe(self, rollout: Rollout, targets: Targets[np.ndarray], steps: int) -> Metrics:
+        """Return the metrics of an update that do not come from its loss."""
+        metrics = {}
+        variance = float(targets.returns.var())
+        if variance > 1e-12:
+            unexplained = float((targets.returns - targets.old_values).var())
+            metrics["explained_variance"] = 1 - unexplained / variance
+        return metrics | self.settings.scheduled(steps) | self._option_counts.add(rollout)
+
+    def state_dict(self) -> StateDict:
+        rewards = self.reward_normalizer
+        return {
+            "return_scale": np.array([rewards.count, rewards.mean_square]),
+            **self._option_counts.state_dict(),
+            **prefixed("adam", self.optimizer.state_dict()),
+        }
+
+    def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
+        self.optimizer.load_state_dict(under("adam", state))
+        rewards = self.reward_normalizer
+        rewards.count, rewards.mean_square = state["return_scale"].tolist()
+        self._option_counts.load_state_dict(state)
+
+
+def ppo_loss(
+    coef: PPOCoefficients, new: Scores[Tensor], target_rows: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Compute PPO's loss on a minibatch, and the means to log.
+
+    With r the ratio of the whole action's new probability to its old one, the loss is the mean of
+
+        -min(r A, clip(r, 1 - eps, 1 + eps) A) + c_v (V - R)^2 - c_h H + c_kl (r - 1 - log r).
+
+    The last bracket is an unbiased, non-negative estimate of KL(old, new); without it, this is the
+    loss of Stable-Baselines3. With a value clip, the squared error is the larger of V's and that of
+    V held near its old value.
+    """
+    old_log_probs, old_values, advantages, returns = Targets(*target_rows.T)
+
+    log_ratio = (new.log_probs - old_log_probs).clamp(max=MAX_LOG_RATIO)
+    ratio = log_ratio.exp()
+    clipped_ratio = ratio.clamp(1 - coef.clip, 1 + coef.clip)
+    policy_loss = -torch.minimum(ratio * advantages, clipped_ratio * advantages)
+
+    clipped_values = new.values.clamp(old_values - coef.value_clip, old_values + coef.value_clip)
+    value_loss = torch.maximum((new.values - returns) ** 2, (clipped_values - returns) ** 2)
+
+    kl = ratio - 1 - log_ratio
+    loss = policy_loss + coef.value * value_loss - coef.entropy * new.entropies + coef.kl * kl
+    return loss.mean(), {
+        "policy_loss": policy_loss.mean(),
+        "value_loss": value_loss.mean(),
+        "entropy": new.entropies.mean(),
+        "kl": kl.mean(),
+        "clip_fraction": (clipped_ratio != ratio).float().mean(),
+    }
+
+
+def ppo_gradients(
+    coef: PPOCoefficients, new: Scores[np.ndarray], target_rows: np.ndarray
+) -> tuple[Scores[np.ndarray], Metrics]:
+    """Differentiate `ppo_loss` by a kernel, which saves the CPU engine the cost of autograd.
+
+    A change to the loss needs the same change there. Tests hold the two equal.
+    """
+    means = np.empty(len(METRICS))
+    differentiate(*new, target_rows, *coef, means)
+    return new, dict(zip(METRICS, means.tolist(), strict=True))

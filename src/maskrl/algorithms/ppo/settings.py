@@ -1,0 +1,132 @@
+"""PPO's settings, and the defaults that depend on what is trained."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from maskrl.training.setting_fields import setting
+from maskrl.training.settings import OnlineSettings
+
+if TYPE_CHECKING:  # `maskrl --help` reads the settings, and must not wait for PyTorch.
+    from maskrl.policy.model import Model
+
+SELF_PLAY_DEFAULTS = {"activation": "relu", "lr": 2e-3, "entropy_coef": 0.1}
+"""With the usual defaults, both sides of a board game soon settle on a few lines of play."""
+
+SMALL_MLP_DEFAULTS = {"epochs": 8, "kl_coef": 1.5}
+"""For a lone agent's new small MLP, where passes cost little and get more out of each step. They
+also take the policy further, so the penalty is stronger."""
+
+FINE_TUNING_DEFAULTS = {"clip": 1.0}
+"""With the usual clip, a good action that a clone rarely takes gains too slowly. Not for
+continuous parts, where a clone's small standard deviation needs the shorter steps."""
+
+_SMALL_MLP_WEIGHTS = 500_000
+
+
+@dataclass(frozen=True)
+class PPOSettings(OnlineSettings):
+    """All of PPO's settings."""
+
+    # Several agents
+    critic: Literal["own", "central", "state", "joined"] = setting(
+        "own",
+        "What else a critic sees. state: env.state(). joined: all agents' observations. central: "
+        "the first of these that works.",
+        fixed=True,
+        whole_run=True,
+        teams_only=True,
+    )
+
+    # The update
+    epochs: int = setting(
+        4,
+        "Passes over each rollout. 8 for a lone agent's small MLP that starts untrained.",
+        at_least=1,
+    )
+    minibatch_size: int = setting(256, "The most decisions in one optimiser step.", at_least=1)
+    gae_lambda: float = setting(0.95, "Lambda of the advantage estimate.", at_least=0, at_most=1)
+    clip: float = setting(
+        0.2,
+        "How far the probability ratio may leave 1 and gain. 1 with init, if all parts are "
+        "discrete.",
+        above=0,
+    )
+    value_clip: float | None = setting(
+        None, "How far a value may move in one update and gain, in normalised rewards.", above=0
+    )
+    entropy_coef: float = setting(0.02, "Weight of the entropy bonus.", at_least=0)
+    kl_coef: float = setting(
+        1.0,
+        "Weight of the KL from the policy that collected. 1.5 for a lone agent's small MLP that "
+        "starts untrained.",
+        at_least=0,
+    )
+    target_kl: float | None = setting(
+        None, "End an update once a minibatch's KL is over 1.5 times this.", above=0
+    )
+    normalize_reward: bool = setting(
+        True, "Scale rewards by the size of discounted returns.", fixed=True
+    )
+    normalize_advantage: bool = setting(True, "Standardise the advantages of each rollout.")
+    log_std: float = setting(
+        -0.5,
+        "First log of a continuous part's spread, in half-widths of its range.",
+        at_most=20,
+        fixed=True,
+    )
+    final_clip: float | None = setting(None, "clip at total_steps. Default: unchanged.", above=0)
+    final_entropy_coef: float | None = setting(
+        None, "entropy_coef at total_steps. Default: unchanged.", at_least=0
+    )
+
+    # Fine-tuning
+    warmup_steps: int = setting(
+        4096, "With init: steps in which only the critic learns.", at_least=0
+    )
+    init_kl_coef: float = setting(
+        0.5, "With init: first weight of the KL from that policy.", at_least=0
+    )
+    init_kl_steps: int = setting(
+        30_000, "With init: the step by which that weight has faded to 0.", at_least=0
+    )
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        if values.get("self_play") is True:
+            values = {**SELF_PLAY_DEFAULTS, **values}
+        return super().of(values)
+
+    @property
+    def default_hidden(self) -> tuple[int, ...]:
+        return (128, 128) if self.self_play else super().default_hidden
+
+    @property
+    def initial_log_std(self) -> float:
+        return self.log_std
+
+    @property
+    def global_state(self) -> str | None:
+        return None if self.critic == "own" else self.critic
+
+    def _schedule_ends(self) -> dict[str, tuple[float, float | None]]:
+        return super()._schedule_ends() | {
+            "clip": (self.clip, self.final_clip),
+            "entropy_coef": (self.entropy_coef, self.final_entropy_coef),
+        }
+
+
+def is_small_mlp(model: "Model") -> bool:
+    """Whether this is the kind of policy that `SMALL_MLP_DEFAULTS` were tuned on.
+
+    That is a matter of its architecture alone, and not of the engine that runs it.
+    """
+    architecture = model.architecture
+    spec = model.spec
+    trunk = model.network.actor
+    is_structured = architecture.autoregressive or spec.candidates or spec.structure.rules
+    if is_structured or architecture.memory_size or trunk.encoder is not None:
+        return False
+    if not architecture.hidden or architecture.activation not in ("tanh", "relu"):
+        return False
+    return sum(parameter.numel() for parameter in trunk.layers.parameters()) <= _SMALL_MLP_WEIGHTS

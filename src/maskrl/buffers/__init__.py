@@ -1,0 +1,1 @@
+"""Decisions to learn from: rollouts, logs, and the minibatches that are cut from them."""

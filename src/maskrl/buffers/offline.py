@@ -1,0 +1,198 @@
+"""A log as one policy learns from it: prepared once, and read back a window at a time."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+
+from maskrl.buffers.rollout import Rollout
+from maskrl.data import trees
+from maskrl.data.ordering import spans
+from maskrl.data.spill_array import SpillArray
+from maskrl.data.table import StepTable, blocks
+from maskrl.engine.legal_sets import LegalSets
+from maskrl.engine.obs_batch import IllegalAction, ObsBatch
+from maskrl.errors import DataError
+from maskrl.policy.model import Model
+
+# The limits on one window.
+_MAX_ROWS = 2**16
+_MAX_VALUES = 2**24
+_MAX_ROWS_WITH_MEMORY = 2**14
+"""Recurrent states are computed when a window begins, and go stale as it is learnt from."""
+
+
+class OfflineBuffer:
+    """One policy's logged decisions as features and legal sets, on disk if they are many.
+
+    Rules are asked here, and never again. Rows are in the order of their episodes, and are served
+    in windows: rollouts made of whole segments. A segment is an episode, or a window's worth of a
+    longer one.
+    """
+
+    def __init__(self, tables: Sequence[StepTable], model: Model, is_held_out: np.ndarray) -> None:
+        """`is_held_out` says for each episode whether it is kept for validation."""
+        self._model = model
+        self.has_rewards = all("reward" in table.columns for table in tables)
+        self._columns = self._prepare(tables)
+        self._legal = LegalSets.from_arrays(
+            model.spec.actions,
+            starts=self._columns["starts"],
+            counts=self._columns["counts"],
+            words=self._columns["words"],
+            bounds=self._columns.get("bounds"),
+        )
+        self._is_terminated = np.concatenate(
+            [table.columns["terminated"][table.last_rows] for table in tables]
+        )
+
+        values_per_row = model.spec.width + 8 * (len(self._legal.words) // self._legal.rows) + 1
+        max_rows = _MAX_ROWS_WITH_MEMORY if model.network.rnn_state_size else _MAX_ROWS
+        self._window_size = min(max(_MAX_VALUES // values_per_row, 256), max_rows)
+        self._cut_into_segments(np.concatenate([table.lengths for table in tables]))
+
+        self.training = np.flatnonzero(~is_held_out[self._episodes])
+        self.validation = np.flatnonzero(is_held_out[self._episodes])
+        """The segments to learn from, and those that are held out."""
+        self.training_steps = int(self._lengths[self.training].sum())
+
+    @cached_property
+    def checksum(self) -> int:
+        """A number that tells whether a resumed run has the same decisions, split the same way."""
+        checksum = zlib.crc32(self.validation.astype(np.int64).tobytes())
+        for name in ("features", "discrete", "continuous", "rewards", "counts"):
+            values = np.ascontiguousarray(self._columns[name]).ravel()
+            checksum = zlib.crc32(values.data, checksum)
+        return checksum
+
+    def windows(self, segments: np.ndarray) -> Iterator[Rollout]:
+        """Yield these segments in this order. The last window is about as large as the others."""
+        if not len(segments):
+            return
+        ends = self._lengths[segments].cumsum()
+        window_count = _divide_up(ends[-1], self._window_size)
+        window_of = (ends - 1) * window_count // ends[-1]
+        for in_window in np.split(segments, np.flatnonzero(np.diff(window_of)) + 1):
+            yield self._window(in_window)
+
+    def _cut_into_segments(self, episode_lengths: np.ndarray) -> None:
+        size = self._window_size
+        counts = _divide_up(episode_lengths, size)
+        self._episodes = np.repeat(np.arange(len(episode_lengths)), counts)
+        rows_before = spans(np.zeros(len(episode_lengths), np.int64), counts) * size
+        rows_left = episode_lengths[self._episodes] - rows_before
+        episode_starts = episode_lengths.cumsum() - episode_lengths
+        self._starts = episode_starts[self._episodes] + rows_before
+        self._lengths = np.minimum(rows_left, size)
+        self._ends_episode = rows_left <= size
+
+    def _window(self, segments: np.ndarray) -> Rollout:
+        columns = self._columns
+        lengths = self._lengths[segments]
+        rows = spans(self._starts[segments], lengths)
+        last_rows = lengths.cumsum() - 1
+        dones = np.zeros(len(rows), bool)
+        dones[last_rows] = True
+
+        episodes = self._episodes[segments]
+        goes_on = ~self._ends_episode[segments]
+        next_features = columns["final_features"][episodes]
+        next_features[goes_on] = columns["features"][rows[last_rows[goes_on]] + 1]
+        bootstraps = goes_on | ~self._is_terminated[episodes]
+        return Rollout(
+            slots=np.zeros(len(rows), np.int64),
+            features=columns["features"].take(rows, 0),
+            legal=self._legal.take(rows),
+            discrete=columns["discrete"].take(rows, 0),
+            continuous=columns["continuous"].take(rows, 0),
+            log_probs=np.zeros(0, np.float32),
+            rewards=columns["rewards"][rows],
+            dones=dones,
+            bootstrap_rows=last_rows[bootstraps],
+            bootstrap_features=next_features[bootstraps],
+        )
+
+    def _prepare(self, tables: Sequence[StepTable]) -> dict[str, np.ndarray]:
+        """Turn the tables into columns, a block of rows at a time."""
+        spec = self._model.spec
+        columns = defaultdict[str, SpillArray](SpillArray)
+        columns["starts"].append(np.zeros(1, np.int64))
+        for table in tables:
+            for rows in blocks(table.order.rows, spec):
+                block = self._prepare_block(table, rows, first_word=columns["words"].rows)
+                for name, values in block.items():
+                    columns[name].append(values)
+            for rows in blocks(table.last_rows, spec):
+                columns["final_features"].append(self._final_features(table, rows))
+        return {name: column.finish() for name, column in columns.items()}
+
+    def _prepare_block(
+        self, table: StepTable, rows: np.ndarray, first_word: int
+    ) -> dict[str, np.ndarray]:
+        """Check these rows, and find what was legal along their actions."""
+        spec = self._model.spec
+        locate = partial(_place, table, rows)
+        flat_mask = table.flat_mask(spec, rows)
+        features = table.features(spec, rows, flat_mask)
+        self._model.normalizer.apply(features, locate)
+        discrete, continuous = table.actions(spec, rows)
+        is_outside = (discrete < 0).any(1)
+        if is_outside.any():
+            raise _illegal(table, rows[is_outside.argmax()], f"is not in {spec.actions.space}")
+
+        has_rule_functions = any(map(callable, spec.structure.rules))
+        observations = [table.raw_observation(row) for row in rows] if has_rule_functions else ()
+        repair = partial(
+            spec.mask_validator.repair,
+            on_empty_mask=spec.on_empty_mask,
+            name=table.names["mask"],
+            remedy=". Correct the row, or pass the rule under which that part is unused.",
+        )
+        obs = ObsBatch(spec, features, flat_mask, observations, repair, locate)
+        try:
+            legal, discrete, continuous, _ = obs.follow(discrete, continuous)
+        except IllegalAction as illegal:
+            fault = f"has a value of {spec.actions.part_name(illegal.part)} that is not legal there"
+            raise _illegal(table, rows[illegal.row], fault) from None
+
+        block = {
+            "features": features,
+            "discrete": discrete,
+            "continuous": continuous,
+            "rewards": table.rewards(rows),
+            "counts": legal.counts,
+            "starts": legal.starts[1:] + first_word,
+            "words": legal.words[: legal.starts[-1]].copy(),
+        }
+        if legal.bounds is not None:
+            block["bounds"] = legal.bounds
+        return block
+
+    def _final_features(self, table: StepTable, rows: np.ndarray) -> np.ndarray:
+        """Return what follows these last steps, or where a log lacks that, the step itself."""
+        spec = self._model.spec
+        flat_mask = table.flat_mask(spec, rows)
+        features = table.features(spec, rows, flat_mask)
+        known = np.flatnonzero(table.columns["has_next"][rows] & ~table.columns["terminated"][rows])
+        if len(known) and not spec.features_need_mask:
+            features[known] = table.features(spec, rows[known], flat_mask[known], "next_obs")
+            self._model.normalizer.apply(features, lambda row: f"after {_place(table, rows, row)}")
+        return features
+
+
+def _divide_up(dividend: np.ndarray, divisor: int) -> np.ndarray:
+    return (dividend + divisor - 1) // divisor
+
+
+def _place(table: StepTable, rows: np.ndarray, position: int) -> str:
+    return table.places.of(rows[position])
+
+
+def _illegal(table: StepTable, row: int, fault: str) -> DataError:
+    action = trees.map_arrays(table.columns["action"], lambda _, array: array[row].tolist())
+    return DataError(
+        f"{table.places.of(row)}, column {table.names['action']}: the action {action} {fault}. "
+        "Correct the row, or pass the mask settings and rules that the log was made under."
+    )

@@ -1,0 +1,73 @@
+"""`Rollout`: the decisions that one policy learns from, whether collected or logged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from maskrl.engine.legal_sets import LegalSets
+from maskrl.engine.obs_batch import RNNStates
+
+
+class Values(NamedTuple):
+    """A critic's predictions for a rollout."""
+
+    decisions: np.ndarray
+    bootstrap: np.ndarray
+    """One for each row of `bootstrap_features`."""
+
+
+@dataclass(kw_only=True)
+class Rollout:
+    """One policy's decisions in the order they were made, a row each."""
+
+    slots: np.ndarray
+    """Which copy of the environment, or which agent, decided. One slot's rows are in sequence."""
+    features: np.ndarray
+    """The observations without their masks, not yet normalised."""
+    legal: LegalSets
+    discrete: np.ndarray
+    continuous: np.ndarray
+    """The actions, as `ActionSpec` encodes them."""
+    log_probs: np.ndarray
+    rewards: np.ndarray
+    dones: np.ndarray
+    """Whether the episode ended with this decision, by termination or by truncation."""
+    bootstrap_rows: np.ndarray
+    """The decisions after which a trajectory stops without terminating: by truncation, or because
+    the rollout is full."""
+    bootstrap_features: np.ndarray
+    """What was observed after each of those."""
+    empty_masks: int = 0
+
+    # With memory: the recurrent state before each decision, and before each bootstrap observation.
+    rnn_states: RNNStates = None
+    bootstrap_rnn_states: RNNStates = None
+
+    # For a central critic: what it sees beside the features, with the agent's number last.
+    global_states: np.ndarray | None = None
+    bootstrap_global_states: np.ndarray | None = None
+    central_values: Values | None = None
+    """What that critic has made of them."""
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    @classmethod
+    def concatenate(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
+        """Join rollouts end to end. No two may have a slot in common."""
+        arrays = {
+            name: np.concatenate([getattr(rollout, name) for rollout in rollouts])
+            for name, value in vars(rollouts[0]).items()
+            if isinstance(value, np.ndarray)
+        }
+        first_rows = np.cumsum([0, *map(len, rollouts[:-1])])
+        bootstrap_counts = [len(rollout.bootstrap_rows) for rollout in rollouts]
+        arrays["bootstrap_rows"] += np.repeat(first_rows, bootstrap_counts)
+        return replace(
+            rollouts[0],
+            legal=LegalSets.concatenate([rollout.legal for rollout in rollouts]),
+            empty_masks=sum(rollout.empty_masks for rollout in rollouts),
+            **arrays,  # type: ignore[arg-type]
+        )

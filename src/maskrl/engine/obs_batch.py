@@ -1,0 +1,105 @@
+"""`ObsBatch`: decisions that have been read, and what is legal along given actions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maskrl.engine.legal_sets import LegalSets
+from maskrl.errors import Locate, MaskRLError
+from maskrl.spec.constraints.decoding import DecodingState
+from maskrl.spec.spec import PolicySpec
+
+RNNStates = np.ndarray | None
+"""A recurrent policy's state, a row for each decision. None at the start of an episode."""
+
+
+class IllegalAction(Exception):
+    """A given action is not legal. The caller knows what that means for the user."""
+
+    def __init__(self, row: int, part: int) -> None:
+        super().__init__(row, part)
+        self.row = row
+        self.part = part
+
+
+class LegalActions(NamedTuple):
+    """Given actions that have been found legal, ready to be scored."""
+
+    legal: LegalSets
+    """What each part was chosen from."""
+    discrete: np.ndarray
+    continuous: np.ndarray
+    """The actions, with a placeholder for each parameter that does not apply."""
+    is_used: np.ndarray
+    """(decisions, continuous parts): False for those placeholders."""
+
+
+@dataclass(slots=True)
+class ObsBatch:
+    """A batch of decisions as `spec` has read them, with their values not yet checked."""
+
+    spec: PolicySpec
+    features: np.ndarray
+    flat_mask: np.ndarray
+    observations: Sequence[Any]
+    """The observations as the environment gave them, for rule functions."""
+    repair: Callable[[np.ndarray], None]
+    """Fills an empty row of `flat_mask` in place, or raises what is wrong with it."""
+    locate: Locate
+    rnn_states: RNNStates = None
+
+    def take(self, rows: Sequence[int]) -> "ObsBatch":
+        """Make a batch of these rows alone."""
+        return replace(
+            self,
+            features=self.features[rows],
+            flat_mask=self.flat_mask[rows],
+            observations=[self.observations[row] for row in rows] if self.observations else (),
+            locate=lambda row: self.locate(rows[row]),
+            rnn_states=None if self.rnn_states is None else self.rnn_states[rows],
+        )
+
+    def decoding(self) -> tuple[DecodingState, int]:
+        """Begin to pick these actions one part at a time. Also counts the masks repaired."""
+        spec = self.spec
+        invalid_rows = spec.mask_validator.invalid_rows(self.flat_mask)
+        for row in invalid_rows:
+            try:
+                self.repair(self.flat_mask[row])
+            except MaskRLError as error:
+                raise error._at(self.locate(row)) from None
+        decoding = DecodingState(
+            spec.actions,
+            spec.order,
+            spec.constraints,
+            self.features,
+            self.flat_mask,
+            self.observations,
+            self.locate,
+        )
+        return decoding, len(invalid_rows)
+
+    def follow(self, discrete: np.ndarray, continuous: np.ndarray) -> LegalActions:
+        """Apply masks and rules along given actions, which must be in the action space.
+
+        Raises:
+            IllegalAction: For the first that is found not to be legal.
+        """
+        actions = self.spec.actions
+        legal = LegalSets(actions, len(self.features))
+        if self.spec.constraints:
+            decoding, _ = self.decoding()
+            fault = decoding.follow_all(discrete, continuous)
+            if fault is not None:
+                raise IllegalAction(*fault)
+            legal.append_decoded(decoding)
+            is_used = ~decoding.unused[:, actions.discrete_count :]
+            return LegalActions(legal, decoding.discrete, decoding.continuous, is_used)
+
+        legal.append(self.flat_mask, self.repair, self.locate)
+        is_allowed = np.take_along_axis(self.flat_mask, actions.offsets[:-1] + discrete, 1)
+        if not is_allowed.all():
+            raise IllegalAction(*np.argwhere(is_allowed == 0)[0].tolist())
+        return LegalActions(legal, discrete, continuous, np.ones(continuous.shape, bool))

@@ -1,1 +1,0 @@
-"""PPO and MARWIL: settings, losses and the run folder."""

@@ -1,0 +1,255 @@
+"""A policy as a PyTorch module, for users who write their own algorithm."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from maskrl.engine.normalizer import CLIP
+from maskrl.engine.obs_batch import IllegalAction, ObsBatch
+from maskrl.engine.torch_engine import TorchEngine
+from maskrl.errors import DeadEndError, MaskRLError, SettingsError, SpaceError
+from maskrl.networks.actor_critic import ActorCritic, TrunkOutput
+from maskrl.policy.inputs import as_rows, read_many, stack_actions
+from maskrl.policy.inspection import has_dependent_parts
+from maskrl.policy.model import Model
+from maskrl.spec.spaces import describe
+
+
+class PolicyModule(nn.Module):
+    """A `torch.nn.Module` over a policy's own weights. Get it from `Policy.module()`.
+
+    What an optimiser does to its parameters, it does to the policy. It leaves the observation
+    statistics as they are.
+    """
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self._model = model
+        self.network = _alias(model.network)
+        self.training = False
+
+    def forward(
+        self,
+        observations: Any,
+        infos: Any = None,
+        *,
+        mask: Any = None,
+        state: Tensor | None = None,
+        on_empty_mask: Any = "error",
+    ) -> "MaskedDistribution":
+        """Return the policy's distribution in each of these observations.
+
+        Args:
+            observations, infos, mask, on_empty_mask: As for `Policy.act_batch`.
+            state: With memory, the `state` of the previous step's distribution. Left out, each
+                observation is the first of its episode.
+        """
+        model = self._model
+        obs = read_many(
+            model.spec, _from_torch(observations), infos, _from_torch(mask), on_empty_mask
+        )
+        if not len(obs.features):
+            raise SpaceError("observations is empty. Give at least one.")
+        if obs.spec.constraints:  # Rules are asked later, when an array may have been reused.
+            obs.observations = copy.deepcopy(obs.observations)
+        if state is not None:
+            self._check_state(state, len(obs.features))
+            obs.rnn_states = state.detach().cpu().contiguous().numpy()
+        inputs = model.normalizer.apply(obs.features, obs.locate)
+        is_clipped = (np.abs(inputs) == CLIP) & (np.abs(obs.features) > CLIP)
+        if model.normalizer.needs_data and is_clipped.any():
+            warnings.warn(
+                f"This policy has no observation statistics yet, so features beyond {CLIP:g} are "
+                "clipped. Build it with normalize_obs=False, or let PPO learn one rollout first.",
+                stacklevel=1,
+            )
+        return MaskedDistribution(model, self.network, obs, inputs, state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Make a copy or a pickle the module of a copy of the policy."""
+        return PolicyModule, (self._model,)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Refuse `to`, `cuda`, `double` and the like, which would part it from the policy."""
+        before = self.network.log_std.new_zeros(1)
+        after = fn(before)
+        if (after.device, after.dtype) != (before.device, before.dtype):
+            raise SettingsError(
+                f"This module shares the policy's weights, so it stays {before.dtype} on "
+                f"{before.device}. For another device, pass device= to the trainer or to load."
+            )
+        return super()._apply(fn, recurse)
+
+    def _check_state(self, state: Any, count: int) -> None:
+        size = self.network.rnn_state_size
+        if not size:
+            raise SettingsError("This policy has no memory. Leave state= out.")
+        if not isinstance(state, Tensor) or state.shape != (count, size):
+            got = f"of shape {tuple(state.shape)}" if isinstance(state, Tensor) else describe(state)
+            raise SpaceError(
+                f"state is {got}, and needs the shape {(count, size)}. Pass the state of the "
+                "previous step's distribution, with zeros in the rows where an episode begins."
+            )
+
+
+class _Scored(NamedTuple):
+    """The scores of one action for each observation."""
+
+    log_probs: Tensor
+    entropies: Tensor
+
+
+class MaskedDistribution:
+    """A policy's distribution over legal actions, for a batch of observations.
+
+    Each tensor has an entry for each observation, and carries gradients to the module.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        network: ActorCritic,
+        obs: ObsBatch,
+        inputs: np.ndarray,
+        state: Tensor | None,
+    ) -> None:
+        self._model = model
+        self._network = network
+        self._obs = obs
+        self._inputs = inputs
+        self._engine = TorchEngine(network, model.normalizer)
+        self._actor, self._critic = network.read(self._engine.tensor(inputs), state, None, True)
+        self._latest: tuple[np.ndarray, np.ndarray] | None = None
+        """The actions that were last sampled or scored, as `ActionSpec` encodes them."""
+
+    @property
+    def state(self) -> Tensor | None:
+        """The memory after this step, to pass as `state=` with the next. None without memory."""
+        return self._network.next_rnn_states(self._actor, self._critic)
+
+    def sample(self, *, clip: bool = True) -> Any:
+        """Draw a legal action for each observation, in the form that `Policy.act_batch` gives.
+
+        `torch.manual_seed` makes the draws repeatable. With `clip=False`, a float Box is not
+        clipped to its bounds: those are the draws whose `log_prob` gives an unbiased gradient.
+        """
+        actions = self._obs.spec.actions
+        self._latest = self._draw()
+        return stack_actions(actions.decode(*self._latest, clip=clip), actions.space)
+
+    def log_prob(self, actions: Any) -> Tensor:
+        """Return the log-probability of each observation's action, as `Policy.log_prob` does."""
+        self._latest = self._encode(actions)
+        return self._score(*self._latest).log_probs
+
+    def entropy(self) -> Tensor:
+        """Return the entropy over what is legal.
+
+        Where parts depend on each other, it is the sum of their entropies along the actions that
+        were last sampled or scored. For sampled actions, its mean is the whole action's entropy.
+        """
+        if self._latest is not None and has_dependent_parts(self._model, self._obs):
+            return self._score(*self._latest).entropies
+        if has_dependent_parts(self._model, self._obs):
+            return self._score(*self._draw()).entropies
+        greedy = self._model.engine.sample(self._obs, None)
+        return self._score(greedy.discrete, greedy.continuous).entropies
+
+    def value(self) -> Tensor:
+        """Return the critic's estimate of each discounted return, in the environment's units."""
+        return self._network.value(self._critic.hidden).squeeze(1) * self._model.value_scale
+
+    def _draw(self) -> tuple[np.ndarray, np.ndarray]:
+        actions = self._obs.spec.actions
+        count = len(self._inputs)
+        uniforms = torch.rand(count, actions.discrete_count, dtype=torch.float32, device="cpu")
+        normals = torch.randn(count, actions.continuous_count, dtype=torch.float32, device="cpu")
+        sample = self._model.engine.sample(self._obs, torch.cat([uniforms, normals], 1).numpy())
+        return sample.discrete, sample.continuous
+
+    def _encode(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
+        actions = self._obs.spec.actions
+        has_tuples = isinstance(actions.space, spaces.Tuple)
+        rows = as_rows(_from_torch(batch), "actions", tuple_is_columns=has_tuples)
+        if len(rows) != len(self._inputs):
+            raise SpaceError(
+                f"actions has {len(rows)} rows for {len(self._inputs)} observations. Give one each."
+            )
+        encoded = []
+        for row, action in enumerate(rows):
+            try:
+                encoded.append(actions.encode(action))
+            except MaskRLError as error:
+                raise error._at(self._obs.locate(row)) from None
+        discrete, continuous = zip(*encoded, strict=True)
+        return np.stack(discrete), np.stack(continuous)
+
+    def _score(self, discrete: np.ndarray, continuous: np.ndarray) -> _Scored:
+        """Score the actions. One that is illegal gets -inf, an entropy of 0, and no gradient."""
+        rows = np.flatnonzero((discrete >= 0).all(1)).tolist()
+        try:
+            return self._score_rows(rows, discrete, continuous)
+        except (IllegalAction, DeadEndError):
+            legal_rows = [row for row in rows if self._is_legal(row, discrete, continuous)]
+            return self._score_rows(legal_rows, discrete, continuous)
+
+    def _is_legal(self, row: int, discrete: np.ndarray, continuous: np.ndarray) -> bool:
+        try:
+            self._obs.take([row]).follow(discrete[[row]], continuous[[row]])
+        except (IllegalAction, DeadEndError):
+            return False
+        return True
+
+    def _score_rows(self, rows: list[int], discrete: np.ndarray, continuous: np.ndarray) -> _Scored:
+        tensor = self._engine.tensor
+        log_probs = self._actor.hidden.new_full((len(discrete),), -math.inf)
+        entropies = torch.zeros_like(log_probs)
+        if not rows:
+            return _Scored(log_probs, entropies)
+
+        followed = self._obs.take(rows).follow(discrete[rows], continuous[rows])
+        action = tensor(followed.discrete), tensor(followed.continuous)
+        hidden, items, _ = self._actor
+        actor = TrunkOutput(hidden[rows], None if items is None else items[rows], rnn_states=None)
+        distribution = self._engine.distribution(
+            actor, self._inputs[rows], followed.legal, np.arange(len(rows)), action
+        )
+        # The network works in units where a Box's bounds are -1 and 1.
+        log_scales = followed.is_used @ np.log(self._obs.spec.actions.scale)
+        log_scale = tensor(log_scales.astype(np.float32))
+        log_probs[rows] = distribution.log_prob(*action) - log_scale
+        entropies[rows] = distribution.entropy() + log_scale
+        return _Scored(log_probs, entropies)
+
+
+def _alias(network: ActorCritic) -> ActorCritic:
+    """Make a network over the same memory, with gradients of its own.
+
+    The trainers rely on each gradient being a view of one flat buffer, which an optimiser's
+    `zero_grad` would undo.
+    """
+    shared: dict[int, Any] = {
+        id(parameter): nn.Parameter(parameter.data, parameter.requires_grad)
+        for parameter in network.parameters()
+    }
+    for tensor in (*network.buffers(), network.weights, network.gradients):
+        shared[id(tensor)] = tensor
+    return copy.deepcopy(network, shared)
+
+
+def _from_torch(value: Any) -> Any:
+    """Turn the tensors in a batch into arrays."""
+    if isinstance(value, Tensor):
+        return value.detach().cpu().numpy()
+    if isinstance(value, dict):
+        return {key: _from_torch(child) for key, child in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_from_torch, value))
+    return value

@@ -1,0 +1,44 @@
+"""A model as plain data and the user's own code, which is what a `Policy` pickles as.
+
+A pickle of the objects themselves would name our internal classes, and break when one moves.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from maskrl.networks.encoders import UserEncoder
+from maskrl.policy.model import Model
+from maskrl.spec import rules
+from maskrl.spec.masks.source import MaskSource
+
+
+def pack_model(model: Model) -> dict[str, Any]:
+    """Return the model's checkpoint, with what a checkpoint leaves out."""
+    source = model.spec.source
+    return {
+        "description": model.describe(),
+        "arrays": model.state_dict(),
+        "encoders": [x.module for x in model.network.modules() if isinstance(x, UserEncoder)],
+        "rules": [x for x in model.spec.structure.rules if not isinstance(x, rules.Ready)],
+        "mask_function": source.function,
+        "mask_twins": [twin.to_json() for twin in source.twins],
+        "device": str(model.device),
+        "fast": model.fast,
+    }
+
+
+def unpack_model(packed: Mapping[str, Any]) -> Model:
+    encoders = iter(packed["encoders"])  # The actor's, and then any of the critic's own.
+    model = Model.from_checkpoint(
+        packed["description"],
+        packed["arrays"],
+        encoder=(lambda: next(encoders)) if packed["encoders"] else None,
+        rule=packed["rules"],
+        device=packed["device"],
+        fast=packed["fast"],
+    )
+    twins = tuple(map(MaskSource.from_json, packed["mask_twins"]))
+    source = replace(model.spec.source, function=packed["mask_function"], twins=twins)
+    model.spec = model.spec.with_mask_source(source)
+    return model

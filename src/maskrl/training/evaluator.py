@@ -1,0 +1,134 @@
+"""Periodic evaluation during training, keeping the best policy so far."""
+
+import copy
+import warnings
+from typing import Any
+
+import numpy as np
+
+from maskrl.envs.make import EnvSet
+from maskrl.errors import MaskRLError, SettingsError
+from maskrl.evaluation.config import EvalConfig
+from maskrl.evaluation.evaluate import play
+from maskrl.evaluation.result import Evaluation
+from maskrl.policy.policy import Policy
+from maskrl.policy.team import Team
+from maskrl.report.metrics import Metrics
+from maskrl.rollout.callbacks import Callbacks
+from maskrl.training.settings import Settings
+
+_DEFAULT_EPISODES = 20
+_DEFAULT_EPISODES_AGAINST_OPPONENT = 100
+
+
+class PeriodicEvaluator:
+    """A run's evaluations, and the policy that has done best in them.
+
+    Every evaluation plays the same episodes, so that scores differ by the policy alone.
+    """
+
+    def __init__(
+        self,
+        env_set: EnvSet | None,
+        settings: Settings,
+        callbacks: Callbacks,
+        seed: int,
+        steps: int,
+    ) -> None:
+        """Without an `env_set`, evaluations yield nothing. `steps` is how far the run has come."""
+        if settings.best_metric != "return" and env_set is None:
+            raise SettingsError("best_metric is measured on eval_env. Pass one.")
+        if settings.best_metric != "return" and not callbacks.wants_episode_ends:
+            raise SettingsError(
+                f"best_metric={settings.best_metric!r} needs a callback whose on_episode_end "
+                "returns that metric. Pass one in callbacks."
+            )
+        self.env_set = env_set
+        self.opponent: Any = None
+        self.best_policy: Policy | Team | None = None
+        self._best_score: float | None = None
+        """None where `best_policy` has to be scored anew, since the evaluation may have changed."""
+        self._settings = settings
+        self._callbacks = callbacks
+        self._seed = seed
+        self._evaluated_at = steps
+        self._is_requested = False
+
+    def check(self, policy: Policy | Team) -> None:
+        """Reset the environment once, so that what cannot work is refused before training."""
+        if self.env_set is not None:
+            self._play(policy, self.env_set, episodes=0)
+
+    def set_opponent(self, opponent: Any, spare_env: EnvSet | None = None) -> None:
+        """Play against this opponent from now on; in `spare_env` if there is no `eval_env`."""
+        self.opponent = opponent
+        self._best_score = None
+        if self.env_set is None:
+            self.env_set = spare_env
+            self._callbacks = Callbacks(None)  # Their author has not asked for these episodes.
+
+    def request(self) -> None:
+        """Make an evaluation due after the next update."""
+        self._is_requested = True
+
+    def is_due(self, steps: int) -> bool:
+        every = self._settings.eval_every
+        return self._is_requested or steps // every > self._evaluated_at // every
+
+    def evaluate(self, policy: Policy | Team, steps: int) -> tuple[Metrics, bool]:
+        """Score the policy. Returns the metrics to log, and whether it is the new best."""
+        self._evaluated_at = steps
+        self._is_requested = False
+        if self.env_set is None:
+            return {}, False
+        has_opponent = self.opponent is not None
+        default = _DEFAULT_EPISODES_AGAINST_OPPONENT if has_opponent else _DEFAULT_EPISODES
+        episodes = self._settings.eval_episodes or default
+        if self.best_policy is not None and self._best_score is None:
+            self._best_score = self._score(self._play(self.best_policy, self.env_set, episodes))
+
+        result = self._play(policy, self.env_set, episodes)
+        score = self._score(result)
+        # A tie goes to the later policy, which has learnt from more.
+        is_best = score is not None and (self._best_score is None or score >= self._best_score)
+        if is_best:
+            self.best_policy = copy.deepcopy(policy)
+            self._best_score = score
+        return _metrics_of(result), is_best
+
+    def _play(self, policy: Policy | Team, env_set: EnvSet, episodes: int) -> Evaluation:
+        config = EvalConfig(
+            episodes=episodes,
+            seed=self._seed,
+            callbacks=self._callbacks,
+            max_steps=self._settings.eval_max_steps,
+            in_training=True,
+        )
+        try:
+            return play(policy, env_set, config, self.opponent)
+        except MaskRLError as error:
+            error._at("eval_env")
+            raise
+
+    def _score(self, result: Evaluation) -> float | None:
+        """Return `best_metric`, with its sign turned so that more is better."""
+        metric = self._settings.best_metric
+        score = (result.metrics | {"return": result.mean_return}).get(metric)
+        if score is None:
+            warnings.warn(
+                f"No evaluation episode gave best_metric={metric!r}, only "
+                f"{['return', *result.metrics]}, so this policy cannot count as the best.",
+                stacklevel=1,
+            )
+            return None
+        return score if self._settings.best_mode == "max" else -score
+
+
+def _metrics_of(result: Evaluation) -> Metrics:
+    metrics = {"eval/return": result.mean_return, "eval/length": float(np.mean(result.lengths))}
+    metrics |= {f"eval/{name}": rate for name, rate in result.rates.items()}
+    if result.outcomes:
+        for seat, of_seat in result.by_seat.items():
+            metrics[f"eval/seat/{seat}/return"] = of_seat.mean_return
+            metrics |= {f"eval/seat/{seat}/{name}": rate for name, rate in of_seat.rates.items()}
+    return metrics | {f"eval/custom/{name}": value for name, value in result.metrics.items()}

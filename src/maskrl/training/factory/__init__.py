@@ -1,0 +1,1 @@
+"""Making the policies of a run: new, from `init=` or from a checkpoint."""

@@ -1,0 +1,196 @@
+"""`PolicyFactory`: what making a run's policies takes, whether for an environment or a log."""
+
+import zlib
+from collections.abc import Callable, Collection, Sequence
+
+from gymnasium import Space
+
+from maskrl.errors import RuleError, SettingsError
+from maskrl.networks.actor_critic import Architecture
+from maskrl.policy.group import PolicyGroup
+from maskrl.policy.mapping import PolicyMapping
+from maskrl.policy.model import Model
+from maskrl.policy.policy import Policy
+from maskrl.policy.restore import UserCode
+from maskrl.policy.team import Team, group_of
+from maskrl.spec.masks.source import MaskSource
+from maskrl.spec.rules import Rule
+from maskrl.spec.spec import ActionStructure, PolicySpec
+from maskrl.training.factory.initial import InitialPolicies
+from maskrl.training.settings import Settings
+
+
+class PolicyFactory:
+    """The maker of a run's policies, which it puts in `group`.
+
+    Each is restored from the run that is resumed, copied from `init=`, or new.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        given: Collection[str],
+        code: UserCode,
+        seed: int,
+        restored: Policy | Team | None = None,
+        init: object = None,
+    ) -> None:
+        """`given` names the settings that the user has set in this call."""
+        self.settings = settings
+        self.code = code
+        self.initial = InitialPolicies(init, code)
+        self.is_resumed = restored is not None
+        self._given = set(given)
+        self._seed = seed
+        if restored is None:
+            self.group = PolicyGroup({}, PolicyMapping(None), code.frozen or ())
+        else:
+            self.group = group_of(restored)
+
+    def seed_of(self, name: str) -> int:
+        """Return a policy's own seed. A lone agent's name is empty, so its seed is the run's."""
+        return self._seed + zlib.crc32(name.encode())
+
+    def is_pretrained(self, name: str) -> bool:
+        """Whether this policy starts from one in `init=`."""
+        return self.initial.of(name) is not None
+
+    def _check_one_agent(self, what: str) -> None:
+        """Refuse all that is for several agents, since `what` has one."""
+        self.code.check_one_agent(what)
+        for name in self.settings.names_with("teams_only"):
+            if getattr(self.settings, name) != getattr(type(self.settings), name):
+                raise SettingsError(f"{name} is for several agents, and {what} has one.")
+        self.initial.check_one_agent()
+
+    def _check_names(self, names: Collection[str]) -> None:
+        """Refuse an argument that names a policy other than these."""
+        self.code.check_names(names)
+        self.initial.check_names(names)
+        unknown = [name for name in self.settings.per_policy or () if name not in names]
+        if unknown:
+            raise SettingsError(
+                f"per_policy names {unknown[0]!r}. The policies are {sorted(names)}."
+            )
+
+    def _start_of(self, name: str) -> Policy | None:
+        """Return the policy of `init=` that this one starts from, if the settings allow that."""
+        start = self.initial.of(name)
+        if start is None:
+            return None
+        given = self._given | set((self.settings.per_policy or {}).get(name, ()))
+        _check_settings_fit(start._model, self.settings.of_policy(name), given)
+        if self.code.of_policy(name).encoder is not None and not start._model.has_user_encoder:
+            raise SettingsError("The policy in init has no custom encoder. Leave encoder= out.")
+        return start
+
+    def _new_policy(self, name: str, spec: PolicySpec) -> Policy:
+        settings = self.settings.of_policy(name)
+        code = self.code.of_policy(name)
+        seed = self.seed_of(name)
+        model = Model(
+            spec,
+            _new_architecture(settings, spec, has_encoder=code.encoder is not None),
+            code.encoder,
+            seed=seed % 2**63,
+            device=code.device,
+            fast=settings.fast,
+            log_std=settings.initial_log_std,
+        )
+        return Policy(model, seed)
+
+
+def new_spec(
+    settings: Settings,
+    observation_space: Space,
+    action_space: Space,
+    source: MaskSource,
+    rules: tuple[Rule, ...],
+    inferred: Sequence[str] = (),
+) -> PolicySpec:
+    """Make the spec that the settings describe, with no room yet for joint masks."""
+    structure = ActionStructure(
+        rules=rules,
+        order=settings.order,
+        joint_mask=settings.joint_mask,
+        candidates=settings.candidates,
+        candidates_part=settings.candidates_part,
+    )
+    return PolicySpec(
+        observation_space,
+        action_space,
+        source,
+        binary_mask=settings.binary_mask,
+        mask_as_input=settings.mask_as_input,
+        on_empty_mask=settings.on_empty_mask,
+        structure=structure,
+        inferred=inferred,
+    )
+
+
+def check_structure(settings: Settings, spec: PolicySpec, say: Callable[[str], None]) -> None:
+    """Refuse joint masks that were declared and have not shown up, and say what was inferred."""
+    name_of = spec.actions.part_name
+    if settings.joint_mask and not spec.structure.tables:
+        raise SettingsError(
+            "joint_mask=True, but the mask is not joint. Give it an axis for each part."
+        )
+    for part, by in spec.compiled_rules.indexed_by.items():
+        if tuple(sorted((part, by))) not in spec.structure.tables:
+            raise RuleError(
+                f"rules.Table expects a row for each value of {name_of(by)} in the mask of "
+                f"{name_of(part)}, but the first mask has no such table. Give it that shape, or "
+                "drop the rule."
+            )
+    # What has been read from shapes or sorted keys is shown, since a swap would go unnoticed.
+    for axes in spec.joint.as_read.values():
+        say(f"a joint mask has the axes {', '.join(map(name_of, axes))}.")
+    if spec.structure.rules and len(spec.actions.leaves) > 1:
+        say(f"picking {spec.actions.name_of(spec.order)} in turn.")
+
+
+def _new_architecture(settings: Settings, spec: PolicySpec, has_encoder: bool) -> Architecture:
+    """Fill in the defaults that depend on the spaces and the rules."""
+    hidden = settings.hidden
+    if hidden is None:
+        encoder_reads_all = has_encoder and not spec.features_need_mask
+        hidden = () if encoder_reads_all else settings.default_hidden
+
+    has_several_parts = len(spec.order) > 1
+    autoregressive = settings.autoregressive
+    if autoregressive is False and has_several_parts and spec.candidates:
+        raise SettingsError(
+            "With candidates, each part depends on those before it. Leave autoregressive out."
+        )
+    if autoregressive is None:
+        autoregressive = bool(spec.constraints or spec.candidates)
+
+    return Architecture(
+        hidden=hidden,
+        activation=settings.activation,
+        share_encoder=settings.share_encoder,
+        normalize_obs=settings.normalize_obs,
+        autoregressive=autoregressive and has_several_parts,
+        decoder_size=settings.decoder_size,
+        memory_size=settings.memory_size if settings.memory else 0,
+    )
+
+
+def _check_settings_fit(start: Model, settings: Settings, given: Collection[str]) -> None:
+    """Refuse a setting that the user has given and that trained weights contradict."""
+    has_memory = start.architecture.memory_size > 0
+    in_effect = {
+        **vars(start.architecture),
+        **vars(start.spec.structure),
+        "binary_mask": start.spec.binary_mask,
+        "mask_as_input": start.spec.mask_as_input,
+        "memory": "lstm" if has_memory else None,
+    }
+    if not has_memory:
+        del in_effect["memory_size"]
+    for name in sorted(in_effect.keys() & given):
+        if getattr(settings, name) not in (None, in_effect[name]):
+            raise SettingsError(
+                f"{name} is {getattr(settings, name)!r}, but the weights in init depend on its "
+                f"being {in_effect[name]!r}. Leave it out."
+            )

@@ -1,0 +1,354 @@
+"""`OnlineTrainer`: a trainer whose data come from environments, here or in workers."""
+
+import math
+import os
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+import torch
+
+from maskrl.buffers.rollout import Rollout
+from maskrl.diagnostics.reproduce import save_failure
+from maskrl.envs.env_record import EnvConfigArgument, record_env
+from maskrl.envs.make import EnvSet, make_envs, takes_config
+from maskrl.errors import SettingsError, say
+from maskrl.interop.load import load_frozen_players, load_player
+from maskrl.networks.encoders import EncoderArgument
+from maskrl.policy.checkpoint import StateDict
+from maskrl.policy.mapping import PoliciesArgument
+from maskrl.policy.restore import UserCode
+from maskrl.report.metrics import Metrics, mean_by_name, merge_policy_metrics
+from maskrl.rollout.callbacks import CallbacksArgument
+from maskrl.rollout.collector import (
+    DEFAULT_ENVS,
+    Collector,
+    CollectorConfig,
+    EpisodeSummary,
+    LocalCollector,
+)
+from maskrl.rollout.multi_agent import MultiAgentCollector
+from maskrl.rollout.single_agent import SingleAgentCollector
+from maskrl.spec.masks.source import MaskArgument
+from maskrl.spec.rules import RuleArgument
+from maskrl.training.factory.from_env import EnvPolicyFactory
+from maskrl.training.saved_run import SavedRun
+from maskrl.training.self_play import OpponentPool, ZeroSumDetector
+from maskrl.training.settings import OnlineSettings
+from maskrl.training.trainer import TrainBatch, Trainer
+from maskrl.validation import PerPolicy
+from maskrl.workers.parallel_collector import ParallelCollector, WorkerConfig, worker_count
+from maskrl.workers.rollout_worker import WorkerSetup
+
+AnyOnlineSettings = TypeVar("AnyOnlineSettings", bound=OnlineSettings)
+
+# The children of a run's seed. Their keys fix what a seeded run yields.
+_COLLECTOR_SEED = (0,)
+_OPPONENTS_SEED = (0, 1)
+_UPDATES_SEED = (1,)
+
+
+class _EnvArguments(NamedTuple):
+    """Where a run collects and evaluates, as the user has said."""
+
+    env: Any
+    env_config: EnvConfigArgument
+    eval_env: Any
+    eval_opponent: Any
+    workers: int | None
+    cluster: str | None
+
+
+class OnlineTrainer(Trainer[AnyOnlineSettings]):
+    """A trainer that collects rollouts: with one agent or several, in self-play, and in workers."""
+
+    _counter_names = ("steps", "updates", "episodes")
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        env_config: Mapping[str, Any] | None = None,
+        eval_env: Any = None,
+        eval_opponent: Any = None,
+        mask: PerPolicy[MaskArgument] = None,
+        rule: PerPolicy[RuleArgument] = None,
+        encoder: PerPolicy[EncoderArgument] = None,
+        policies: PoliciesArgument = None,
+        frozen: Mapping[str, Any] | None = None,
+        init: Any = None,
+        workers: int | None = None,
+        cluster: str | None = None,
+        device: str | torch.device = "cpu",
+        seed: int | None = None,
+        out: str | os.PathLike[str] | None = None,
+        callbacks: CallbacksArgument = None,
+        progress: bool = True,
+        **settings: Any,
+    ) -> None:
+        code = UserCode(encoder, rule, mask, device, policies, load_frozen_players(frozen))
+        self._begin_new(settings, seed, out, callbacks, progress)
+        self._factory = EnvPolicyFactory(self._settings, settings, code, self._seed, init=init)
+        self._arguments = _EnvArguments(env, env_config, eval_env, eval_opponent, workers, cluster)
+        with self._closing_on_error():
+            self._set_up()
+            defaults = self._defaults_for_policies()
+            unset = {name: value for name, value in defaults.items() if name not in settings}
+            self._settings = replace(self._settings, **unset)
+            self._set_learners(saved=None)
+
+    @classmethod
+    def resume(
+        cls,
+        path: str | os.PathLike[str],
+        env: Any = None,
+        *,
+        env_config: Mapping[str, Any] | None = None,
+        eval_env: Any = None,
+        eval_opponent: Any = None,
+        mask: PerPolicy[MaskArgument] = None,
+        rule: PerPolicy[RuleArgument] = None,
+        encoder: PerPolicy[EncoderArgument] = None,
+        policies: PoliciesArgument = None,
+        frozen: Mapping[str, Any] | None = None,
+        workers: int | None = None,
+        cluster: str | None = None,
+        device: str | torch.device = "cpu",
+        out: str | os.PathLike[str] | None = None,
+        callbacks: CallbacksArgument = None,
+        progress: bool = True,
+        **settings: Any,
+    ) -> Self:
+        """Continue the run in `path` with its weights, optimiser, statistics and step count.
+
+        A registered id is reopened by itself. Code is not stored, so any other environment, an
+        encoder, mask and rule functions and callbacks are passed again. `settings` replace the
+        run's, except those that shape the networks. With `out`, the run goes on in that folder
+        and `path` stays as it is.
+        """
+        code = UserCode(encoder, rule, mask, device, policies, load_frozen_players(frozen))
+        saved = SavedRun(path, cls._algorithm)
+        self = cls._begin_resumed(saved, settings, out, callbacks, progress)
+        env, env_config = saved.env("env", env, env_config, "env= or --env")
+        if eval_env is None:
+            eval_env, _ = saved.env("eval_env", None, {}, "eval_env= or --eval-env")
+        saved.check_opponent(eval_opponent)
+        restored = saved.policy(code, self._settings.fast)
+        self._factory = EnvPolicyFactory(self._settings, settings, code, self._seed, restored)
+        self._arguments = _EnvArguments(env, env_config, eval_env, eval_opponent, workers, cluster)
+        with self._closing_on_error():
+            self._set_up()
+            self._set_learners(saved)
+            self._load_extra_checkpoint(saved)
+        return self
+
+    def _defaults_for_policies(self) -> Mapping[str, Any]:
+        """Return the defaults that depend on a new run's policies. The user's settings win."""
+        return {}
+
+    # The loop
+
+    def _expected_last_step(self, last_step: int) -> int:
+        multiple = self._collector.step_multiple
+        return self.steps + math.ceil((last_step - self.steps) / multiple) * multiple
+
+    def _learning(self) -> AbstractContextManager[None]:
+        return self._collector.in_use()
+
+    def _collect(self) -> TrainBatch:
+        """Run the current policies for one rollout."""
+        started = time.perf_counter()
+        steps = self.steps
+        opponent = self._opponents.draw(steps) if self._settings.self_play else None
+        try:
+            result = self._collector.collect(opponent, lambda n: self._display.advance(steps + n))
+        except Exception as error:
+            specs = [model.spec for model in self._group.trainable().values()]
+            folder = None if self._folder is None else self._folder.path
+            save_failure(error, self._records["env"], specs, folder)
+            raise
+
+        self._zero_sum.add(result.episodes)
+        if self._zero_sum.is_zero_sum and self._evaluator.opponent is None:
+            self._set_eval_opponent(None)
+            self._evaluator.request()  # That is the only score which such a game has.
+
+        masks = {name: _mask_metrics(rollout) for name, rollout in result.rollouts.items()}
+        metrics = _episode_metrics(result.episodes)
+        metrics |= merge_policy_metrics(masks, include_each=len(self._group.trainable()) > 1)
+        return TrainBatch(
+            data=result.rollouts,
+            counts={"steps": result.steps, "updates": 1, "episodes": len(result.episodes)},
+            metrics=metrics | self._collector.metrics(),
+            seconds=time.perf_counter() - started,
+            place=f"update {self._counters['updates'] + 1}, after {steps + result.steps} steps",
+        )
+
+    def _call_on_update(self) -> bool:
+        with self._collector.running_user_code():
+            return super()._call_on_update()
+
+    # Setting up
+
+    def _set_up(self) -> None:
+        """Open the environments, make the policies from them, and start any workers."""
+        arguments = self._arguments
+        settings = self._settings
+        workers = worker_count(arguments.workers, arguments.cluster)
+        if workers == 0:
+            self._env_set = self._open_envs(
+                arguments.env, arguments.env_config, settings.num_envs, DEFAULT_ENVS
+            )
+            local = self._start_collector()
+        else:  # One copy shows what the policies have to be like. The workers build their own.
+            with closing(make_envs(arguments.env, arguments.env_config, None)) as self._env_set:
+                local = self._start_collector()
+        self._global_state = local.global_state
+        self._set_policies(self._factory.group)
+        self._records["env"] = record_env(self._env_set.name, arguments.env_config)
+
+        self._rng = np.random.default_rng(self._child_seed(_UPDATES_SEED))
+        opponents_rng = np.random.default_rng(self._child_seed(_OPPONENTS_SEED))
+        self._opponents = OpponentPool(
+            self._group, settings.pool_size, settings.pool_every, opponents_rng
+        )
+        self._zero_sum = ZeroSumDetector(self._factory.has_several_agents, settings.self_play)
+        self._set_up_evaluation()
+        self._collector: Collector = local if workers == 0 else self._start_workers(workers, local)
+
+    def _child_seed(self, key: tuple[int, ...]) -> np.random.SeedSequence:
+        """With the step count mixed in, a resumed run does not replay its first episodes."""
+        return np.random.SeedSequence([self._seed, self.steps], spawn_key=key)
+
+    def _collector_config(self) -> CollectorConfig:
+        settings = self._settings
+        return CollectorConfig(settings.rollout_steps, settings.global_state, settings.pool_share)
+
+    def _start_collector(self) -> LocalCollector:
+        env_set = self._env_set
+        is_multi_agent = env_set.adapter_class is not None
+        self._factory.check_env_kind(env_set.name, is_multi_agent)
+        collector_class = MultiAgentCollector if is_multi_agent else SingleAgentCollector
+        seed = self._child_seed(_COLLECTOR_SEED)
+        config = self._collector_config()
+        collector = collector_class(env_set, self._factory, config, self._callbacks, seed)
+        if collector.global_state is not None and config.global_state == "central":
+            sees = {"state": "env.state()", "joined": "all agents' observations"}
+            say(f"the central critic sees {sees[collector.global_state.kind]}.")
+        return collector
+
+    def _start_workers(self, count: int | None, like: LocalCollector) -> Collector:
+        arguments = self._arguments
+        settings = self._settings
+        config = WorkerConfig(
+            workers=count,
+            cluster=arguments.cluster,
+            num_envs=settings.num_envs,
+            timeout=settings.worker_timeout,
+            max_restarts=settings.max_restarts,
+            cluster_timeout=settings.cluster_timeout,
+            resources=settings.worker_resources,
+        )
+        setup = WorkerSetup(
+            env=arguments.env,
+            env_config=arguments.env_config,
+            collector_class=type(like),
+            collector_config=self._collector_config(),
+            callbacks=self._callbacks,
+        )
+        entropy = self._seed, self.steps
+        collector = ParallelCollector(config, setup, self._factory, self._env_set, entropy)
+        self._resources.callback(collector.close)
+        return collector
+
+    def _set_up_evaluation(self) -> None:
+        opponent = self._arguments.eval_opponent
+        self._set_evaluator(self._open_eval_env())
+        if opponent is not None or self._zero_sum.is_zero_sum:
+            self._set_eval_opponent(opponent)
+            if not self.steps:
+                self._evaluator.request()
+        self._evaluator.check(self._policy)
+
+    def _open_eval_env(self) -> EnvSet | None:
+        eval_env = self._arguments.eval_env
+        self._records["eval_env"] = None
+        if eval_env is None:
+            return None
+        config = self._arguments.env_config if takes_config(eval_env) else None
+        env_set = self._open_envs(eval_env, config)
+        if env_set.shares_with(self._env_set):
+            raise SettingsError(
+                "eval_env is the instance that training runs in, and evaluating would reset it "
+                "in mid-episode. Pass another instance, or a factory."
+            )
+        self._records["eval_env"] = record_env(env_set.name, config)
+        return env_set
+
+    def _set_eval_opponent(self, opponent: Any) -> None:
+        """Evaluate against this opponent, or a random one; on a spare copy of `env` if need be."""
+        spare_env = None
+        if self._evaluator.env_set is None and not self._env_set.borrowed:
+            spare_env = self._open_envs(self._arguments.env, self._arguments.env_config)
+        elif self._evaluator.env_set is None:
+            why_not = "env is one instance, so evaluating against an opponent needs eval_env."
+            if opponent is not None:
+                raise SettingsError(why_not)
+            say(why_not)
+        opponent = "random" if opponent is None else load_player(opponent)
+        if opponent != "random":
+            self._records["eval_opponent"] = True
+        self._evaluator.set_opponent(opponent, spare_env)
+
+    # Saving and resuming
+
+    def _extra_checkpoint(self) -> tuple[dict[str, Any], StateDict]:
+        if not self._group.is_team:
+            return {}, {}
+        pool, arrays = self._opponents.to_checkpoint()
+        return {"pool": pool, "contest": self._zero_sum.is_zero_sum}, arrays
+
+    def _load_extra_checkpoint(self, saved: SavedRun) -> None:
+        with saved.reading():
+            if self._group.is_team:
+                self._opponents.load_checkpoint(saved.document["pool"], saved.arrays)
+                self._zero_sum.is_zero_sum |= saved.document["contest"]
+            if not takes_config(self._arguments.env):  # A later resume with the class needs it.
+                self._records["env"]["config"] = saved.document["env"]["config"]
+
+
+def _episode_metrics(episodes: list[EpisodeSummary]) -> Metrics:
+    if not episodes:
+        return {}
+    returns = [episode.total_reward for episode in episodes]
+    metrics = {
+        "return": sum(returns) / len(returns),
+        "return_std": float(np.std(returns)),
+        "length": sum(episode.length for episode in episodes) / len(episodes),
+    }
+    custom = mean_by_name(episode.custom_metrics for episode in episodes)
+    metrics |= {f"custom/{name}": value for name, value in custom.items()}
+
+    policy_returns = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.policy_returns:
+            policy_returns[name].append(value)
+    for name, values in policy_returns.items():
+        metrics[f"policy/{name}/return"] = sum(values) / len(values)
+    return metrics
+
+
+def _mask_metrics(rollout: Rollout) -> Metrics:
+    actions = rollout.legal.actions
+    if not actions.width:
+        return {}
+    legal_counts = rollout.legal.counts[: len(rollout)]
+    return {
+        "legal_share": float(legal_counts.mean()) / actions.width,
+        "forced_share": float((legal_counts == actions.discrete_count).mean()),
+        "empty_masks": rollout.empty_masks,
+    }

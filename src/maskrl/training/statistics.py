@@ -1,0 +1,56 @@
+"""What an on-policy update keeps track of beside the weights: observations, and actions used."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from maskrl.buffers.minibatches import MinibatchSampler
+from maskrl.buffers.rollout import Rollout
+from maskrl.policy.checkpoint import StateDict
+from maskrl.policy.model import Model
+from maskrl.report.metrics import Metrics
+from maskrl.spec.actions import ActionSpec
+
+
+@contextmanager
+def fixed_obs_statistics(
+    model: Model, rollout: Rollout, minibatches_of: Callable[[Rollout], MinibatchSampler]
+) -> Iterator[Rollout]:
+    """Keep the observation statistics still during an update, so that ratios start at exactly 1.
+
+    The rollout is added to them afterwards. The first rollout of a run was collected without any:
+    it is added beforehand, and scored again by the policy, which is still nearly uniform.
+    """
+    normalizer = model.normalizer
+    if not normalizer.needs_data:
+        yield rollout
+        normalizer.update(rollout.features)
+        return
+    normalizer.update(rollout.features)
+    yield replace(rollout, log_probs=minibatches_of(rollout).log_probs(model.engine))
+
+
+class OptionCounts:
+    """How often each option has been legal in a run, and how often chosen, for `maskrl report`."""
+
+    def __init__(self, actions: ActionSpec) -> None:
+        self._counts = np.zeros((2, actions.width), np.int64)
+
+    def add(self, rollout: Rollout) -> Metrics:
+        """Count a rollout. Returns the most entropy that its masks allow, if that is finite."""
+        actions = rollout.legal.actions
+        legal, max_entropy = rollout.legal.tally(len(rollout))
+        chosen_options = (rollout.discrete + actions.offsets[:-1]).ravel()
+        chosen = np.bincount(chosen_options, minlength=actions.width)
+        self._counts = self._counts + np.stack([legal, chosen])
+        return {} if actions.continuous_count else {"max_entropy": max_entropy}
+
+    def state_dict(self) -> StateDict:
+        return {"usage": self._counts}
+
+    def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
+        """Counts start anew if a run is resumed with another number of candidates."""
+        if "usage" in state and state["usage"].shape == self._counts.shape:
+            self._counts = state["usage"]
