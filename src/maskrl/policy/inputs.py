@@ -1,6 +1,7 @@
 """Batches as users give and get them: from a method's arguments to an `ObsBatch`, and back."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,19 @@ _BATCH_HINT = "This method takes many observations at once; put a single one in 
 
 
 def read_one(spec: PolicySpec, obs: Any, info: Any, mask: Any, on_empty_mask: Any) -> ObsBatch:
-    return read_rows(spec, (obs,), (info,), (mask,), on_empty_mask, nowhere)
+    """Read one decision as `read_rows` would. Its loop would add a tenth to the time of `act`."""
+    if spec.candidates is not None:
+        spec = spec.with_max_candidates(spec.candidates.count_in_obs(obs))
+    features, flat_mask = spec.allocate(1)
+    try:
+        if mask is None:
+            spec.read(obs, info, features[0], flat_mask[0])
+        else:
+            spec.read_with_mask(obs, mask, features[0], flat_mask[0])
+    except UnexpectedJointMask as joint_mask:
+        return read_one(spec.with_joint_mask(joint_mask.parts), obs, info, mask, on_empty_mask)
+    repair = partial(_repair, spec, mask is not None, on_empty_mask)
+    return ObsBatch(spec, features, flat_mask, (obs,), repair, nowhere)
 
 
 def read_many(
@@ -70,12 +83,14 @@ def read_rows(
         if row == 0 and locate is _in_batch:
             error.args = (f"{error}\n{_BATCH_HINT}",)
         raise error._at(locate(row)) from None
-
-    def repair(mask_row: Any) -> None:
-        name = spec.source.name if masks[0] is None else "mask="
-        spec.mask_validator.repair(mask_row, on_empty_mask, name, WHEN_ACTING)
-
+    is_given = len(masks) > 0 and masks[0] is not None
+    repair = partial(_repair, spec, is_given, on_empty_mask)
     return ObsBatch(spec, features, flat_mask, observations, repair, locate)
+
+
+def _repair(spec: PolicySpec, is_given: bool, on_empty_mask: Any, mask_row: np.ndarray) -> None:
+    name = "mask=" if is_given else spec.source.name
+    spec.mask_validator.repair(mask_row, on_empty_mask, name, WHEN_ACTING)
 
 
 def as_rows(batch: Any, name: str, tuple_is_columns: bool) -> Sequence[Any]:
