@@ -63,11 +63,12 @@ class Policy:
         on_empty_mask: Any = "error",
     ) -> Any:
         """Pick the likeliest legal action, or with `deterministic=False` draw one."""
-        if self._model.network.rnn_state_size:
+        model = self._model
+        if model.network.rnn_state_size:
             raise SettingsError(_HAS_MEMORY)
-        batch = read_one(self._model.spec, obs, info, mask, on_empty_mask)
-        actions, _ = self._sample(batch, deterministic)
-        return actions[0]
+        batch = read_one(model.spec, obs, info, mask, on_empty_mask)
+        sample = model.engine.sample(batch, None if deterministic else model.noise(self._rng, 1))
+        return batch.spec.actions.decode(sample.discrete, sample.continuous)[0]
 
     def act_batch(
         self,

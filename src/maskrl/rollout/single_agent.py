@@ -120,21 +120,27 @@ class SingleAgentCollector(LocalCollector):
         decode = model.spec.actions.decode
         rnn_state_size = model.network.rnn_state_size
 
+        # A runner may refill the same arrays at each step. A batch of only those stays valid.
+        batch_is_arrays = not (rnn_state_size or runner.spec.constraints)
+        previous = None
+
         first = 0
         while first < size:
             due = runner.decisions()
+            if due is not previous or not batch_is_arrays:
+                obs = obs_batch_of(runner, due, rnn_state_size)
             end = first + len(due.slots)
-            buffer.slots[first:end] = due.slots
-            buffer.features[first:end] = due.features
+            rows = slice(first, end)
+            buffer.slots[rows] = due.slots
+            buffer.features[rows] = due.features
 
-            obs = obs_batch_of(runner, due, rnn_state_size)
             next_rnn_states = model.engine.sample_into(obs, actions)
             if next_rnn_states is not None:
-                buffer.rnn_states[first:end] = obs.rnn_states
-                buffer.next_rnn_states[first:end] = next_rnn_states
+                buffer.rnn_states[rows] = obs.rnn_states
+                buffer.next_rnn_states[rows] = next_rnn_states
                 keep_rnn_states(runner, due, next_rnn_states)
 
-            chosen = decode(actions.discrete[first:end], actions.continuous[first:end])
+            chosen = decode(actions.discrete[rows], actions.continuous[rows])
             rewards, episodes = runner.step(chosen)
             buffer.rewards += rewards
             for episode in episodes:
@@ -143,6 +149,7 @@ class SingleAgentCollector(LocalCollector):
 
             if first % _PROGRESS_EVERY < end - first:
                 on_progress(end)
+            previous = due
             first = end
         return buffer
 
