@@ -24,7 +24,7 @@ NEWEST_FORMATS = {"policy": 1, "run": 2}
 """The kinds of checkpoint, each with the newest format that this release reads."""
 
 StateDict = dict[str, np.ndarray]
-"""StateDict by dotted names. The names are stored, so they must not change."""
+"""Arrays by dotted names. The names are stored, so they must not change."""
 
 
 def prefixed(prefix: str, state: Mapping[str, np.ndarray]) -> StateDict:

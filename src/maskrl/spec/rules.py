@@ -39,14 +39,14 @@ class SequenceRule(Ready):
 
 @dataclass(frozen=True, eq=False)
 class NoRepeat(SequenceRule):
-    """No value is picked twice within `part`: a permutation, or k of n."""
+    """The rule that no value is picked twice within `part`: a permutation, or k of n."""
 
     part: PartName | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Automaton(SequenceRule):
-    """The sequence `part` is one that a finite automaton accepts.
+    """The rule that the sequence `part` is one that a finite automaton accepts.
 
     `transitions[state, token]` is the next state, or -1 if there is none; tokens are counted from
     0, and the first state is 0. `accept` lists the accepting states. A token is legal only if an
@@ -61,7 +61,7 @@ class Automaton(SequenceRule):
 
 @dataclass(frozen=True, eq=False)
 class EndToken(SequenceRule):
-    """After `token`, the rest of the sequence `part` is `pad`, at no cost in probability.
+    """The rule that after `token` the sequence `part` is all `pad`, at no cost in probability.
 
     `pad` defaults to `token`. With `required`, a sequence cannot run to its length without it.
     """
@@ -75,7 +75,7 @@ class EndToken(SequenceRule):
 
 @dataclass(frozen=True, eq=False)
 class OnlyIf(Ready):
-    """`part` is a parameter that matters only if the discrete part `when` `equals` a value.
+    """The rule that the parameter `part` matters only if the discrete part `when` `equals` a value.
 
     `equals` may be a list of values. Under any other, `part` is set to a placeholder, and adds
     nothing to log-probability or entropy.
@@ -88,7 +88,7 @@ class OnlyIf(Ready):
 
 @dataclass(frozen=True, eq=False)
 class Bounds(Ready):
-    """The continuous `part` lies between bounds that change with the state.
+    """The rule that the continuous `part` lies between bounds that change with the state.
 
     Each bound is a number, or a place in the observation such as "obs.budget" or "obs.3". Left
     out, it is the Box's own. With `total`, `high` bounds the sum of the part's elements. A rule
@@ -104,7 +104,10 @@ class Bounds(Ready):
 
 @dataclass(frozen=True, eq=False)
 class Table(Ready):
-    """The mask of `part` has a row for each value of `by`. Needed only where shapes leave doubt."""
+    """The declaration that the mask of `part` has a row for each value of `by`.
+
+    It is needed only where shapes leave doubt.
+    """
 
     part: PartName
     by: PartName

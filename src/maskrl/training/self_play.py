@@ -65,7 +65,7 @@ class OpponentPool:
 
 
 class ZeroSumDetector:
-    """Whether agents play against each other, so that their total return says nothing.
+    """A test of whether agents play against each other, so that their total return says nothing.
 
     A game counts as zero-sum once an episode is decided, if all so far have summed to nothing.
     """
