@@ -19,7 +19,7 @@ def through_pickle(value):
 
 
 def test_a_place_keeps_its_fields_when_it_is_extended_and_pickled():
-    place = through_pickle(PLACE.for_agent("a").prefixed("the end of "))
+    place = through_pickle(PLACE.for_agent("a").add_prefix("the end of "))
     assert place == f"the end of agent 'a' in {TEXT}"
     assert (place.copy, place.step, place.seed, place.agent) == (2, 3, 5, "'a'")
     assert PLACE.agent is None

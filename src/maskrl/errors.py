@@ -118,7 +118,7 @@ class EpisodePlace(str):
         place.seed = seed
         return place
 
-    def prefixed(self, words: str) -> Self:
+    def add_prefix(self, words: str) -> Self:
         """Return the same place with `words` in front of its text."""
         place = type(self)(words + self)
         vars(place).update(vars(self))
@@ -126,7 +126,7 @@ class EpisodePlace(str):
 
     def for_agent(self, agent: object) -> Self:
         """Return the place of one agent at this moment."""
-        place = self.prefixed(f"agent {agent!r} in ")
+        place = self.add_prefix(f"agent {agent!r} in ")
         place.agent = repr(agent)
         return place
 

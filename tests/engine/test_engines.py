@@ -11,7 +11,7 @@ from gymnasium import spaces
 from scipy import stats
 
 import maskrl
-from maskrl.algorithms.ppo.ppo import PPOCoefficients, ppo_gradients, ppo_loss
+from maskrl.algorithms.ppo.ppo import PPOCoefficients, ppo_loss, ppo_loss_derivative
 from maskrl.engine.base import Minibatch
 from maskrl.engine.numba_engine import NumbaEngine
 from maskrl.engine.torch_engine import TorchEngine
@@ -128,8 +128,8 @@ def test_the_fast_path_equals_the_reference_in_values_and_gradients(seed):
     coefficients = PPOCoefficients(
         0.2, rng.choice([0.3, math.inf]), 0.5, 0.05, rng.choice([0, 0.4])
     )
-    loss, gradients = partial(ppo_loss, coefficients), partial(ppo_gradients, coefficients)
-    check_same_gradients(fast, reference, batch, targets, loss, gradients)
+    loss, derivative = partial(ppo_loss, coefficients), partial(ppo_loss_derivative, coefficients)
+    check_same_gradients(fast, reference, batch, targets, loss, derivative)
 
 
 def check_same_gradients(fast, reference, *arguments):

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from scipy import integrate, special
 
 import maskrl
-from maskrl.algorithms.ppo.ppo import PPOCoefficients, ppo_gradients, ppo_loss
+from maskrl.algorithms.ppo.ppo import PPOCoefficients, ppo_loss, ppo_loss_derivative
 from maskrl.engine.base import Minibatch
 from maskrl.networks.actor_critic import Architecture
 from maskrl.policy.model import Model
@@ -37,8 +37,8 @@ def backpropagate(policy, mask, choices, old_log_prob, advantage=1.0, entropy=0.
     )
     targets = np.array([[old_log_prob, 0, advantage, 0]], np.float32)
     coefficients = PPOCoefficients(0.2, math.inf, 0.0, entropy, kl)
-    loss, gradients = partial(ppo_loss, coefficients), partial(ppo_gradients, coefficients)
-    report = policy._model.engine.backpropagate(batch, targets, loss, gradients)
+    loss, derivative = partial(ppo_loss, coefficients), partial(ppo_loss_derivative, coefficients)
+    report = policy._model.engine.backpropagate(batch, targets, loss, derivative)
     return report, policy._model.network.head.bias.grad.numpy()
 
 

@@ -3,11 +3,14 @@
 import copy
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import maskrl
 from maskrl import rules
@@ -116,6 +119,81 @@ def test_it_follows_its_trainer_and_does_not_disturb_it():
     np.testing.assert_allclose(module(batch).value().detach(), ppo.policy.value(batch), atol=1e-4)
 
 
+def test_assigning_to_a_parameters_data_reaches_the_policy():
+    policy, other = new_policy(Pick), trainer(Pick, seed=1).policy
+    vector_to_parameters(
+        parameters_to_vector(other.module().parameters()), policy.module().parameters()
+    )
+    assert same_weights(policy, other)
+    batch, _ = observations(Pick(), 4)
+    np.testing.assert_array_equal(policy.probs(batch), other.probs(batch))
+
+
+def test_the_state_dict_holds_all_that_the_policy_computes_with(tmp_path):
+    trained, fresh = trainer(lambda: Pick(offset=100)).learn(200).policy, new_policy(Pick)
+    torch.save(trained.module().state_dict(), tmp_path / "state.pt")
+    state = torch.load(tmp_path / "state.pt", weights_only=True)
+    fresh.module().load_state_dict(state)
+    assert same_weights(fresh, trained)
+    del state["normalizer.mean"]
+    with pytest.raises(RuntimeError, match=r"Missing.*normalizer\.mean"):
+        fresh.module().load_state_dict(state)
+
+
+@pytest.mark.parametrize("settings", [{}, {"autoregressive": True}])
+def test_a_distribution_stays_as_it_was_made(settings):
+    env = Fixed(box(3), HYBRID)
+    module = new_policy(env, **settings).module()
+    with torch.no_grad():
+        old = module(observations(env, 8)[0])
+
+    def read():
+        torch.manual_seed(0)
+        return torch.stack([old.log_prob(old.sample()), old.entropy(), old.value()])
+
+    before = read()
+    for parameter in module.parameters():
+        parameter.data += torch.randn_like(parameter)
+    assert torch.equal(read(), before) and not before.requires_grad
+
+
+@pytest.mark.parametrize("settings", [{}, {"autoregressive": True, "memory": "lstm"}])
+def test_every_gradient_is_the_finite_difference(settings):
+    env = Fixed(box(3), spaces.Dict(HYBRID.spaces, more=spaces.Discrete(2)))
+    module = new_policy(env, decoder_size=8, memory_size=4, **settings).module()
+    batch, _ = observations(env, 8)
+    actions = module(batch).sample()
+
+    def objective():
+        distribution = module(batch, state=module(batch).state)
+        return (
+            distribution.log_prob(actions) + distribution.entropy() + distribution.value()
+        ).sum()
+
+    objective().backward()
+    torch.manual_seed(0)
+    for name, parameter in module.named_parameters():
+        direction = torch.randn_like(parameter)
+        direction /= direction.norm()
+        parameter.data += 0.01 * direction
+        above = objective().item()
+        parameter.data -= 0.02 * direction
+        below = objective().item()
+        parameter.data += 0.01 * direction
+        slope = (parameter.grad * direction).sum().item()
+        assert (above - below) / 0.02 == pytest.approx(slope, rel=0.02, abs=2e-3), name
+
+
+def test_training_mode_turns_on_no_dropout():
+    encoder = nn.Sequential(nn.Linear(6, 8), nn.Dropout(), nn.BatchNorm1d(8))
+    policy = trainer(Pick, encoder=encoder).policy
+    before = weights(policy)
+    batch, _ = observations(Pick(), 4)
+    values = policy.module().train()(batch).value().detach()
+    np.testing.assert_allclose(values, policy.value(batch), atol=1e-5)
+    assert same_weights(policy, before)
+
+
 def test_a_copy_of_it_has_weights_of_its_own():
     module = new_policy(Pick).module()
     target = copy.deepcopy(module)
@@ -167,7 +245,9 @@ def test_mistakes_are_named():
         module(batch, mask=masks).log_prob([0, 1])
     with pytest.raises(maskrl.SettingsError, match="no memory"):
         module(batch, mask=masks, state=torch.zeros(3, 4))
-    with pytest.raises(maskrl.SettingsError, match="shares the policy's weights"):
-        module.double()
+    assign = partial(module.load_state_dict, module.state_dict(), assign=True)
+    for move in (module.double, module.share_memory, assign):
+        with pytest.raises(maskrl.SettingsError, match="shares the policy's weights"):
+            move()
     with pytest.warns(UserWarning, match="no observation statistics"):
         module(100 * batch, mask=masks)

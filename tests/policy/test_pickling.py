@@ -1,5 +1,6 @@
 """A policy pickles as its checkpoint, so that a pickle names nothing that may move."""
 
+import copy
 import pickle
 import pickletools
 
@@ -24,6 +25,10 @@ def not_zero(obs, chosen):
     return np.arange(3) > 0
 
 
+class Distinct(rules.NoRepeat):
+    pass
+
+
 CASES = {
     "plain": (Pick, {}),
     "memory": (Pick, {"memory": "lstm"}),
@@ -33,6 +38,7 @@ CASES = {
         lambda: Fixed(box(2), spaces.MultiDiscrete([3, 3])),
         {"rule": [rules.NoRepeat(), not_zero]},
     ),
+    "subclass": (lambda: Fixed(box(2), spaces.MultiDiscrete([3, 3])), {"rule": Distinct()}),
 }
 
 
@@ -51,3 +57,11 @@ def test_a_pickled_policy_acts_the_same_and_names_only_the_public_class(case):
 
     texts = {x for _, x, _ in pickletools.genops(data) if isinstance(x, str)}
     assert {x for x in texts if x.startswith("maskrl.")} <= {"maskrl.policy.policy"}
+
+
+def test_copies_keep_the_users_own_attributes():
+    policy = trainer(Pick).policy
+    policy.version = "v3"
+    policy.module()
+    for other in (copy.copy(policy), copy.deepcopy(policy), pickle.loads(pickle.dumps(policy))):
+        assert other.version == "v3" and other.module()._model is other._model

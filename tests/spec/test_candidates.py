@@ -9,7 +9,7 @@ import maskrl
 from maskrl import rules
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.candidates import Candidates
-from maskrl.spec.rules import VALUE_OF, Ready
+from maskrl.spec.rules import VALUE_OF, ReadyRule
 from tests.toys import box
 
 # Each pick has 3 candidates and 2 extra options, which move from 3 and 4 to 5 and 6.
@@ -18,7 +18,7 @@ CANDIDATES = Candidates("obs.items", "picks", spaces.Dict(items=box(3, 2)), Acti
 
 
 @dataclass(frozen=True, eq=False)
-class AtMost(Ready):
+class AtMost(ReadyRule):
     """A kind of rule that `Candidates` has never heard of."""
 
     part: str

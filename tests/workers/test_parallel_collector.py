@@ -56,6 +56,16 @@ def test_workers_learn_persist_repeat_resume_and_end(tmp_path):
         assert metrics["kl"] < 1e-9 and metrics["return"] > 3.5
 
 
+@pytest.mark.parametrize("env", [Pick, Picks])
+def test_the_workers_of_a_dropped_trainer_end_at_once(env):
+    gc.disable()  # It must not take the collector of reference cycles.
+    try:
+        policy = trainer(env, workers=1).learn(1).policy
+        assert policy is not None and not workers()
+    finally:
+        gc.enable()
+
+
 def test_workers_build_no_learners():
     def optimizers(episode):
         return {"optimizers": sum(type(x) is Adam for x in gc.get_objects())}

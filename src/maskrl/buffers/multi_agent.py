@@ -177,7 +177,7 @@ class MultiAgentRolloutBuffer:
         if slot.final_features is None:
             return self._stored(row)
         self.model.normalizer.apply(
-            slot.final_features[None], lambda _: slot.place.prefixed("the end of ")
+            slot.final_features[None], lambda _: slot.place.add_prefix("the end of ")
         )
         global_state = self._with_agent_number(slot.final_global_state, slot)
         return _Bootstrap(slot.final_features, slot.rnn_state, global_state)

@@ -61,10 +61,16 @@ class OfflineBuffer:
     @cached_property
     def checksum(self) -> int:
         """A number that tells whether a resumed run has the same decisions, split the same way."""
-        checksum = zlib.crc32(self.validation.astype(np.int64).tobytes())
-        for name in ("features", "discrete", "continuous", "rewards", "counts"):
-            values = np.ascontiguousarray(self._columns[name]).ravel()
-            checksum = zlib.crc32(values.data, checksum)
+        arrays = {
+            **self._columns,
+            "words": self._legal.words[: self._legal.starts[-1]],  # Without their spare room.
+            "is_terminated": self._is_terminated,
+            "lengths": self._lengths.astype(np.int64),
+            "validation": self.validation.astype(np.int64),
+        }
+        checksum = 0
+        for name in sorted(arrays):
+            checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).ravel().data, checksum)
         return checksum
 
     def windows(self, segments: np.ndarray) -> Iterator[Rollout]:

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -11,9 +11,6 @@ from maskrl.cli.common import FOR_READING, command_output, parse_flags, shared_o
 from maskrl.cli.settings import merge_config, setting_options, trainer_options
 from maskrl.cli.values import parse_value
 from maskrl.errors import SettingsError
-
-if TYPE_CHECKING:
-    from maskrl.algorithms.marwil.marwil import MARWIL
 
 
 @click.command()
@@ -24,7 +21,9 @@ if TYPE_CHECKING:
     metavar="N",
     help="The most passes over the logs. Default: for 3 million steps, but from 3 to 200.",
 )
-@click.option("--resume", is_flag=True, help="Continue the run in DIR, on the same logs.")
+@click.option(
+    "--resume", is_flag=True, help="Continue the run in the folder that follows, or in --out."
+)
 @trainer_options
 @shared_options([*FOR_READING, "encoder", "callback", "rule", "policies", "device"])
 @setting_options(MARWILSettings)
@@ -41,12 +40,19 @@ def clone(
     """
     with command_output(as_json) as report:
         values = merge_config(flags, config, resume)
-        data, out = _logs_and_folder(list(logs), values.pop("out", None), resume)
+        names = list(logs)
+        out = values.pop("out", None)
+        run = _take_run_folder(names, out) if resume else None
+        out = out or run
+        if out is None:
+            raise SettingsError("--out is missing: maskrl clone LOGS --out DIR")
+        data = names[0] if len(names) == 1 else names
         epochs = values.pop("epochs", None)
         from maskrl.algorithms.marwil.marwil import MARWIL
 
-        if resume:
-            trainer, epochs = _resumed(data, out, epochs, parse_flags(values))
+        if run is not None:
+            epochs = _epochs_to_add(run, epochs)
+            trainer = MARWIL.resume(run, data, out=out, **parse_flags(values))
         else:
             trainer = MARWIL(data, out=out, **parse_flags(values))
         with closing(trainer):
@@ -56,32 +62,29 @@ def clone(
         report(result, f"Saved the policy{best} in {out}")
 
 
-def _logs_and_folder(names: list[str], out: Any, resume: bool) -> tuple[str | list[str], str]:
-    """With --resume, the run's folder may stand among the logs in place of --out."""
-    if out is None and resume:
-        runs = [name for name in names if (Path(name).expanduser() / "run.json").is_file()]
-        if len(runs) != 1 or len(names) < 2:
-            raise SettingsError(
-                "Give the logs and the folder of one run: maskrl clone LOGS --resume DIR"
-            )
-        out = runs[0]
-        names.remove(out)
-    if out is None:
-        raise SettingsError("--out is missing: maskrl clone LOGS --out DIR")
-    return names[0] if len(names) == 1 else names, out
+def _take_run_folder(names: list[str], out: str | None) -> str:
+    """Take the folder of the run to resume from among the logs. If it is not there, it is --out."""
+    runs = [name for name in names if (Path(name).expanduser() / "run.json").is_file()]
+    if not runs and out is not None:
+        return out
+    if len(runs) != 1 or len(names) < 2:
+        raise SettingsError(
+            "Give the logs and the folder of one run: maskrl clone LOGS --resume DIR"
+        )
+    names.remove(runs[0])
+    return runs[0]
 
 
-def _resumed(data: Any, out: str, epochs: Any, values: dict[str, Any]) -> tuple["MARWIL", Any]:
-    """An interrupted run is finished, also if its command is repeated. Otherwise --epochs adds."""
-    from maskrl.algorithms.marwil.marwil import MARWIL
+def _epochs_to_add(run: str, epochs: Any) -> Any:
+    """Return None to finish an interrupted run, also if the command that began it is repeated."""
     from maskrl.training.saved_run import SavedRun
 
-    saved = SavedRun(out, "MARWIL")
+    saved = SavedRun(run, "MARWIL")
     with saved.reading():
         done = saved.counters["epochs"]
-        planned = saved.document.get("planned_epochs", 0)
-    if planned > done and epochs in (None, planned):
-        epochs = planned - done
-    elif epochs is None:
-        raise SettingsError(f"{out} has ended after {done:,} epochs. Add more with --epochs N.")
-    return MARWIL.resume(out, data, **values), epochs
+        first, end = saved.document.get("planned_epochs", (0, 0))
+    if done < end and epochs in (None, end - first):
+        return None
+    if epochs is None:
+        raise SettingsError(f"{run} has ended after {done:,} epochs. Add more with --epochs N.")
+    return epochs

@@ -18,7 +18,7 @@ from maskrl.spec.actions import ActionSpec
 Array = TypeVar("Array", Tensor, ndarray)
 
 
-class Scores(NamedTuple, Generic[Array]):
+class PolicyOutputs(NamedTuple, Generic[Array]):
     """What a loss sees of the policy: three numbers for each decision, whatever the action space.
 
     Masks and rules have been applied already.
@@ -30,11 +30,17 @@ class Scores(NamedTuple, Generic[Array]):
     values: Array
 
 
-Loss = Callable[[Scores[Tensor], Tensor], tuple[Tensor, dict[str, Tensor]]]
-"""A PyTorch function from scores and their targets to a mean loss, and means to log by name."""
+Loss = Callable[[PolicyOutputs[Tensor], Tensor], tuple[Tensor, dict[str, Tensor]]]
+"""A PyTorch function from the policy's outputs and their targets to a loss, and metrics by name.
 
-LossGradients = Callable[[Scores[ndarray], ndarray], tuple[Scores[ndarray], dict[str, float]]]
-"""A `Loss`'s derivative: it returns the gradient at the scores, which it may overwrite."""
+Each has to be a mean over the rows, since an engine may pass a minibatch in pieces. The gradient
+flows through the outputs alone, so a penalty on the weights belongs in the optimiser.
+"""
+
+LossDerivative = Callable[
+    [PolicyOutputs[ndarray], ndarray], tuple[PolicyOutputs[ndarray], dict[str, float]]
+]
+"""A `Loss`'s derivative: it returns the gradient at the outputs, which it may overwrite."""
 
 
 @dataclass(slots=True)
@@ -163,14 +169,14 @@ class Engine(ABC):
         batch: Minibatch,
         targets: ndarray,
         loss: Loss,
-        gradients: LossGradients | None = None,
+        derivative: LossDerivative | None = None,
     ) -> dict[str, float]:
         """Put the loss's gradient in the network's `gradients`, which must be zero.
 
         Args:
-            targets: What the loss needs beside the scores. It gets the rows `batch.rows` of this.
-            loss: Any PyTorch function of the scores.
-            gradients: Its derivative by hand, with which an engine may save the cost of autograd.
+            targets: What the loss needs beside the policy's outputs. It gets `batch.rows` of this.
+            loss: Any PyTorch function of those two.
+            derivative: Its derivative by hand, with which an engine may save the cost of autograd.
 
         Returns:
             The means that the loss gives to log.

@@ -44,7 +44,7 @@ class Normalizer:
         self.variance = np.ones(features.width)
 
     @property
-    def needs_data(self) -> bool:
+    def is_unfitted(self) -> bool:
         """Whether there are features to standardise, and no statistics for them yet."""
         return self.count == 0 and bool(self._is_tracked.any())
 
@@ -110,8 +110,8 @@ class CandidateNormalizer(Normalizer):
         self._item_width = item_features + 1
 
     @property
-    def needs_data(self) -> bool:
-        return super().needs_data or self._items.needs_data
+    def is_unfitted(self) -> bool:
+        return super().is_unfitted or self._items.is_unfitted
 
     def apply(self, features: np.ndarray, locate: Locate = nowhere) -> np.ndarray:
         others, items = self._split(features)

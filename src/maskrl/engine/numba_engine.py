@@ -10,7 +10,14 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from maskrl.engine.base import ActionBuffer, ActionSample, Loss, LossGradients, Minibatch, Scores
+from maskrl.engine.base import (
+    ActionBuffer,
+    ActionSample,
+    Loss,
+    LossDerivative,
+    Minibatch,
+    PolicyOutputs,
+)
 from maskrl.engine.legal_sets import LegalSets, row_of_each_column
 from maskrl.engine.normalizer import Normalizer
 from maskrl.engine.numba_trunk import (
@@ -244,7 +251,7 @@ class NumbaEngine(TorchEngine):
         batch: Minibatch,
         targets: ndarray,
         loss: Loss,
-        gradients: LossGradients | None = None,
+        derivative: LossDerivative | None = None,
     ) -> dict[str, float]:
         """Run the network by kernels both ways. Autograd differentiates at most the loss."""
         critic = self._critic
@@ -253,29 +260,33 @@ class NumbaEngine(TorchEngine):
         softmax = self._softmax(hidden, batch.inputs, batch.legal, batch.rows)
         log_probs, entropies = self._score(softmax, batch)
         critic_hidden = hidden if critic_result is None else critic_result()
-        scores = Scores(log_probs, entropies, self._value_head(critic_hidden))
+        policy_outputs = PolicyOutputs(log_probs, entropies, self._value_head(critic_hidden))
 
         batch_targets = targets.take(batch.rows, 0)
-        if gradients is None:
-            d_scores, metrics = _differentiate(loss, scores, batch_targets)
+        if derivative is None:
+            d_policy_outputs, metrics = _differentiate(loss, policy_outputs, batch_targets)
         else:
-            d_scores, metrics = gradients(scores, batch_targets)
+            d_policy_outputs, metrics = derivative(policy_outputs, batch_targets)
 
         critic_done = None
         if critic is not None:
             d_critic = self._scratch("d_critic", critic_hidden)
-            self._value_backward(critic_hidden, d_scores.values, d_critic, accumulate=False)
+            self._value_backward(critic_hidden, d_policy_outputs.values, d_critic, accumulate=False)
             critic_done = self._start(critic.backward, d_critic)
-        d_hidden = self._head_backward(hidden, softmax, batch, d_scores)
+        d_hidden = self._head_backward(hidden, softmax, batch, d_policy_outputs)
         if critic is None:
-            self._value_backward(hidden, d_scores.values, d_hidden, accumulate=True)
+            self._value_backward(hidden, d_policy_outputs.values, d_hidden, accumulate=True)
         self._actor.backward(d_hidden)
         if critic_done is not None:
             critic_done()
         return metrics
 
     def _head_backward(
-        self, hidden: ndarray, softmax: _SparseSoftmax, batch: Minibatch, d_scores: Scores[ndarray]
+        self,
+        hidden: ndarray,
+        softmax: _SparseSoftmax,
+        batch: Minibatch,
+        d_policy_outputs: PolicyOutputs[ndarray],
     ) -> ndarray:
         """Backpropagate through the distribution and the last layer. Returns `d_hidden`."""
         masked_head.score_backward(
@@ -284,8 +295,8 @@ class NumbaEngine(TorchEngine):
             self._log_std.value,
             batch.discrete,
             batch.continuous,
-            d_scores.log_probs,
-            d_scores.entropies,
+            d_policy_outputs.log_probs,
+            d_policy_outputs.entropies,
             self._log_std.gradient,
         )
         d_outputs, _, segments, columns = softmax
@@ -348,11 +359,11 @@ class NumbaEngine(TorchEngine):
 
 @torch.enable_grad()
 def _differentiate(
-    loss: Loss, scores: Scores[ndarray], targets: ndarray
-) -> tuple[Scores[ndarray], dict[str, float]]:
-    """Find a loss's gradient at the scores by autograd."""
-    leaves = Scores(*(torch.from_numpy(array).requires_grad_() for array in scores))
+    loss: Loss, policy_outputs: PolicyOutputs[ndarray], targets: ndarray
+) -> tuple[PolicyOutputs[ndarray], dict[str, float]]:
+    """Find a loss's gradient at the policy's outputs by autograd."""
+    leaves = PolicyOutputs(*(torch.from_numpy(array).requires_grad_() for array in policy_outputs))
     value, metrics = loss(leaves, torch.from_numpy(targets))
     d_leaves = torch.autograd.grad(value, leaves, materialize_grads=True)
-    d_scores = Scores(*(gradient.contiguous().numpy() for gradient in d_leaves))
-    return d_scores, {name: metric.item() for name, metric in metrics.items()}
+    d_policy_outputs = PolicyOutputs(*(gradient.contiguous().numpy() for gradient in d_leaves))
+    return d_policy_outputs, {name: metric.item() for name, metric in metrics.items()}

@@ -5,7 +5,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from maskrl.engine.base import ActionSample, Engine, Loss, LossGradients, Minibatch, Scores
+from maskrl.engine.base import ActionSample, Engine, Loss, LossDerivative, Minibatch, PolicyOutputs
 from maskrl.engine.legal_sets import LegalSets
 from maskrl.engine.normalizer import Normalizer
 from maskrl.engine.obs_batch import ObsBatch, RNNStates
@@ -55,7 +55,9 @@ class TorchEngine(Engine):
         try:
             if is_decoded(self._network, obs.spec):
                 decoding, empty_masks = obs.decoding()
-                sample = self._sample_autoregressive(inputs, decoding, legal, noise, obs.rnn_states)
+                with torch.no_grad():
+                    trunks = self._run_trunks(inputs, obs.rnn_states)
+                sample = self.sample_autoregressive(*trunks, inputs, decoding, legal, noise)
             else:
                 empty_masks = legal.append(obs.flat_mask, obs.repair, obs.locate)
                 sample = self._sample_independent(inputs, legal, noise, obs.rnn_states)
@@ -76,17 +78,17 @@ class TorchEngine(Engine):
         return self._as_sample(action, distribution, inputs, actor, critic)
 
     @torch.no_grad()
-    def _sample_autoregressive(
+    def sample_autoregressive(
         self,
+        actor: TrunkOutput,
+        critic: TrunkOutput,
         inputs: ndarray,
         decoding: DecodingState,
         legal: LegalSets,
         noise: ndarray | None,
-        rnn_states: RNNStates,
     ) -> ActionSample:
         """Pick each part from what the constraints allow by then, and append that to `legal`."""
         actions = decoding.actions
-        actor, critic = self._run_trunks(inputs, rnn_states)
         all_noise = self._optional_tensor(noise)
         log_std = self._network.log_stds(actor)
         head = self._network.decode_parts(actor, actions, decoding.order)
@@ -138,12 +140,12 @@ class TorchEngine(Engine):
             discrete,
             continuous,
             log_probs=distribution.log_prob(*action).cpu().numpy(),
-            rnn_states=None if rnn_states is None else rnn_states.cpu().numpy(),
+            rnn_states=None if rnn_states is None else rnn_states.detach().cpu().numpy(),
         )
 
     # Scoring
 
-    def evaluate_actions(self, batch: Minibatch) -> Scores[Tensor]:
+    def evaluate_actions(self, batch: Minibatch) -> PolicyOutputs[Tensor]:
         """Score the actions under autograd."""
         actor, critic = self._run_trunks(
             batch.inputs, batch.rnn_states, batch.lengths, with_critic=True
@@ -151,7 +153,7 @@ class TorchEngine(Engine):
         action = self.tensor(batch.discrete), self.tensor(batch.continuous)
         distribution = self.distribution(actor, batch.inputs, batch.legal, batch.rows, action)
         values = self._network.value(critic.hidden).squeeze(1)
-        return Scores(distribution.log_prob(*action), distribution.entropy(), values)
+        return PolicyOutputs(distribution.log_prob(*action), distribution.entropy(), values)
 
     def distribution(
         self,
@@ -218,7 +220,7 @@ class TorchEngine(Engine):
         batch: Minibatch,
         targets: ndarray,
         loss: Loss,
-        gradients: LossGradients | None = None,
+        derivative: LossDerivative | None = None,
     ) -> dict[str, float]:
         """Accumulate over micro-batches, if the whole one's logits would fill the memory."""
         means: dict[str, float] = {}

@@ -7,7 +7,7 @@ from maskrl.interop.detection import detect_format
 from maskrl.interop.load import read_checkpoint
 from maskrl.interop.pickle_access import UnsupportedCheckpoint
 from maskrl.policy import checkpoint
-from maskrl.policy.checkpoint import StateDict, under
+from maskrl.policy.checkpoint import StateDict, strip_prefix
 from maskrl.spec import spaces
 from maskrl.spec.masks.source import MaskSource
 
@@ -54,7 +54,9 @@ def _team_summary(description: dict[str, Any], arrays: StateDict) -> dict[str, A
     policies = {}
     for index, entry in enumerate(description["team"]):
         if "policy" in entry:
-            policies[entry["name"]] = _policy_summary(entry["policy"], under(str(index), arrays))
+            policies[entry["name"]] = _policy_summary(
+                entry["policy"], strip_prefix(str(index), arrays)
+            )
         else:
             policies[entry["name"]] = {"script": entry["script"]}
     return {"agents": description["policies"] or "need policies=", "policies": policies}
@@ -74,7 +76,7 @@ def _policy_summary(description: dict[str, Any], arrays: StateDict) -> dict[str,
         "activation": ", ".join(network.get("activations") or [network["activation"]]),
         "autoregressive": network["autoregressive"],
         "memory_size": network["memory_size"],
-        "parameters": sum(array.size for array in under("network", arrays).values()),
+        "parameters": sum(array.size for array in strip_prefix("network", arrays).values()),
     }
 
 

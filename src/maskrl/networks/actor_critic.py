@@ -326,7 +326,7 @@ class ActorCritic(nn.Module):
         The user's encoder, the candidates' encoder, the LSTM and an autoregressive head keep the
         weights that they were made with.
         """
-        for trunk in self._trunks():
+        for trunk in self.trunks():
             encoder = trunk.encoder
             image_modules = encoder.modules() if isinstance(encoder, ImageEncoder) else []
             for module in [*image_modules, *trunk.layers]:
@@ -358,7 +358,7 @@ class ActorCritic(nn.Module):
         trainable = self._trainable()
         blocks = flat.split([_padded_size(parameter) for parameter in trainable.values()])
         # The kernels read a hidden layer's weight with a row for each input.
-        transposed = {id(layer.weight) for trunk in self._trunks() for layer in trunk.layers}
+        transposed = {id(layer.weight) for trunk in self.trunks() for layer in trunk.layers}
         views = {}
         for (name, parameter), block in zip(trainable.items(), blocks, strict=True):
             values = block[: parameter.numel()]
@@ -368,7 +368,7 @@ class ActorCritic(nn.Module):
                 views[name] = values.view(parameter.shape)
         return views
 
-    def _trunks(self) -> list[Trunk]:
+    def trunks(self) -> list[Trunk]:
         return [self.actor] if self.critic is None else [self.actor, self.critic]
 
     def _trainable(self) -> dict[str, nn.Parameter]:

@@ -27,12 +27,12 @@ StateDict = dict[str, np.ndarray]
 """Arrays by dotted names. The names are stored, so they must not change."""
 
 
-def prefixed(prefix: str, state: Mapping[str, np.ndarray]) -> StateDict:
+def add_prefix(prefix: str, state: Mapping[str, np.ndarray]) -> StateDict:
     """Rename each array from NAME to "prefix.NAME"."""
     return {f"{prefix}.{name}": array for name, array in state.items()}
 
 
-def under(prefix: str, state: Mapping[str, np.ndarray]) -> StateDict:
+def strip_prefix(prefix: str, state: Mapping[str, np.ndarray]) -> StateDict:
     """Pick the arrays that are named "prefix.NAME", by NAME."""
     start = f"{prefix}."
     return {name.removeprefix(start): x for name, x in state.items() if name.startswith(start)}

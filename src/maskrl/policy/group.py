@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from maskrl.errors import SettingsError
-from maskrl.policy.checkpoint import StateDict, prefixed, under
+from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.mapping import PolicyMapping
 from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
@@ -78,7 +78,7 @@ class PolicyGroup:
                 entry["spec"] = member.spec.to_json()
             else:
                 entry["policy"], state = member._to_checkpoint()
-                arrays |= prefixed(str(index), state)
+                arrays |= add_prefix(str(index), state)
             entries.append(entry)
         description = {
             "team": entries,
@@ -95,7 +95,7 @@ class PolicyGroup:
             return
         for index, entry in enumerate(description["team"]):
             if entry["name"] in models:
-                models[entry["name"]].load_state_dict(under(str(index), arrays))
+                models[entry["name"]].load_state_dict(strip_prefix(str(index), arrays))
 
 
 def spec_of(member: Member) -> PolicySpec:

@@ -18,7 +18,7 @@ from maskrl.kernels.jit import IS_COMPILING
 from maskrl.networks.actor_critic import ActorCritic, Architecture
 from maskrl.networks.encoders import EncoderArgument, UserEncoder
 from maskrl.networks.heads import item_width_for
-from maskrl.policy.checkpoint import StateDict, prefixed, under
+from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spec import PolicySpec
 
@@ -51,7 +51,7 @@ class Model:
     ) -> None:
         """Without a seed the weights are left blank, to be loaded."""
         self.spec = spec
-        """How the policy reads a decision. It may give way to one that the same weights serve."""
+        """How the policy reads a decision. Only `set_spec` changes it."""
         self.architecture = architecture
         self.device = _usable(device)
         with torch.random.fork_rng(devices=[]):
@@ -100,6 +100,10 @@ class Model:
     def has_user_encoder(self) -> bool:
         return isinstance(self.network.actor.encoder, UserEncoder)
 
+    def set_spec(self, spec: PolicySpec) -> None:
+        """Read decisions by another spec from now on. It has to be one that these weights serve."""
+        self.spec = spec
+
     def with_spec(self, spec: PolicySpec) -> "Model":
         """Make a model that shares these weights and statistics, and reads by another spec."""
         other = object.__new__(Model)  # A copy would move the weights into new buffers.
@@ -137,6 +141,15 @@ class Model:
         self.network.weights.copy_(torch.from_numpy(weights.flat))
         self.normalizer.load_state_dict(weights.normalizer)
 
+    def get_parameters(self) -> StateDict:
+        """Copy the trainable parameters by name, which unlike `Weights` may be stored."""
+        views = self.network.by_name(self.network.weights)
+        return {name: view.cpu().numpy().copy() for name, view in views.items()}
+
+    def set_parameters(self, parameters: Mapping[str, np.ndarray]) -> None:
+        for name, view in self.network.by_name(self.network.weights).items():
+            view.copy_(torch.tensor(parameters[name]))
+
     def describe(self) -> dict[str, Any]:
         """Describe the model as JSON. With `state_dict`, only the user's code is then missing."""
         encoder = self.network.actor.encoder
@@ -153,17 +166,17 @@ class Model:
         weights = {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
         return {
             "value_scale": np.array(self.value_scale),
-            **prefixed("network", weights),
-            **prefixed("normalizer", self.normalizer.state_dict()),
+            **add_prefix("network", weights),
+            **add_prefix("normalizer", self.normalizer.state_dict()),
         }
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """Load all of `state`, or if it does not fit, nothing."""
         self._check_shapes(state)
-        weights = under("network", state)
+        weights = strip_prefix("network", state)
         tensors = {name: torch.from_numpy(array.copy()) for name, array in weights.items()}
         self.network.load_state_dict(tensors)
-        self.normalizer.load_state_dict(under("normalizer", state))
+        self.normalizer.load_state_dict(strip_prefix("normalizer", state))
         self.value_scale = state["value_scale"].item()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -11,11 +11,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from maskrl.engine.legal_sets import LegalSets
 from maskrl.engine.normalizer import CLIP
 from maskrl.engine.obs_batch import IllegalAction, ObsBatch
-from maskrl.engine.torch_engine import TorchEngine
+from maskrl.engine.torch_engine import TorchEngine, is_decoded
 from maskrl.errors import DeadEndError, MaskRLError, SettingsError, SpaceError
 from maskrl.networks.actor_critic import ActorCritic, TrunkOutput
+from maskrl.networks.sharing import alias, snapshot_heads
+from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.inputs import as_rows, read_many, stack_actions
 from maskrl.policy.inspection import has_dependent_parts
 from maskrl.policy.model import Model
@@ -26,13 +29,13 @@ class PolicyModule(nn.Module):
     """A `torch.nn.Module` over a policy's own weights. Get it from `Policy.module()`.
 
     What an optimiser does to its parameters, it does to the policy. It leaves the observation
-    statistics as they are.
+    statistics as they are, but they are part of its `state_dict`.
     """
 
     def __init__(self, model: Model) -> None:
         super().__init__()
         self._model = model
-        self.network = _alias(model.network)
+        self.network = alias(model.network)
         self.training = False
 
     def forward(
@@ -61,10 +64,9 @@ class PolicyModule(nn.Module):
             obs.observations = copy.deepcopy(obs.observations)
         if state is not None:
             self._check_state(state, len(obs.features))
-            obs.rnn_states = state.detach().cpu().contiguous().numpy()
         inputs = model.normalizer.apply(obs.features, obs.locate)
         is_clipped = (np.abs(inputs) == CLIP) & (np.abs(obs.features) > CLIP)
-        if model.normalizer.needs_data and is_clipped.any():
+        if model.normalizer.is_unfitted and is_clipped.any():
             warnings.warn(
                 f"This policy has no observation statistics yet, so features beyond {CLIP:g} are "
                 "clipped. Build it with normalize_obs=False, or let PPO learn one rollout first.",
@@ -72,20 +74,67 @@ class PolicyModule(nn.Module):
             )
         return MaskedDistribution(model, self.network, obs, inputs, state)
 
+    def train(self, mode: bool = True) -> Self:
+        """Leave the layers as they are in acting, with no dropout or batch statistics."""
+        self.training = mode
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Make a copy or a pickle the module of a copy of the policy."""
         return PolicyModule, (self._model,)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Refuse `to`, `cuda`, `double` and the like, which would part it from the policy."""
-        before = self.network.log_std.new_zeros(1)
-        after = fn(before)
-        if (after.device, after.dtype) != (before.device, before.dtype):
+        """Refuse `to`, `double`, `share_memory` and the like, which would move the weights."""
+        before = self._model.network.weights
+        after = fn(before.new_zeros(1))
+        if any(getattr(after, x) != getattr(before, x) for x in ("device", "dtype")):
             raise SettingsError(
                 f"This module shares the policy's weights, so it stays {before.dtype} on "
                 f"{before.device}. For another device, pass device= to the trainer or to load."
             )
-        return super()._apply(fn, recurse)
+        if after.is_shared() and not before.is_shared():
+            raise SettingsError(
+                "This module shares the policy's weights, so they cannot move to shared memory. "
+                "Send its state_dict() to the other processes."
+            )
+        return self
+
+    def _statistics(self) -> StateDict:
+        """Return what the weights mean nothing without."""
+        statistics = add_prefix("normalizer", self._model.normalizer.state_dict())
+        return statistics | {"value_scale": np.array(self._model.value_scale)}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, array in self._statistics().items():
+            destination[prefix + name] = torch.from_numpy(array)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        if local_metadata.pop("assign_to_params_buffers", False):
+            raise SettingsError("This module shares the policy's weights. Leave assign=True out.")
+        others = dict(state_dict)
+        statistics = self._statistics()
+        for name, current in statistics.items():
+            given = others.pop(prefix + name, None)
+            if given is None:
+                missing_keys.append(prefix + name)
+            elif given.shape != current.shape:
+                error_msgs.append(f"{prefix}{name} is {tuple(given.shape)}, not {current.shape}.")
+            else:
+                current[...] = given.cpu().numpy()
+        self._model.normalizer.load_state_dict(strip_prefix("normalizer", statistics))
+        self._model.value_scale = statistics["value_scale"].item()
+        super()._load_from_state_dict(
+            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
 
     def _check_state(self, state: Any, count: int) -> None:
         size = self.network.rnn_state_size
@@ -109,7 +158,8 @@ class _Scored(NamedTuple):
 class MaskedDistribution:
     """A policy's distribution over legal actions, for a batch of observations.
 
-    Each tensor has an entry for each observation, and carries gradients to the module.
+    Each tensor has an entry for each observation, and carries gradients to the module. As with
+    `torch.distributions`, a later change of the weights does not change it.
     """
 
     def __init__(
@@ -121,10 +171,11 @@ class MaskedDistribution:
         state: Tensor | None,
     ) -> None:
         self._model = model
-        self._network = network
+        self._network = snapshot_heads(network)
         self._obs = obs
         self._inputs = inputs
-        self._engine = TorchEngine(network, model.normalizer)
+        self._value_scale = model.value_scale
+        self._engine = TorchEngine(self._network, model.normalizer)  # The one with autograd.
         self._actor, self._critic = network.read(self._engine.tensor(inputs), state, None, True)
         self._latest: tuple[np.ndarray, np.ndarray] | None = None
         """The actions that were last sampled or scored, as `ActionSpec` encodes them."""
@@ -141,7 +192,7 @@ class MaskedDistribution:
         clipped to its bounds: those are the draws whose `log_prob` gives an unbiased gradient.
         """
         actions = self._obs.spec.actions
-        self._latest = self._draw()
+        self._latest = self._pick(self._noise())
         return stack_actions(actions.decode(*self._latest, clip=clip), actions.space)
 
     def log_prob(self, actions: Any) -> Tensor:
@@ -155,24 +206,36 @@ class MaskedDistribution:
         Where parts depend on each other, it is the sum of their entropies along the actions that
         were last sampled or scored. For sampled actions, its mean is the whole action's entropy.
         """
-        if self._latest is not None and has_dependent_parts(self._model, self._obs):
-            return self._score(*self._latest).entropies
-        if has_dependent_parts(self._model, self._obs):
-            return self._score(*self._draw()).entropies
-        greedy = self._model.engine.sample(self._obs, None)
-        return self._score(greedy.discrete, greedy.continuous).entropies
+        if not has_dependent_parts(self._model, self._obs):
+            return self._score(*self._pick(noise=None)).entropies
+        return self._score(*(self._latest or self._pick(self._noise()))).entropies
 
     def value(self) -> Tensor:
         """Return the critic's estimate of each discounted return, in the environment's units."""
-        return self._network.value(self._critic.hidden).squeeze(1) * self._model.value_scale
+        return self._network.value(self._critic.hidden).squeeze(1) * self._value_scale
 
-    def _draw(self) -> tuple[np.ndarray, np.ndarray]:
+    def _noise(self) -> np.ndarray:
         actions = self._obs.spec.actions
         count = len(self._inputs)
         uniforms = torch.rand(count, actions.discrete_count, dtype=torch.float32, device="cpu")
         normals = torch.randn(count, actions.continuous_count, dtype=torch.float32, device="cpu")
-        sample = self._model.engine.sample(self._obs, torch.cat([uniforms, normals], 1).numpy())
-        return sample.discrete, sample.continuous
+        return torch.cat([uniforms, normals], 1).numpy()
+
+    @torch.no_grad()
+    def _pick(self, noise: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """Pick an action for each observation: by `noise`, or without any the likeliest."""
+        obs = self._obs
+        engine = self._engine
+        legal = LegalSets(obs.spec.actions, len(self._inputs))
+        if is_decoded(self._network, obs.spec):
+            decoding, _ = obs.decoding()
+            trunks = self._actor, self._critic
+            sample = engine.sample_autoregressive(*trunks, self._inputs, decoding, legal, noise)
+            return sample.discrete, sample.continuous
+        legal.append(obs.flat_mask, obs.repair, obs.locate)
+        distribution = engine.distribution(self._actor, self._inputs, legal, np.arange(legal.rows))
+        discrete, continuous = distribution.sample(None if noise is None else engine.tensor(noise))
+        return discrete.cpu().numpy(), continuous.cpu().numpy()
 
     def _encode(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
         actions = self._obs.spec.actions
@@ -227,21 +290,6 @@ class MaskedDistribution:
         log_probs[rows] = distribution.log_prob(*action) - log_scale
         entropies[rows] = distribution.entropy() + log_scale
         return _Scored(log_probs, entropies)
-
-
-def _alias(network: ActorCritic) -> ActorCritic:
-    """Make a network over the same memory, with gradients of its own.
-
-    The trainers rely on each gradient being a view of one flat buffer, which an optimiser's
-    `zero_grad` would undo.
-    """
-    shared: dict[int, Any] = {
-        id(parameter): nn.Parameter(parameter.data, parameter.requires_grad)
-        for parameter in network.parameters()
-    }
-    for tensor in (*network.buffers(), network.weights, network.gradients):
-        shared[id(tensor)] = tensor
-    return copy.deepcopy(network, shared)
 
 
 def _from_torch(value: Any) -> Any:

@@ -20,7 +20,7 @@ def pack_model(model: Model) -> dict[str, Any]:
         "description": model.describe(),
         "arrays": model.state_dict(),
         "encoders": [x.module for x in model.network.modules() if isinstance(x, UserEncoder)],
-        "rules": [x for x in model.spec.structure.rules if not isinstance(x, rules.Ready)],
+        "rules": [x for x in model.spec.structure.rules if not isinstance(x, rules.ReadyRule)],
         "mask_function": source.function,
         "mask_twins": [twin.to_json() for twin in source.twins],
         "device": str(model.device),
@@ -40,5 +40,5 @@ def unpack_model(packed: Mapping[str, Any]) -> Model:
     )
     twins = tuple(map(MaskSource.from_json, packed["mask_twins"]))
     source = replace(model.spec.source, function=packed["mask_function"], twins=twins)
-    model.spec = model.spec.with_mask_source(source)
+    model.set_spec(model.spec.with_mask_source(source))
     return model

@@ -3,7 +3,7 @@
 import copy
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from gymnasium import Space
@@ -140,23 +140,23 @@ class Policy:
         mask = f"mask from {source.name}" if source.masked else "no mask"
         return f"Policy({self.observation_space} -> {self.action_space}, {mask})"
 
-    def __copy__(self) -> "Policy":
-        other = Policy(self._model)
-        other._rng = self._rng
+    # A pickle holds the model as a checkpoint. Copies need no such detour.
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
         return other
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Policy":
-        other = Policy(copy.deepcopy(self._model, memo))
-        other._rng = copy.deepcopy(self._rng, memo)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        other = memo[id(self)] = object.__new__(type(self))
+        vars(other).update(copy.deepcopy(vars(self) | {"_module": None}, memo))
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"model": pack_model(self._model), "rng": self._rng}
+        return vars(self) | {"_model": pack_model(self._model), "_module": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._model = unpack_model(state["model"])
-        self._module = None
-        self._rng = state["rng"]
+        vars(self).update(state, _model=unpack_model(state["_model"]))
 
     def _to_checkpoint(self) -> tuple[dict[str, Any], StateDict]:
         return self._model.describe(), self._model.state_dict()

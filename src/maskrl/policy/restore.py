@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from maskrl.errors import MaskRLError, SettingsError
-from maskrl.policy.checkpoint import StateDict, under
+from maskrl.policy.checkpoint import StateDict, strip_prefix
 from maskrl.policy.group import Member, PolicyGroup
 from maskrl.policy.mapping import PoliciesArgument, PolicyMapping
 from maskrl.policy.model import Model
@@ -35,7 +35,7 @@ class UserCode:
     frozen: Mapping[str, Any] | None = None
     """Players by name. Paths have been opened."""
 
-    def of_policy(self, name: str) -> "UserCode":
+    def for_policy(self, name: str) -> "UserCode":
         """Return the share of one policy."""
         share = {key: by_name.get(name) for key, by_name in self._given_by_name().items()}
         return replace(self, **share)
@@ -82,7 +82,9 @@ def restore(
         name = entry["name"]
         member_code = _code_for(entry, entries, code)
         try:
-            members[name] = _restore_member(entry, under(str(index), arrays), member_code, fast)
+            members[name] = _restore_member(
+                entry, strip_prefix(str(index), arrays), member_code, fast
+            )
         except MaskRLError as error:
             raise error._at(f"policy {name!r}") from None
     frozen = {*description["frozen"], *(code.frozen or ())}
@@ -111,7 +113,7 @@ def _restore_policy(
     model = Model.from_checkpoint(
         description, arrays, code.encoder, code.rule, device=code.device, fast=fast
     )
-    model.spec = _with_mask(model.spec, code)
+    model.set_spec(_with_mask(model.spec, code))
     return Policy(model)
 
 
@@ -127,7 +129,7 @@ def _code_for(entry: Mapping[str, Any], entries: list[Any], code: UserCode) -> U
         is_for_all = not isinstance(getattr(code, key), dict)
         if is_for_all and not had_one(entry) and any(map(had_one, entries)):
             code = replace(code, **{key: None})  # type: ignore[arg-type]
-    return code.of_policy(entry["name"])
+    return code.for_policy(entry["name"])
 
 
 def _saved_spec(entry: Mapping[str, Any]) -> Any:

@@ -111,7 +111,7 @@ def _new_spec(
 
 
 def _is_same_rule(first: rules.Rule, second: rules.Rule) -> bool:
-    both_are_data = isinstance(first, rules.Ready) and isinstance(second, rules.Ready)
+    both_are_data = isinstance(first, rules.ReadyRule) and isinstance(second, rules.ReadyRule)
     is_same_kind = both_are_data or type(first) is type(second)
     return rules.to_json(first) == rules.to_json(second) and is_same_kind
 

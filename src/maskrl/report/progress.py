@@ -31,7 +31,7 @@ class ProgressDisplay:
         self._started_at = time.monotonic()
         self._latest: Metrics = {}
         """The latest value of every metric so far."""
-        self.seconds_compiling: Callable[[], float] = lambda: 0.0
+        self.seconds_compiling: Callable[[], float] = float
         """Returns the time spent compiling kernels, which is left out of the speed."""
 
     def tell(self, line: str) -> None:

@@ -97,23 +97,23 @@ class MultiAgentCollector(LocalCollector):
             for buffer in self._buffers.values():
                 buffer.begin()
             while not self._is_full(size, env_steps, decisions, stored):
-                for group in runner.due:
-                    decisions += len(group.slots)
-                    act = self._act_fn_of(group)
+                for agent_group in runner.due:
+                    decisions += len(agent_group.slots)
+                    act = self._act_fn_of(agent_group)
                     if act is None:
-                        stored += len(group.slots)
-                        group.play(self._sample_and_store(group))
+                        stored += len(agent_group.slots)
+                        agent_group.play(self._sample_and_store(agent_group))
                     else:
-                        group.play(act(group, group.decisions(), self._rng))
+                        agent_group.play(act(agent_group, agent_group.decisions(), self._rng))
                 episodes += runner.step()
                 env_steps += 1
                 on_progress(decisions)
 
             rollouts = {}
-            for group, buffer in self._buffers.items():
-                rollout = buffer.finish(group, runner.rewards_after_leaving)
+            for agent_group, buffer in self._buffers.items():
+                rollout = buffer.finish(agent_group, runner.rewards_after_leaving)
                 if rollout is not None:
-                    rollouts[group.name] = rollout
+                    rollouts[agent_group.name] = rollout
         return CollectResult(rollouts, [self._summary(episode) for episode in episodes], decisions)
 
     def matchup(self, adapter: MultiAgentAdapter) -> Matchup | None:
@@ -146,30 +146,32 @@ class MultiAgentCollector(LocalCollector):
         is_large_enough = stored >= size or decisions >= _MAX_OVERSIZE * size
         return env_steps >= MIN_ROLLOUT_STEPS and is_large_enough
 
-    def _sample_and_store(self, group: AgentGroup) -> list[Any]:
+    def _sample_and_store(self, agent_group: AgentGroup) -> list[Any]:
         """Pick the actions of a group whose policy learns."""
-        if group not in self._buffers:
-            self._buffers[group] = MultiAgentRolloutBuffer(self._model_of(group), self.global_state)
-        buffer = self._buffers[group]
+        if agent_group not in self._buffers:
+            self._buffers[agent_group] = MultiAgentRolloutBuffer(
+                self._model_of(agent_group), self.global_state
+            )
+        buffer = self._buffers[agent_group]
         model = buffer.model
-        due = group.decisions()
-        obs = obs_batch_of(group, due, model.network.rnn_state_size)
+        due = agent_group.decisions()
+        obs = obs_batch_of(agent_group, due, model.network.rnn_state_size)
         noise = model.noise(self._rng, len(due.slots))
         sample = model.engine.sample(obs, noise, buffer.reserve(len(due.slots)))
-        keep_rnn_states(group, due, sample.rnn_states)
-        buffer.add(group.slots, obs, sample)
+        keep_rnn_states(agent_group, due, sample.rnn_states)
+        buffer.add(agent_group.slots, obs, sample)
         return model.spec.actions.decode(sample.discrete, sample.continuous)
 
-    def _model_of(self, group: AgentGroup) -> Model:
-        return self._policies.group.trainable()[group.name]
+    def _model_of(self, agent_group: AgentGroup) -> Model:
+        return self._policies.group.trainable()[agent_group.name]
 
-    def _act_fn_of(self, group: AgentGroup) -> ActFn | None:
-        assert isinstance(group, _PlayedGroup)
+    def _act_fn_of(self, agent_group: AgentGroup) -> ActFn | None:
+        assert isinstance(agent_group, _PlayedGroup)
         policies = self._policies.group
-        if group.act is None and group.name in policies.frozen:
-            member = policies.members[group.name]
-            group.act = act_fn_for(member, deterministic=False, name=group.name)
-        return group.act
+        if agent_group.act is None and agent_group.name in policies.frozen:
+            member = policies.members[agent_group.name]
+            agent_group.act = act_fn_for(member, deterministic=False, name=agent_group.name)
+        return agent_group.act
 
     def _opponent_group(self, opponent: Opponent, name: str) -> AgentGroup:
         groups = self._opponent_groups.setdefault(opponent, {})
@@ -208,16 +210,16 @@ class MultiAgentCollector(LocalCollector):
         """
         adapter = self._runner.env_slots[0].adapter
         for agent in adapter.possible_agents():
-            group = self.group_of(agent, adapter, None)
+            agent_group = self.group_of(agent, adapter, None)
             spaces = adapter.spaces(agent)
             for other in list(self._groups.values()):
                 shown = other.first_reset
-                if group.first_reset is not None or shown is None:
+                if agent_group.first_reset is not None or shown is None:
                     continue
                 if (shown.observation_space, shown.action_space) == spaces:
-                    group.bind(agent, shown)
-            if group.first_reset is not None:
-                group.check(agent, adapter)
+                    agent_group.bind(agent, shown)
+            if agent_group.first_reset is not None:
+                agent_group.check(agent, adapter)
 
     def _restart(self) -> None:
         self._buffers.clear()

@@ -149,7 +149,7 @@ def copy_for_env(
         **placement,
     )
     model = copy._model
-    model.spec = with_joint_masks(model.spec, first_reset, trained=True)
+    model.set_spec(with_joint_masks(model.spec, first_reset, trained=True))
     return copy
 
 

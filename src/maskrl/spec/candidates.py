@@ -86,9 +86,9 @@ class Candidates:
     def resized_rule(self, rule: rules.Rule, max_candidates: int) -> rules.Rule:
         """Return the rule for another number of candidates, which shifts the values after them.
 
-        A ready rule marks the fields that hold such values: see `rules.Ready`.
+        A ready rule marks the fields that hold such values: see `rules.ReadyRule`.
         """
-        if not isinstance(rule, rules.Ready):
+        if not isinstance(rule, rules.ReadyRule):
             return rule
         if isinstance(rule, rules.Automaton) and self._picks_candidates(rule.part):
             raise RuleError(

@@ -18,7 +18,7 @@ VALUES_OF = "values_of"
 
 
 @dataclass(frozen=True, eq=False)
-class Ready:
+class ReadyRule:
     """The base of the ready rules, which are plain data and are saved with a policy.
 
     To add one:
@@ -33,7 +33,7 @@ class Ready:
     """
 
 
-class SequenceRule(Ready):
+class SequenceRule(ReadyRule):
     """The base of the ready rules whose `part` is a sequence of tokens over one vocabulary."""
 
 
@@ -74,7 +74,7 @@ class EndToken(SequenceRule):
 
 
 @dataclass(frozen=True, eq=False)
-class OnlyIf(Ready):
+class OnlyIf(ReadyRule):
     """The rule that the parameter `part` matters only if the discrete part `when` `equals` a value.
 
     `equals` may be a list of values. Under any other, `part` is set to a placeholder, and adds
@@ -87,7 +87,7 @@ class OnlyIf(Ready):
 
 
 @dataclass(frozen=True, eq=False)
-class Bounds(Ready):
+class Bounds(ReadyRule):
     """The rule that the continuous `part` lies between bounds that change with the state.
 
     Each bound is a number, or a place in the observation such as "obs.budget" or "obs.3". Left
@@ -103,7 +103,7 @@ class Bounds(Ready):
 
 
 @dataclass(frozen=True, eq=False)
-class Table(Ready):
+class Table(ReadyRule):
     """The declaration that the mask of `part` has a row for each value of `by`.
 
     It is needed only where shapes leave doubt.
@@ -126,7 +126,7 @@ class Batched:
 
 RuleFunction = Callable[[Any, tuple[Any, ...]], Any]
 """A rule for one decision: `(obs, chosen) -> a mask, (low, high) or None`."""
-Rule = Ready | Batched | RuleFunction
+Rule = ReadyRule | Batched | RuleFunction
 RuleArgument = Rule | Sequence[Rule] | None
 """What `rule=` takes."""
 
@@ -152,11 +152,12 @@ def as_values(values: Any) -> list[Any]:
 
 def to_json(rule: Rule) -> dict[str, Any]:
     """Return a rule as plain data. A function is recorded by its name alone."""
-    if not isinstance(rule, Ready):
+    if not isinstance(rule, ReadyRule):
         function = _function_of(rule)
         return {"kind": "function", "name": getattr(function, "__name__", type(function).__name__)}
-    data = {"kind": type(rule).__name__}
-    for rule_field in fields(rule):
+    kind = next(base for base in type(rule).__mro__ if base in _kinds())  # Not a user's subclass.
+    data = {"kind": kind.__name__}
+    for rule_field in fields(kind):
         value = getattr(rule, rule_field.name)
         if isinstance(value, set | frozenset | range):
             value = sorted(value)
@@ -176,7 +177,7 @@ def restore(
     and ends with `otherwise`.
     """
     passed = as_rules(rule)
-    passed_functions = [x for x in passed if not isinstance(x, Ready)]
+    passed_functions = [x for x in passed if not isinstance(x, ReadyRule)]
     function_names = [data["name"] for data in saved if data["kind"] == "function"]
     if len(function_names) > len(passed_functions):
         raise SettingsError(
@@ -184,20 +185,23 @@ def restore(
             f"code. Pass it as rule=, or --rule on the command line{otherwise}."
         )
     restored = [_from_json(data) for data in saved if data["kind"] != "function"]
-    added = [x for x in passed if not isinstance(x, Ready) or to_json(x) not in saved]
+    added = [x for x in passed if not isinstance(x, ReadyRule) or to_json(x) not in saved]
     return (*restored, *added)
 
 
-def _from_json(data: Mapping[str, Any]) -> Ready:
-    kinds = [*Ready.__subclasses__(), *SequenceRule.__subclasses__()]
-    kind = {kind.__name__: kind for kind in kinds}[data["kind"]]
+def _kinds() -> list[type[ReadyRule]]:
+    return [*ReadyRule.__subclasses__(), *SequenceRule.__subclasses__()]
+
+
+def _from_json(data: Mapping[str, Any]) -> ReadyRule:
+    kind = {kind.__name__: kind for kind in _kinds()}[data["kind"]]
     return kind(**{name: value for name, value in data.items() if name != "kind"})
 
 
 def _is_rule(value: Any) -> bool:
     if isinstance(value, type):  # A class is callable, but stands for forgotten brackets.
         return False
-    if isinstance(value, Ready):
+    if isinstance(value, ReadyRule):
         return True
     function = _function_of(value)
     return callable(function) and accepts(function, 2)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from maskrl.policy.checkpoint import StateDict, prefixed, under
+from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 
 
@@ -37,31 +37,40 @@ class EarlyStopping:
             self.best_epoch = self._waiting_since = self.epochs
         if is_best and scores is not None:
             self.best_scores = scores
-            self._best_weights = self._model.state_dict()
+            self._best_weights = self._model.get_parameters()
 
     def use_latest(self) -> None:
-        """Go on from the latest weights, with the whole patience to spend."""
+        """Go on from the latest weights, with the whole patience to spend.
+
+        If the user has changed the weights since, through `Policy.module`, theirs stand.
+        """
+        if self._latest_weights and not self._model_has(self._best_weights):
+            self.forget_best()
         if self._latest_weights:
-            self._model.load_state_dict(self._latest_weights)
+            self._model.set_parameters(self._latest_weights)
         self._latest_weights = {}
         self._waiting_since = self.epochs
 
     def use_best(self) -> None:
         if self._best_weights and not self._latest_weights:
-            self._latest_weights = self._model.state_dict()
-            self._model.load_state_dict(self._best_weights)
+            self._latest_weights = self._model.get_parameters()
+            self._model.set_parameters(self._best_weights)
 
     def forget_best(self) -> None:
-        """Go on from the weights that the model has, since the held-out rows have changed."""
+        """Go on from the weights that the model has, as if they were the first."""
         self.best_scores = None
         self._best_weights = {}
         self._latest_weights = {}
 
+    def _model_has(self, weights: StateDict) -> bool:
+        current = self._model.get_parameters()
+        return all(np.array_equal(current[name], array) for name, array in weights.items())
+
     def state_dict(self) -> StateDict:
         state = {
             "epochs": np.array([self.epochs, self.best_epoch, self._waiting_since]),
-            **prefixed("best", self._best_weights),
-            **prefixed("latest", self._latest_weights),
+            **add_prefix("best", self._best_weights),
+            **add_prefix("latest", self._latest_weights),
         }
         if self.best_scores is not None:
             state["best_scores"] = self.best_scores
@@ -70,5 +79,5 @@ class EarlyStopping:
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         self.epochs, self.best_epoch, self._waiting_since = state["epochs"].tolist()
         self.best_scores = state.get("best_scores")
-        self._best_weights = under("best", state)
-        self._latest_weights = under("latest", state)
+        self._best_weights = strip_prefix("best", state)
+        self._latest_weights = strip_prefix("latest", state)

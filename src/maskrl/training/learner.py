@@ -10,9 +10,9 @@ from maskrl.buffers.minibatches import MinibatchSampler
 from maskrl.engine.base import Minibatch
 from maskrl.errors import MaskRLError, NonFiniteNetworkError
 from maskrl.networks.nan_trace import non_finite_gradient
-from maskrl.policy.checkpoint import StateDict, prefixed, under
+from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.group import SINGLE_AGENT, PolicyGroup
-from maskrl.policy.model import Model
+from maskrl.policy.model import Model, Weights
 from maskrl.report.metrics import Metrics, merge_policy_metrics
 
 
@@ -20,7 +20,10 @@ class Learner(Protocol):
     """One policy's update, with the optimiser and whatever else it keeps between two."""
 
     def update(self, data: Any, steps: int, rng: np.random.Generator) -> Metrics:
-        """Learn from a `Rollout`, or offline for an `Epoch`, that began after `steps` steps."""
+        """Learn from a `Rollout` that began after `steps` steps.
+
+        An offline learner has its log already, and `data` is an `EpochProgress`.
+        """
 
     def state_dict(self) -> StateDict:
         """Copy all that an update changes outside the model, to save it or to roll it back."""
@@ -35,24 +38,30 @@ MakeLearner = Callable[[str, Model, StateDict], Learner]
 class Backup(NamedTuple):
     """A policy and its learner as they were before an update."""
 
-    model: StateDict
+    weights: Weights
+    value_scale: float
     learner: StateDict
 
 
 class LearnerGroup:
     """A learner for each policy of a run that is not frozen."""
 
-    def __init__(self, group: PolicyGroup, make_learner: MakeLearner) -> None:
+    def __init__(self, group: PolicyGroup) -> None:
         self._group = group
-        self._make_learner = make_learner
         self.by_name: dict[str, Learner] = {}
 
-    def add_missing(self, saved: Mapping[str, StateDict] | None = None) -> None:
-        """Give a learner to each policy that has none yet, with its `saved` state if it has one."""
+    def add_missing(
+        self, make_learner: MakeLearner, saved: Mapping[str, StateDict] | None = None
+    ) -> None:
+        """Give a learner to each policy that has none yet, with its `saved` state if it has one.
+
+        `make_learner` is not kept. It is the trainer's method, and a reference cycle would keep the
+        workers of a dropped trainer running.
+        """
         for name, model in self._group.trainable().items():
             if name not in self.by_name:
                 state = (saved or {}).get(name, {})
-                self.by_name[name] = self._make_learner(name, model, state)
+                self.by_name[name] = make_learner(name, model, state)
                 if state:
                     self.by_name[name].load_state_dict(state)
 
@@ -70,41 +79,44 @@ class LearnerGroup:
     def back_up(self) -> dict[str, Backup]:
         models = self._group.trainable()
         return {
-            name: Backup(models[name].state_dict(), learner.state_dict())
+            name: Backup(models[name].get_weights(), models[name].value_scale, learner.state_dict())
             for name, learner in self.by_name.items()
         }
 
     def roll_back(self, backups: Mapping[str, Backup]) -> None:
         models = self._group.trainable()
         for name, backup in backups.items():
-            models[name].load_state_dict(backup.model)
+            models[name].set_weights(backup.weights)
+            models[name].value_scale = backup.value_scale
             self.by_name[name].load_state_dict(backup.learner)
 
     def to_checkpoint(self) -> tuple[dict[str, Any], StateDict]:
         """Return the entries and arrays that `saved_learners` reads."""
         if not self._group.is_team:
-            return {}, prefixed("learner", self.by_name[SINGLE_AGENT].state_dict())
+            return {}, add_prefix("learner", self.by_name[SINGLE_AGENT].state_dict())
         arrays: StateDict = {}
         for index, learner in enumerate(self.by_name.values()):
-            arrays |= prefixed(f"learner.{index}", learner.state_dict())
+            arrays |= add_prefix(f"learner.{index}", learner.state_dict())
         return {"learners": list(self.by_name)}, arrays
 
 
 def saved_learners(document: Mapping[str, Any], arrays: StateDict) -> dict[str, StateDict]:
     """Return each learner's state in a saved run, by its policy's name."""
     if "learners" not in document:
-        return {SINGLE_AGENT: under("learner", arrays)}
+        return {SINGLE_AGENT: strip_prefix("learner", arrays)}
     names = document["learners"]
-    return {name: under(f"learner.{index}", arrays) for index, name in enumerate(names)}
+    return {name: strip_prefix(f"learner.{index}", arrays) for index, name in enumerate(names)}
 
 
-def check_step(model: Model, batch: Minibatch, gradient_norm: float, metrics: Metrics) -> None:
+def check_step_is_finite(
+    model: Model, batch: Minibatch, gradient_norm: float, metrics: Metrics
+) -> None:
     """Name the layer at fault, if an optimiser step's loss or gradient was not finite."""
     if not math.isfinite(gradient_norm + sum(metrics.values())):
         raise non_finite_gradient(model.network, batch.inputs)
 
 
-def check_weights(model: Model, minibatches: MinibatchSampler) -> None:
+def check_weights_are_finite(model: Model, minibatches: MinibatchSampler) -> None:
     """Try the weights that the last step has left. Those that fail must not reach a checkpoint."""
     batch = minibatches.take(np.arange(1))
     model.engine.values(batch.inputs)

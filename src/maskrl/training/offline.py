@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast
 import numpy as np
 import torch
 
-from maskrl.buffers.offline import OfflineBuffer
 from maskrl.data.column_mapping import ColumnsArgument
 from maskrl.data.dataset import Dataset
 from maskrl.data.reading import read_dataset
@@ -41,7 +40,7 @@ _MIN_EPOCHS = 3
 _MAX_EPOCHS = 200
 
 
-class Epoch(NamedTuple):
+class EpochProgress(NamedTuple):
     """One policy's turn to pass over its log: the data of an offline learner's `update`."""
 
     steps_before: int
@@ -61,6 +60,9 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
 
     _counter_names = ("steps", "epochs")
     _run_format = 2
+
+    _plan = range(0)
+    """The epochs of the latest call of `learn`, which a resumed run finishes by default."""
 
     def __init__(
         self,
@@ -88,6 +90,8 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         dataset = self._read(data, env, env_config, mask, columns, skip_bad)
         code = UserCode(encoder, rule, mask, device, policies)
         self._factory = LogPolicyFactory(self._settings, settings, code, self._seed, init=init)
+        self._records["has_eval_env"] = eval_env is not None
+        self._records["is_regrouped"] = policies is not None
         with self._closing_on_error():
             self._set_up(dataset)
             self._set_learners(saved=None)
@@ -123,44 +127,68 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         itself. Code is not stored, so any other environment, an encoder, mask and rule functions
         and callbacks are passed again. `settings` replace the run's, except those that shape the
         networks. With `out`, the run goes on in that folder and `path` stays as it is.
+
+        If the run was interrupted, `learn()` then finishes the epochs that were asked for.
         """
         saved = SavedRun(path, cls._algorithm)
+        cls._check_resumable(saved)
         self = cls._begin_resumed(saved, settings, out, callbacks, progress)
         saved.check_opponent(eval_opponent)
-        eval_env, env_config = saved.env(
-            "env", env if eval_env is None else eval_env, env_config, "env= or --env"
-        )
+        document = saved.document  # Format 1 has none of these three entries.
+        self._records["reading"] = reading = document.get("reading", {})
+        self._records["has_eval_env"] = eval_env is not None or document.get("has_eval_env", False)
+        self._records["is_regrouped"] = policies is not None or document.get("is_regrouped", False)
+
+        # The run's "env" is where it evaluates.
+        if self._records["has_eval_env"]:
+            eval_env, env_config = saved.env("env", eval_env, env_config, "eval_env= or --eval-env")
+        else:
+            env, env_config = saved.env("env", env, env_config, "env= or --env")
+            eval_env = env
+
         if isinstance(data, Dataset):
             dataset = self._read(data, env, env_config, mask, columns, skip_bad)
+        elif reading.get("with_env") and env is None:
+            raise SettingsError("This run's log was read with env= or --env. Pass it again.")
         else:
-            as_before = saved.document.get("reading", {})
             dataset = self._read(
                 data,
-                env=eval_env if env is None and as_before.get("with_env") else env,
+                env=env if reading.get("with_env", True) else None,
                 env_config=env_config,
-                mask=mask or as_before.get("mask"),
-                columns=columns or as_before.get("columns"),
-                skip_bad=skip_bad or as_before.get("skip_bad", False),
+                mask=mask or reading.get("mask"),
+                columns=columns or reading.get("columns"),
+                skip_bad=skip_bad or reading.get("skip_bad", False),
             )
+
         code = UserCode(encoder, rule, mask, device, policies)
         restored = saved.policy(code, self._settings.fast)
         self._factory = LogPolicyFactory(self._settings, settings, code, self._seed, restored)
         with self._closing_on_error():
             self._set_up(dataset)
             self._set_up_evaluation(eval_env, env_config, eval_opponent)
+            if document["env"] and not takes_config(eval_env):  # A later resume needs it.
+                self._records["env"]["config"] = document["env"]["config"]
             self._set_learners(saved)
             self._load_extra_checkpoint(saved)
         return self
+
+    @classmethod
+    def _check_resumable(cls, saved: SavedRun) -> None:
+        """Refuse a run that is not for this class, although it has the same `_algorithm`."""
 
     # The loop
 
     def _plan_epochs(self, epochs: int | None) -> tuple[int, int]:
         """Settle how many epochs a call of `learn` runs. Also gives the step that they end at."""
         epoch_steps = sum(buffer.training_steps for buffer in self._buffers.values())
-        if epochs is None:
-            epochs = min(max(_DEFAULT_STEPS // epoch_steps, _MIN_EPOCHS), _MAX_EPOCHS)
-        epochs = whole_number("epochs", epochs, 0)
-        self._planned_epochs = int(self._counters["epochs"]) + epochs
+        done = int(self._counters["epochs"])
+        if epochs is None and self._factory.is_resumed and done < self._plan.stop:
+            epochs = self._plan.stop - done
+        else:
+            if epochs is None:
+                epochs = min(max(_DEFAULT_STEPS // epoch_steps, _MIN_EPOCHS), _MAX_EPOCHS)
+            epochs = whole_number("epochs", epochs, 0)
+            self._plan = range(done, done + epochs)
         return epochs, self.steps + epochs * epoch_steps
 
     @contextmanager
@@ -178,7 +206,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         steps = 0
         for name, early_stopping in self._early_stoppings().items():
             if not early_stopping.has_stalled:
-                turns[name] = Epoch(steps, self._display.advance)
+                turns[name] = EpochProgress(steps, self._display.advance)
                 steps += self._buffers[name].training_steps
         return TrainBatch(
             data=turns,
@@ -192,7 +220,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         """Also stop once no policy improves. The last evaluation is that of the best epoch."""
         if not is_last and all(x.has_stalled for x in self._early_stoppings().values()):
             is_last = True
-            self._planned_epochs = int(self._counters["epochs"])
+            self._plan = range(0)
             self._display.tell(
                 f"stopping early, after {self._settings.patience} epochs with no gain on the "
                 "held-out episodes."
@@ -239,11 +267,9 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         return dataset
 
     def _set_up(self, dataset: Dataset) -> None:
-        self._buffers: dict[str, OfflineBuffer] = self._factory.build(dataset)
+        self._buffers = self._factory.build(dataset, self._records["is_regrouped"])
         self._set_policies(self._factory.group)
         self._rng = np.random.default_rng(self._seed)
-        self._planned_epochs = 0
-        """Where the latest call of `learn` is to end, so that `--resume` can finish it."""
 
     def _set_up_evaluation(self, env: Any, config: EnvConfigArgument, opponent: Any) -> None:
         if env is None and opponent is not None:
@@ -266,7 +292,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
 
     def _extra_checkpoint(self) -> tuple[dict[str, Any], StateDict]:
         entries = {
-            "planned_epochs": self._planned_epochs,
+            "planned_epochs": [self._plan.start, self._plan.stop],
             "rng": self._rng.bit_generator.state,
             "log_checksums": {name: buffer.checksum for name, buffer in self._buffers.items()},
         }
@@ -280,7 +306,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
                 early_stopping.epochs = int(self._counters["epochs"])
             return
         with saved.reading():
-            self._planned_epochs = saved.document["planned_epochs"]
+            self._plan = range(*saved.document["planned_epochs"])
             self._rng.bit_generator.state = saved.document["rng"]
             checksums = saved.document["log_checksums"]
             changed = [k for k, buffer in self._buffers.items() if buffer.checksum != checksums[k]]
@@ -288,8 +314,8 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
             early_stoppings[name].forget_best()
         if changed:
             warnings.warn(
-                "The log or its held-out share is not the one that this run has learnt from. The "
-                "run goes on from its saved policy and forgets its best epoch, and episodes that "
-                "are held out now may have been learnt from before.",
+                "The log, a rule or the held-out share is not the one that this run has learnt "
+                "from. The run goes on from its saved policy and forgets its best epoch, and "
+                "episodes that are held out now may have been learnt from before.",
                 stacklevel=3,
             )

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from maskrl.envs.env_record import EnvConfigArgument, reopen
 from maskrl.errors import CheckpointError, SettingsError
 from maskrl.policy import checkpoint
-from maskrl.policy.checkpoint import StateDict, under
+from maskrl.policy.checkpoint import StateDict, strip_prefix
 from maskrl.policy.group import SINGLE_AGENT
 from maskrl.policy.policy import Policy
 from maskrl.policy.restore import UserCode, restore
@@ -58,7 +58,7 @@ class SavedRun:
                 changes = {f"final_{name}": changes[name] for name in scheduled} | changes
             after = parse(saved | changes)
             for name, policy in self._learning_policies().items():
-                _check_same_networks(before.of_policy(name), after.of_policy(name), policy)
+                _check_same_networks(before.for_policy(name), after.for_policy(name), policy)
         return after
 
     def env(
@@ -108,7 +108,7 @@ class SavedRun:
         if self.document["format"] == 1 and self.document["algorithm"] == "MARWIL":
             return checkpoint.read(self.path, "policy")
         with self.reading():
-            return self.document["policy"], under("policy", self.arrays)
+            return self.document["policy"], strip_prefix("policy", self.arrays)
 
     def _learning_policies(self) -> dict[str, Mapping[str, Any]]:
         """Return the description of each policy that is not frozen."""
@@ -128,7 +128,7 @@ def _check_same_networks(before: Settings, after: Settings, policy: Mapping[str,
         "hidden": tuple(policy["network"]["hidden"]),
         "mask_as_input": policy["spec"]["mask_as_input"],
     }
-    for name in before.names_with("fixed"):
+    for name in before.names_with("fixed_on_resume"):
         in_effect = came_to.get(name, getattr(before, name))
         if getattr(after, name) not in (getattr(before, name), in_effect):
             raise SettingsError(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from maskrl.policy.checkpoint import StateDict, prefixed, under
+from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.group import PolicyGroup
 from maskrl.rollout.collector import EpisodeSummary, Opponent
 
@@ -43,7 +43,7 @@ class OpponentPool:
         arrays: StateDict = {}
         for age, opponent in enumerate(self.opponents):
             for index, policy in enumerate(opponent.policies.values()):
-                arrays |= prefixed(f"pool.{age}.{index}", policy._model.state_dict())
+                arrays |= add_prefix(f"pool.{age}.{index}", policy._model.state_dict())
         names = [list(opponent.policies) for opponent in self.opponents]
         return {"steps": self.added_at, "names": names}, arrays
 
@@ -53,7 +53,9 @@ class OpponentPool:
             still_learning = [name for name in names if name not in self._group.frozen]
             opponent = Opponent.copy_of(self._group, still_learning)
             for name, policy in opponent.policies.items():
-                policy._model.load_state_dict(under(f"pool.{age}.{names.index(name)}", arrays))
+                policy._model.load_state_dict(
+                    strip_prefix(f"pool.{age}.{names.index(name)}", arrays)
+                )
             self.opponents.append(opponent)
 
     def _drop_most_crowded(self) -> None:

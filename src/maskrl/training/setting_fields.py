@@ -73,7 +73,7 @@ def setting(
     default: Any,
     text: str,
     *,
-    fixed: bool = False,
+    fixed_on_resume: bool = False,
     whole_run: bool = False,
     teams_only: bool = False,
     **limits: float,
@@ -82,12 +82,12 @@ def setting(
 
     Args:
         text: Its line of help, in `--help` and in the manual.
-        fixed: The weights depend on it, so it cannot change when a run is resumed.
+        fixed_on_resume: The weights depend on it, so it cannot change when a run is resumed.
         whole_run: It cannot differ between a team's policies.
         teams_only: It is refused with one agent.
         **limits: Any of `at_least`, `above` and `at_most`.
     """
-    traits = {"fixed": fixed, "whole_run": whole_run, "teams_only": teams_only}
+    traits = {"fixed_on_resume": fixed_on_resume, "whole_run": whole_run, "teams_only": teams_only}
     return field(default=default, metadata={"help": text, "limits": limits, **traits})
 
 
@@ -97,6 +97,8 @@ def unknown_setting(name: str, known: list[str]) -> SettingsError:
     nearest = difflib.get_close_matches(str(name), known, n=1)
     if name == "train_batch_size":
         hint = "A batch is num_envs times rollout_steps; set those."
+    elif name in ("steps", "epochs"):
+        hint = f"Pass it to learn({name}=...)."
     elif _OTHER_NAMES.get(name) in known:
         hint = f"Did you mean {_OTHER_NAMES[name]!r}?"
     elif nearest:

@@ -19,34 +19,39 @@ class Settings:
         "error", 'For an empty mask on a live turn: "error", "allow_all" or a fallback action.'
     )
     binary_mask: Literal["pairs", "gymnasium", "may_be_on"] = setting(
-        "pairs", "How a mask for a MultiBinary action is written.", fixed=True
+        "pairs", "How a mask for a MultiBinary action is written.", fixed_on_resume=True
     )
 
     # Structured actions and memory
     autoregressive: bool | None = setting(
         None,
         "Condition each part on those before it. Default: if there is a rule or joint mask.",
-        fixed=True,
+        fixed_on_resume=True,
     )
     decoder_size: int = setting(
-        128, "Width of the head for dependent parts and candidates.", at_least=1, fixed=True
+        128,
+        "Width of the head for dependent parts and candidates.",
+        at_least=1,
+        fixed_on_resume=True,
     )
     order: Any = setting(
-        None, "The order in which parts are picked. Default: the space's.", fixed=True
+        None, "The order in which parts are picked. Default: the space's.", fixed_on_resume=True
     )
     joint_mask: bool | None = setting(
-        None, "Whether a 2 x 2 mask is a table of legal pairs, or a row for each part.", fixed=True
+        None,
+        "Whether a 2 x 2 mask is a table of legal pairs, or a row for each part.",
+        fixed_on_resume=True,
     )
     candidates: str | None = setting(
-        None, 'The features of candidates, such as "obs.jobs".', fixed=True
+        None, 'The features of candidates, such as "obs.jobs".', fixed_on_resume=True
     )
     candidates_part: Any = setting(
-        None, "The part that picks a candidate, if several could.", fixed=True
+        None, "The part that picks a candidate, if several could.", fixed_on_resume=True
     )
     memory: Literal["lstm"] | None = setting(
-        None, "Remember earlier steps of the episode.", fixed=True
+        None, "Remember earlier steps of the episode.", fixed_on_resume=True
     )
-    memory_size: int = setting(64, "The LSTM's width.", at_least=1, fixed=True)
+    memory_size: int = setting(64, "The LSTM's width.", at_least=1, fixed_on_resume=True)
     memory_steps: int = setting(32, "The most steps that a gradient goes back.", at_least=1)
 
     # Networks
@@ -54,21 +59,21 @@ class Settings:
         None,
         "Sizes of the hidden layers. Default: (64, 64), or none after an encoder.",
         at_least=1,
-        fixed=True,
+        fixed_on_resume=True,
     )
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
-        "tanh", "Of the hidden layers. tanh and relu are the fastest.", fixed=True
+        "tanh", "Of the hidden layers. tanh and relu are the fastest.", fixed_on_resume=True
     )
     share_encoder: bool = setting(
-        False, "Actor and critic share their encoder and hidden layers.", fixed=True
+        False, "Actor and critic share their encoder and hidden layers.", fixed_on_resume=True
     )
     mask_as_input: bool | None = setting(
         None,
         "Feed the networks a copy of the mask. Default: only if there are no other features.",
-        fixed=True,
+        fixed_on_resume=True,
     )
     normalize_obs: bool = setting(
-        True, "Standardise Box features by running statistics.", fixed=True
+        True, "Standardise Box features by running statistics.", fixed_on_resume=True
     )
     per_policy: Any = setting(
         None,
@@ -136,7 +141,7 @@ class Settings:
             self._check_per_policy()
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> Self:
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
         """Make settings from a user's keywords."""
         names = [field.name for field in fields(cls)]
         for name in values:
@@ -145,17 +150,17 @@ class Settings:
         return cls(**values)
 
     @classmethod
-    def names_with(cls, trait: Literal["fixed", "whole_run", "teams_only"]) -> list[str]:
+    def names_with(cls, trait: Literal["fixed_on_resume", "whole_run", "teams_only"]) -> list[str]:
         """List the settings that `setting` has declared to be so."""
         return [field.name for field in fields(cls) if field.metadata[trait]]
 
-    def of_policy(self, name: str) -> Self:
+    def for_policy(self, name: str) -> Self:
         """Return one policy's settings, with its entry of `per_policy` applied."""
         changes = (self.per_policy or {}).get(name, {})
         for key in self.names_with("whole_run"):
             if key in changes:
                 raise SettingsError(f"{key} holds for the whole run. Take it out of per_policy.")
-        return self.of({**vars(self), "per_policy": None, **changes})
+        return self.from_dict({**vars(self), "per_policy": None, **changes})
 
     def scheduled(self, steps: int) -> dict[str, float]:
         """Return the values that follow a schedule, as they are after this many steps."""
@@ -188,7 +193,7 @@ class Settings:
                 f'per_policy is {self.per_policy!r}. Give {{"NAME": {{"lr": 1e-4}}}}.'
             )
         for name in self.per_policy:
-            self.of_policy(name)
+            self.for_policy(name)
 
 
 @dataclass(frozen=True)

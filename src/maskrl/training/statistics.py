@@ -15,7 +15,7 @@ from maskrl.spec.actions import ActionSpec
 
 
 @contextmanager
-def fixed_obs_statistics(
+def updating_obs_statistics(
     model: Model, rollout: Rollout, minibatches_of: Callable[[Rollout], MinibatchSampler]
 ) -> Iterator[Rollout]:
     """Keep the observation statistics still during an update, so that ratios start at exactly 1.
@@ -24,7 +24,7 @@ def fixed_obs_statistics(
     it is added beforehand, and scored again by the policy, which is still nearly uniform.
     """
     normalizer = model.normalizer
-    if not normalizer.needs_data:
+    if not normalizer.is_unfitted:
         yield rollout
         normalizer.update(rollout.features)
         return

@@ -26,7 +26,7 @@ from maskrl.engine.threads import training_threads
 from maskrl.envs.env_record import EnvConfigArgument
 from maskrl.envs.make import EnvSet, make_envs
 from maskrl.errors import CheckpointError, NonFiniteNetworkError, SettingsError
-from maskrl.policy.checkpoint import StateDict, prefixed
+from maskrl.policy.checkpoint import StateDict, add_prefix
 from maskrl.policy.group import PolicyGroup
 from maskrl.policy.model import Model
 from maskrl.policy.team import policy_or_team
@@ -124,7 +124,7 @@ class Trainer(ABC, Generic[AnySettings]):
 
     @classmethod
     def _parse_settings(cls, values: Mapping[str, Any]) -> AnySettings:
-        return cls._settings_class.of(values)
+        return cls._settings_class.from_dict(values)
 
     def _expected_last_step(self, last_step: int) -> int:
         """Say where learning will really stop, for the progress bar."""
@@ -208,12 +208,13 @@ class Trainer(ABC, Generic[AnySettings]):
 
     def _set_learners(self, saved: SavedRun | None) -> None:
         """Build the learners. In a resumed run, they and the evaluator take up where they were."""
-        self._learners = LearnerGroup(self._group, self._make_learner)
+        self._learners = LearnerGroup(self._group)
         if saved is None:
-            self._learners.add_missing()
+            self._learners.add_missing(self._make_learner)
             return
         with saved.reading():
-            self._learners.add_missing(saved_learners(saved.document, saved.arrays))
+            states = saved_learners(saved.document, saved.arrays)
+            self._learners.add_missing(self._make_learner, states)
         self._evaluator.best_policy = saved.best_policy(like=self._policy)
 
     # The loop's three calls
@@ -245,12 +246,13 @@ class Trainer(ABC, Generic[AnySettings]):
             self._save()
 
     def _update(self, batch: TrainBatch) -> None:
-        """Let each learner update. Weights, counters and metrics move together or not at all."""
+        """Let each learner update. If that fails, the whole run is as it was before."""
         started = time.perf_counter()
-        self._learners.add_missing()
+        self._learners.add_missing(self._make_learner)
         backups = self._learners.back_up()
         counters_before = self._counters
         metrics_before = self._metrics
+        rng_before = self._rng.bit_generator.state
         try:
             losses = self._learners.update(batch.data, self.steps, self._rng)
             seconds = batch.seconds + time.perf_counter() - started
@@ -262,6 +264,7 @@ class Trainer(ABC, Generic[AnySettings]):
             self._learners.roll_back(backups)
             self._counters = counters_before
             self._metrics = metrics_before
+            self._rng.bit_generator.state = rng_before
             if isinstance(error, NonFiniteNetworkError):
                 error._at(batch.place)
             raise
@@ -291,7 +294,7 @@ class Trainer(ABC, Generic[AnySettings]):
     def _save(self) -> None:
         if self._folder is None:
             return
-        self._learners.add_missing()
+        self._learners.add_missing(self._make_learner)
         description, weights = self._group.to_checkpoint()
         learner_entries, learner_arrays = self._learners.to_checkpoint()
         extra_entries, extra_arrays = self._extra_checkpoint()
@@ -306,7 +309,7 @@ class Trainer(ABC, Generic[AnySettings]):
             **learner_entries,
             **extra_entries,
         }
-        arrays = prefixed("policy", weights) | learner_arrays | extra_arrays
+        arrays = add_prefix("policy", weights) | learner_arrays | extra_arrays
         self._folder.save(self._policy, document, arrays, self._run_format)
         if self.best_policy is not None and not self._folder.has_best:
             self._folder.save_best(self.best_policy)  # The run was resumed into another folder.

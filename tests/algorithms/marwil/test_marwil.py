@@ -14,13 +14,13 @@ from maskrl import rules
 from maskrl.algorithms.marwil.marwil import (
     AdvantageWeights,
     MARWILCoefficients,
-    marwil_gradients,
     marwil_loss,
+    marwil_loss_derivative,
 )
 from maskrl.algorithms.marwil.settings import MARWILSettings
 from maskrl.buffers import offline
 from maskrl.data import spill_array
-from maskrl.engine.base import Scores
+from maskrl.engine.base import PolicyOutputs
 from tests.team_toys import Picks
 from tests.toys import Fixed, Pick, box, same_weights, weights
 
@@ -45,7 +45,7 @@ def probs(trainer):
 
 def test_the_loss_is_the_papers_and_its_gradients_are_autograds():
     # The advantages are 2, -2 and 50, and c is 2. So the weights are e^0.5, e^-0.5 and the most.
-    arrays = Scores(*np.array([[-1.0, -2, -3], [1, 1, 4], [0, 1, 0]]))
+    arrays = PolicyOutputs(*np.array([[-1.0, -2, -3], [1, 1, 4], [0, 1, 0]]))
     returns = np.array([2.0, -1, 50])
     weights = AdvantageWeights(MARWILSettings(beta=0.5))
     weights.mean_square = 4.0
@@ -57,13 +57,13 @@ def test_the_loss_is_the_papers_and_its_gradients_are_autograds():
         "log_likelihood": -2,
     }
 
-    tensors = Scores(*(torch.tensor(array, requires_grad=True) for array in arrays))
+    tensors = PolicyOutputs(*(torch.tensor(array, requires_grad=True) for array in arrays))
     loss, metrics = marwil_loss(coefficients, weights.weigh, tensors, torch.tensor(returns))
     assert {name: value.item() for name, value in metrics.items()} == pytest.approx(by_hand)
     assert loss.item() == pytest.approx(by_hand["policy_loss"] + 0.5 * by_hand["value_loss"] - 0.2)
 
     loss.backward()
-    gradients, metrics = marwil_gradients(coefficients, weights.weigh, arrays, returns)
+    gradients, metrics = marwil_loss_derivative(coefficients, weights.weigh, arrays, returns)
     assert metrics == pytest.approx(by_hand)
     for gradient, tensor in zip(gradients, tensors, strict=True):
         np.testing.assert_allclose(gradient, tensor.grad, rtol=1e-6)
@@ -102,7 +102,7 @@ def test_the_loss_is_rllibs_on_one_batch():
     log_probs = outputs["action_dist_inputs"].log_softmax(1)[range(32), batch["actions"]]
     weights = AdvantageWeights(MARWILSettings(beta=0.7, max_weight=1e9, advantage_norm_rate=0.25))
     weights.mean_square = 2.0
-    scores = Scores(log_probs, torch.zeros(32), returns - advantages)
+    scores = PolicyOutputs(log_probs, torch.zeros(32), returns - advantages)
     weigh = partial(weights.update_and_weigh, 32)
     ours, _ = marwil_loss(MARWILCoefficients(value=0.5, entropy=0), weigh, scores, returns)
     assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)

@@ -4,7 +4,7 @@ from gymnasium import spaces
 from torch import nn
 
 import maskrl
-from maskrl.policy.checkpoint import under
+from maskrl.policy.checkpoint import strip_prefix
 from tests.team_toys import Picks
 from tests.toys import (
     Fixed,
@@ -64,7 +64,7 @@ def test_the_kl_term_holds_the_policy_near(clone):
 def test_a_resumed_run_keeps_its_reference_policy(clone, tmp_path):
     maskrl.PPO(far_pick, init=clone, out=tmp_path, **SHORT).learn(768)
     resumed = maskrl.PPO.resume(tmp_path, far_pick, progress=False)
-    reference = under("learner.anchor", learner_state(resumed))
+    reference = strip_prefix("learner.anchor", learner_state(resumed))
     assert reference.pop("is_warm") and same_weights(reference, maskrl.load(clone))
     assert resumed.learn(1).metrics["init_kl"] != 0
     resumed.learn(1000)

@@ -8,22 +8,22 @@ import pytest
 import torch
 
 import maskrl
-from maskrl.algorithms.ppo.ppo import PPOCoefficients, Targets, ppo_gradients, ppo_loss
-from maskrl.engine.base import Minibatch, Scores
+from maskrl.algorithms.ppo.ppo import PPOCoefficients, Targets, ppo_loss, ppo_loss_derivative
+from maskrl.engine.base import Minibatch, PolicyOutputs
 from tests.toys import Pick, engine_inputs, same_weights, trainer
 
 PLAIN = PPOCoefficients(clip=0.2, value_clip=math.inf, value=0.0, entropy=0.0, kl=0.0)
 
 
 def by_autograd(coefficients, scores, targets):
-    tensors = Scores(*(torch.tensor(array, requires_grad=True) for array in scores))
+    tensors = PolicyOutputs(*(torch.tensor(array, requires_grad=True) for array in scores))
     loss, metrics = ppo_loss(coefficients, tensors, torch.tensor(targets))
     loss.backward()
-    gradients = Scores(*(tensor.grad.numpy() for tensor in tensors))
+    gradients = PolicyOutputs(*(tensor.grad.numpy() for tensor in tensors))
     return gradients, {name: value.item() for name, value in metrics.items()}
 
 
-@pytest.fixture(params=[by_autograd, ppo_gradients])
+@pytest.fixture(params=[by_autograd, ppo_loss_derivative])
 def differentiate(request):
     """Both forms of the loss, as a function to the gradients at the scores and the metrics."""
 
@@ -31,7 +31,7 @@ def differentiate(request):
         columns = np.broadcast_arrays(ratios, values, advantages, old_values, returns)
         ratios, values, advantages, old_values, returns = np.float32(columns)
         old_log_probs = np.full_like(ratios, -2)
-        scores = Scores(old_log_probs + np.log(ratios), np.ones_like(ratios), values)
+        scores = PolicyOutputs(old_log_probs + np.log(ratios), np.ones_like(ratios), values)
         targets = np.stack(Targets(old_log_probs, old_values, advantages, returns), 1)
         return request.param(coefficients, scores, targets)
 
@@ -121,8 +121,8 @@ def test_without_the_kl_penalty_it_is_the_loss_of_stable_baselines3(fast, tmp_pa
     batch = Minibatch(inputs, legal, np.arange(size), actions, np.zeros((size, 0), np.float32))
     targets = np.hstack(Targets(buffer.log_probs, buffer.values, buffer.advantages, buffer.returns))
     coefficients = PLAIN._replace(value=0.7, entropy=0.03)
-    loss, gradients = partial(ppo_loss, coefficients), partial(ppo_gradients, coefficients)
-    metrics = policy._model.engine.backpropagate(batch, targets, loss, gradients)
+    loss, derivative = partial(ppo_loss, coefficients), partial(ppo_loss_derivative, coefficients)
+    metrics = policy._model.engine.backpropagate(batch, targets, loss, derivative)
 
     assert 0.1 < metrics["clip_fraction"] < 0.9
     assert metrics == pytest.approx(

@@ -15,7 +15,7 @@ from scipy import stats
 import maskrl
 from maskrl import rules
 from maskrl.spec.masks.source import MaskSource
-from maskrl.spec.rules import Ready
+from maskrl.spec.rules import ReadyRule
 from maskrl.spec.spec import ActionStructure, PolicySpec
 from tests import random_spaces as rs
 from tests.toys import Fixed, box, roughened, trainer
@@ -47,7 +47,7 @@ def distinct(action):
     return len(set(action)) == len(action)
 
 
-def under(rows, action):
+def strip_prefix(rows, action):
     return all(row[token] for row, token in zip(rows, action, strict=True))
 
 
@@ -63,7 +63,12 @@ def rising_batched(observations, chosen):
 # name: (action space, the environment's mask, settings, whether an action is legal)
 CASES = {
     "asked for": (tokens(3, 2), None, {"autoregressive": True}, lambda a: True),
-    "per position": (tokens(4, 3), UNEVEN, {"autoregressive": True}, lambda a: under(UNEVEN, a)),
+    "per position": (
+        tokens(4, 3),
+        UNEVEN,
+        {"autoregressive": True},
+        lambda a: strip_prefix(UNEVEN, a),
+    ),
     "joint": (spaces.MultiDiscrete([2, 3, 4]), CUBE, {}, lambda a: CUBE[tuple(a)]),
     "joint, reordered": (
         spaces.MultiDiscrete([2, 3, 4]),
@@ -158,7 +163,7 @@ CASES = {
         tokens(4, 3),
         UNEVEN,
         {"rule": rules.NoRepeat()},
-        lambda a: distinct(a) and under(UNEVEN, a),
+        lambda a: distinct(a) and strip_prefix(UNEVEN, a),
     ),
     "automaton": (tokens(3, 4), None, {"rule": AB_RULE}, spells("a+b+")),
     "automaton, masked": (
@@ -244,7 +249,7 @@ def test_no_repeats_never_meets_a_dead_end_under_random_masks(seed):
     rows = rng.random((4, 5)) < 0.35
     rows[range(4), rng.permutation(5)[:4]] = True
     policy, info, _ = policy_for(tokens(5, 4), rows, {"rule": rules.NoRepeat()})
-    legal = [a for a in itertools.permutations(range(5), 4) if under(rows, a)]
+    legal = [a for a in itertools.permutations(range(5), 4) if strip_prefix(rows, a)]
     assert sum(math.exp(policy.log_prob(OBS, a, info)) for a in legal) == pytest.approx(1, abs=1e-5)
     assert all(policy.log_prob(OBS, a, info) > -math.inf for a in legal)
 
@@ -326,7 +331,7 @@ def test_constraints_have_one_order_however_the_rules_are_listed():
             "OnlyIfConstraint",
             "JointMaskConstraint",
             "DFAConstraint",
-            "AllDifferent",
+            "NoRepeatConstraint",
             "BoundsConstraint",
             "BatchedFunctionConstraint",
             "FunctionConstraint",
@@ -335,7 +340,7 @@ def test_constraints_have_one_order_however_the_rules_are_listed():
 
 
 @dataclass(frozen=True, eq=False)
-class Ascending(Ready):
+class Ascending(ReadyRule):
     """A kind of rule for which nobody has written a constraint."""
 
 

@@ -5,7 +5,7 @@ Historical Data". It maximises the likelihood of a log's actions, the better one
 
 - `MARWIL.learn` is the loop: an epoch over the log, then validation and logging.
 - `MARWILLearner.update` is one epoch: returns, then minibatches.
-- `marwil_loss` is the loss.
+- `marwil_loss` is the loss. The CPU engine runs `marwil_loss_derivative` in its place.
 
 Masks do not appear here. The buffer stores what was legal in each decision, and the engine leaves
 all else out of the log-probabilities and entropies that the loss sees.
@@ -24,16 +24,17 @@ from maskrl.algorithms.marwil.settings import MARWILSettings
 from maskrl.buffers.minibatches import MinibatchSampler
 from maskrl.buffers.offline import OfflineBuffer
 from maskrl.buffers.rollout import Rollout, Values
-from maskrl.engine.base import Scores
+from maskrl.engine.base import PolicyOutputs
 from maskrl.errors import SettingsError
-from maskrl.policy.checkpoint import StateDict, prefixed, under
+from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics
 from maskrl.training.early_stopping import EarlyStopping
-from maskrl.training.learner import check_step, check_weights
-from maskrl.training.offline import Epoch, OfflineLearner, OfflineTrainer
+from maskrl.training.learner import check_step_is_finite, check_weights_are_finite
+from maskrl.training.offline import EpochProgress, OfflineLearner, OfflineTrainer
 from maskrl.training.optimizer import Adam
 from maskrl.training.returns import generalized_advantages
+from maskrl.training.saved_run import SavedRun
 
 _VALIDATION_BATCH = 1024
 
@@ -62,8 +63,9 @@ class MARWIL(OfflineTrainer[MARWILSettings]):
     def learn(self, epochs: int | None = None) -> Self:
         """Pass over the log this many more times, or until validation stops improving.
 
-        By default that is enough for 3 million steps, but from 3 to 200 epochs. Saves under `out`
-        as it goes, at the end, and on Ctrl-C, which drops the epoch that it interrupts.
+        By default that is enough for 3 million steps, but from 3 to 200 epochs; or in a resumed
+        run, those that an interrupted call has left. Saves under `out` as it goes, at the end, and
+        on Ctrl-C, which drops the epoch that it interrupts.
         """
         epochs, last_step = self._plan_epochs(epochs)
         with self._session(last_step):
@@ -74,7 +76,7 @@ class MARWIL(OfflineTrainer[MARWILSettings]):
         return self
 
     def _make_learner(self, name: str, model: Model, saved_state: StateDict) -> OfflineLearner:
-        settings = self._settings.of_policy(name)
+        settings = self._settings.for_policy(name)
         buffer = self._buffers[name]
         if not (self._factory.is_resumed or self._factory.is_pretrained(name)):
             init_from_log(model, buffer.windows(buffer.training), settings)
@@ -88,7 +90,14 @@ class BC(MARWIL):
     def _parse_settings(cls, values: Mapping[str, Any]) -> MARWILSettings:
         if values.get("beta"):
             raise SettingsError("BC has no beta. Use MARWIL to weigh actions by their advantage.")
-        return MARWILSettings.of({**values, "beta": 0.0})
+        return MARWILSettings.from_dict({**values, "beta": 0.0})
+
+    @classmethod
+    def _check_resumable(cls, saved: SavedRun) -> None:
+        with saved.reading():
+            beta = saved.document["settings"]["beta"]
+        if beta:
+            raise SettingsError(f"This run has beta={beta:g}. Continue it with MARWIL.resume.")
 
 
 class MARWILCoefficients(NamedTuple):
@@ -116,7 +125,7 @@ class MARWILLearner:
         value_coef = settings.value_coef if trains_critic else 0.0
         self._coefficients = MARWILCoefficients(value_coef, settings.entropy_coef)
 
-    def update(self, epoch: Epoch, steps: int, rng: np.random.Generator) -> Metrics:
+    def update(self, epoch: EpochProgress, steps: int, rng: np.random.Generator) -> Metrics:
         """Pass over the training episodes once, and judge the result on those held out."""
         metrics = self._train(steps + epoch.steps_before, rng, epoch.on_progress)
         return metrics | self._validate()
@@ -138,12 +147,12 @@ class MARWILLearner:
                 size = len(minibatch.rows)
                 weigh = partial(self._weights.update_and_weigh, size)
                 loss = partial(marwil_loss, self._coefficients, weigh)
-                gradients = partial(marwil_gradients, self._coefficients, weigh)
-                metrics = model.engine.backpropagate(minibatch, returns, loss, gradients)
+                derivative = partial(marwil_loss_derivative, self._coefficients, weigh)
+                metrics = model.engine.backpropagate(minibatch, returns, loss, derivative)
 
                 lr = settings.scheduled(steps)["lr"]
                 gradient_norm = self.optimizer.step(lr, settings.max_grad_norm)
-                check_step(model, minibatch, gradient_norm, metrics)
+                check_step_is_finite(model, minibatch, gradient_norm, metrics)
                 if model.spec.actions.continuous_count:
                     log_std.clamp_(min=settings.min_log_std)
 
@@ -153,7 +162,7 @@ class MARWILLearner:
                 steps += size
                 report(steps)
 
-        check_weights(model, minibatches)
+        check_weights_are_finite(model, minibatches)
         return {name: total / self._buffer.training_steps for name, total in totals.items()} | {
             "advantage_norm": self._weights.norm * model.value_scale,
             "gradient_norm": sum(gradient_norms) / len(gradient_norms),
@@ -209,15 +218,15 @@ class MARWILLearner:
                 yield np.stack([engine.log_probs(batch), advantages])
 
     def state_dict(self) -> StateDict:
-        state = prefixed("adam", self.optimizer.state_dict())
-        state |= prefixed("early_stopping", self.early_stopping.state_dict())
+        state = add_prefix("adam", self.optimizer.state_dict())
+        state |= add_prefix("early_stopping", self.early_stopping.state_dict())
         if self._weights.mean_square is not None:
             state["advantage_mean_square"] = np.array(self._weights.mean_square)
         return state
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
-        self.optimizer.load_state_dict(under("adam", state))
-        self.early_stopping.load_state_dict(under("early_stopping", state))
+        self.optimizer.load_state_dict(strip_prefix("adam", state))
+        self.early_stopping.load_state_dict(strip_prefix("early_stopping", state))
         mean_square = state.get("advantage_mean_square")
         self._weights.mean_square = None if mean_square is None else mean_square.item()
 
@@ -255,7 +264,7 @@ Weigh = Callable[[np.ndarray], np.ndarray]
 
 
 def marwil_loss(
-    coef: MARWILCoefficients, weigh: Weigh, new: Scores[Tensor], returns: Tensor
+    coef: MARWILCoefficients, weigh: Weigh, new: PolicyOutputs[Tensor], returns: Tensor
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Compute MARWIL's loss on a minibatch, and the means to log.
 
@@ -264,6 +273,8 @@ def marwil_loss(
         -w(A) log pi(a | s) + c_v A^2 - c_h H,
 
     where no gradient flows through the weight w.
+
+    A change here needs the same change in `marwil_loss_derivative`.
     """
     advantages = returns - new.values
     weights = returns.new_tensor(weigh(advantages.detach().cpu().numpy()))
@@ -278,17 +289,17 @@ def marwil_loss(
     }
 
 
-def marwil_gradients(
-    coef: MARWILCoefficients, weigh: Weigh, new: Scores[np.ndarray], returns: np.ndarray
-) -> tuple[Scores[np.ndarray], Metrics]:
+def marwil_loss_derivative(
+    coef: MARWILCoefficients, weigh: Weigh, new: PolicyOutputs[np.ndarray], returns: np.ndarray
+) -> tuple[PolicyOutputs[np.ndarray], Metrics]:
     """Differentiate `marwil_loss` by hand, which saves the CPU engine the cost of autograd.
 
-    A change to the loss needs the same change here. Tests hold the two equal.
+    Tests hold the two equal.
     """
     share = 1 / len(returns)
     advantages = returns - new.values
     weights = weigh(advantages)
-    gradients = Scores(
+    gradients = PolicyOutputs(
         log_probs=weights * -share,
         entropies=np.full_like(new.entropies, -share * coef.entropy),
         values=advantages * (-2 * share * coef.value),

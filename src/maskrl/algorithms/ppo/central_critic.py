@@ -17,13 +17,13 @@ from maskrl.engine.legal_sets import LegalSets
 from maskrl.envs.multi_agent.global_state import GlobalState
 from maskrl.errors import nowhere
 from maskrl.networks.actor_critic import Architecture
-from maskrl.policy.checkpoint import StateDict, prefixed, under
+from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec
 from maskrl.training.learner import Learner
-from maskrl.training.statistics import fixed_obs_statistics
+from maskrl.training.statistics import updating_obs_statistics
 
 if TYPE_CHECKING:
     from maskrl.algorithms.ppo.ppo import PPOLearner
@@ -35,22 +35,22 @@ class CentralCriticLearner:
     The policy's own critic learns as well.
     """
 
-    def __init__(self, of_policy: Learner, of_critic: "PPOLearner", columns: np.ndarray) -> None:
+    def __init__(self, for_policy: Learner, of_critic: "PPOLearner", columns: np.ndarray) -> None:
         """`columns` is what `central_critic_for` has given."""
-        self._of_policy = of_policy
+        self._of_policy = for_policy
         self._of_critic = of_critic
         self._columns = columns
 
     def update(self, rollout: Rollout, steps: int, rng: np.random.Generator) -> Metrics:
         critic = self._of_critic
         seen = self._as_critic_sees(rollout)
-        with fixed_obs_statistics(critic.model, seen, critic.minibatches) as seen:
+        with updating_obs_statistics(critic.model, seen, critic.minibatches) as seen:
             minibatches = critic.minibatches(seen)
             critic.update_reward_scale(seen)
             values = critic.predict_values(seen, minibatches.inputs)
             targets = critic.compute_targets(seen, values)
             central = critic.optimize(minibatches, targets, steps, rng)
-        central |= critic.describe(seen, targets, steps)
+        central |= critic.extra_metrics(seen, targets, steps)
 
         metrics = self._of_policy.update(replace(rollout, central_values=values), steps, rng)
         for name in ("value_loss", "explained_variance"):
@@ -61,14 +61,14 @@ class CentralCriticLearner:
     def state_dict(self) -> StateDict:
         return {
             **self._of_policy.state_dict(),
-            **prefixed("central", self._of_critic.model.state_dict()),
-            **prefixed("central_learner", self._of_critic.state_dict()),
+            **add_prefix("central", self._of_critic.model.state_dict()),
+            **add_prefix("central_learner", self._of_critic.state_dict()),
         }
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         self._of_policy.load_state_dict(state)
-        self._of_critic.model.load_state_dict(under("central", state))
-        self._of_critic.load_state_dict(under("central_learner", state))
+        self._of_critic.model.load_state_dict(strip_prefix("central", state))
+        self._of_critic.load_state_dict(strip_prefix("central_learner", state))
 
     def _as_critic_sees(self, rollout: Rollout) -> Rollout:
         """Return the same rewards and episodes, with the critic's features and its only action."""

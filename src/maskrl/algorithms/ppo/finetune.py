@@ -9,7 +9,7 @@ import torch
 
 from maskrl.buffers.minibatches import MinibatchSampler
 from maskrl.buffers.rollout import Rollout
-from maskrl.policy.checkpoint import StateDict, prefixed, under
+from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics
 
@@ -39,9 +39,9 @@ class FineTuningLearner:
         self._is_warm = False
 
     @staticmethod
-    def wrote(state: Mapping[str, np.ndarray]) -> bool:
+    def owns_state(state: Mapping[str, np.ndarray]) -> bool:
         """Whether this saved state is that of a learner of this kind."""
-        return bool(under(_STORED_AS, state))
+        return bool(strip_prefix(_STORED_AS, state))
 
     def update(self, rollout: Rollout, steps: int, rng: np.random.Generator) -> Metrics:
         """A rollout that reaches past the warm-up serves first the critic, and then both."""
@@ -51,7 +51,7 @@ class FineTuningLearner:
         minibatches = ppo.minibatches(rollout)
         self._update_reward_scale(rollout)
         targets = ppo.compute_targets(rollout, ppo.predict_values(rollout, minibatches.inputs))
-        described = ppo.describe(rollout, targets, steps)
+        described = ppo.extra_metrics(rollout, targets, steps)
 
         if steps < warmup_steps:
             with ppo.optimizer.training_only("critic.", "value."):
@@ -70,11 +70,11 @@ class FineTuningLearner:
         state = {"is_warm": np.array(self._is_warm)}
         if self._reference is not None:
             state |= self._reference.state_dict()
-        return self._ppo.state_dict() | prefixed(_STORED_AS, state)
+        return self._ppo.state_dict() | add_prefix(_STORED_AS, state)
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         self._ppo.load_state_dict(state)
-        reference_state = under(_STORED_AS, state)
+        reference_state = strip_prefix(_STORED_AS, state)
         self._is_warm = bool(reference_state.pop("is_warm").item())
         self._reference = None
         if reference_state:

@@ -2,7 +2,7 @@
 
 - `PPO.learn` is the loop: collect a rollout, update, log.
 - `PPOLearner.update` is one update: advantages, then epochs of minibatches.
-- `ppo_loss` is the loss.
+- `ppo_loss` is the loss. The CPU engine runs `ppo_loss_derivative` in its place.
 
 Masks do not appear here. A rollout stores what was legal in each decision, and the engine leaves
 all else out of the log-probabilities and entropies that the loss sees.
@@ -27,16 +27,16 @@ from maskrl.algorithms.ppo.settings import (
 )
 from maskrl.buffers.minibatches import MinibatchSampler
 from maskrl.buffers.rollout import Rollout, Values
-from maskrl.engine.base import Array, Scores
-from maskrl.kernels.ppo_gradients import MAX_LOG_RATIO, METRICS, differentiate
-from maskrl.policy.checkpoint import StateDict, prefixed, under
+from maskrl.engine.base import Array, PolicyOutputs
+from maskrl.kernels.ppo_derivative import MAX_LOG_RATIO, METRICS, differentiate
+from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics, mean_by_name
-from maskrl.training.learner import Learner, check_step, check_weights
+from maskrl.training.learner import Learner, check_step_is_finite, check_weights_are_finite
 from maskrl.training.online import OnlineTrainer
 from maskrl.training.optimizer import Adam
 from maskrl.training.returns import RewardNormalizer, generalized_advantages
-from maskrl.training.statistics import OptionCounts, fixed_obs_statistics
+from maskrl.training.statistics import OptionCounts, updating_obs_statistics
 from maskrl.validation import whole_number
 
 _KL_MARGIN = 1.5
@@ -97,10 +97,10 @@ class PPO(OnlineTrainer[PPOSettings]):
 
     def _make_learner(self, name: str, model: Model, saved_state: StateDict) -> Learner:
         """Build a `PPOLearner`. Fine-tuning and a central critic each wrap it in another."""
-        settings = self._settings.of_policy(name)
+        settings = self._settings.for_policy(name)
         ppo = PPOLearner(model, settings)
         learner: Learner = ppo
-        if self._factory.is_pretrained(name) or FineTuningLearner.wrote(saved_state):
+        if self._factory.is_pretrained(name) or FineTuningLearner.owns_state(saved_state):
             learner = FineTuningLearner(ppo)
         if self._global_state is not None:
             seed = self._factory.seed_of(name) + 1
@@ -150,13 +150,13 @@ class PPOLearner:
 
     def update(self, rollout: Rollout, steps: int, rng: np.random.Generator) -> Metrics:
         """Learn from a rollout that began after `steps` steps."""
-        with fixed_obs_statistics(self.model, rollout, self.minibatches) as rollout:
+        with updating_obs_statistics(self.model, rollout, self.minibatches) as rollout:
             minibatches = self.minibatches(rollout)
             self.update_reward_scale(rollout)
             values = self.predict_values(rollout, minibatches.inputs)
             targets = self.compute_targets(rollout, values)
             metrics = self.optimize(minibatches, targets, steps, rng)
-        return metrics | self.describe(rollout, targets, steps)
+        return metrics | self.extra_metrics(rollout, targets, steps)
 
     def minibatches(self, rollout: Rollout) -> MinibatchSampler:
         """Normalise the rollout's observations, ready to be cut into minibatches."""
@@ -211,34 +211,34 @@ class PPOLearner:
             kl=settings.kl_coef,
         )
         loss = partial(ppo_loss, coefficients)
-        gradients = partial(ppo_gradients, coefficients)
+        derivative = partial(ppo_loss_derivative, coefficients)
         target_rows = np.stack(targets, 1, dtype=np.float32)
         max_kl = _KL_MARGIN * (settings.target_kl or math.inf)
 
         history: list[Metrics] = []
         gradient_norms: list[float] = []
-        has_gone_far = False
+        kl_exceeded = False
         self.optimizer.zero_grad()
         for _ in range(settings.epochs):
             for minibatch in minibatches.epoch(rng):
-                metrics = self.model.engine.backpropagate(minibatch, target_rows, loss, gradients)
+                metrics = self.model.engine.backpropagate(minibatch, target_rows, loss, derivative)
                 history.append(metrics)
-                has_gone_far = metrics["kl"] > max_kl and len(history) > 1
-                if has_gone_far:
+                kl_exceeded = metrics["kl"] > max_kl and len(history) > 1
+                if kl_exceeded:
                     break
                 gradient_norm = self.optimizer.step(scheduled["lr"], settings.max_grad_norm)
-                check_step(self.model, minibatch, gradient_norm, metrics)
+                check_step_is_finite(self.model, minibatch, gradient_norm, metrics)
                 gradient_norms.append(gradient_norm)
-            if has_gone_far:
+            if kl_exceeded:
                 break
 
-        check_weights(self.model, minibatches)
+        check_weights_are_finite(self.model, minibatches)
         return mean_by_name(history) | {
             "gradient_norm": float(np.mean(gradient_norms)),
             "minibatches": len(gradient_norms),
         }
 
-    def describe(self, rollout: Rollout, targets: Targets[np.ndarray], steps: int) -> Metrics:
+    def extra_metrics(self, rollout: Rollout, targets: Targets[np.ndarray], steps: int) -> Metrics:
         """Return the metrics of an update that do not come from its loss."""
         metrics = {}
         variance = float(targets.returns.var())
@@ -252,18 +252,18 @@ class PPOLearner:
         return {
             "return_scale": np.array([rewards.count, rewards.mean_square]),
             **self._option_counts.state_dict(),
-            **prefixed("adam", self.optimizer.state_dict()),
+            **add_prefix("adam", self.optimizer.state_dict()),
         }
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
-        self.optimizer.load_state_dict(under("adam", state))
+        self.optimizer.load_state_dict(strip_prefix("adam", state))
         rewards = self.reward_normalizer
         rewards.count, rewards.mean_square = state["return_scale"].tolist()
         self._option_counts.load_state_dict(state)
 
 
 def ppo_loss(
-    coef: PPOCoefficients, new: Scores[Tensor], target_rows: Tensor
+    coef: PPOCoefficients, new: PolicyOutputs[Tensor], target_rows: Tensor
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Compute PPO's loss on a minibatch, and the means to log.
 
@@ -274,6 +274,9 @@ def ppo_loss(
     The last bracket is an unbiased, non-negative estimate of KL(old, new); without it, this is the
     loss of Stable-Baselines3. With a value clip, the squared error is the larger of V's and that of
     V held near its old value.
+
+    To try a change here, train with `fast=False`, or pass no derivative to `backpropagate`. To keep
+    it, make the same change in `kernels/ppo_derivative.py`.
     """
     old_log_probs, old_values, advantages, returns = Targets(*target_rows.T)
 
@@ -296,12 +299,12 @@ def ppo_loss(
     }
 
 
-def ppo_gradients(
-    coef: PPOCoefficients, new: Scores[np.ndarray], target_rows: np.ndarray
-) -> tuple[Scores[np.ndarray], Metrics]:
+def ppo_loss_derivative(
+    coef: PPOCoefficients, new: PolicyOutputs[np.ndarray], target_rows: np.ndarray
+) -> tuple[PolicyOutputs[np.ndarray], Metrics]:
     """Differentiate `ppo_loss` by a kernel, which saves the CPU engine the cost of autograd.
 
-    A change to the loss needs the same change there. Tests hold the two equal.
+    Tests hold the two equal.
     """
     means = np.empty(len(METRICS))
     differentiate(*new, target_rows, *coef, means)

@@ -33,7 +33,7 @@ class PPOSettings(OnlineSettings):
         "own",
         "What else a critic sees. state: env.state(). joined: all agents' observations. central: "
         "the first of these that works.",
-        fixed=True,
+        fixed_on_resume=True,
         whole_run=True,
         teams_only=True,
     )
@@ -66,14 +66,14 @@ class PPOSettings(OnlineSettings):
         None, "End an update once a minibatch's KL is over 1.5 times this.", above=0
     )
     normalize_reward: bool = setting(
-        True, "Scale rewards by the size of discounted returns.", fixed=True
+        True, "Scale rewards by the size of discounted returns.", fixed_on_resume=True
     )
     normalize_advantage: bool = setting(True, "Standardise the advantages of each rollout.")
     log_std: float = setting(
         -0.5,
         "First log of a continuous part's spread, in half-widths of its range.",
         at_most=20,
-        fixed=True,
+        fixed_on_resume=True,
     )
     final_clip: float | None = setting(None, "clip at total_steps. Default: unchanged.", above=0)
     final_entropy_coef: float | None = setting(
@@ -92,10 +92,10 @@ class PPOSettings(OnlineSettings):
     )
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> Self:
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
         if values.get("self_play") is True:
             values = {**SELF_PLAY_DEFAULTS, **values}
-        return super().of(values)
+        return super().from_dict(values)
 
     @property
     def default_hidden(self) -> tuple[int, ...]:

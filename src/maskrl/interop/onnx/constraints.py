@@ -24,7 +24,7 @@ from maskrl.spec.constraints.dependencies import (
     OnlyIfConstraint,
     PlaceholderConstraint,
 )
-from maskrl.spec.constraints.sequences import AllDifferent, DFAConstraint
+from maskrl.spec.constraints.sequences import DFAConstraint, NoRepeatConstraint
 from maskrl.spec.spec import PolicySpec
 
 _MAX_LOOKAHEAD = 10
@@ -69,7 +69,7 @@ class TensorDecodingState:
 def check_exportable(spec: PolicySpec) -> None:
     """Raise a `RuleError` if a graph cannot hold one of the spec's constraints."""
     for rule in spec.structure.rules:
-        if not isinstance(rule, rules.Ready):
+        if not isinstance(rule, rules.ReadyRule):
             raise RuleError(
                 f"The rule {rules.to_json(rule)['name']} is Python code, which a graph cannot "
                 "hold. Train with a joint mask or ready rules in its place, or serve with "
@@ -82,7 +82,7 @@ def check_exportable(spec: PolicySpec) -> None:
                 "Train with a joint mask or other rules in its place, or serve with maskrl.load."
             )
         if (
-            isinstance(constraint, AllDifferent)
+            isinstance(constraint, NoRepeatConstraint)
             and constraint.looks_ahead
             and spec.source.masked
             and len(constraint.parts) > _MAX_LOOKAHEAD
@@ -210,7 +210,7 @@ def _dfa(constraint: DFAConstraint, decoding: TensorDecodingState) -> Narrow:
     return narrow
 
 
-def _all_different(constraint: AllDifferent, decoding: TensorDecodingState) -> Narrow:
+def _all_different(constraint: NoRepeatConstraint, decoding: TensorDecodingState) -> Narrow:
     parts = constraint.parts
     masks = torch.stack([decoding.options[part] for part in parts], 1).float()
 
@@ -278,7 +278,7 @@ def _read_bound(bound: Bound, features: Tensor, count: int) -> Tensor:
 
 
 TENSOR_FORMS: dict[type[Constraint], Callable[[Any, TensorDecodingState], Narrow]] = {
-    AllDifferent: _all_different,
+    NoRepeatConstraint: _all_different,
     BoundsConstraint: _bounds,
     DFAConstraint: _dfa,
     JointMaskConstraint: _joint_masks,

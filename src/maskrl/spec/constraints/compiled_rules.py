@@ -15,7 +15,7 @@ from maskrl.spec.constraints.dependencies import (
     PlaceholderConstraint,
 )
 from maskrl.spec.constraints.functions import BatchedFunctionConstraint, FunctionConstraint
-from maskrl.spec.constraints.sequences import AllDifferent, DFAConstraint, TokenSpan
+from maskrl.spec.constraints.sequences import DFAConstraint, NoRepeatConstraint, TokenSpan
 from maskrl.spec.features import FeatureSpec
 
 
@@ -93,7 +93,7 @@ class CompiledRules:
             constraints.append(DFAConstraint(span, automata.get(span), end_tokens.get(span)))
 
         for span, rule in self._by_span(rules.NoRepeat).items():
-            constraints.append(AllDifferent(rule, span, can_end=span in end_tokens))
+            constraints.append(NoRepeatConstraint(rule, span, can_end=span in end_tokens))
 
         for rule in self._rules_of(rules.Bounds):
             parts = self._parts_of(rule.part, is_discrete=False)

@@ -161,7 +161,7 @@ def _checked_automaton(
     return transitions.astype(np.int64), np.isin(states, accepting)
 
 
-class AllDifferent(Constraint):
+class NoRepeatConstraint(Constraint):
     """A `NoRepeat` rule: it allows the values that have not been picked yet."""
 
     def __init__(self, rule: rules.NoRepeat, span: TokenSpan, can_end: bool) -> None:

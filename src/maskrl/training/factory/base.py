@@ -79,14 +79,20 @@ class PolicyFactory:
         if start is None:
             return None
         given = self._given | set((self.settings.per_policy or {}).get(name, ()))
-        _check_settings_fit(start._model, self.settings.of_policy(name), given)
-        if self.code.of_policy(name).encoder is not None and not start._model.has_user_encoder:
+        _check_settings_fit(start._model, self.settings.for_policy(name), given)
+        if self.code.for_policy(name).encoder is not None and not start._model.has_user_encoder:
             raise SettingsError("The policy in init has no custom encoder. Leave encoder= out.")
         return start
 
+    def _with_given_on_empty_mask(self, name: str, spec: PolicySpec) -> PolicySpec:
+        """A trained policy keeps its own answer to an empty mask, unless the user gives another."""
+        if "on_empty_mask" not in self._given:
+            return spec
+        return spec.with_on_empty_mask(self.settings.for_policy(name).on_empty_mask)
+
     def _new_policy(self, name: str, spec: PolicySpec) -> Policy:
-        settings = self.settings.of_policy(name)
-        code = self.code.of_policy(name)
+        settings = self.settings.for_policy(name)
+        code = self.code.for_policy(name)
         seed = self.seed_of(name)
         model = Model(
             spec,

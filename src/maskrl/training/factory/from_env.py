@@ -124,8 +124,8 @@ class EnvPolicyFactory(PolicyFactory):
         return mapping
 
     def _new_spec(self, name: str, first_reset: FirstReset) -> PolicySpec:
-        settings = self.settings.of_policy(name)
-        code = self.code.of_policy(name)
+        settings = self.settings.for_policy(name)
+        code = self.code.for_policy(name)
         spec = new_spec(
             settings,
             first_reset.observation_space,
@@ -141,28 +141,22 @@ class EnvPolicyFactory(PolicyFactory):
 
     def _fit_restored(self, name: str, first_reset: FirstReset) -> None:
         policy = self.group.policies()[name]
-        spec = spec_for_env(policy, self.code.of_policy(name).mask, first_reset)
-        policy._model.spec = self._with_given_on_empty_mask(name, spec)
+        spec = spec_for_env(policy, self.code.for_policy(name).mask, first_reset)
+        policy._model.set_spec(self._with_given_on_empty_mask(name, spec))
 
     def _copy_initial(self, name: str, start: Policy, first_reset: FirstReset) -> Policy:
-        code = self.code.of_policy(name)
+        code = self.code.for_policy(name)
         policy = copy_for_env(
             start, code.mask, first_reset, code.rule, device=code.device, fast=self.settings.fast
         )
         model = policy._model
-        model.spec = self._with_given_on_empty_mask(name, model.spec)
+        model.set_spec(self._with_given_on_empty_mask(name, model.spec))
         if code.mask is None:
             self._say_once(name, describe_detection(model.spec))
         return policy
 
-    def _with_given_on_empty_mask(self, name: str, spec: PolicySpec) -> PolicySpec:
-        """A trained policy keeps its own answer to an empty mask, unless the user gives another."""
-        if "on_empty_mask" not in self._given:
-            return spec
-        return spec.with_on_empty_mask(self.settings.of_policy(name).on_empty_mask)
-
     def _add_frozen(self, name: str, first_reset: FirstReset) -> PolicySpec:
-        code = self.code.of_policy(name)
+        code = self.code.for_policy(name)
         members = self.group.members
         player = members.get(name, (code.frozen or {}).get(name))
         if isinstance(player, ScriptedPolicy):
@@ -175,9 +169,9 @@ class EnvPolicyFactory(PolicyFactory):
 
         # A copy, since its owner may go on training it.
         model = copy.deepcopy(adapt_to_env(player, code.mask, first_reset, code.rule)._model)
-        on_empty_mask = self.settings.of_policy(name).on_empty_mask
+        on_empty_mask = self.settings.for_policy(name).on_empty_mask
         if not (isinstance(on_empty_mask, str) and on_empty_mask == "error"):
-            model.spec = model.spec.with_on_empty_mask(on_empty_mask)
+            model.set_spec(model.spec.with_on_empty_mask(on_empty_mask))
         members[name] = Policy(model)
         return model.spec
 

@@ -29,9 +29,12 @@ class LogPolicyFactory(PolicyFactory):
 
     settings: OfflineSettings
 
-    def build(self, dataset: Dataset) -> dict[str, OfflineBuffer]:
-        """Fill `group`. Returns each policy's share of the log, prepared for it."""
-        tables_by_name = self._assign(dataset)
+    def build(self, dataset: Dataset, is_regrouped: bool) -> dict[str, OfflineBuffer]:
+        """Fill `group`. Returns each policy's share of the log, prepared for it.
+
+        `is_regrouped` is whether `policies=` has been given, now or before the run was resumed.
+        """
+        tables_by_name = self._assign(dataset, is_regrouped)
         if self.is_resumed and tables_by_name.keys() != self.group.members.keys():
             raise SettingsError(
                 f"The run trained {_listed(list(self.group.members))}, and the log is for "
@@ -46,7 +49,7 @@ class LogPolicyFactory(PolicyFactory):
                 raise error._at("" if name == SINGLE_AGENT else f"policy {name!r}") from None
         return buffers
 
-    def _assign(self, dataset: Dataset) -> dict[str, list[StepTable]]:
+    def _assign(self, dataset: Dataset, is_regrouped: bool) -> dict[str, list[StepTable]]:
         """Settle which policy learns from which episodes."""
         if None in dataset._tables:
             self._check_one_agent("the log")
@@ -55,7 +58,7 @@ class LogPolicyFactory(PolicyFactory):
         tables = {str(name): table for name, table in dataset._tables.items()}
         # RLlib's JSON has only the agents' positions. A mapping by id then serves for acting alone.
         has_ids = all(x.agents and x.names.get("agent") != "agent_index" for x in tables.values())
-        is_as_logged = self.code.policies is None
+        is_as_logged = not is_regrouped
         if self.is_resumed:  # A saved run has its own mapping, unless another was given.
             is_as_logged &= tables.keys() == self.group.members.keys()
         elif is_as_logged:
@@ -72,7 +75,7 @@ class LogPolicyFactory(PolicyFactory):
         return tables_by_name
 
     def _build_one(self, name: str, tables: list[StepTable]) -> OfflineBuffer:
-        settings = self.settings.of_policy(name)
+        settings = self.settings.for_policy(name)
         first = tables[0]
         for table in tables:
             settings.check_log(has_rewards="reward" in table.columns)
@@ -82,6 +85,7 @@ class LogPolicyFactory(PolicyFactory):
             policy = self.group.policies()[name]
             _check_same_masking(policy._model.spec, first)
             _fit_to_log(policy, first)
+            policy._model.set_spec(self._with_given_on_empty_mask(name, policy._model.spec))
         elif (start := self._start_of(name)) is not None:
             policy = self._copy_initial(name, start, first)
         else:
@@ -93,8 +97,8 @@ class LogPolicyFactory(PolicyFactory):
 
     def _new_spec(self, name: str, table: StepTable) -> PolicySpec:
         """A recording brings the rules and mask settings that it was made under."""
-        settings = self.settings.of_policy(name)
-        code = self.code.of_policy(name)
+        settings = self.settings.for_policy(name)
+        code = self.code.for_policy(name)
         policy_rules = rules.as_rules(code.rule)
         if table.recorded is not None:
             structure = table.recorded["structure"]
@@ -131,7 +135,7 @@ class LogPolicyFactory(PolicyFactory):
 
     def _copy_initial(self, name: str, start: Policy, table: StepTable) -> Policy:
         """Where the log's spaces were inferred, the policy's own stand, and the rows must fit."""
-        code = self.code.of_policy(name)
+        code = self.code.for_policy(name)
         trained_source = start._model.spec.source
         policy = transfer_weights(
             start,
@@ -149,7 +153,7 @@ class LogPolicyFactory(PolicyFactory):
 def _fit_to_log(policy: Policy, table: StepTable) -> None:
     model = policy._model
     table.check_fits(model.spec)
-    model.spec = table.with_joint_masks(model.spec, trained=True)
+    model.set_spec(table.with_joint_masks(model.spec, trained=True))
 
 
 def _check_same_spaces(table: StepTable, first: StepTable) -> None:

@@ -23,7 +23,7 @@ class InitialPolicies:
         self._by_name: dict[str, Policy] = {}
         if isinstance(init, Mapping):
             for name, entry in init.items():
-                loaded = _loaded(entry, code.of_policy(str(name)))
+                loaded = _loaded(entry, code.for_policy(str(name)))
                 if isinstance(loaded, Team):
                     loaded = loaded[next(iter(loaded)) if len(loaded) == 1 else name]
                 self._by_name[str(name)] = loaded
