@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import numba
+import pytest
 from gymnasium import spaces
 
 import maskrl
@@ -51,6 +52,28 @@ print("cached" if norm.stats.cache_hits else "compiled")
 def test_training_with_compilation_switched_off():
     script = "import maskrl; print(maskrl.PPO('CartPole-v1', rollout_steps=2).learn(1).steps)"
     assert run(script, NUMBA_DISABLE_JIT="1").endswith("32")
+
+
+@pytest.mark.parametrize(
+    ("breakage", "words"),
+    [
+        ("sys.modules['numba'] = None", "Numba does not work here"),
+        ("import llvmlite.ir; llvmlite.ir.IRBuilder.shuffle_vector = None", "with this Numba"),
+    ],
+    ids=["no Numba", "another LLVM"],
+)
+def test_pytorch_takes_over_if_kernels_cannot_be_compiled(breakage, words, tmp_path):
+    script = f"""
+import sys, warnings
+{breakage}
+import maskrl
+with warnings.catch_warnings(record=True) as heard:
+    ppo = maskrl.PPO("CartPole-v1", rollout_steps=2).learn(1)
+    ppo.policy.act([0, 0, 0, 0])
+print(ppo.steps, [str(warning.message) for warning in heard])
+"""
+    last_line = run(script, NUMBA_CACHE_DIR=str(tmp_path)).splitlines()[-1]
+    assert last_line.startswith("32 ") and last_line.count(words) == 1
 
 
 def test_an_environment_may_compile_code_of_its_own():

@@ -35,7 +35,6 @@ from maskrl.kernels import fused_actor, masked_head, mlp
 from maskrl.networks.actor_critic import ActorCritic, Linear
 from maskrl.networks.nan_trace import non_finite_output
 from maskrl.spec.actions import ActionSpec
-from maskrl.spec.spec import PolicySpec
 
 DENSE_SHARE = 0.15
 """With more of the options legal than this, one matrix product beats a dot product for each."""
@@ -44,12 +43,6 @@ WORTH_A_THREAD = 4_000_000
 """From this many multiplications in the critic's forward pass, a second thread saves time."""
 
 _act: Callable[..., bool] = fused_actor.act  # mypy cannot count unpacked arguments.
-
-
-def has_kernels(network: ActorCritic, spec: PolicySpec) -> bool:
-    """Whether `NumbaEngine` can run this network: independent parts, no rules and no memory."""
-    has_linear_head = isinstance(network.head, Linear) and network.spread is None
-    return has_linear_head and not network.rnn_state_size and not spec.structure.rules
 
 
 class _Parameter(NamedTuple):

@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import ndarray
 
-from maskrl.kernels.jit import inlined, inner
+from maskrl.kernels.jit import inlined, inner, kernel
 
 
 def _has_avx512() -> bool:
@@ -47,6 +47,21 @@ def add_product(a: ndarray, b: ndarray, out: ndarray) -> None:
 def add_product_transposed(a: ndarray, b: ndarray, out: ndarray) -> None:
     """out += a @ b.T."""
     _add_panels(a[::1, ::1], b, np.bool_(True), out)
+
+
+def check() -> None:
+    """Raise unless one tile compiles and is right. A whole product would take longer."""
+    a = np.arange(6, dtype=np.float32).reshape(2, 3)
+    b = np.arange(9, dtype=np.float32).reshape(3, 3)
+    out = np.zeros((2, 3), np.float32)
+    _add_one_tile(a, b, out)
+    if out.tolist() != [[15, 18, 21], [42, 54, 66]]:
+        raise ArithmeticError(f"a trial product came out as {out.tolist()}")
+
+
+@kernel
+def _add_one_tile(a: ndarray, b: ndarray, out: ndarray) -> None:
+    _edge_tile(a, b, out, 0, 0)
 
 
 @inner

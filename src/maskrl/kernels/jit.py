@@ -1,27 +1,54 @@
 """How CPU kernels are compiled."""
 
-import zlib
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar, cast
-
-import numba
-from numba.core import event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Reordering sums lets loops use SIMD. The other `fastmath` flags assume that there is no NaN or
 # Inf, and would compile the guards away.
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
-_SOURCES = [
-    zlib.crc32(path.read_bytes()) for path in sorted(Path(__file__).parent.glob("[!_]*.py"))
-]
-"""A checksum of each file of kernels. Cached machine code is used only while all are unchanged."""
 
-IS_COMPILING = not getattr(numba.config, "DISABLE_JIT", False)
-"""False under NUMBA_DISABLE_JIT, which users set to debug their own code."""
+
+def _njit(function: Function, **more: Any) -> Function:
+    import numba
+
+    njit: Any = numba.njit  # Its stubs lack the options that leave wrappers out.
+    compiled = njit(no_cfunc_wrapper=True, **_OPTIONS, **more)(function)
+    with suppress(Exception):  # Where no folder can be written, for one, there is no cache.
+        from maskrl.kernels.cache import KernelCache
+
+        compiled._cache = KernelCache(function)
+    return cast(Function, compiled)
+
+
+def _double(value: float) -> float:
+    return 2 * value
+
+
+def _can_compile() -> bool:
+    """Try Numba. Users switch it off with NUMBA_DISABLE_JIT, to debug their own code."""
+    try:
+        import numba
+
+        if getattr(numba.config, "DISABLE_JIT", False):
+            return False
+        _njit(_double)(1.0)
+    except Exception as error:
+        warnings.warn(
+            f"Numba does not work here ({type(error).__name__}: {str(error).strip()[:200]}). "
+            "PyTorch and plain Python take over, which is many times slower. Install the numba "
+            "and numpy of maskrl's constraints.txt.",
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
+IS_COMPILING = _can_compile()
+"""If not, kernels stay plain Python functions, and only those that every engine needs are run."""
 
 
 def kernel(function: Function) -> Function:
@@ -52,6 +79,11 @@ def inlined(function: Function) -> Function:
 def watching_compilation(on_start: Callable[[], None]) -> Iterator[Callable[[], float]]:
     """Call `on_start` for the first kernel that is not cached. Yields a clock of such work."""
 
+    if not IS_COMPILING:
+        yield float
+        return
+    from numba.core import event
+
     class Timer(event.TimingListener):
         """A listener that adds up the time spent compiling."""
 
@@ -70,13 +102,4 @@ def watching_compilation(on_start: Callable[[], None]) -> Iterator[Callable[[], 
 
 
 def _compiled(function: Function, **more: Any) -> Function:
-    compile_with: Any = partial(numba.njit, no_cfunc_wrapper=True, **_OPTIONS, **more)
-    try:
-        compiled = compile_with(cache=True)(function)
-    except RuntimeError:  # No folder for the cache can be written.
-        return cast(Function, compile_with()(function))
-    # Numba watches a kernel's own file alone, but the cached code holds that of those it calls.
-    with suppress(AttributeError):
-        index = compiled._cache._cache_file
-        index._source_stamp = index._source_stamp, _SOURCES
-    return cast(Function, compiled)
+    return _njit(function, **more) if IS_COMPILING else function

@@ -10,14 +10,12 @@ import torch
 
 from maskrl.engine.base import Engine
 from maskrl.engine.normalizer import CandidateNormalizer, Normalizer
-from maskrl.engine.numba_engine import NumbaEngine, has_kernels
 from maskrl.engine.obs_batch import ObsBatch
-from maskrl.engine.torch_engine import TorchEngine
+from maskrl.engine.select import select_engine
 from maskrl.errors import CheckpointError, SettingsError, nowhere
 from maskrl.kernels.jit import IS_COMPILING
 from maskrl.networks.actor_critic import ActorCritic, Architecture
 from maskrl.networks.encoders import EncoderArgument, UserEncoder
-from maskrl.networks.heads import item_width_for
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spec import PolicySpec
@@ -188,19 +186,15 @@ class Model:
         self._place(self.device, self.fast)
 
     def _place(self, device: torch.device, fast: bool) -> None:
-        """Move the network to a device and choose its engine. No other code makes that choice."""
+        """Move the network to a device, and build its engine there."""
         self.device = device
         self.fast: bool = fast and IS_COMPILING and device.type == "cpu"
         """Whether kernels are used where there are any."""
         self.network.to(device)
         self.network.flatten()
-        if self.fast and has_kernels(self.network, self.spec):
-            self.engine = NumbaEngine(self.network, self.normalizer, self.spec.actions)
-        elif self.spec.candidates is not None:
-            item_width = item_width_for(self.architecture.decoder_size)
-            self.engine = TorchEngine(self.network, self.normalizer, cost_per_logit=item_width)
-        else:
-            self.engine = TorchEngine(self.network, self.normalizer)
+        self.engine = select_engine(
+            self.network, self.normalizer, self.spec, self.architecture.decoder_size, self.fast
+        )
 
     def _check_shapes(self, state: Mapping[str, np.ndarray]) -> None:
         current = self.state_dict()

@@ -1,0 +1,48 @@
+"""Choosing the engine for a network. No other code makes that choice."""
+
+import warnings
+from functools import cache
+
+from maskrl.engine.base import Engine
+from maskrl.engine.normalizer import Normalizer
+from maskrl.engine.torch_engine import TorchEngine
+from maskrl.networks.actor_critic import ActorCritic, Linear
+from maskrl.networks.heads import item_width_for
+from maskrl.spec.spec import PolicySpec
+
+
+def select_engine(
+    network: ActorCritic, normalizer: Normalizer, spec: PolicySpec, decoder_size: int, fast: bool
+) -> Engine:
+    """Build the fastest engine that can run this network. Without `fast`, the one in PyTorch."""
+    if fast and _has_kernels(network, spec) and _products_compile():
+        from maskrl.engine.numba_engine import NumbaEngine
+
+        return NumbaEngine(network, normalizer, spec.actions)
+    if spec.candidates is not None:
+        return TorchEngine(network, normalizer, cost_per_logit=item_width_for(decoder_size))
+    return TorchEngine(network, normalizer)
+
+
+def _has_kernels(network: ActorCritic, spec: PolicySpec) -> bool:
+    """Whether `NumbaEngine` can run this network: independent parts, no rules and no memory."""
+    has_linear_head = isinstance(network.head, Linear) and network.spread is None
+    return has_linear_head and not network.rnn_state_size and not spec.structure.rules
+
+
+@cache
+def _products_compile() -> bool:
+    """Try the matrix product, which alone among the kernels rests on Numba's and LLVM's insides."""
+    try:
+        from maskrl.kernels import gemm
+
+        gemm.check()
+    except Exception as error:
+        warnings.warn(
+            f"maskrl's CPU kernels do not work with this Numba ({type(error).__name__}: "
+            f"{str(error).strip()[:200]}). PyTorch takes over, which is several times slower. "
+            "Install the numba of maskrl's constraints.txt, or pass fast=False to accept this.",
+            stacklevel=1,
+        )
+        return False
+    return True
