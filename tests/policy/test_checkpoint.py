@@ -1,10 +1,14 @@
 import json
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import maskrl
+from maskrl import files
+from tests.disks import full_disk, held_open, needs_file_limits
 from tests.toys import Pick, observations, same_weights, trainer
 
 
@@ -48,8 +52,9 @@ def test_the_folder_loads_at_every_line_of_a_save(saved):
     def look(frame, event, arg):
         if not frame.f_code.co_filename.endswith(("checkpoint.py", "files.py")):
             return None
-        files = tuple((path.name, path.read_bytes()) for path in sorted(saved.iterdir()))
-        states[files] = None
+        paths = sorted(set(saved.iterdir()) - {saved / ".save.lock"})  # Windows would refuse it.
+        contents = tuple((path.name, path.read_bytes()) for path in paths)
+        states[contents] = None
         return look
 
     previous = sys.gettrace()
@@ -60,9 +65,9 @@ def test_the_folder_loads_at_every_line_of_a_save(saved):
         sys.settrace(previous)
 
     is_new = []
-    for index, files in enumerate(states):
+    for index, contents in enumerate(states):
         (folder := saved.with_name(str(index))).mkdir()
-        for name, content in files:
+        for name, content in contents:
             (folder / name).write_bytes(content)
         loaded = maskrl.load(folder)
         is_new.append(same_weights(loaded, new))
@@ -70,6 +75,49 @@ def test_the_folder_loads_at_every_line_of_a_save(saved):
         new.save(folder)
         assert len(list(folder.iterdir())) == 2
     assert len(is_new) >= 6 and is_new == sorted(is_new) and not is_new[0] and is_new[-1]
+
+
+def test_saves_at_the_same_moment_leave_one_of_them_whole(tmp_path):
+    policies = [trainer(Pick, seed=seed).policy for seed in range(3)]
+    together = threading.Barrier(3)
+
+    def save(policy):
+        together.wait()
+        policy.save(tmp_path)
+
+    with ThreadPoolExecutor(3) as threads:
+        for _ in range(30):
+            list(threads.map(save, policies))
+            loaded = maskrl.load(tmp_path)
+            assert any(same_weights(loaded, policy) for policy in policies)
+
+
+def test_a_save_that_never_gets_its_turn_says_so(saved, monkeypatch):
+    monkeypatch.setattr(files, "_LOCK_SECONDS", 0.1)
+    with files.one_writer(saved), pytest.raises(maskrl.CheckpointError, match="Another process"):
+        maskrl.load(saved).save(saved)
+
+
+@needs_file_limits
+def test_a_full_disk_is_named_and_keeps_what_was_there(saved):
+    before, larger = maskrl.load(saved), trainer(Pick, hidden=(512,)).policy
+    with full_disk(), pytest.raises(maskrl.CheckpointError, match=r"Cannot write.*free space"):
+        larger.save(saved)
+    assert same_weights(maskrl.load(saved), before) and not list(saved.glob("*.tmp"))
+
+
+@pytest.mark.parametrize("method", ["read_bytes", "replace"])
+def test_a_file_that_is_held_for_a_moment_is_waited_for(saved, method):
+    other = trainer(Pick, seed=1).policy
+    with held_open(method, times=2):
+        other.save(saved)
+    with held_open(method, times=2):
+        assert same_weights(maskrl.load(saved), other)
+
+
+def test_a_file_that_stays_held_is_not_called_damaged(saved):
+    with held_open("read_bytes"), pytest.raises(maskrl.CheckpointError, match="holds the file"):
+        maskrl.load(saved)
 
 
 def edit(folder, change):

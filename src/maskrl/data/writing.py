@@ -1,7 +1,8 @@
 """Writing episodes as the Parquet that docs/formats.md describes."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from gymnasium import Space
 
 from maskrl._version import __version__
 from maskrl.data.formats.arrow_file import FORMAT_VERSION, HEADER_KEY
-from maskrl.errors import SpaceError
+from maskrl.errors import DataError, SpaceError
+from maskrl.files import remedy_for
 from maskrl.spec import spaces
 from maskrl.spec.spaces import Keys, children, label, leaves, pick, shaped
 from maskrl.spec.spec import PolicySpec
@@ -120,16 +122,20 @@ class Writer:
         if not self._waiting:
             return
         table = pa.table(self._columns(), metadata={HEADER_KEY: json.dumps(self._header)})
-        if self._file is None:
-            self._file = pyarrow.parquet.ParquetWriter(self._path, table.schema, compression="zstd")
-        self._file.write_table(table)
+        with writing_log(self._path):
+            if self._file is None:
+                self._file = pyarrow.parquet.ParquetWriter(
+                    self._path, table.schema, compression="zstd"
+                )
+            self._file.write_table(table)
         self._waiting = []
         self._waiting_bytes = 0
 
     def close(self) -> None:
         """Close the file, without writing the episodes that still wait."""
         if self._file is not None:
-            self._file.close()
+            with writing_log(self._path):
+                self._file.close()
 
     def _columns(self) -> dict[str, Any]:
         """Return the waiting episodes as columns, with a row a step."""
@@ -163,6 +169,15 @@ class Writer:
         has_final = np.array([x.final is not None for x in self._waiting])
         indices = has_final.cumsum()[owners] - 1
         return finals.take(pa.array(indices, mask=~(is_last & has_final[owners])))
+
+
+@contextmanager
+def writing_log(path: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `DataError` that names the path."""
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"Cannot write to {path}: {error}. {remedy_for(error)}") from error
 
 
 def is_recording(path: Path) -> bool:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maskrl.data.staging import StagingFolder
 from maskrl.data.writing import Trajectory, Writer, is_recording
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.make import EnvSet, make_envs, split_evenly
@@ -61,7 +61,7 @@ def record(
 def _play_and_write(
     player: Any, env_set: EnvSet, eval_config: EvalConfig, path: Path, overwrite: bool
 ) -> Evaluation:
-    """Record into a scratch folder, and move the files to `path` once they are complete."""
+    """Record into a hidden folder, and move the files to `path` once they are complete."""
     path = path.expanduser().absolute()
     is_file = path.suffix == ".parquet" and not path.is_dir()
     folder = path.parent if is_file else path
@@ -70,20 +70,13 @@ def _play_and_write(
         raise DataError(
             f"{old_files[0]} exists. Record to another path, or pass overwrite=True (--overwrite)."
         )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".recording-", dir=folder)
-    except OSError as error:
-        raise DataError(f"Cannot write to {path}: {error}. Choose another folder.") from error
-
-    with scratch:
-        scratch_folder = Path(scratch.name)
+    with StagingFolder(folder) as staging:
         with ExitStack() as open_writers:
             recorder = _Recorder(
                 player=player,
                 env_set=env_set,
                 episodes=eval_config.episodes,
-                folder=scratch_folder,
+                folder=staging.path,
                 single_file=is_file,
                 open_writers=open_writers,
             )
@@ -91,14 +84,8 @@ def _play_and_write(
             eval_config = replace(eval_config, on_decisions=recorder.add_decisions)
             result = play(player, env_set, eval_config)
             recorder.flush()
-
-        new_files = set()
-        for file in list(scratch_folder.iterdir()):
-            target = path if is_file else folder / file.name
-            file.replace(target)
-            new_files.add(target)
-        for file in set(old_files) - new_files:
-            file.unlink()
+        targets = {file: path if is_file else folder / file.name for file in staging.files()}
+        staging.publish(targets, replaced=old_files)
     return result
 
 

@@ -2,7 +2,7 @@
 
 The arrays go into a file named after their digest, and then the document that names that file
 takes the place of the old one in one rename. Whenever the writer dies, the document on disk names
-a whole file.
+a whole file. Writers take turns, since each removes all other arrays.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ import safetensors.numpy
 
 from maskrl._version import __version__
 from maskrl.errors import CheckpointError
-from maskrl.files import ATTEMPTS, describe_path, replace_file, writing
+from maskrl.files import ATTEMPTS, describe_path, one_writer, replace_file, with_retries, writing
 
 NEWEST_FORMATS = {"policy": 1, "run": 2}
 """The kinds of checkpoint, each with the newest format that this release reads."""
@@ -59,9 +59,10 @@ def write(
     array_file = _array_file(folder, kind, digest)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        replace_file(array_file, content)
-        replace_file(folder / f"{kind}.json", text.encode())
-        _remove_arrays(folder, kind, keep=array_file)
+        with one_writer(folder):
+            replace_file(array_file, content)
+            replace_file(folder / f"{kind}.json", text.encode())
+            _remove_arrays(folder, kind, keep=array_file)
 
 
 def read(folder: Path, kind: str) -> tuple[dict[str, Any], StateDict]:
@@ -71,7 +72,7 @@ def read(folder: Path, kind: str) -> tuple[dict[str, Any], StateDict]:
         with reporting_damage(folder, kind):
             array_file = _array_file(folder, kind, document["sha256"])
             try:
-                content = array_file.read_bytes()
+                content = with_retries(array_file.read_bytes)
             except FileNotFoundError:  # A writer may have just replaced both.
                 continue
             if hashlib.sha256(content).hexdigest() != document["sha256"]:
@@ -95,7 +96,7 @@ def read_document(folder: Path, kind: str) -> dict[str, Any]:
             f"folder that was passed as {passed_as}."
         )
     with reporting_damage(folder, kind):
-        document = json.loads(path.read_text(encoding="utf-8-sig"))
+        document = json.loads(with_retries(path.read_bytes).decode("utf-8-sig"))
         if document["kind"] != f"maskrl.{kind}":
             raise ValueError(f"its kind is {document['kind']!r}")
         if document["format"] > NEWEST_FORMATS[kind]:
@@ -107,7 +108,7 @@ def read_document(folder: Path, kind: str) -> dict[str, Any]:
 
 
 def remove(folder: Path, kind: str) -> None:
-    (folder / f"{kind}.json").unlink(missing_ok=True)
+    with_retries(lambda: (folder / f"{kind}.json").unlink(missing_ok=True))
     _remove_arrays(folder, kind, keep=None)
 
 
@@ -115,7 +116,8 @@ def check_replaceable(folder: Path, kind: str) -> None:
     """Refuse to write over a `KIND.json` that some other program made."""
     path = folder / f"{kind}.json"
     with writing(folder):
-        if path.is_file() and path.stat().st_size and b'"maskrl.' not in path.read_bytes():
+        content = with_retries(path.read_bytes) if path.is_file() else b""
+        if content and b'"maskrl.' not in content:
             raise CheckpointError(f"{path} was not written by maskrl. Save to another folder.")
 
 
@@ -126,6 +128,11 @@ def reporting_damage(folder: Path, kind: str) -> Iterator[None]:
         yield
     except CheckpointError as error:
         raise error._at(str(folder)) from None
+    except PermissionError as error:
+        raise CheckpointError(
+            f"Cannot read {folder}: {error}. Close any program that holds the file open, or "
+            "check its permissions."
+        ) from error
     except (KeyError, ValueError, TypeError, OSError, safetensors.SafetensorError) as error:
         raise CheckpointError(
             f"{folder / f'{kind}.json'} is damaged or is not a maskrl {kind} "

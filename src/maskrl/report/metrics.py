@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 from maskrl import files
@@ -43,7 +44,8 @@ class MetricsFile:
         self.path = folder / "metrics.jsonl"
 
     def append(self, row: Metrics) -> None:
-        with files.writing(self.path.parent), self.path.open("a", encoding="utf-8") as file:
+        open_file = partial(self.path.open, "a", encoding="utf-8")
+        with files.writing(self.path.parent), files.with_retries(open_file) as file:
             file.write(json.dumps(row, allow_nan=False) + "\n")
 
     def rewind(self, steps: int) -> None:

@@ -14,7 +14,7 @@ import math
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
@@ -39,6 +39,7 @@ from maskrl.training.evaluator import PeriodicEvaluator
 from maskrl.training.learner import Learner, LearnerGroup, saved_learners
 from maskrl.training.run_folder import RunFolder
 from maskrl.training.saved_run import AnySettings, SavedRun
+from maskrl.training.termination import deferred_termination
 from maskrl.validation import whole_number
 
 
@@ -69,6 +70,9 @@ class Trainer(ABC, Generic[AnySettings]):
     # A subclass sets these up once the run has begun.
     _rng: np.random.Generator
     _evaluator: PeriodicEvaluator
+
+    _check_signals: Callable[[], None]
+    """Within `learn`, raises again for a signal that the user's code has swallowed."""
 
     @property
     def policy(self) -> Any:
@@ -221,7 +225,7 @@ class Trainer(ABC, Generic[AnySettings]):
 
     @contextmanager
     def _session(self, last_step: int) -> Iterator[None]:
-        """Surround one call of `learn`. It ends in a checkpoint, also after Ctrl-C or an error."""
+        """Surround one call of `learn`. It ends in a checkpoint, even on a signal or an error."""
         if self._is_closed:
             raise SettingsError(
                 f"This trainer is closed. Continue its run with {self._algorithm}.resume."
@@ -230,6 +234,7 @@ class Trainer(ABC, Generic[AnySettings]):
         engines = [model.engine for model in self._group.trainable().values()]
         with ExitStack() as stack:
             if self._folder is not None:
+                self._check_signals = stack.enter_context(deferred_termination())
                 stack.enter_context(self._folder.locked(self.steps, settings.tensorboard))
             stack.enter_context(training_threads(engines, settings.threads))
             last_step = self._expected_last_step(last_step)
@@ -238,12 +243,12 @@ class Trainer(ABC, Generic[AnySettings]):
             try:
                 with self._learning():
                     yield
+                self._save()
             except (NonFiniteNetworkError, CheckpointError):
                 raise  # The last checkpoint is a better one than these weights would make.
             except BaseException as error:
                 self._save_after(error)
                 raise
-            self._save()
 
     def _update(self, batch: TrainBatch) -> None:
         """Let each learner update. If that fails, the whole run is as it was before."""
@@ -280,6 +285,7 @@ class Trainer(ABC, Generic[AnySettings]):
             self._folder.log(self._metrics)
             if time.monotonic() - self._saved_at >= self._settings.save_seconds:
                 self._save()
+            self._check_signals()
         callback_stops = self._callbacks.wants_updates and self._call_on_update()
         return callback_stops or is_last
 

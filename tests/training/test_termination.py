@@ -1,0 +1,91 @@
+"""SIGTERM and SIGHUP save a run before they end its process."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import maskrl
+from maskrl.training.run_folder import RunFolder
+from tests.toys import Pick, trainer
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+
+SCRIPT = """
+import os, signal, sys
+import maskrl
+from maskrl.training.run_folder import RunFolder
+from tests.toys import Pick, trainer
+
+folder, name, how = sys.argv[1:]
+send = lambda: os.kill(os.getpid(), getattr(signal, name))
+
+def spoil(env, obs, reward):
+    if env.steps == 45:
+        if how == "twice":
+            save = RunFolder.save
+            RunFolder.save = lambda *arguments: (send(), save(*arguments))
+        try:
+            send()
+        except BaseException:
+            if how != "swallowed":
+                raise
+    return obs, reward
+
+trainer(Pick(spoil=spoil), rollout_steps=10, out=folder).learn(1000)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "how", "steps"),
+    [("SIGTERM", "once", 40), ("SIGHUP", "twice", 40), ("SIGTERM", "swallowed", 50)],
+)
+def test_the_run_is_saved_and_the_process_ends_by_the_signal(name, how, steps, tmp_path):
+    command = [sys.executable, "-c", SCRIPT, tmp_path, name, how]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == -getattr(signal, name), done.stderr
+    assert f"ended by {name}" in done.stderr and f"saved {steps} steps" in done.stderr
+    assert maskrl.PPO.resume(tmp_path, Pick).steps == steps
+
+
+def test_the_users_handlers_stay_and_ours_go(tmp_path):
+    heard = []
+
+    def terminate(episode):
+        assert signal.getsignal(signal.SIGHUP) != signal.SIG_DFL
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    before = signal.signal(signal.SIGTERM, lambda number, frame: heard.append(number))
+    hangup = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        ppo = trainer(Pick(), rollout_steps=5, out=tmp_path, callbacks=terminate).learn(15)
+        assert signal.getsignal(signal.SIGHUP) == signal.SIG_DFL
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGHUP, hangup)
+    assert ppo.steps == 15 and heard == [signal.SIGTERM] * 3
+
+
+def test_a_run_may_learn_outside_the_main_thread(tmp_path):
+    with ThreadPoolExecutor(1) as thread:
+        steps = thread.submit(trainer(Pick, out=tmp_path).learn, 1).result().steps
+    assert maskrl.PPO.resume(tmp_path, Pick).steps == steps
+
+
+def test_an_interruption_of_the_last_save_loses_nothing(tmp_path, monkeypatch):
+    save = RunFolder.save
+
+    def interrupted(folder, policy, document, *rest):
+        if document["counts"]["steps"] == 30:
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+        save(folder, policy, document, *rest)
+
+    monkeypatch.setattr(RunFolder, "save", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trainer(Pick(), rollout_steps=10, out=tmp_path).learn(30)
+    assert maskrl.PPO.resume(tmp_path, Pick).steps == 30
