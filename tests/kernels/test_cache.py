@@ -18,9 +18,10 @@ def run_kernel(tmp_path, monkeypatch):
         "from maskrl.kernels.jit import kernel\n@kernel\ndef scale(x): return FACTOR * x"
     )
 
-    def run(factor=2, argument=1.0):
+    def run(factor=2, argument=1.0, factor_at_start=None):
         """Another `factor` stands for an edit to a kernel that this one calls."""
-        monkeypatch.setattr(cache, "_SOURCES", [factor])
+        monkeypatch.setattr(cache, "_SOURCES", [factor_at_start or factor])
+        monkeypatch.setattr(cache, "_checksums", lambda: [factor])
         spec = importlib.util.spec_from_file_location("module", source)
         module = importlib.util.module_from_spec(spec)
         monkeypatch.setitem(sys.modules, "module", module)
@@ -55,6 +56,11 @@ def test_old_code_does_not_run_after_a_save_that_failed(run_kernel, tmp_path):
         assert run_kernel(factor=3) == (3, False)
     assert index.read_bytes() != old_index
     assert [run_kernel(factor=3), run_kernel(factor=3)] == [(3, False), (3, True)]
+
+
+def test_an_edit_between_two_imports_is_not_cached_as_the_original(run_kernel):
+    assert run_kernel(factor=3, factor_at_start=2) == (3, False)
+    assert run_kernel(factor=2) == (2, False)
 
 
 def test_code_for_other_types_does_not_run(run_kernel, tmp_path):

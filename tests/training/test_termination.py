@@ -1,5 +1,6 @@
 """SIGTERM and SIGHUP save a run before they end its process."""
 
+import faulthandler
 import os
 import signal
 import subprocess
@@ -26,14 +27,18 @@ send = lambda: os.kill(os.getpid(), getattr(signal, name))
 
 def spoil(env, obs, reward):
     if env.steps == 45:
-        if how == "twice":
+        if how in ("twice", "after an error"):
             save = RunFolder.save
             RunFolder.save = lambda *arguments: (send(), save(*arguments))
+        if how == "after an error":
+            raise ConnectionError("the simulator has gone")
         try:
             send()
         except BaseException:
-            if how != "swallowed":
+            if how in ("once", "twice"):
                 raise
+        while how == "stuck":
+            send()
     return obs, reward
 
 trainer(Pick(spoil=spoil), rollout_steps=10, out=folder).learn(1000)
@@ -42,14 +47,32 @@ trainer(Pick(spoil=spoil), rollout_steps=10, out=folder).learn(1000)
 
 @pytest.mark.parametrize(
     ("name", "how", "steps"),
-    [("SIGTERM", "once", 40), ("SIGHUP", "twice", 40), ("SIGTERM", "swallowed", 50)],
+    [
+        ("SIGTERM", "once", 40),
+        ("SIGHUP", "twice", 40),
+        ("SIGTERM", "swallowed", 50),
+        ("SIGTERM", "stuck", 40),
+        ("SIGTERM", "after an error", 40),
+    ],
 )
 def test_the_run_is_saved_and_the_process_ends_by_the_signal(name, how, steps, tmp_path):
     command = [sys.executable, "-c", SCRIPT, tmp_path, name, how]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == -getattr(signal, name), done.stderr
     assert f"ended by {name}" in done.stderr and f"saved {steps} steps" in done.stderr
+    assert ("the simulator has gone" in done.stderr) == (how == "after an error")
     assert maskrl.PPO.resume(tmp_path, Pick).steps == steps
+
+
+def test_a_handler_that_c_code_has_set_stays(tmp_path):
+    with (tmp_path / "stacks").open("w") as stacks:
+        faulthandler.register(signal.SIGHUP, stacks)
+        try:
+            trainer(Pick, out=tmp_path / "run").learn(1)
+            signal.raise_signal(signal.SIGHUP)
+        finally:
+            faulthandler.unregister(signal.SIGHUP)
+    assert "most recent call first" in (tmp_path / "stacks").read_text()
 
 
 def test_the_users_handlers_stay_and_ours_go(tmp_path):

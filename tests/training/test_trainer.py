@@ -180,3 +180,19 @@ def test_the_best_policy_moves_with_the_run_and_is_scored_anew(tmp_path):
     assert same_weights(maskrl.load(tmp_path / "b" / "best"), first.best_policy)
     moved.learn(3000)
     assert same_weights(maskrl.load(tmp_path / "b" / "best"), moved.policy)
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_a_fault_in_the_metrics_file_does_not_cost_the_weights(is_interrupted, tmp_path):
+    class Block(maskrl.Callback):
+        def on_update(self, trainer, metrics):
+            if metrics["steps"] == 30:
+                (tmp_path / "metrics.jsonl").unlink()
+                (tmp_path / "metrics.jsonl").mkdir()
+                if is_interrupted:
+                    raise KeyboardInterrupt
+
+    ppo = trainer(Pick(), rollout_steps=10, out=tmp_path, callbacks=[Block()])
+    with pytest.raises(KeyboardInterrupt if is_interrupted else maskrl.CheckpointError):
+        ppo.learn(100)
+    assert maskrl.PPO.resume(tmp_path, Pick).steps == ppo.steps == (30 if is_interrupted else 40)

@@ -15,9 +15,12 @@ from typing import Any
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.serialize import dumps
 
-_SOURCES = [
-    zlib.crc32(path.read_bytes()) for path in sorted(Path(__file__).parent.glob("[!_]*.py"))
-]
+
+def _checksums() -> list[int]:
+    return [zlib.crc32(x.read_bytes()) for x in sorted(Path(__file__).parent.glob("[!_]*.py"))]
+
+
+_SOURCES = _checksums()
 """A checksum of each file of kernels. Cached machine code is used only while all are unchanged."""
 
 
@@ -28,6 +31,8 @@ class KernelCache(FunctionCache):
         super().__init__(function)
         stamp = self._impl.locator.get_source_stamp(), _SOURCES
         self._cache_file = _SealedFiles(self.cache_path, self._impl.filename_base, stamp)
+        if _checksums() != _SOURCES:  # A file has been edited since the first kernel's import.
+            self.disable()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         with suppress(Exception):

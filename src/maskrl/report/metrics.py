@@ -52,7 +52,8 @@ class MetricsFile:
         """Drop what a killed process logged after its checkpoint at `steps`, even half a line."""
         if not self.path.exists():
             return
-        lines = self.path.read_bytes().splitlines(keepends=True)
+        with files.writing(self.path.parent):
+            lines = files.with_retries(self.path.read_bytes).splitlines(keepends=True)
         line_count = len(lines)
         while lines and not _is_row_up_to(lines[-1], steps):
             lines.pop()

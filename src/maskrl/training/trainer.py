@@ -14,8 +14,8 @@ import math
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self
@@ -39,7 +39,7 @@ from maskrl.training.evaluator import PeriodicEvaluator
 from maskrl.training.learner import Learner, LearnerGroup, saved_learners
 from maskrl.training.run_folder import RunFolder
 from maskrl.training.saved_run import AnySettings, SavedRun
-from maskrl.training.termination import deferred_termination
+from maskrl.training.termination import Termination
 from maskrl.validation import whole_number
 
 
@@ -70,9 +70,6 @@ class Trainer(ABC, Generic[AnySettings]):
     # A subclass sets these up once the run has begun.
     _rng: np.random.Generator
     _evaluator: PeriodicEvaluator
-
-    _check_signals: Callable[[], None]
-    """Within `learn`, raises again for a signal that the user's code has swallowed."""
 
     @property
     def policy(self) -> Any:
@@ -232,9 +229,10 @@ class Trainer(ABC, Generic[AnySettings]):
             )
         settings = self._settings
         engines = [model.engine for model in self._group.trainable().values()]
+        self._termination = Termination()
         with ExitStack() as stack:
             if self._folder is not None:
-                self._check_signals = stack.enter_context(deferred_termination())
+                stack.enter_context(self._termination.deferred())
                 stack.enter_context(self._folder.locked(self.steps, settings.tensorboard))
             stack.enter_context(training_threads(engines, settings.threads))
             last_step = self._expected_last_step(last_step)
@@ -244,8 +242,12 @@ class Trainer(ABC, Generic[AnySettings]):
                 with self._learning():
                     yield
                 self._save()
-            except (NonFiniteNetworkError, CheckpointError):
+            except NonFiniteNetworkError:
                 raise  # The last checkpoint is a better one than these weights would make.
+            except CheckpointError as error:
+                with suppress(CheckpointError):  # The fault may be in another file than these.
+                    self._save_after(error)
+                raise
             except BaseException as error:
                 self._save_after(error)
                 raise
@@ -285,7 +287,7 @@ class Trainer(ABC, Generic[AnySettings]):
             self._folder.log(self._metrics)
             if time.monotonic() - self._saved_at >= self._settings.save_seconds:
                 self._save()
-            self._check_signals()
+            self._termination.raise_if_received()
         callback_stops = self._callbacks.wants_updates and self._call_on_update()
         return callback_stops or is_last
 
@@ -322,9 +324,13 @@ class Trainer(ABC, Generic[AnySettings]):
         self._saved_at = time.monotonic()
 
     def _save_after(self, error: BaseException) -> None:
+        self._termination.hold()
         if self._folder is None or not self.steps:
             return
-        if self._metrics:
-            self._folder.log_once(self._metrics)
         self._save()
         error.add_note(f"maskrl: saved {self.steps:,} steps in {self._folder.path}.")
+        try:
+            if self._metrics:
+                self._folder.log_once(self._metrics)
+        except CheckpointError:
+            error.add_note("maskrl: the last row of metrics.jsonl could not be written.")
