@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import filelock
 
-from maskrl.errors import CheckpointError
+from maskrl.errors import CheckpointError, MaskRLError
 
 ATTEMPTS = 5
 """How often to try a file operation that another process can spoil for a moment, by deleting the
@@ -67,12 +67,12 @@ def one_writer(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    """Turn an `OSError` in the block into a `CheckpointError` that names the folder."""
+def writing(path: Path, error_class: type[MaskRLError] = CheckpointError) -> Iterator[None]:
+    """Turn an `OSError` in the block into an error of ours that names the path."""
     try:
         yield
     except OSError as error:
-        raise CheckpointError(f"Cannot write to {folder}: {error}. {remedy_for(error)}") from error
+        raise error_class(f"Cannot write to {path}: {error}. {remedy_for(error)}") from error
 
 
 def remedy_for(error: OSError) -> str:

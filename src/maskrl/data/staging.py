@@ -10,9 +10,8 @@ from typing import Self
 
 import filelock
 
-from maskrl.data.writing import writing_log
 from maskrl.errors import DataError
-from maskrl.files import remedy_for, with_retries
+from maskrl.files import remedy_for, with_retries, writing
 
 _PREFIX = ".recording-"
 _LOCK = ".lock"
@@ -27,7 +26,7 @@ class StagingFolder:
     """
 
     def __init__(self, destination: Path) -> None:
-        with writing_log(destination):
+        with writing(destination, DataError):
             destination.mkdir(parents=True, exist_ok=True)
             _remove_abandoned(destination)
             self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=destination))

@@ -1,8 +1,7 @@
 """Writing episodes as the Parquet that docs/formats.md describes."""
 
 import json
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from gymnasium import Space
 from maskrl._version import __version__
 from maskrl.data.formats.arrow_file import FORMAT_VERSION, HEADER_KEY
 from maskrl.errors import DataError, SpaceError
-from maskrl.files import remedy_for
+from maskrl.files import writing
 from maskrl.spec import spaces
 from maskrl.spec.spaces import Keys, children, label, leaves, pick, shaped
 from maskrl.spec.spec import PolicySpec
@@ -122,7 +121,7 @@ class Writer:
         if not self._waiting:
             return
         table = pa.table(self._columns(), metadata={HEADER_KEY: json.dumps(self._header)})
-        with writing_log(self._path):
+        with writing(self._path, DataError):
             if self._file is None:
                 self._file = pyarrow.parquet.ParquetWriter(
                     self._path, table.schema, compression="zstd"
@@ -134,7 +133,7 @@ class Writer:
     def close(self) -> None:
         """Close the file, without writing the episodes that still wait."""
         if self._file is not None:
-            with writing_log(self._path):
+            with writing(self._path, DataError):
                 self._file.close()
 
     def _columns(self) -> dict[str, Any]:
@@ -169,15 +168,6 @@ class Writer:
         has_final = np.array([x.final is not None for x in self._waiting])
         indices = has_final.cumsum()[owners] - 1
         return finals.take(pa.array(indices, mask=~(is_last & has_final[owners])))
-
-
-@contextmanager
-def writing_log(path: Path) -> Iterator[None]:
-    """Turn an `OSError` in the block into a `DataError` that names the path."""
-    try:
-        yield
-    except OSError as error:
-        raise DataError(f"Cannot write to {path}: {error}. {remedy_for(error)}") from error
 
 
 def is_recording(path: Path) -> bool:

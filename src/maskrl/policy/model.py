@@ -148,6 +148,15 @@ class Model:
         for name, view in self.network.by_name(self.network.weights).items():
             view.copy_(torch.tensor(parameters[name]))
 
+    def get_statistics(self) -> StateDict:
+        """Copy what the weights mean nothing without: the scales of observations and values."""
+        statistics = add_prefix("normalizer", self.normalizer.state_dict())
+        return statistics | {"value_scale": np.array(self.value_scale)}
+
+    def set_statistics(self, statistics: Mapping[str, np.ndarray]) -> None:
+        self.normalizer.load_state_dict(strip_prefix("normalizer", statistics))
+        self.value_scale = statistics["value_scale"].item()
+
     def describe(self) -> dict[str, Any]:
         """Describe the model as JSON. With `state_dict`, only the user's code is then missing."""
         encoder = self.network.actor.encoder
@@ -162,11 +171,7 @@ class Model:
         """Copy the weights and statistics."""
         tensors = self.network.state_dict()
         weights = {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
-        return {
-            "value_scale": np.array(self.value_scale),
-            **add_prefix("network", weights),
-            **add_prefix("normalizer", self.normalizer.state_dict()),
-        }
+        return self.get_statistics() | add_prefix("network", weights)
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """Load all of `state`, or if it does not fit, nothing."""
@@ -174,8 +179,7 @@ class Model:
         weights = strip_prefix("network", state)
         tensors = {name: torch.from_numpy(array.copy()) for name, array in weights.items()}
         self.network.load_state_dict(tensors)
-        self.normalizer.load_state_dict(strip_prefix("normalizer", state))
-        self.value_scale = state["value_scale"].item()
+        self.set_statistics(state)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the engine out, since its views of the weights do not survive copying."""

@@ -18,7 +18,6 @@ from maskrl.engine.torch_engine import TorchEngine, is_decoded
 from maskrl.errors import DeadEndError, MaskRLError, SettingsError, SpaceError
 from maskrl.networks.actor_critic import ActorCritic, TrunkOutput
 from maskrl.networks.sharing import alias, snapshot_heads
-from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.inputs import as_rows, read_many, stack_actions
 from maskrl.policy.inspection import has_dependent_parts
 from maskrl.policy.model import Model
@@ -65,8 +64,7 @@ class PolicyModule(nn.Module):
         if state is not None:
             self._check_state(state, len(obs.features))
         inputs = model.normalizer.apply(obs.features, obs.locate)
-        is_clipped = (np.abs(inputs) == CLIP) & (np.abs(obs.features) > CLIP)
-        if model.normalizer.is_unfitted and is_clipped.any():
+        if model.normalizer.is_unfitted and _is_any_clipped(obs.features, inputs):
             warnings.warn(
                 f"This policy has no observation statistics yet, so features beyond {CLIP:g} are "
                 "clipped. Build it with normalize_obs=False, or let PPO learn one rollout first.",
@@ -99,13 +97,8 @@ class PolicyModule(nn.Module):
             )
         return self
 
-    def _statistics(self) -> StateDict:
-        """Return what the weights mean nothing without."""
-        statistics = add_prefix("normalizer", self._model.normalizer.state_dict())
-        return statistics | {"value_scale": np.array(self._model.value_scale)}
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for name, array in self._statistics().items():
+        for name, array in self._model.get_statistics().items():
             destination[prefix + name] = torch.from_numpy(array)
 
     def _load_from_state_dict(
@@ -121,7 +114,7 @@ class PolicyModule(nn.Module):
         if local_metadata.pop("assign_to_params_buffers", False):
             raise SettingsError("This module shares the policy's weights. Leave assign=True out.")
         others = dict(state_dict)
-        statistics = self._statistics()
+        statistics = self._model.get_statistics()
         for name, current in statistics.items():
             given = others.pop(prefix + name, None)
             if given is None:
@@ -130,8 +123,7 @@ class PolicyModule(nn.Module):
                 error_msgs.append(f"{prefix}{name} is {tuple(given.shape)}, not {current.shape}.")
             else:
                 current[...] = given.cpu().numpy()
-        self._model.normalizer.load_state_dict(strip_prefix("normalizer", statistics))
-        self._model.value_scale = statistics["value_scale"].item()
+        self._model.set_statistics(statistics)
         super()._load_from_state_dict(
             others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -290,6 +282,10 @@ class MaskedDistribution:
         log_probs[rows] = distribution.log_prob(*action) - log_scale
         entropies[rows] = distribution.entropy() + log_scale
         return _Scored(log_probs, entropies)
+
+
+def _is_any_clipped(features: np.ndarray, inputs: np.ndarray) -> bool:
+    return bool(((np.abs(inputs) == CLIP) & (np.abs(features) > CLIP)).any())
 
 
 def _from_torch(value: Any) -> Any:

@@ -166,8 +166,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         with self._closing_on_error():
             self._set_up(dataset)
             self._set_up_evaluation(eval_env, env_config, eval_opponent)
-            if document["env"] and not takes_config(eval_env):  # A later resume needs it.
-                self._records["env"]["config"] = document["env"]["config"]
+            self._keep_env_config(saved, eval_env)
             self._set_learners(saved)
             self._load_extra_checkpoint(saved)
         return self

@@ -317,8 +317,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
             if self._group.is_team:
                 self._opponents.load_checkpoint(saved.document["pool"], saved.arrays)
                 self._zero_sum.is_zero_sum |= saved.document["contest"]
-            if not takes_config(self._arguments.env):  # A later resume with the class needs it.
-                self._records["env"]["config"] = saved.document["env"]["config"]
+            self._keep_env_config(saved, self._arguments.env)
 
 
 def _episode_metrics(episodes: list[EpisodeSummary]) -> Metrics:

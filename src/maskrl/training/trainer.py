@@ -24,7 +24,7 @@ import numpy as np
 
 from maskrl.engine.threads import training_threads
 from maskrl.envs.env_record import EnvConfigArgument
-from maskrl.envs.make import EnvSet, make_envs
+from maskrl.envs.make import EnvSet, make_envs, takes_config
 from maskrl.errors import CheckpointError, NonFiniteNetworkError, SettingsError
 from maskrl.policy.checkpoint import StateDict, add_prefix
 from maskrl.policy.group import PolicyGroup
@@ -196,6 +196,11 @@ class Trainer(ABC, Generic[AnySettings]):
         env_set = make_envs(env, config, count, default_count)
         self._resources.callback(env_set.close)
         return env_set
+
+    def _keep_env_config(self, saved: SavedRun, env: Any) -> None:
+        """Keep the run's `env_config` if `env` takes none. A later resume with its class does."""
+        if saved.document["env"] and not takes_config(env):
+            self._records["env"]["config"] = saved.document["env"]["config"]
 
     def _set_policies(self, group: PolicyGroup) -> None:
         self._group = group
