@@ -10,6 +10,7 @@ from examples.reinforce import Relay
 from maskrl.buffers.minibatches import MinibatchSampler
 from maskrl.buffers.rollout import Values
 from maskrl.training.learner import check_step_is_finite, check_weights_are_finite
+from maskrl.training.odd_values import OddValueWarnings
 from maskrl.training.online import OnlineTrainer
 from maskrl.training.optimizer import Adam
 from maskrl.training.returns import generalized_advantages
@@ -34,14 +35,15 @@ def a2c_loss(outputs, targets):
 
 
 class A2CLearner:
-    def __init__(self, model, settings):
+    def __init__(self, name, model, settings):
         self.model = model
         self.settings = settings
         self.optimizer = Adam(model.network, fused=model.fast)
+        self.warn_of = OddValueWarnings.for_policy(name, model.spec)
 
     def update(self, rollout, steps, rng):
         model, settings = self.model, self.settings
-        with updating_obs_statistics(model, rollout, self.one_minibatch) as rollout:
+        with updating_obs_statistics(model, rollout, self.one_minibatch, self.warn_of) as rollout:
             minibatches = self.one_minibatch(rollout)
             bootstrap_inputs = model.normalizer.apply(rollout.bootstrap_features)
             values = Values(
@@ -87,7 +89,7 @@ class A2C(OnlineTrainer[A2CSettings]):
         return self
 
     def _make_learner(self, name, model, saved_state):
-        return A2CLearner(model, self._settings.for_policy(name))
+        return A2CLearner(name, model, self._settings.for_policy(name))
 
 
 QUICK = {"seed": 0, "progress": False, "rollout_steps": 5, "lr": 0.01, "hidden": (16,)}

@@ -37,6 +37,7 @@ class OfflineBuffer:
         self._model = model
         self.has_rewards = all("reward" in table.columns for table in tables)
         self._columns = self._prepare(tables)
+        self._places = [(table.places, table.order.rows) for table in tables]
         self._legal = LegalSets.from_arrays(
             model.spec.actions,
             starts=self._columns["starts"],
@@ -118,7 +119,16 @@ class OfflineBuffer:
             dones=dones,
             bootstrap_rows=last_rows[bootstraps],
             bootstrap_features=next_features[bootstraps],
+            locate=lambda position: self._place_of(rows[position]),
         )
+
+    def _place_of(self, row: int) -> str:
+        """Return where in the log one of this buffer's rows came from."""
+        for places, table_rows in self._places:
+            if row < len(table_rows):
+                return places.of(table_rows[row])
+            row -= len(table_rows)
+        raise IndexError(row)
 
     def _prepare(self, tables: Sequence[StepTable]) -> dict[str, np.ndarray]:
         """Turn the tables into columns, a block of rows at a time."""

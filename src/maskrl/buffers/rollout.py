@@ -8,6 +8,7 @@ import numpy as np
 
 from maskrl.engine.legal_sets import LegalSets
 from maskrl.engine.obs_batch import RNNStates
+from maskrl.errors import Locate, nowhere
 
 
 class Values(NamedTuple):
@@ -40,6 +41,8 @@ class Rollout:
     bootstrap_features: np.ndarray
     """What was observed after each of those."""
     empty_masks: int = 0
+    locate: Locate = nowhere
+    """Names a row's place in a log. Collected rows have none."""
 
     # With memory: the recurrent state before each decision, and before each bootstrap observation.
     rnn_states: RNNStates = None

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from gymnasium import spaces
 
+from maskrl.engine.outliers import Moments, Outlier, pull_in_outliers
 from maskrl.errors import Locate, nowhere
 from maskrl.kernels.normalize import moments, normalize
 from maskrl.spec.features import FeatureSpec
@@ -64,19 +65,39 @@ class Normalizer:
         """
         return self._constants
 
-    def update(self, features: np.ndarray) -> None:
-        """Merge a batch into the statistics (Chan, Golub and LeVeque's pairwise update)."""
+    def statistics(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and standard deviation of each column of `constants`, or NaN for none."""
+        has_statistics = self._is_tracked & (self.count > 0)
+        mean, std = np.where(has_statistics, [self.mean, np.sqrt(self.variance)], np.nan)
+        return mean, std
+
+    def update(self, features: np.ndarray) -> list[Outlier]:
+        """Merge a batch into the statistics (Chan, Golub and LeVeque's pairwise update).
+
+        Outliers are pulled in first. Returns those that are likely mistakes.
+        """
         if not self._is_tracked.any():
-            return
+            return []
         batch_mean = np.zeros_like(self.mean)
         batch_variance = np.zeros_like(self.mean)
         moments(features, batch_mean, batch_variance)
+
+        outliers = []
+        for column in self._suspect_columns(len(features), batch_mean, batch_variance):
+            std = np.sqrt(self.variance[column]) if self.count else 0.0
+            values = features[:, column].astype(float)
+            outlier = pull_in_outliers(values, Moments(self.count, self.mean[column], std), column)
+            batch_mean[column] = values.mean()
+            batch_variance[column] = values.var()
+            if outlier is not None:
+                outliers.append(outlier)
 
         count = self.count + len(features)
         share = len(features) / count
         delta = batch_mean - self.mean
         variance = (1 - share) * (self.variance + share * delta**2) + share * batch_variance
         self._set(count, self.mean + share * delta, variance)
+        return outliers
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {
@@ -87,6 +108,18 @@ class Normalizer:
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         self._set(int(state["count"].item()), state["mean"].copy(), state["variance"].copy())
+
+    def _suspect_columns(self, rows: int, mean: np.ndarray, variance: np.ndarray) -> list[int]:
+        """Return the columns where a batch with these moments may hold outliers.
+
+        In the others it looks like those before, or would add less than a tenth to the variance.
+        """
+        if self.count:
+            mean_square = variance + (mean - self.mean) ** 2
+            is_suspect = mean_square > self.variance * max(2, 1 + 0.1 * self.count / rows)
+        else:
+            is_suspect = variance > 0
+        return np.flatnonzero(is_suspect & self._is_tracked).tolist()
 
     def _set(self, count: int, mean: np.ndarray, variance: np.ndarray) -> None:
         self.count = count
@@ -123,12 +156,20 @@ class CandidateNormalizer(Normalizer):
         """Return the constants, with the columns of one candidate at the end."""
         return np.hstack([super().constants(), self._items.constants()])
 
-    def update(self, features: np.ndarray) -> None:
+    def statistics(self) -> tuple[np.ndarray, np.ndarray]:
+        mean, std = np.hstack([super().statistics(), self._items.statistics()])
+        return mean, std
+
+    def update(self, features: np.ndarray) -> list[Outlier]:
         others, items = self._split(features)
-        super().update(others)
-        is_used = items[:, -1] == 1
-        if is_used.any():
-            self._items.update(items[is_used])
+        outliers = super().update(others)
+        used = np.flatnonzero(items[:, -1] == 1)
+        if len(used):
+            items_per_row = len(items) // len(features)
+            for outlier in self._items.update(items[used]):
+                row = int(used[outlier.row]) // items_per_row
+                outliers.append(outlier._replace(row=row, column=len(self.mean) + outlier.column))
+        return outliers
 
     def state_dict(self) -> dict[str, np.ndarray]:
         of_items = {f"items_{name}": array for name, array in self._items.state_dict().items()}

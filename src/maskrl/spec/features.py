@@ -107,6 +107,12 @@ class FeatureSpec:
                     return slice(column, column + 1)
         return None
 
+    def name_of(self, column: int, root: str = "obs") -> str:
+        """Return the name of a leaf's column as the user would write it, such as `obs["x"][2]`."""
+        leaf = next(x for x in self.leaves if x.columns.start <= column < x.columns.stop)
+        index = np.unravel_index(column - leaf.columns.start, leaf.shape)
+        return label(root, leaf.keys, tuple(map(int, index)))
+
     def write(self, obs: Any, row: np.ndarray) -> None:
         """Copy an observation into `row`. Checks shapes; values are checked a batch at a time."""
         for leaf in self.leaves:

@@ -12,11 +12,15 @@ from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics
 from maskrl.spec.actions import ActionSpec
+from maskrl.training.odd_values import OddValueWarnings
 
 
 @contextmanager
 def updating_obs_statistics(
-    model: Model, rollout: Rollout, minibatches_of: Callable[[Rollout], MinibatchSampler]
+    model: Model,
+    rollout: Rollout,
+    minibatches_of: Callable[[Rollout], MinibatchSampler],
+    warn_of: OddValueWarnings,
 ) -> Iterator[Rollout]:
     """Keep the observation statistics still during an update, so that ratios start at exactly 1.
 
@@ -26,9 +30,10 @@ def updating_obs_statistics(
     normalizer = model.normalizer
     if not normalizer.is_unfitted:
         yield rollout
-        normalizer.update(rollout.features)
+        warn_of.features(normalizer.update(rollout.features), rollout.locate)
         return
-    normalizer.update(rollout.features)
+    warn_of.features(normalizer.update(rollout.features), rollout.locate)
+    warn_of.unseen_features(normalizer)
     yield replace(rollout, log_probs=minibatches_of(rollout).log_probs(model.engine))
 
 

@@ -46,7 +46,7 @@ def probs(trainer):
 def test_the_loss_is_the_papers_and_its_gradients_are_autograds():
     # The advantages are 2, -2 and 50, and c is 2. So the weights are e^0.5, e^-0.5 and the most.
     arrays = PolicyOutputs(*np.array([[-1.0, -2, -3], [1, 1, 4], [0, 1, 0]]))
-    returns = np.array([2.0, -1, 50])
+    targets = np.array([[2.0, 1], [-1, 0], [50, 1]])  # The second action was swapped.
     weights = AdvantageWeights(MARWILSettings(beta=0.5))
     weights.mean_square = 4.0
     coefficients = MARWILCoefficients(value=0.5, entropy=0.1)
@@ -54,16 +54,16 @@ def test_the_loss_is_the_papers_and_its_gradients_are_autograds():
         "policy_loss": (math.exp(0.5) + 2 * math.exp(-0.5) + 3 * 20) / 3,
         "value_loss": (4 + 4 + 2500) / 3,
         "entropy": 2,
-        "log_likelihood": -2,
+        "log_likelihood": -4 / 3,
     }
 
     tensors = PolicyOutputs(*(torch.tensor(array, requires_grad=True) for array in arrays))
-    loss, metrics = marwil_loss(coefficients, weights.weigh, tensors, torch.tensor(returns))
+    loss, metrics = marwil_loss(coefficients, weights.weigh, tensors, torch.tensor(targets))
     assert {name: value.item() for name, value in metrics.items()} == pytest.approx(by_hand)
     assert loss.item() == pytest.approx(by_hand["policy_loss"] + 0.5 * by_hand["value_loss"] - 0.2)
 
     loss.backward()
-    gradients, metrics = marwil_loss_derivative(coefficients, weights.weigh, arrays, returns)
+    gradients, metrics = marwil_loss_derivative(coefficients, weights.weigh, arrays, targets)
     assert metrics == pytest.approx(by_hand)
     for gradient, tensor in zip(gradients, tensors, strict=True):
         np.testing.assert_allclose(gradient, tensor.grad, rtol=1e-6)
@@ -104,7 +104,8 @@ def test_the_loss_is_rllibs_on_one_batch():
     weights.mean_square = 2.0
     scores = PolicyOutputs(log_probs, torch.zeros(32), returns - advantages)
     weigh = partial(weights.update_and_weigh, 32)
-    ours, _ = marwil_loss(MARWILCoefficients(value=0.5, entropy=0), weigh, scores, returns)
+    targets = torch.stack([returns, torch.ones(32)], 1)
+    ours, _ = marwil_loss(MARWILCoefficients(value=0.5, entropy=0), weigh, scores, targets)
     assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)
 
 
@@ -322,3 +323,22 @@ def test_what_cannot_work_is_refused():
         maskrl.MARWIL(log, betta=1)
     with pytest.raises(maskrl.SettingsError, match="BC has no beta"):
         maskrl.BC(log, beta=1)
+
+
+def test_one_huge_advantage_does_not_set_the_norm():
+    advantages = np.append(np.ones(99), 1e6)
+    weights = AdvantageWeights(MARWILSettings(advantage_norm_rate=1e-9))
+    weights.update_and_weigh(100, advantages)
+    assert weights.mean_square == pytest.approx((99 + 10**2) / 100)
+
+
+def test_the_log_likelihood_is_that_of_the_logged_actions():
+    log = {
+        "obs": np.zeros((2000, 1)),
+        "action": 9 * (np.arange(2000) % 100 == 0),
+        "done": np.ones(2000),
+    }
+    settings = {"validation": 0, "label_smoothing": 0.5, "seed": 0, "progress": False}
+    clone = maskrl.BC(log, **settings).learn(10)
+    # Half of the labels are spread over ten actions, so the clone gives 0 about 0.55.
+    assert clone.metrics["log_likelihood"] == pytest.approx(math.log(0.55), abs=0.1)

@@ -19,7 +19,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
-from maskrl.algorithms.marwil.preparation import init_from_log, smooth_labels, with_rnn_states
+from maskrl.algorithms.marwil.preparation import (
+    init_from_log,
+    smooth_labels,
+    with_rewards_pulled_in,
+    with_rnn_states,
+)
 from maskrl.algorithms.marwil.settings import MARWILSettings
 from maskrl.buffers.minibatches import MinibatchSampler
 from maskrl.buffers.offline import OfflineBuffer
@@ -31,12 +36,15 @@ from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics
 from maskrl.training.early_stopping import EarlyStopping
 from maskrl.training.learner import check_step_is_finite, check_weights_are_finite
+from maskrl.training.odd_values import OddValueWarnings
 from maskrl.training.offline import EpochProgress, OfflineLearner, OfflineTrainer
 from maskrl.training.optimizer import Adam
 from maskrl.training.returns import generalized_advantages
 from maskrl.training.saved_run import SavedRun
 
 _VALIDATION_BATCH = 1024
+_MAX_ADVANTAGE = 10.0
+"""In the running mean square, an advantage counts as no more than this many times its root."""
 
 
 class MARWIL(OfflineTrainer[MARWILSettings]):
@@ -78,9 +86,10 @@ class MARWIL(OfflineTrainer[MARWILSettings]):
     def _make_learner(self, name: str, model: Model, saved_state: StateDict) -> OfflineLearner:
         settings = self._settings.for_policy(name)
         buffer = self._buffers[name]
+        warn_of = OddValueWarnings.for_policy(name, model.spec)
         if not (self._factory.is_resumed or self._factory.is_pretrained(name)):
-            init_from_log(model, buffer.windows(buffer.training), settings)
-        return MARWILLearner(model, buffer, settings)
+            init_from_log(model, buffer.windows(buffer.training), settings, warn_of)
+        return MARWILLearner(model, buffer, settings, warn_of)
 
 
 class BC(MARWIL):
@@ -110,12 +119,19 @@ class MARWILCoefficients(NamedTuple):
 class MARWILLearner:
     """MARWIL's update for one policy."""
 
-    def __init__(self, model: Model, buffer: OfflineBuffer, settings: MARWILSettings) -> None:
+    def __init__(
+        self,
+        model: Model,
+        buffer: OfflineBuffer,
+        settings: MARWILSettings,
+        warn_of: OddValueWarnings,
+    ) -> None:
         self.model = model
         self.settings = settings
         self.optimizer = Adam(model.network, fused=model.fast)
         self.early_stopping = EarlyStopping(model, settings.patience)
         self._buffer = buffer
+        self._warn_of = warn_of
         self._weights = AdvantageWeights(settings)
         default_size = min(max(buffer.training_steps // 32, 16), 256)
         self._minibatch_size = settings.minibatch_size or default_size
@@ -138,17 +154,20 @@ class MARWILLearner:
         log_std = model.network.log_std.detach()
         totals: dict[str, float] = {}
         gradient_norms = []
+        rows_as_logged = 0
 
         self.optimizer.zero_grad()
         for window in self._buffer.windows(rng.permutation(self._buffer.training)):
-            smooth_labels(window, settings.label_smoothing, rng)
+            is_as_logged = smooth_labels(window, settings.label_smoothing, rng)
             minibatches, returns = self._with_returns(window, self._minibatch_size)
+            targets = np.stack([returns, is_as_logged], 1, dtype=np.float32)
+            rows_as_logged += int(is_as_logged.sum())
             for minibatch in minibatches.epoch(rng):
                 size = len(minibatch.rows)
                 weigh = partial(self._weights.update_and_weigh, size)
                 loss = partial(marwil_loss, self._coefficients, weigh)
                 derivative = partial(marwil_loss_derivative, self._coefficients, weigh)
-                metrics = model.engine.backpropagate(minibatch, returns, loss, derivative)
+                metrics = model.engine.backpropagate(minibatch, targets, loss, derivative)
 
                 lr = settings.scheduled(steps)["lr"]
                 gradient_norm = self.optimizer.step(lr, settings.max_grad_norm)
@@ -163,7 +182,11 @@ class MARWILLearner:
                 report(steps)
 
         check_weights_are_finite(model, minibatches)
-        return {name: total / self._buffer.training_steps for name, total in totals.items()} | {
+        log_likelihood = totals.pop("log_likelihood")
+        means = {name: total / self._buffer.training_steps for name, total in totals.items()}
+        if rows_as_logged:
+            means["log_likelihood"] = log_likelihood / rows_as_logged
+        return means | {
             "advantage_norm": self._weights.norm * model.value_scale,
             "gradient_norm": sum(gradient_norms) / len(gradient_norms),
             "minibatches": len(gradient_norms),
@@ -174,6 +197,8 @@ class MARWILLearner:
         """Return a window's minibatches, and each row's return by the critic as it is now."""
         model = self.model
         settings = self.settings
+        return_squares = self._buffer.training_steps * model.value_scale**2
+        window = with_rewards_pulled_in(window, settings.gamma, return_squares, self._warn_of)
         inputs = model.normalizer.apply(window.features)
         if model.network.rnn_state_size:
             window = with_rnn_states(model, window, inputs)
@@ -235,6 +260,7 @@ class AdvantageWeights:
     """How much each action counts: min(exp(beta A / c), max_weight).
 
     c is the running root mean square of the advantages A, which starts from the first minibatch.
+    A few huge advantages would otherwise set it, and make all other actions count the same.
     """
 
     def __init__(self, settings: MARWILSettings) -> None:
@@ -251,12 +277,18 @@ class AdvantageWeights:
 
     def update_and_weigh(self, minibatch_size: int, advantages: np.ndarray) -> np.ndarray:
         """Move c towards these advantages, which may be a part of their minibatch, and weigh."""
-        mean_square = float(advantages @ advantages) / len(advantages)
-        if self.mean_square is None:
-            self.mean_square = mean_square
+        squares = advantages * advantages
+        if not self.mean_square:
+            without_largest = np.sort(squares)[: max(len(squares) * 99 // 100, 1)]
+            self.mean_square = _bounded_mean(squares, without_largest.mean())
+        mean_square = _bounded_mean(squares, self.mean_square)
         rate = len(advantages) / minibatch_size * self._settings.advantage_norm_rate
         self.mean_square += rate * (mean_square - self.mean_square)
         return self.weigh(advantages)
+
+
+def _bounded_mean(squares: np.ndarray, usual: float) -> float:
+    return float(np.minimum(squares, _MAX_ADVANTAGE**2 * usual).sum()) / len(squares)
 
 
 Weigh = Callable[[np.ndarray], np.ndarray]
@@ -264,7 +296,7 @@ Weigh = Callable[[np.ndarray], np.ndarray]
 
 
 def marwil_loss(
-    coef: MARWILCoefficients, weigh: Weigh, new: PolicyOutputs[Tensor], returns: Tensor
+    coef: MARWILCoefficients, weigh: Weigh, new: PolicyOutputs[Tensor], targets: Tensor
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Compute MARWIL's loss on a minibatch, and the means to log.
 
@@ -272,10 +304,12 @@ def marwil_loss(
 
         -w(A) log pi(a | s) + c_v A^2 - c_h H,
 
-    where no gradient flows through the weight w.
+    where no gradient flows through the weight w. Each row of `targets` is R, and whether the action
+    is as it was logged. Those that smoothing has swapped count as 0 in `log_likelihood`.
 
     A change here needs the same change in `marwil_loss_derivative`.
     """
+    returns, is_as_logged = targets.T
     advantages = returns - new.values
     weights = returns.new_tensor(weigh(advantages.detach().cpu().numpy()))
     policy_loss = -(weights * new.log_probs).mean()
@@ -285,17 +319,18 @@ def marwil_loss(
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "entropy": entropy,
-        "log_likelihood": new.log_probs.mean(),
+        "log_likelihood": (is_as_logged * new.log_probs).mean(),
     }
 
 
 def marwil_loss_derivative(
-    coef: MARWILCoefficients, weigh: Weigh, new: PolicyOutputs[np.ndarray], returns: np.ndarray
+    coef: MARWILCoefficients, weigh: Weigh, new: PolicyOutputs[np.ndarray], targets: np.ndarray
 ) -> tuple[PolicyOutputs[np.ndarray], Metrics]:
     """Differentiate `marwil_loss` by hand, which saves the CPU engine the cost of autograd.
 
     Tests hold the two equal.
     """
+    returns, is_as_logged = targets.T
     share = 1 / len(returns)
     advantages = returns - new.values
     weights = weigh(advantages)
@@ -308,5 +343,5 @@ def marwil_loss_derivative(
         "policy_loss": -share * float(weights @ new.log_probs),
         "value_loss": share * float(advantages @ advantages),
         "entropy": share * float(new.entropies.sum()),
-        "log_likelihood": share * float(new.log_probs.sum()),
+        "log_likelihood": share * float(is_as_logged @ new.log_probs),
     }

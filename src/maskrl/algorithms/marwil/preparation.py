@@ -9,15 +9,22 @@ import torch
 
 from maskrl.algorithms.marwil.settings import MARWILSettings
 from maskrl.buffers.rollout import Rollout, Values
+from maskrl.engine.outliers import NO_MOMENTS, pull_in_outliers
 from maskrl.networks.actor_critic import Linear
 from maskrl.policy.model import Model
-from maskrl.training.returns import generalized_advantages
+from maskrl.training.odd_values import OddValueWarnings
+from maskrl.training.returns import RewardOutliers, generalized_advantages, pull_in_rewards
 
 _MIN_VARIANCE = 1e-12
+_REWARD_OUTLIERS = RewardOutliers(weight=30, share=0.001, rows=5)
+"""Every epoch meets an outlier again, so a lighter one does harm than in PPO. And a log shows at
+once whether a large reward recurs."""
 
 
 @torch.no_grad()
-def init_from_log(model: Model, windows: Iterable[Rollout], settings: MARWILSettings) -> None:
+def init_from_log(
+    model: Model, windows: Iterable[Rollout], settings: MARWILSettings, warn_of: OddValueWarnings
+) -> None:
     """Give a new model the log's statistics, and start its outputs at the log's means."""
     actions = model.spec.actions
     network = model.network
@@ -27,13 +34,16 @@ def init_from_log(model: Model, windows: Iterable[Rollout], settings: MARWILSett
     sums = np.zeros(1 + actions.continuous_count)
     squares = np.zeros(1 + actions.continuous_count)
     for window in windows:
-        model.normalizer.update(window.features)
-        columns = np.column_stack([_discounted_returns(window, settings.gamma), window.continuous])
+        warn_of.features(model.normalizer.update(window.features), window.locate)
+        window = with_rewards_pulled_in(window, settings.gamma, squares[0], warn_of)
+        numbers = _numbers_pulled_in(window, warn_of)
+        columns = np.column_stack([_discounted_returns(window, settings.gamma), numbers])
         count += len(window)
         sums += columns.sum(0)
         squares += (columns**2).sum(0)
     means = sums / count
     variances = (squares / count - means**2).clip(_MIN_VARIANCE)
+    warn_of.unseen_features(model.normalizer)
     _unscale_constant_features(model)
 
     model.value_scale = math.sqrt(squares[0] / count) or 1.0
@@ -45,6 +55,26 @@ def init_from_log(model: Model, windows: Iterable[Rollout], settings: MARWILSett
     if isinstance(network.head, Linear):
         action_means = np.where(actions.squashed, 0, means[1:])
         network.head.bias[actions.width :] = torch.from_numpy(action_means)
+
+
+def with_rewards_pulled_in(
+    window: Rollout, gamma: float, return_squares: float, warn_of: OddValueWarnings
+) -> Rollout:
+    """Return the window without rewards that outweigh a log with this sum of squared returns."""
+    rewards = pull_in_rewards(window, gamma, return_squares, _REWARD_OUTLIERS)
+    warn_of.rewards(window, rewards)
+    return replace(window, rewards=rewards)
+
+
+def _numbers_pulled_in(window: Rollout, warn_of: OddValueWarnings) -> np.ndarray:
+    """Return the continuous parts of the actions, as their statistics should count them."""
+    actions = window.legal.actions
+    numbers = window.continuous.astype(float)
+    for column in range(actions.continuous_count):
+        outlier = pull_in_outliers(numbers[:, column], NO_MOMENTS, column)
+        if outlier is not None:
+            warn_of.action(actions, outlier, window.locate)
+    return numbers
 
 
 def _discounted_returns(window: Rollout, gamma: float) -> np.ndarray:
@@ -61,21 +91,25 @@ def _unscale_constant_features(model: Model) -> None:
     model.normalizer.load_state_dict(state)
 
 
-def smooth_labels(window: Rollout, share: float, rng: np.random.Generator) -> None:
+def smooth_labels(window: Rollout, share: float, rng: np.random.Generator) -> np.ndarray:
     """In this share of the rows, swap one discrete part for a random legal option.
 
     A clone of a deterministic controller would otherwise grow so sure that PPO never tried anything
     else, and its flaws would stay for good.
+
+    Returns which rows were passed over, and so are a fair sample of the log.
     """
     actions = window.legal.actions
     if not actions.discrete_count:
-        return
-    rows = np.flatnonzero(rng.random(len(window)) < share)
+        return np.ones(len(window), bool)
+    is_swapped = rng.random(len(window)) < share
+    rows = np.flatnonzero(is_swapped)
     parts = rng.integers(actions.discrete_count, size=len(rows))
     segments, columns = window.legal.columns(rows)
     each = np.arange(len(rows))
     picked = columns[rng.integers(segments[each, parts], segments[each, parts + 1])]
     window.discrete[rows, parts] = picked - actions.offsets[parts]
+    return ~is_swapped
 
 
 def with_rnn_states(model: Model, window: Rollout, inputs: np.ndarray) -> Rollout:

@@ -44,9 +44,11 @@ class CentralCriticLearner:
     def update(self, rollout: Rollout, steps: int, rng: np.random.Generator) -> Metrics:
         critic = self._of_critic
         seen = self._as_critic_sees(rollout)
-        with updating_obs_statistics(critic.model, seen, critic.minibatches) as seen:
+        with updating_obs_statistics(
+            critic.model, seen, critic.minibatches, critic.warn_of
+        ) as seen:
             minibatches = critic.minibatches(seen)
-            critic.update_reward_scale(seen)
+            seen = critic.update_reward_scale(seen)
             values = critic.predict_values(seen, minibatches.inputs)
             targets = critic.compute_targets(seen, values)
             central = critic.optimize(minibatches, targets, steps, rng)
@@ -114,6 +116,18 @@ def central_critic_for(
     columns_by_position = [columns for _, columns in inputs]
     columns = [columns_by_position[int(leaf.keys[0])] for leaf in spec.features.leaves]
     return critic, np.concatenate(columns)
+
+
+def state_feature_name(
+    global_state: GlobalState, state_columns: np.ndarray, column: int
+) -> str | None:
+    """Name a critic's feature that comes from `env.state()`. The policies name the others.
+
+    `state_columns` says where each feature is in the global state, and is negative for the others.
+    """
+    if global_state.kind != "state" or state_columns[column] < 0:
+        return None
+    return global_state.features.name_of(state_columns[column], root="env.state()")
 
 
 def _inputs_of(spec: PolicySpec, global_state: GlobalState) -> list[tuple[Space, np.ndarray]]:

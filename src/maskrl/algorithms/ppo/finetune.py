@@ -49,7 +49,7 @@ class FineTuningLearner:
         warmup_steps = ppo.settings.warmup_steps
         end = steps + len(rollout)
         minibatches = ppo.minibatches(rollout)
-        self._update_reward_scale(rollout)
+        rollout = self._update_reward_scale(rollout)
         targets = ppo.compute_targets(rollout, ppo.predict_values(rollout, minibatches.inputs))
         described = ppo.extra_metrics(rollout, targets, steps)
 
@@ -82,15 +82,16 @@ class FineTuningLearner:
             self._reference.load_state_dict(reference_state)
 
     @torch.no_grad()
-    def _update_reward_scale(self, rollout: Rollout) -> None:
+    def _update_reward_scale(self, rollout: Rollout) -> Rollout:
         """The trained critic keeps its predictions when it first takes this run's scale."""
         model = self._ppo.model
         trained_scale = model.value_scale
         is_first = not self._ppo.reward_normalizer.count
-        self._ppo.update_reward_scale(rollout)
+        rollout = self._ppo.update_reward_scale(rollout)
         if is_first:
             for parameter in model.network.value.parameters():
                 parameter.mul_(trained_scale / model.value_scale)
+        return rollout
 
     def _with_kl_penalty(
         self, targets: "Targets[np.ndarray]", minibatches: MinibatchSampler, steps: int

@@ -10,6 +10,7 @@ all else out of the log-probabilities and entropies that the loss sees.
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self
 
@@ -17,7 +18,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskrl.algorithms.ppo.central_critic import CentralCriticLearner, central_critic_for
+from maskrl.algorithms.ppo.central_critic import (
+    CentralCriticLearner,
+    central_critic_for,
+    state_feature_name,
+)
 from maskrl.algorithms.ppo.finetune import FineTuningLearner
 from maskrl.algorithms.ppo.settings import (
     FINE_TUNING_DEFAULTS,
@@ -33,14 +38,23 @@ from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics, mean_by_name
 from maskrl.training.learner import Learner, check_step_is_finite, check_weights_are_finite
+from maskrl.training.odd_values import OddValueWarnings
 from maskrl.training.online import OnlineTrainer
 from maskrl.training.optimizer import Adam
-from maskrl.training.returns import RewardNormalizer, generalized_advantages
+from maskrl.training.returns import (
+    RewardNormalizer,
+    RewardOutliers,
+    generalized_advantages,
+    pull_in_rewards,
+)
 from maskrl.training.statistics import OptionCounts, updating_obs_statistics
 from maskrl.validation import whole_number
 
 _KL_MARGIN = 1.5
 """As in Stable-Baselines3, so that a `target_kl` tuned there means the same here."""
+_REWARD_OUTLIERS = RewardOutliers(weight=1000, share=0.05, rows=1)
+"""Such a reward would multiply the scale by 30, which is about where learning suffers. A goal that
+pays 10,000 times a step's cost stays below that. Many agents may be given the same outlier."""
 
 
 class PPO(OnlineTrainer[PPOSettings]):
@@ -98,14 +112,16 @@ class PPO(OnlineTrainer[PPOSettings]):
     def _make_learner(self, name: str, model: Model, saved_state: StateDict) -> Learner:
         """Build a `PPOLearner`. Fine-tuning and a central critic each wrap it in another."""
         settings = self._settings.for_policy(name)
-        ppo = PPOLearner(model, settings)
+        ppo = PPOLearner(model, settings, OddValueWarnings.for_policy(name, model.spec))
         learner: Learner = ppo
         if self._factory.is_pretrained(name) or FineTuningLearner.owns_state(saved_state):
             learner = FineTuningLearner(ppo)
         if self._global_state is not None:
             seed = self._factory.seed_of(name) + 1
             critic, columns = central_critic_for(model, settings, self._global_state, seed)
-            learner = CentralCriticLearner(learner, PPOLearner(critic, settings), columns)
+            name_of = partial(state_feature_name, self._global_state, columns - model.spec.width)
+            of_critic = PPOLearner(critic, settings, OddValueWarnings(name_of, name))
+            learner = CentralCriticLearner(learner, of_critic, columns)
         return learner
 
     def _defaults_for_policies(self) -> Mapping[str, Any]:
@@ -141,18 +157,21 @@ class PPOCoefficients(NamedTuple):
 class PPOLearner:
     """PPO's update for one policy."""
 
-    def __init__(self, model: Model, settings: PPOSettings) -> None:
+    def __init__(self, model: Model, settings: PPOSettings, warn_of: OddValueWarnings) -> None:
         self.model = model
         self.settings = settings
+        self.warn_of = warn_of
         self.optimizer = Adam(model.network, fused=model.fast)
         self.reward_normalizer = RewardNormalizer()
         self._option_counts = OptionCounts(model.spec.actions)
 
     def update(self, rollout: Rollout, steps: int, rng: np.random.Generator) -> Metrics:
         """Learn from a rollout that began after `steps` steps."""
-        with updating_obs_statistics(self.model, rollout, self.minibatches) as rollout:
+        with updating_obs_statistics(
+            self.model, rollout, self.minibatches, self.warn_of
+        ) as rollout:
             minibatches = self.minibatches(rollout)
-            self.update_reward_scale(rollout)
+            rollout = self.update_reward_scale(rollout)
             values = self.predict_values(rollout, minibatches.inputs)
             targets = self.compute_targets(rollout, values)
             metrics = self.optimize(minibatches, targets, steps, rng)
@@ -164,11 +183,23 @@ class PPOLearner:
         settings = self.settings
         return MinibatchSampler(rollout, inputs, settings.minibatch_size, settings.memory_steps)
 
-    def update_reward_scale(self, rollout: Rollout) -> None:
-        """Set what rewards are divided by, and so the unit that the critic predicts in."""
+    def update_reward_scale(self, rollout: Rollout) -> Rollout:
+        """Set what rewards are divided by, and so the unit that the critic predicts in.
+
+        Returns the rollout to learn from, in which no one reward can set that unit for good.
+        """
+        normalizer = self.reward_normalizer
+        gamma = self.settings.gamma
         if self.settings.normalize_reward:
-            self.reward_normalizer.update(rollout, self.settings.gamma)
-        self.model.value_scale = self.reward_normalizer.scale
+            forgotten = normalizer.forget_lone_outlier(rollout, gamma)
+            if forgotten is not None:
+                self.warn_of.reward(forgotten, counted_as=0)
+            rewards = pull_in_rewards(rollout, gamma, normalizer.squares, _REWARD_OUTLIERS)
+            self.warn_of.rewards(rollout, rewards)
+            rollout = replace(rollout, rewards=rewards)
+            normalizer.update(rollout, gamma)
+        self.model.value_scale = normalizer.scale
+        return rollout
 
     def predict_values(self, rollout: Rollout, inputs: np.ndarray) -> Values:
         """Run the critic on each decision, and on what each unfinished trajectory stops at."""
