@@ -112,14 +112,16 @@ class Normalizer:
     def _suspect_columns(self, rows: int, mean: np.ndarray, variance: np.ndarray) -> list[int]:
         """Return the columns where a batch with these moments may hold outliers.
 
-        In the others it looks like those before, or would add less than a tenth to the variance.
+        In the others it looks like those before, would add less than a tenth to the variance, or
+        has the moments of zeros and ones. A wide one-hot encoding has rare ones in every batch.
         """
         if self.count:
             mean_square = variance + (mean - self.mean) ** 2
             is_suspect = mean_square > self.variance * max(2, 1 + 0.1 * self.count / rows)
         else:
             is_suspect = variance > 0
-        return np.flatnonzero(is_suspect & self._is_tracked).tolist()
+        is_binary = np.abs(variance - mean * (1 - mean)) <= 1e-9 * variance
+        return np.flatnonzero(is_suspect & ~is_binary & self._is_tracked).tolist()
 
     def _set(self, count: int, mean: np.ndarray, variance: np.ndarray) -> None:
         self.count = count
