@@ -4,17 +4,19 @@ The `expected.json` files hold the outputs of the release that wrote the folder.
 """
 
 import json
+import pickle
 import shutil
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from torch import nn
 
 import maskrl
 from tests.team_toys import Picks
-from tests.toys import Pick, learner_state
+from tests.toys import Fixed, Pick, box, learner_state, trainer
 
 STORED = Path(__file__).with_name("stored")
 
@@ -102,3 +104,74 @@ def test_a_stored_clone_acts_as_it_did_and_resumes(release, tmp_path):
     optimizer_steps = {"format-1": 2 * 7, "format-2": 5 * 7}  # Format 1 holds no optimiser.
     assert learner_state(marwil)["learner.adam.steps"] == optimizer_steps[release.name]
     assert len((folder / "metrics.jsonl").read_text().splitlines()) == 5
+
+
+JOBS_INFO = {"action_mask": [1] * 5}
+
+
+def four_jobs():
+    return Fixed(box(4, 2), spaces.Discrete(5), JOBS_INFO)
+
+
+def format_of(path):
+    return json.loads(path.read_text())["format"]
+
+
+@in_each_format_of("candidates")
+def test_a_stored_policy_keeps_its_greedy_choice_among_candidates(release, tmp_path):
+    expected = json.loads((release / "candidates-expected.json").read_text())
+    obs, masks = np.array(expected["obs"]), expected["masks"]
+    policy = maskrl.load(release / "candidates")
+    np.testing.assert_allclose(policy.probs(obs, mask=masks), expected["probs"], atol=1e-5)
+    # Waiting has 37%, and four jobs share the rest.
+    assert (expected["actions"][0] == 4) == (release.name == "format-1")
+
+    policy.save(tmp_path / "again")
+    assert format_of(tmp_path / "again/policy.json") == format_of(
+        release / "candidates/policy.json"
+    )
+    policies = [policy, maskrl.load(tmp_path / "again"), pickle.loads(pickle.dumps(policy))]
+    if (release / "candidates/run.json").exists():
+        run = shutil.copytree(release / "candidates", tmp_path / "run")
+        policies += [maskrl.PPO.resume(run, four_jobs, progress=False).learn(1).policy]
+        policies += [maskrl.load(run)]
+        assert format_of(run / "run.json") == format_of(release / "candidates/run.json")
+    for policy in policies:
+        assert policy.act_batch(obs, mask=masks).tolist() == expected["actions"]
+
+
+def test_an_earlier_policy_keeps_waiting_when_evaluated_or_frozen_but_not_as_init(tmp_path):
+    old = maskrl.load(STORED / "format-1/candidates")
+    env = four_jobs()
+    maskrl.evaluate(old, env, episodes=2)
+    assert set(env.actions) == {4}
+
+    class Two:
+        possible_agents = ("a", "b")
+        observation_space, action_space = env.observation_space, env.action_space
+
+        def reset(self, *, seed=None, options=None):
+            agents = self.possible_agents
+            return dict.fromkeys(agents, np.zeros((4, 2))), dict.fromkeys(agents, JOBS_INFO)
+
+        def step(self, actions):
+            raise AssertionError("nothing is played")
+
+    settings = {"hidden": None, "policies": "{agent}", "rule": lambda obs, chosen: np.ones(5)}
+    team = trainer(Two, init={"a": old}, frozen={"b": old}, **settings).policy
+    team.save(tmp_path)
+    for player in (team, maskrl.load(tmp_path, rule=settings["rule"])):
+        actions = player.act(*Two().reset())
+        assert actions["a"] < 4 and actions["b"] == 4
+    assert format_of(tmp_path / "policy.json") == 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"candidates": "obs"}])
+def test_what_needs_no_later_format_is_written_in_the_first(settings, tmp_path):
+    trainer(Fixed(box(5, 2), spaces.Discrete(5)), out=tmp_path, **settings).learn(1)
+    assert format_of(tmp_path / "policy.json") == format_of(tmp_path / "run.json") == 1
+    written, first = (
+        json.loads((x / "policy.json").read_text())
+        for x in (tmp_path, STORED / "format-1/candidates")
+    )
+    assert written["network"].keys() == first["network"].keys()

@@ -3,10 +3,12 @@ from itertools import permutations
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 import maskrl
 from maskrl import rules
+from maskrl.networks.distributions import MaskedCategorical
 from tests.toys import Fixed, box, roughened, trainer
 
 
@@ -120,3 +122,42 @@ def test_values_after_the_slots_keep_their_meaning(slots):
         assert len(set(picked)) == len(picked) and action.tolist()[: len(picked)] == picked
     maskrl.evaluate(policy, env := make(slots, np.zeros(3 * slots + 3)), episodes=1)
     assert {tuple(action) for action in env.actions} == {(slots,) * 3}
+
+
+@pytest.mark.parametrize(
+    ("weights", "greedy"),
+    [
+        ([2, 3, 2, 4, 1], 1),  # The three candidates have 7 together.
+        ([1, 2, 1, 5, 1], 3),
+        ([2, 3, 0, 4, 4], 1),  # The two extra options do not count together.
+        ([0, 3, 0, 1, 4], 4),
+        ([0, 0, 0, 1, 2], 4),
+        ([0, 0, 1, 0, 0], 2),
+    ],
+)
+def test_greedy_weighs_all_candidates_against_each_other_option(weights, greedy):
+    weights = torch.tensor([[weights]], dtype=torch.float32)
+    logits = torch.where(weights > 0, weights.log(), 9)
+    assert MaskedCategorical(logits, weights > 0, extras=2).sample(None).item() == greedy
+
+
+@pytest.mark.parametrize("slots", [3, 8])
+def test_each_pick_pools_its_candidates_whatever_their_number(slots):
+    def make(slots):
+        action = spaces.Dict(job=spaces.MultiDiscrete([slots + 1] * 2), speed=spaces.Discrete(2))
+        return Fixed(box(slots, 2), action)
+
+    policy = trainer(make(3), candidates="obs", candidates_part="job").policy
+    head = policy.module().network.head.groups[0]
+    with torch.no_grad():  # Waiting gets a logit of 0.5, and each candidate one of 0.
+        for parameter in head.parameters():
+            parameter.zero_()
+        head.key.weight[0, 0], head.score.weight[0, 0], head.extras[0, 0] = 1, 0.5, 1
+        for parameter in policy.module().network.actor.items.parameters():
+            parameter.zero_()
+    maskrl.evaluate(policy, env := make(slots), episodes=1)
+    assert all(action["job"].tolist() == [0, 0] for action in env.actions)
+    jobs = np.zeros((slots, 2))
+    assert f"together, with {slots / (slots + math.exp(0.5)):.1%}" in policy.explain(jobs)
+    one_job = np.isin(np.arange(slots + 1), [1, slots])
+    assert policy.act(jobs, mask={"job": one_job})["job"].tolist() == [slots] * 2

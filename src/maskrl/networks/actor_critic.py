@@ -6,7 +6,7 @@ order in which modules are made and initialised fixes the weights that a seed gi
 
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -44,7 +44,7 @@ _CACHE_LINE_FLOATS = 16
 
 @dataclass(frozen=True)
 class Architecture:
-    """The settings that, with a `PolicySpec` and an encoder, fix the shapes of all weights."""
+    """The settings that, with a `PolicySpec` and an encoder, fix a network but for its weights."""
 
     hidden: tuple[int, ...]
     """The width of each hidden layer."""
@@ -57,6 +57,9 @@ class Architecture:
     """The width of an `AutoregressiveHead`."""
     memory_size: int = 0
     """The size of the LSTM; 0 for none."""
+    pools_candidates: bool = True
+    """Whether the greedy choice weighs all candidates together against each option without
+    features. Policies in format 1 take the likeliest single option."""
 
     # What imported checkpoints may need.
     critic_hidden: tuple[int, ...] | None = None
@@ -66,12 +69,20 @@ class Architecture:
     spread_limit: float = 0.0
     """The most that the observation can add to or take from `log_std`; 0 for a constant std."""
 
+    def to_json(self, spec: PolicySpec) -> dict[str, Any]:
+        """Return the fields to save. `pools_candidates` is left out unless it has an effect."""
+        fields = asdict(self)
+        if not (self.pools_candidates and spec.candidates and spec.candidates.extras):
+            del fields["pools_candidates"]
+        return fields
+
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Architecture":
         """Rebuild a saved architecture, whose tuples JSON has made lists."""
         fields: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value for name, value in data.items()
         }
+        fields.setdefault("pools_candidates", False)
         architecture = cls(**fields)
         unknown = {architecture.activation, *architecture.activations} - ACTIVATIONS.keys()
         if unknown:
@@ -209,6 +220,8 @@ class ActorCritic(nn.Module):
             imported checkpoints have.
         critic: The critic's trunk, or None if it shares the actor's.
         value: The layer from the critic's trunk to the value.
+        extras: For each discrete part, how many options at its end the greedy choice weighs
+            against all the candidates before them. 0 where it takes the likeliest option.
         rnn_state_size: The length of an `rnn_state`, which is the actor's and then the critic's.
         weights, gradients: The flat buffers behind all trainable parameters, after `flatten`.
     """
@@ -222,6 +235,11 @@ class ActorCritic(nn.Module):
         self._log_std_limit = architecture.spread_limit
         trunk_count = 1 if architecture.share_encoder else 2
         self.rnn_state_size = trunk_count * 2 * architecture.memory_size
+
+        self.extras = [0] * actions.discrete_count
+        if spec.candidates is not None and architecture.pools_candidates:
+            parts = spec.candidates.leaf.parts
+            self.extras[parts] = [spec.candidates.extras] * (parts.stop - parts.start)
 
         self.actor = Trunk(spec, architecture, encoder)
         self.head: Linear | AutoregressiveHead

@@ -32,10 +32,12 @@ class MaskedCategorical:
     Args:
         logits: (rows, parts, size).
         legal: (rows, parts, size), boolean.
+        extras: If the options are candidates, how many options without features follow them.
     """
 
-    def __init__(self, logits: Tensor, legal: Tensor) -> None:
+    def __init__(self, logits: Tensor, legal: Tensor, extras: int = 0) -> None:
         self.log_probs = logits.masked_fill(~legal, -math.inf).log_softmax(2)
+        self._extras = extras
 
     def log_prob(self, discrete: Tensor) -> Tensor:
         """Return the log-probability of (rows, parts) options, summed over parts: (rows,)."""
@@ -48,7 +50,9 @@ class MaskedCategorical:
         return -(self.log_probs.exp() * finite_log_probs).sum((1, 2))
 
     def sample(self, uniforms: Tensor | None) -> Tensor:
-        """Return (rows, parts) options: drawn with a uniform each, or with None the likeliest."""
+        """Return (rows, parts) options: drawn with a uniform each, or with None the greedy ones."""
+        if uniforms is None and self._extras:
+            return self._greedy_with_pooled_candidates()
         likeliest = self.log_probs.argmax(2)
         if uniforms is None:
             return likeliest
@@ -56,6 +60,17 @@ class MaskedCategorical:
         passed = (probs.cumsum(2) > uniforms[..., None]) & (probs > 0)
         # Rounding can leave the sum just under the draw; the likeliest option takes that gap.
         return torch.where(passed.any(2), passed.byte().argmax(2), likeliest)
+
+    def _greedy_with_pooled_candidates(self) -> Tensor:
+        """Return the likeliest candidate, unless an extra option is likelier than all together.
+
+        Similar candidates split their probability, so one by one they would lose to a rare "wait".
+        """
+        count = self.log_probs.shape[2] - self._extras
+        candidates = self.log_probs[..., :count]
+        extras = self.log_probs[..., count:]
+        extra_wins = extras.amax(2).exp() > candidates.exp().sum(2)
+        return torch.where(extra_wins, count + extras.argmax(2), candidates.argmax(2))
 
 
 class SquashedGaussian:

@@ -20,8 +20,11 @@ from maskrl._version import __version__
 from maskrl.errors import CheckpointError
 from maskrl.files import ATTEMPTS, describe_path, one_writer, replace_file, with_retries, writing
 
-NEWEST_FORMATS = {"policy": 1, "run": 2}
-"""The kinds of checkpoint, each with the newest format that this release reads."""
+NEWEST_FORMATS = {"policy": 2, "run": 3}
+"""The kinds of checkpoint, each with the newest format that this release reads.
+
+Each is written in the oldest format that holds it, so that earlier releases read all they can.
+"""
 
 StateDict = dict[str, np.ndarray]
 """Arrays by dotted names. The names are stored, so they must not change."""
@@ -36,6 +39,27 @@ def strip_prefix(prefix: str, state: Mapping[str, np.ndarray]) -> StateDict:
     """Pick the arrays that are named "prefix.NAME", by NAME."""
     start = f"{prefix}."
     return {name.removeprefix(start): x for name, x in state.items() if name.startswith(start)}
+
+
+def policy_format(description: Mapping[str, Any]) -> int:
+    """Return the oldest format that holds the policy or team with this description."""
+    members = [entry.get("policy", entry) for entry in description.get("team", [description])]
+    return 2 if any(map(_needs_format_2, members)) else 1
+
+
+def _needs_format_2(member: Mapping[str, Any]) -> bool:
+    """Return whether a policy has an entry that format 1 lacks. A script has only a "spec"."""
+    return "pools_candidates" in member.get("network", ())
+
+
+def run_format(description: Mapping[str, Any], of_algorithm: int) -> int:
+    """Return the format of a run that holds this policy: its algorithm's, unless that cannot."""
+    return 3 if policy_format(description) == 2 else of_algorithm
+
+
+def write_policy(folder: Path, description: Mapping[str, Any], arrays: StateDict) -> None:
+    """Write a policy or a team into `folder`."""
+    write(folder, "policy", description, arrays, policy_format(description))
 
 
 def write(

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -162,7 +161,7 @@ class Model:
         encoder = self.network.actor.encoder
         return {
             "spec": self.spec.to_json(),
-            "network": asdict(self.architecture),
+            "network": self.architecture.to_json(self.spec),
             "encoder": type(encoder.module).__name__ if isinstance(encoder, UserEncoder) else None,
             **_output_meanings(self.spec),
         }

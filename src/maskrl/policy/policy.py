@@ -16,7 +16,7 @@ from maskrl.policy.inputs import read_many, read_one, stack_actions
 from maskrl.policy.model import Model
 from maskrl.policy.module import PolicyModule
 from maskrl.policy.pickling import pack_model, unpack_model
-from maskrl.validation import whole_number
+from maskrl.policy.randomness import current_rng, seeded_rng
 
 _HAS_MEMORY = (
     "This policy has memory, which a lone call would lose. Start each episode with "
@@ -50,8 +50,11 @@ class Policy:
         return self._model.spec.actions.space
 
     def set_seed(self, seed: int | None) -> None:
-        """Make the actions drawn with `deterministic=False` repeatable."""
-        self._rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
+        """Make the actions drawn with `deterministic=False` repeatable, also in copies.
+
+        With None, every copy and every process draws its own.
+        """
+        self._rng = seeded_rng(seed)
 
     def act(
         self,
@@ -62,12 +65,13 @@ class Policy:
         deterministic: bool = True,
         on_empty_mask: Any = "error",
     ) -> Any:
-        """Pick the likeliest legal action, or with `deterministic=False` draw one."""
+        """Pick the greedy legal action, or with `deterministic=False` draw one."""
         model = self._model
         if model.network.rnn_state_size:
             raise SettingsError(_HAS_MEMORY)
         batch = read_one(model.spec, obs, info, mask, on_empty_mask)
-        sample = model.engine.sample(batch, None if deterministic else model.noise(self._rng, 1))
+        noise = None if deterministic else model.noise(current_rng(self._rng), 1)
+        sample = model.engine.sample(batch, noise)
         return batch.spec.actions.decode(sample.discrete, sample.continuous)[0]
 
     def act_batch(
@@ -133,7 +137,7 @@ class Policy:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a folder of JSON and safetensors, replacing a policy saved there."""
-        checkpoint.write(Path(path).expanduser(), "policy", *self._to_checkpoint())
+        checkpoint.write_policy(Path(path).expanduser(), *self._to_checkpoint())
 
     def __repr__(self) -> str:
         source = self._model.spec.source
@@ -164,7 +168,7 @@ class Policy:
     def _sample(self, batch: ObsBatch, deterministic: bool) -> tuple[list[Any], RNNStates]:
         """Pick an action for each decision. Also returns the recurrent state after them."""
         model = self._model
-        noise = None if deterministic else model.noise(self._rng, len(batch.features))
+        noise = None if deterministic else model.noise(current_rng(self._rng), len(batch.features))
         sample = model.engine.sample(batch, noise)
         return batch.spec.actions.decode(sample.discrete, sample.continuous), sample.rnn_states
 

@@ -14,9 +14,9 @@ from maskrl.policy import checkpoint
 from maskrl.policy.group import SINGLE_AGENT, Member, PolicyGroup, script_of, spec_of
 from maskrl.policy.inputs import read_rows
 from maskrl.policy.policy import Policy
+from maskrl.policy.randomness import current_rng, seeded_rng
 from maskrl.policy.scripted import AgentView, ScriptedPolicy
 from maskrl.spec.spaces import describe
-from maskrl.validation import whole_number
 
 
 class Team:
@@ -27,7 +27,7 @@ class Team:
 
     def __init__(self, group: PolicyGroup) -> None:
         self._group = group
-        self._rng = np.random.default_rng()
+        self._rng: np.random.Generator | None = None
 
     def __getitem__(self, name: str) -> Policy:
         policy = self._group.members.get(str(name))
@@ -49,10 +49,10 @@ class Team:
         return self[self._group.mapping.name_of(agent)]
 
     def set_seed(self, seed: int | None) -> None:
-        """Make the actions drawn with `deterministic=False` repeatable."""
-        self._rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
+        """Do as `Policy.set_seed`, for all members."""
+        self._rng = seeded_rng(seed)
         for policy in self._group.policies().values():
-            policy.set_seed(int(self._rng.integers(2**31)))
+            policy.set_seed(None if self._rng is None else int(self._rng.integers(2**31)))
 
     def act(
         self,
@@ -76,7 +76,7 @@ class Team:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a folder of JSON and safetensors, replacing a policy or team saved there."""
-        checkpoint.write(Path(path).expanduser(), "policy", *self._group.to_checkpoint())
+        checkpoint.write_policy(Path(path).expanduser(), *self._group.to_checkpoint())
 
     def __repr__(self) -> str:
         return f"Team({', '.join(self._group.members)})"
@@ -108,7 +108,7 @@ class Team:
                 continue
             if isinstance(member, ScriptedPolicy):
                 views = [AgentView(observations[x], infos.get(x), None, x) for x in agents]
-                chosen = script_of(name, member)(batch, views, self._rng)
+                chosen = script_of(name, member)(batch, views, current_rng(self._rng))
             else:
                 batch.rnn_states = _stack_rnn_states(member, agents, rnn_states)
                 chosen, after = member._sample(batch, deterministic)

@@ -35,6 +35,7 @@ def transfer_weights(
     action_space: Space,
     source: MaskSource,
     rule: rules.RuleArgument = None,
+    keep_greedy: bool = False,
     **placement: Any,
 ) -> Policy:
     """Return a copy of the policy for these spaces, which gives the same probabilities.
@@ -44,6 +45,8 @@ def transfer_weights(
         observation_space, action_space: The environment's.
         source: Where the environment has its mask.
         rule: Rules to add to the policy's own.
+        keep_greedy: Whether the copy makes the greedy choice among candidates as the policy does.
+            If not, it does so as a new policy would, which suits the start of a run.
         **placement: The copy's `device` and `fast`, where they differ from the policy's.
     """
     old = policy._model.spec
@@ -76,7 +79,10 @@ def transfer_weights(
     user_module = encoder.module if isinstance(encoder, UserEncoder) else None
     placement.setdefault("device", model.device)
     placement.setdefault("fast", model.fast)
-    new_model = Model(new, model.architecture, user_module, **placement)
+    architecture = model.architecture
+    if not keep_greedy:
+        architecture = replace(architecture, pools_candidates=True)
+    new_model = Model(new, architecture, user_module, **placement)
     new_model.load_state_dict(arrays)
     return Policy(new_model)
 
@@ -203,12 +209,12 @@ def _merged_leaf(keys: Keys, old_leaf: Any, env_leaf: Any, is_inferred: bool) ->
     if is_inferred and isinstance(old_leaf, spaces.Discrete):
         if isinstance(env_leaf, spaces.Discrete) and env_leaf.start >= old_leaf.start:
             return spaces.Discrete(max(old_leaf.n, env_leaf.start + env_leaf.n))
-        is_array = isinstance(env_leaf, spaces.Box | spaces.MultiBinary)
-        # A MultiBinary has no `low` and `high`.
-        low = np.ravel(getattr(env_leaf, "low", 0))[0]
-        high = np.ravel(getattr(env_leaf, "high", 1))[0]
-        if is_array and _is_scalar(env_leaf) and low >= 0 and high < _MAX_CATEGORIES:
-            return spaces.Discrete(max(old_leaf.n, int(high) + 1))
+        if isinstance(env_leaf, spaces.Box | spaces.MultiBinary) and _is_scalar(env_leaf):
+            # A MultiBinary has no `low` and `high`.
+            low = np.ravel(getattr(env_leaf, "low", 0))[0]
+            high = np.ravel(getattr(env_leaf, "high", 1))[0]
+            if low >= 0 and high < _MAX_CATEGORIES:
+                return spaces.Discrete(max(old_leaf.n, int(high) + 1))
     elif is_inferred or not has_categories:
         if old_leaf.shape == env_leaf.shape or (_is_scalar(old_leaf) and _is_scalar(env_leaf)):
             return old_leaf

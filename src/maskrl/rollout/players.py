@@ -113,7 +113,7 @@ def adapt_to_env(
     if not (model.spec.inferred or rule):
         with suppress(SpaceError):  # Its keys may only be in another order.
             return Policy(model.with_spec(spec_for_env(policy, mask, first_reset)))
-    return copy_for_env(policy, mask, first_reset, rule)
+    return copy_for_env(policy, mask, first_reset, rule, keep_greedy=True)
 
 
 def copy_for_env(
@@ -121,11 +121,12 @@ def copy_for_env(
     mask: MaskArgument,
     first_reset: FirstReset,
     rule: RuleArgument,
+    keep_greedy: bool = False,
     **placement: Any,
 ) -> Policy:
     """Copy the policy into a network for this environment's own spaces.
 
-    `placement` is the copy's `device` and `fast`.
+    `keep_greedy` and `placement` are as for `transfer_weights`.
     """
     spec = _with_candidates_of_env(policy._model.spec, first_reset)
     source = spec.source
@@ -146,6 +147,7 @@ def copy_for_env(
         first_reset.action_space,
         source,
         rule,
+        keep_greedy,
         **placement,
     )
     model = copy._model

@@ -26,7 +26,7 @@ from maskrl.engine.threads import training_threads
 from maskrl.envs.env_record import EnvConfigArgument
 from maskrl.envs.make import EnvSet, make_envs, takes_config
 from maskrl.errors import CheckpointError, NonFiniteNetworkError, SettingsError
-from maskrl.policy.checkpoint import StateDict, add_prefix
+from maskrl.policy.checkpoint import StateDict, add_prefix, run_format
 from maskrl.policy.group import PolicyGroup
 from maskrl.policy.model import Model
 from maskrl.policy.team import policy_or_team
@@ -66,6 +66,7 @@ class Trainer(ABC, Generic[AnySettings]):
     _settings_class: type[AnySettings]
     _counter_names: ClassVar[tuple[str, ...]]
     _run_format: ClassVar[int] = 1
+    """The format of its runs, unless their policy needs a later one."""
 
     # A subclass sets these up once the run has begun.
     _rng: np.random.Generator
@@ -146,6 +147,8 @@ class Trainer(ABC, Generic[AnySettings]):
     ) -> None:
         self._settings = self._parse_settings(settings)
         self._seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, 0)
+        self._is_seeded = seed is not None
+        """Whether the seed is the user's. If not, it fixes training but not the policy's draws."""
         self._counters: dict[str, float] = dict.fromkeys(self._counter_names, 0)
         self._counters["seconds"] = 0.0
         self._folder = None if out is None else RunFolder(Path(out), self._settings.overwrite)
@@ -163,6 +166,7 @@ class Trainer(ABC, Generic[AnySettings]):
         trainer = cls.__new__(cls)
         trainer._settings = saved.settings(cls._parse_settings, settings)
         trainer._seed = saved.seed
+        trainer._is_seeded = saved.document.get("is_seeded", True)
         with saved.reading():
             trainer._counters = {x: saved.counters[x] for x in (*cls._counter_names, "seconds")}
         trainer._folder = saved.folder(out, trainer._settings.overwrite)
@@ -205,7 +209,16 @@ class Trainer(ABC, Generic[AnySettings]):
     def _set_policies(self, group: PolicyGroup) -> None:
         self._group = group
         self._policy = policy_or_team(group)
-        self._policy.set_seed(self._seed)
+        self._policy.set_seed(self._seed if self._is_seeded else None)
+        self._policy_names = set(group.policies())
+
+    def _admit_late_policies(self) -> None:
+        """Set up the policies whose agents have first appeared since the last call."""
+        self._learners.add_missing(self._make_learner)
+        for name, policy in self._group.policies().items():
+            if name not in self._policy_names and not self._is_seeded:
+                policy.set_seed(None)
+            self._policy_names.add(name)
 
     def _set_evaluator(self, env_set: EnvSet | None) -> None:
         self._evaluator = PeriodicEvaluator(
@@ -260,7 +273,7 @@ class Trainer(ABC, Generic[AnySettings]):
     def _update(self, batch: TrainBatch) -> None:
         """Let each learner update. If that fails, the whole run is as it was before."""
         started = time.perf_counter()
-        self._learners.add_missing(self._make_learner)
+        self._admit_late_policies()
         backups = self._learners.back_up()
         counters_before = self._counters
         metrics_before = self._metrics
@@ -307,7 +320,7 @@ class Trainer(ABC, Generic[AnySettings]):
     def _save(self) -> None:
         if self._folder is None:
             return
-        self._learners.add_missing(self._make_learner)
+        self._admit_late_policies()
         description, weights = self._group.to_checkpoint()
         learner_entries, learner_arrays = self._learners.to_checkpoint()
         extra_entries, extra_arrays = self._extra_checkpoint()
@@ -316,6 +329,7 @@ class Trainer(ABC, Generic[AnySettings]):
             "algorithm": self._algorithm,
             "counts": self._counters,
             "seed": self._seed,
+            "is_seeded": self._is_seeded,
             **self._records,
             "settings": plain(settings),
             "policy": description,
@@ -323,7 +337,7 @@ class Trainer(ABC, Generic[AnySettings]):
             **extra_entries,
         }
         arrays = add_prefix("policy", weights) | learner_arrays | extra_arrays
-        self._folder.save(self._policy, document, arrays, self._run_format)
+        self._folder.save(self._policy, document, arrays, run_format(description, self._run_format))
         if self.best_policy is not None and not self._folder.has_best:
             self._folder.save_best(self.best_policy)  # The run was resumed into another folder.
         self._saved_at = time.monotonic()

@@ -34,7 +34,7 @@ class InputSpec(NamedTuple):
 
 
 class _GreedyAction(NamedTuple):
-    """The likeliest action of each row, in stored units, and whether it is legal."""
+    """The greedy action of each row, in stored units, and whether it is legal."""
 
     discrete: Tensor
     continuous: Tensor
@@ -189,7 +189,9 @@ class Graph(nn.Module):
             output = next(decoder) if picked is None else decoder.send(picked)
             if part < count:
                 options = decoding.options[part]
-                picked = MaskedCategorical(output[:, None], options[:, None]).sample(None)[:, 0]
+                extras = self.network.extras[part]
+                categorical = MaskedCategorical(output[:, None], options[:, None], extras)
+                picked = categorical.sample(None)[:, 0]
                 checks.append(options.gather(1, picked[:, None])[:, 0])
             else:
                 low, high = decoding.low[part], decoding.high[part]
