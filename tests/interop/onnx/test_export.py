@@ -1,5 +1,6 @@
 """Exports against `Policy.act` on real episodes. `export_onnx` makes its own check besides."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ import maskrl
 from examples.knapsack import Knapsack
 from maskrl import rules
 from maskrl.cli.main import main
+from maskrl.interop.onnx.export import _paths_for
+from maskrl.interop.onnx.graph import Graph
 from maskrl.spec.constraints.decoding import Constraint
 from tests.team_toys import Picks
 from tests.toys import Fixed, Pick, box, observations, roughened, trainer
@@ -201,3 +204,24 @@ def test_a_team_from_the_command_line_runs_without_maskrl_or_pytorch(tmp_path):
         [sys.executable, "-c", code, example, tmp_path / "team.agent_1.onnx"], text=True
     )
     assert "action: [ 4  4 -1]" in shown and "empty_mask: [False False  True]" in shown
+
+
+@pytest.mark.parametrize("release", ["format-1", "format-2"])
+def test_the_graph_chooses_among_candidates_as_its_policy_does(release):
+    stored = Path(__file__).parents[2] / "stored" / release
+    expected = json.loads((stored / "candidates-expected.json").read_text())
+    graph = Graph(maskrl.load(stored / "candidates"))
+    actions, _ = graph(torch.tensor(expected["obs"]), torch.tensor(expected["masks"]).float())
+    assert actions.tolist() == expected["actions"]
+
+
+def test_policies_whose_names_differ_get_different_files_on_any_disk():
+    kept = {"red": "p.red.onnx", "blue team": "p.blue_team.onnx", "é": "p._.onnx"}
+    spelt = {"玩家一": "p.玩家一.onnx", "玩家二": "p.玩家二.onnx"}
+    alike = ["Bot", "bot", "a/b", "a:b", "a_b", "ÄÖ", "äö", "名" * 99 + "一", "名" * 99 + "二"]
+    names = [*kept, *spelt, *alike]
+    files = {name: x.name for name, x in _paths_for(names, Path("p.onnx")).items()}
+    assert files.items() >= (kept | spelt).items()
+    assert len({file.casefold() for file in files.values()}) == len(names)
+    assert all(len(x.encode()) < 200 and not set(x) & set("/:") for x in files.values())
+    assert _paths_for(names[::-1], Path("p.onnx")) == _paths_for(names, Path("p.onnx"))

@@ -1,10 +1,13 @@
 """`export_onnx`: trace a policy's graph, check it in onnxruntime, and write it."""
 
+import hashlib
 import json
 import logging
 import re
+import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from io import StringIO
@@ -27,6 +30,8 @@ from maskrl.spec.spaces import describe
 
 OPSET = 18
 """The version of ONNX's operator set that the files use."""
+_MAX_LETTERS = 40
+"""How many letters of a name, at up to four bytes each, go into a file name of 255 bytes."""
 
 
 def export_onnx(policy: Any, path: str | PathLike[str]) -> list[Path]:
@@ -54,15 +59,11 @@ def export_onnx(policy: Any, path: str | PathLike[str]) -> list[Path]:
 
     # Build every graph first, so that a rule that none can hold is refused before any tracing.
     graphs: dict[str, Graph] = {}
-    paths: dict[str, Path] = {}
     for name, member in policies.items():
-        file = _path_for(name, path) if len(policies) > 1 else path
         with _naming_policy(name):
-            if file in paths.values():
-                raise SettingsError(f"{file} is taken by another. Export team[name] by itself.")
             graphs[name] = Graph(member)
-        paths[name] = file
 
+    paths = _paths_for(policies, path) if len(policies) > 1 else dict.fromkeys(policies, path)
     contents: dict[Path, bytes] = {}
     for name, member in policies.items():
         with _naming_policy(name):
@@ -76,10 +77,27 @@ def export_onnx(policy: Any, path: str | PathLike[str]) -> list[Path]:
     return list(contents)
 
 
-def _path_for(name: str, path: Path) -> Path:
-    """Return the file of one of a team's several policies."""
-    safe_name = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-    return path.with_name(f"{path.stem}.{safe_name}{path.suffix}")
+def _paths_for(names: Iterable[str], path: Path) -> dict[str, Path]:
+    """Return a file of its own for each of a team's policies.
+
+    A name is spelt in ASCII. Those that then clash keep their other letters, and those that still
+    clash get a digest of the name.
+    """
+    labels = {name: re.sub(r"[^A-Za-z0-9_-]", "_", name) for name in names}
+    for name in _clashing(labels):
+        labels[name] = re.sub(r"[^\w-]", "_", name)[:_MAX_LETTERS]
+    for name in _clashing(labels):
+        labels[name] += "." + hashlib.sha256(ascii(name).encode()).hexdigest()[:8]
+    return {name: path.with_name(f"{path.stem}.{x}{path.suffix}") for name, x in labels.items()}
+
+
+def _clashing(labels: dict[str, str]) -> list[str]:
+    """Return the names whose labels are one file on a disk that ignores case and Unicode forms."""
+    folded = {
+        name: unicodedata.normalize("NFKC", x).upper().casefold() for name, x in labels.items()
+    }
+    counts = Counter(folded.values())
+    return [name for name in labels if counts[folded[name]] > 1]
 
 
 @contextmanager
