@@ -20,6 +20,8 @@ class ObjectController:
         lambda o, i, e: e.best,
         lambda env: env.best,
         lambda observation, *, mask: (observation["x"] * mask).argmax(),
+        lambda **given: (given["obs"]["x"] * given["mask"]).argmax(),
+        lambda *given, **others: given[0]["x"].argmax(),
         ObjectController(),
     ],
 )

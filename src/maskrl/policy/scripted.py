@@ -166,8 +166,9 @@ def _wanted_arguments(act: Callable[..., Any]) -> tuple[list[str], list[str]]:
     """Return the names of what to pass to a controller by position, and of what by keyword."""
     parameters = inspect.signature(act).parameters.values()
     named = [x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
-    if parameters and not named:  # It has only *args or **kwargs.
-        return ["obs", "info"], []
+    if parameters and not named:  # It has only *args, **kwargs or both.
+        has_args = any(x.kind is x.VAR_POSITIONAL for x in parameters)
+        return (["obs", "info"], []) if has_args else ([], list(_PARAMETERS))
 
     asked_for = [_PLURAL_PARAMETERS.get(x.name, x.name) for x in named]
     spare = [name for name in _POSITIONAL_DEFAULTS if name not in asked_for]
