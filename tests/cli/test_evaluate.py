@@ -14,6 +14,10 @@ def test_a_game_trains_resumes_and_is_scored_by_seat(tmp_path):
     assert [seat["episodes"] for seat in result["by_seat"].values()] == [5, 5]
     text = run("eval", tmp_path, "--opponent", tmp_path / "best", "--seat", "player_2").stdout
     assert "as player_2" in text and "as player_1" not in text
+    flags = ["--opponent", tmp_path, "--random-opening", 1, "--episodes", 30]
+    result = result_of("eval", tmp_path, *flags)
+    assert result["wins"] == result["losses"] and result["replays"] >= 30 - 2 * 9
+    assert "--random-opening" in result["notes"][0]
 
 
 @pytest.mark.parametrize("name", ["film.gif", "film.mp4"])

@@ -67,8 +67,8 @@ def test_outcomes_are_counted_by_seat_also_for_a_player_who_never_moved():
     a, b = result.by_seat["A"], result.by_seat["B"]
     assert (a.returns, b.returns) == ([0] * 4, [1] * 3)  # As A the opponent resigns.
     assert (result.wins, result.draws, result.losses) == (3, 4, 0)
-    expected = binomtest(3, 7).proportion_ci(method="wilson")
-    assert result.rate_intervals["wins"] == pytest.approx(tuple(expected), abs=1e-6)
+    expected = binomtest(1, 1).proportion_ci(method="wilson")  # One game, played three times.
+    assert b.rate_intervals["wins"] == pytest.approx(tuple(expected), abs=1e-6)
 
 
 def test_an_opponent_may_be_a_checkpoint_and_seats_may_be_chosen(tmp_path):

@@ -42,9 +42,12 @@ def evaluation_to_json(evaluation: "Evaluation") -> dict[str, Any]:
         "mean_return": evaluation.mean_return,
         "interval": [end if math.isfinite(end) else None for end in evaluation.interval],
         "episodes": len(evaluation.returns),
+        "replays": evaluation.replays,
         "returns": evaluation.returns,
         "metrics": evaluation.metrics,
     }
+    if evaluation._notes:
+        result["notes"] = list(evaluation._notes)
     if evaluation.outcomes:
         result |= {
             "wins": evaluation.wins,

@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 @click.argument("folder", type=Path, metavar="DIR")
 @click.option("--episodes", type=click.IntRange(1), default=100, metavar="N", help="Default: 100.")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Default: 0.")
-@click.option("--sample", is_flag=True, help="Draw actions in place of taking the likeliest.")
+@click.option(
+    "--sample",
+    is_flag=True,
+    help="Draw actions in place of taking the greedy ones. Default against a policy.",
+)
 @click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Cut episodes here.")
 @click.option(
     "--opponent",
@@ -30,6 +34,13 @@ if TYPE_CHECKING:
     help="With several agents: a folder, random, or module:name. Default: random in a contest.",
 )
 @click.option("--seat", "seats", multiple=True, metavar="AGENT", help="Play only here. Repeatable.")
+@click.option(
+    "--random-opening",
+    type=click.IntRange(0),
+    default=0,
+    metavar="N",
+    help="Begin each game with N random legal moves, and let both policies play greedily.",
+)
 @click.option("--baseline", metavar="PLAYER", help="Compare with this player. Default: random.")
 @click.option("--video", type=Path, metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
 @click.option(
@@ -46,6 +57,7 @@ def evaluate(
     sample: bool,
     max_steps: int | None,
     seats: tuple[str, ...],
+    random_opening: int,
     env: str | None,
     env_config: tuple[str, ...],
     as_json: bool,
@@ -59,6 +71,7 @@ def evaluate(
         from maskrl.envs.make import make_envs
         from maskrl.evaluation.config import EvalConfig
         from maskrl.evaluation.evaluate import play
+        from maskrl.evaluation.greedy_check import warn_if_greedy_is_worse
         from maskrl.interop.load import load, load_player
         from maskrl.rollout.callbacks import Callbacks
 
@@ -71,13 +84,14 @@ def evaluate(
         env_name, config, is_zero_sum = env_of_run(
             folder.expanduser(), env, env_config_of(env_config)
         )
-        if opponent is None and (is_zero_sum or seats):
+        if opponent is None and (is_zero_sum or seats or random_opening):
             opponent = "random"
         eval_config = EvalConfig(
             episodes=episodes,
             seed=seed,
             callbacks=callbacks,
-            deterministic=not sample,
+            deterministic=False if sample else None,
+            random_opening=random_opening,
             max_steps=max_steps,
             on_empty_mask=on_empty_mask,
             like=policy,
@@ -94,6 +108,7 @@ def evaluate(
                 if not _looks_zero_sum(scores.baseline):
                     result, text = _describe_comparison(scores, has_named_baseline)
                     report({"env": env_name, **result}, text)
+                    warn_if_greedy_is_worse(policy, env_set, eval_config, scores.policy, play)
                     return
                 opponent = "random"  # Returns that always sum to 0 say nothing about the policy.
             if has_named_baseline:

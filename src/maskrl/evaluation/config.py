@@ -11,6 +11,7 @@ from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
 from maskrl.envs.seeding import GlobalRandomness, episode_seeds
 from maskrl.errors import EnvError
 from maskrl.evaluation.player import EvalPlayer
+from maskrl.evaluation.replays import Tracer
 from maskrl.rollout.callbacks import Callbacks
 from maskrl.spec.masks.parser import BinaryMask
 from maskrl.spec.masks.source import MaskArgument
@@ -40,7 +41,8 @@ class EvalConfig:
     """How many episodes to play. With 0, the environment is only reset and read."""
     seed: int
     callbacks: Callbacks
-    deterministic: bool = True
+    deterministic: bool | None = None
+    random_opening: int = 0
     max_steps: int | None = None
     like: Any = None
     """The policy or team whose masks and rules hold for players that have none of their own."""
@@ -72,11 +74,16 @@ class EvalConfig:
         )
 
     def pick_actions(
-        self, eval_player: EvalPlayer, reader: ObsReader, rng: np.random.Generator
+        self, eval_player: EvalPlayer, reader: ObsReader, rng: np.random.Generator, tracer: Tracer
     ) -> list[Any]:
         """Return the player's actions for the slots that are due, once `on_decisions` saw them."""
         due = reader.decisions()
-        actions = eval_player.act(reader, due, rng)
+        if self.random_opening and reader.slots[0].env_slot.length < self.random_opening:
+            actions = eval_player.open(reader, due, rng)
+            tracer.add_opening(reader, actions)
+        else:
+            actions = eval_player.act(reader, due, rng)
+            tracer.add_decisions(eval_player, reader, due, actions)
         if self.on_decisions is not None:
             self.on_decisions(eval_player, reader, due, actions)
         return actions

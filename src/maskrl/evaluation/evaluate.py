@@ -10,6 +10,7 @@ from maskrl.envs.make import EnvSet, make_envs
 from maskrl.envs.reader import DecisionBatch, ObsReader
 from maskrl.errors import SettingsError
 from maskrl.evaluation.config import EvalConfig
+from maskrl.evaluation.greedy_check import warn_if_greedy_is_worse
 from maskrl.evaluation.multi_agent import play_multi_agent
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.evaluation.result import Evaluation
@@ -35,7 +36,7 @@ def evaluate(
     *,
     episodes: int = 100,
     seed: int = 0,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     env_config: Mapping[str, Any] | None = None,
     mask: MaskArgument = None,
     callbacks: CallbacksArgument = None,
@@ -48,6 +49,7 @@ def evaluate(
     opponent: Any = None,
     seats: Sequence[Any] | None = None,
     baseline: Any = None,
+    random_opening: int = 0,
 ) -> Evaluation:
     """Play `episodes` episodes. The same seed gives every player the same episodes.
 
@@ -59,7 +61,9 @@ def evaluate(
         env: As for `PPO`.
         episodes: How many to play.
         seed: The episodes' seeds and the player's draws are derived from it.
-        deterministic: Whether a policy takes its likeliest action, or draws one.
+        deterministic: Whether `policy` takes its greedy action, or draws one. Left out, it draws
+            against an opposing policy, as that does, and else is greedy. A few more episodes are
+            then sampled, unless `env` is an instance, to warn if greedy is clearly worse.
         env_config: As for `PPO`.
         mask: Where the mask is, if not where it was in training or where it is detected.
         callbacks: As for `PPO`. Their metrics end up in `Evaluation.metrics`.
@@ -72,6 +76,9 @@ def evaluate(
         seats: The agents that `policy` plays in turn against the opponent. An entry may be a list
             of agents that play together.
         baseline: Any kind of player, to play the same episodes. See `Evaluation.difference`.
+        random_opening: Against an opponent: begin each game with this many steps of random legal
+            moves, and play each opening once from every seat. Both policies are then greedy,
+            unless `deterministic` is False.
     """
     policy = load_player(policy)
     opponent = load_player(opponent)
@@ -90,10 +97,16 @@ def evaluate(
         order=order,
         joint_mask=joint_mask,
     )
+    random_opening = whole_number("random_opening", random_opening, 0)
+    eval_config = replace(eval_config, random_opening=random_opening)
     with closing(make_envs(env, env_config, None)) as env_set:
-        if baseline is not None:
-            return compare(policy, load_player(baseline), env_set, eval_config, opponent, seats)
-        return play(policy, env_set, eval_config, opponent, seats)
+        if baseline is None:
+            result = play(policy, env_set, eval_config, opponent, seats)
+        else:
+            result = compare(policy, load_player(baseline), env_set, eval_config, opponent, seats)
+        if not env_set.borrowed:  # The user's instance may keep statistics or films of episodes.
+            warn_if_greedy_is_worse(policy, env_set, eval_config, result, play)
+        return result
 
 
 def make_eval_config(
@@ -103,7 +116,7 @@ def make_eval_config(
     callbacks: CallbacksArgument,
     /,
     *,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     mask: MaskArgument = None,
     max_steps: int | None = None,
     binary_mask: BinaryMask = "pairs",
@@ -124,7 +137,7 @@ def make_eval_config(
         episodes=whole_number("episodes", episodes, 1),
         seed=whole_number("seed", seed, 0),
         callbacks=Callbacks(callbacks),
-        deterministic=deterministic,
+        deterministic=None if deterministic is None else bool(deterministic),
         max_steps=None if max_steps is None else whole_number("max_steps", max_steps, 1),
         mask=mask,
         binary_mask=binary_mask,
@@ -159,6 +172,8 @@ def play(
     """Evaluate a player that has been loaded, on environments that have been made."""
     if seats is not None and opponent is None:
         raise SettingsError('seats= needs an opponent for the others, such as opponent="random".')
+    if eval_config.random_opening and opponent is None:
+        raise SettingsError("random_opening= is for games against an opponent. Name one.")
     if env_set.adapter_class is not None:
         return play_multi_agent(player, env_set, eval_config, opponent, seats)
     if opponent is not None:

@@ -1,13 +1,8 @@
 """The evaluation loop for several agents: one player for all, or seats against an opponent."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
-from statistics import fmean
+from collections.abc import Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from maskrl.envs.make import EnvSet
 from maskrl.envs.multi_agent.adapters import AgentID, MultiAgentAdapter
@@ -17,13 +12,14 @@ from maskrl.envs.ownership import take_over
 from maskrl.errors import SettingsError
 from maskrl.evaluation.config import EvalConfig
 from maskrl.evaluation.player import EvalPlayer
+from maskrl.evaluation.replays import VARY_THE_EPISODES, Trace, Tracer, find_originals
 from maskrl.evaluation.result import Evaluation
+from maskrl.evaluation.scoring import Game, Seat, score_against_opponent, score_all_agents
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
-from maskrl.report.metrics import mean_by_name
 
-Seat = tuple[AgentID, ...]
-"""The agents that the evaluated player has in one episode. The opponent has the others."""
+_MAX_ENDED_IN_OPENING = 0.1
+"""The share of games that may be over within their random opening, without a warning."""
 
 
 def play_multi_agent(
@@ -36,7 +32,11 @@ def play_multi_agent(
     """Play the episodes on the first copy of the environment, and return their results."""
     rng, reset_seeds, global_randomness = eval_config.randomness()
     router = _SeatRotation(player, opponent, seats, eval_config)
+    if eval_config.random_opening:
+        reset_seeds = router.once_for_each_seat(reset_seeds)
     results: list[MultiAgentEpisodeResult] = []
+    tracer = Tracer()
+    traces: list[Trace] = []
 
     with global_randomness.in_force():
         adapters = env_set.adapters()[:1]
@@ -47,15 +47,31 @@ def play_multi_agent(
         runner.restart()
         while len(results) < eval_config.episodes:
             for group in runner.due:
-                group.play(eval_config.pick_actions(router.eval_players[group], group, rng))
-            results += runner.step()
+                group.play(eval_config.pick_actions(router.eval_players[group], group, rng, tracer))
+            for result in runner.step():
+                results.append(result)
+                traces.append(tracer.finish(0, result.length, result.returns))
             eval_config.check_not_endless(runner.env_slots[0])
 
     results = results[: eval_config.episodes]
+    originals = find_originals(traces[: len(results)], [result.matchup for result in results])
+    games = list(map(Game, results, originals))
     if opponent is None:
-        return _score_all_agents(results)
+        return score_all_agents(games)._noting_replays(VARY_THE_EPISODES)
+
     _warn_of_undecided_games(results)
-    return _score_against_opponent(results)
+    if eval_config.random_opening:
+        _warn_of_games_ended_in_opening(results, eval_config.random_opening)
+        remedy = "Make random_opening (--random-opening) longer."
+    else:
+        remedy = "Vary the games with random_opening=4 (--random-opening 4)."
+    evaluation = score_against_opponent(games, router.rotation)._noting_replays(remedy)
+    if router.is_lopsided:
+        return evaluation._noting(
+            "The policy was greedy and the opposing one sampled, so they did not meet as equals. "
+            "Leave deterministic out for both to sample, or pass random_opening= for both greedy."
+        )
+    return evaluation
 
 
 class _SeatRotation:
@@ -75,20 +91,38 @@ class _SeatRotation:
         preferred = (player, eval_config.like, opponent)
         self._like = next((x for x in preferred if isinstance(x, Team | Policy)), None)
 
-        self._rotation: list[Seat] = []
+        self.rotation: list[Seat] = []
+        self._meets_a_policy = False
         self._episodes_started = 0
         # The first item of a key is True for the evaluated player, and False for the opponent.
         self._group_by_name: dict[tuple[bool, str], AgentGroup] = {}
         self._group_by_agent: dict[tuple[bool, AgentID], AgentGroup] = {}
         self.eval_players: dict[AgentGroup, EvalPlayer] = {}
 
+    @property
+    def is_lopsided(self) -> bool:
+        """Whether a greedy policy plays against one that samples."""
+        is_policy = isinstance(self._player, Policy | Team)
+        return (
+            is_policy and self._meets_a_policy and self._is_greedy(True) != self._is_greedy(False)
+        )
+
+    def once_for_each_seat(self, seeds: Iterator[int]) -> Iterator[int]:
+        """Yield each seed for a whole rotation, so that every seat gets its deal and opening."""
+        for seed in seeds:
+            yield seed  # The seats are known only after the first reset.
+            yield from [seed] * (len(self.rotation) - 1)
+
     def matchup(self, adapter: MultiAgentAdapter) -> Seat | None:
         """Return the evaluated player's seat for the episode that has just begun."""
         if self._opponent is None:
             return None
-        if not self._rotation:
-            self._rotation = self._make_rotation(adapter.possible_agents())
-        seat = self._rotation[self._episodes_started % len(self._rotation)]
+        if not self.rotation:
+            agents = adapter.possible_agents()
+            self.rotation = self._make_rotation(agents)
+            opposing = [x for x in agents if any(x not in seat for seat in self.rotation)]
+            self._meets_a_policy = any(_has_policy_for(self._opponent, x) for x in opposing)
+        seat = self.rotation[self._episodes_started % len(self.rotation)]
         self._episodes_started += 1
         return seat
 
@@ -122,14 +156,25 @@ class _SeatRotation:
 
         key = (is_evaluated, name)
         if key not in self._group_by_name:
-            # Two greedy players would repeat one game, so the opponent draws its actions.
-            eval_player = EvalPlayer(
-                player, like, self._eval_config, greedy=is_evaluated, name=name
-            )
+            greedy = self._is_greedy(is_evaluated)
+            eval_player = EvalPlayer(player, like, self._eval_config, greedy, name)
             group = AgentGroup(name, eval_player.spec_for)
             self._group_by_name[key] = group
             self.eval_players[group] = eval_player
         return self._group_by_name[key]
+
+    def _is_greedy(self, is_evaluated: bool) -> bool:
+        """Return whether the policies of the evaluated player, or of the opponent, are greedy.
+
+        Two greedy policies would repeat one game, unless it has a random opening. So the opponent
+        samples, and since greedy play beats sampled play, by default the other does too.
+        """
+        deterministic = self._eval_config.deterministic
+        if self._eval_config.random_opening:
+            return deterministic is not False
+        if not is_evaluated:
+            return False
+        return not self._meets_a_policy if deterministic is None else deterministic
 
     def _script_group(self, agent: AgentID, adapter: MultiAgentAdapter) -> tuple[str, Any]:
         """Return the group's name for an agent that "random" or a controller plays, and its `like`.
@@ -155,8 +200,17 @@ class _SeatRotation:
             )
         if self._seats_argument is not None:
             return _parse_seats(self._seats_argument, agents)
-        team_seats = self._player._group.seats(agents) if isinstance(self._player, Team) else []
+        # A player and its baseline share a `like`, and so take the same seats.
+        leader = self._player if self._eval_config.like is None else self._eval_config.like
+        team_seats = leader._group.seats(agents) if isinstance(leader, Team) else []
         return team_seats or [(agent,) for agent in agents]
+
+
+def _has_policy_for(player: Any, agent: AgentID) -> bool:
+    """Return whether the player decides for this agent with a network."""
+    if isinstance(player, Team):
+        return player._group.mapping.find(agent) in player
+    return isinstance(player, Policy)
 
 
 def _parse_seats(argument: Any, agents: list[AgentID]) -> list[Seat]:
@@ -187,55 +241,11 @@ def _warn_of_undecided_games(results: list[MultiAgentEpisodeResult]) -> None:
         )
 
 
-def _score_all_agents(results: list[MultiAgentEpisodeResult]) -> Evaluation:
-    """Score each episode by the sum of its agents' returns, with each agent's own in `by_seat`."""
-    results_by_agent: dict[AgentID, list[MultiAgentEpisodeResult]] = defaultdict(list)
-    for result in results:
-        for agent in result.returns:
-            results_by_agent[agent].append(result)
-
-    by_seat = {}
-    for agent, agent_results in results_by_agent.items():
-        agent_returns = [result.returns[agent] for result in agent_results]
-        by_seat[agent] = _evaluation(agent_results, agent_returns)
-    summed_returns = [sum(result.returns.values()) for result in results]
-    return replace(_evaluation(results, summed_returns), by_seat=by_seat)
-
-
-def _score_against_opponent(results: list[MultiAgentEpisodeResult]) -> Evaluation:
-    """Score all the games together, with each seat's own in `by_seat`."""
-    results_by_seat: dict[Seat, list[MultiAgentEpisodeResult]] = defaultdict(list)
-    for result in results:
-        results_by_seat[result.matchup].append(result)
-
-    by_seat = {}
-    for seat, seat_results in results_by_seat.items():
-        key = seat if len(seat) > 1 else seat[0]
-        by_seat[key] = _score_games(seat_results)
-    return replace(_score_games(results), by_seat=by_seat)
-
-
-def _score_games(results: list[MultiAgentEpisodeResult]) -> Evaluation:
-    """Score each game by its seat's mean return. It is won if that beats every other agent's."""
-    payoffs = []
-    outcomes = []
-    for result in results:
-        seat = result.matchup
-        payoff = fmean(result.returns.get(agent, 0.0) for agent in seat)
-        other_returns = [value for agent, value in result.returns.items() if agent not in seat]
-        # Rounded, so that floating-point error does not decide a draw.
-        margin = round(payoff - max(other_returns, default=0.0), 9)
-        payoffs.append(payoff)
-        outcomes.append(int(np.sign(margin)))
-    return replace(_evaluation(results, payoffs), outcomes=outcomes)
-
-
-def _evaluation(results: list[MultiAgentEpisodeResult], returns: list[float]) -> Evaluation:
-    episode_metrics = [result.metrics for result in results]
-    return Evaluation(
-        returns=returns,
-        lengths=[result.length for result in results],
-        seeds=[result.seed for result in results],
-        metrics=mean_by_name(episode_metrics),
-        episode_metrics=episode_metrics,
-    )
+def _warn_of_games_ended_in_opening(results: list[MultiAgentEpisodeResult], steps: int) -> None:
+    ended = sum(result.length <= steps for result in results)
+    if ended > _MAX_ENDED_IN_OPENING * len(results):
+        warnings.warn(
+            f"{ended} of {len(results)} games were over within their random opening, so no player "
+            f"had a say in them. Make random_opening less than {steps}.",
+            stacklevel=1,
+        )

@@ -1,7 +1,9 @@
 """`Evaluation`: the returns of some episodes, and how sure one can be of them."""
 
 import math
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,16 @@ from maskrl.report.metrics import mean_by_name
 
 _Z = 1.959964
 """The 97.5% quantile of the standard normal distribution."""
+_FEW_REPLAYS = 0.1
+"""The share of replays that calls for no remedy."""
 
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """The result of `evaluate`, with an entry for each episode in the lists."""
+    """The result of `evaluate`, with an entry for each episode in the lists.
+
+    Means and rates are over all episodes. In an interval, an episode and its replays count as one.
+    """
 
     returns: list[float]
     lengths: list[int]
@@ -31,6 +38,15 @@ class Evaluation:
     """Each episode's custom metrics."""
     baseline: "Evaluation | None" = None
     """Another player's results on the same episodes."""
+    _originals: Sequence[Hashable] = field(default=(), compare=False)
+    """A label for each episode, which it shares with its replays. Empty if none is a replay."""
+    _notes: tuple[str, ...] = field(default=(), compare=False)
+    """What a reader of the figures should know about how they came about."""
+
+    @property
+    def replays(self) -> int:
+        """How many episodes only played an earlier one again, with no chance involved."""
+        return len(self.returns) - len(set(self._labels))
 
     @property
     def difference(self) -> "Evaluation":
@@ -50,6 +66,7 @@ class Evaluation:
             seeds=self.seeds,
             metrics=mean_by_name(episode_metrics),
             episode_metrics=episode_metrics,
+            _originals=list(zip(self._labels, baseline._labels, strict=True)),
         )
 
     @property
@@ -59,13 +76,16 @@ class Evaluation:
     @property
     def interval(self) -> tuple[float, float]:
         """Student's 95% confidence interval for the mean return; unbounded for one episode."""
-        return _student_interval(self.returns)
+        return _student_interval(self.returns, _effective_count(self._labels))
 
     def interval_of(self, metric: str) -> tuple[float, float]:
         """Return Student's 95% confidence interval for the mean of a custom metric."""
         if metric not in self.metrics:
             raise SettingsError(f"There is no metric {metric!r}, only {list(self.metrics)}.")
-        return _student_interval([x[metric] for x in self.episode_metrics if metric in x])
+        episodes = zip(self._labels, self.episode_metrics, strict=True)
+        # A metric may vary between replays, as a time does. Its values are then evidence.
+        labelled = [(label, x[metric]) for label, x in episodes if metric in x]
+        return _student_interval([value for _, value in labelled], _effective_count(labelled))
 
     @property
     def wins(self) -> int:
@@ -88,9 +108,23 @@ class Evaluation:
     @property
     def rate_intervals(self) -> dict[str, tuple[float, float]]:
         """Wilson's 95% interval for each of `rates`."""
-        games = len(self.outcomes)
-        counts = self._outcome_counts()
-        return {name: _wilson_interval(count, games) for name, count in counts.items()}
+        games = _effective_count(self._labels)
+        return {name: _wilson_interval(rate, games) for name, rate in self.rates.items()}
+
+    @property
+    def _labels(self) -> Sequence[Hashable]:
+        return self._originals or range(len(self.returns))
+
+    def _noting(self, note: str) -> "Evaluation":
+        return replace(self, _notes=(*self._notes, note))
+
+    def _noting_replays(self, remedy: str) -> "Evaluation":
+        if self.replays <= _FEW_REPLAYS * len(self.returns):
+            return self
+        return self._noting(
+            f"{self.replays} of the {len(self.returns)} episodes replay an earlier one, and are no "
+            f"new evidence for the intervals. {remedy}"
+        )
 
     def _outcome_counts(self) -> dict[str, int]:
         if not self.outcomes:
@@ -99,9 +133,11 @@ class Evaluation:
 
     def __repr__(self) -> str:
         low, high = self.interval
+        episodes = f"{len(self.returns)} episodes"
+        if self.replays:
+            episodes += f", {len(self.returns) - self.replays} distinct"
         text = (
-            f"mean return {self.mean_return:.2f} (95% interval {low:.2f} to {high:.2f}, "
-            f"{len(self.returns)} episodes)"
+            f"mean return {self.mean_return:.2f} (95% interval {low:.2f} to {high:.2f}, {episodes})"
         )
         for name, (low, high) in self.rate_intervals.items():
             text += f", {name} {self.rates[name]:.1%} ({100 * low:.1f} to {100 * high:.1f})"
@@ -109,7 +145,7 @@ class Evaluation:
             text += f", {name} {value:.4g}"
         if self.baseline is not None:
             text += f"\nless the baseline: {self.difference}"
-        return text
+        return "\n".join([text, *self._notes])
 
 
 def _subtract_shared(left: dict[str, float], right: dict[str, float]) -> dict[str, float]:
@@ -117,33 +153,43 @@ def _subtract_shared(left: dict[str, float], right: dict[str, float]) -> dict[st
     return {name: left[name] - right[name] for name in left if name in right}
 
 
-def _student_interval(values: list[float]) -> tuple[float, float]:
-    """Return Student's 95% confidence interval for the mean of `values`."""
-    count = len(values)
+def _effective_count(labels: Iterable[Hashable]) -> int:
+    """Return how many independent episodes these are worth, if those with one label are one.
+
+    This is Kish's effective sample size, with each distinct episode weighted as it is in the mean.
+    It is the number of distinct episodes if they were all played equally often, and else less.
+    """
+    weights = Counter(labels).values()
+    return round(sum(weights) ** 2 / max(sum(weight**2 for weight in weights), 1))
+
+
+def _student_interval(values: list[float], count: int) -> tuple[float, float]:
+    """Return Student's 95% interval for the mean of values that are worth `count` independent."""
     if count < 2:
         return -math.inf, math.inf
     mean = float(np.mean(values))
-    std = float(np.std(values, ddof=1))
-    half_width = _student_quantile(count - 1) * std / math.sqrt(count)
+    standard_error = float(np.std(values)) / math.sqrt(count - 1)
+    half_width = student_quantile(count - 1, 0.975) * standard_error
     return mean - half_width, mean + half_width
 
 
-def _wilson_interval(successes: int, trials: int) -> tuple[float, float]:
+def _wilson_interval(rate: float, trials: int) -> tuple[float, float]:
     """Return Wilson's 95% score interval for a rate of success."""
+    successes = rate * trials
     centre = successes + _Z**2 / 2
     half_width = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4)
     total = trials + _Z**2
     return max((centre - half_width) / total, 0.0), min((centre + half_width) / total, 1.0)
 
 
-def _student_quantile(degrees: int) -> float:
-    """Return the 97.5% quantile of Student's t with these degrees of freedom, by quadrature.
+def student_quantile(degrees: int, level: float) -> float:
+    """Return an upper quantile of Student's t with these degrees of freedom, by quadrature.
 
     With t = sqrt(degrees) tan(x), the density of x is proportional to cos(x)^(degrees - 1). It is
-    symmetric, so the quantile is where 95% of its positive half has been passed.
+    symmetric, so the quantile is where 2 level - 1 of its positive half has been passed.
     """
     angles = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(degrees)), 20_001)
     midpoints = (angles[1:] + angles[:-1]) / 2
     density = np.cos(midpoints) ** (degrees - 1)
-    angle = np.interp(0.95, np.cumsum(density) / density.sum(), angles[1:])
+    angle = np.interp(2 * level - 1, np.cumsum(density) / density.sum(), angles[1:])
     return math.sqrt(degrees) * math.tan(angle)

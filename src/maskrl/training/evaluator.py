@@ -10,6 +10,7 @@ from maskrl.envs.make import EnvSet
 from maskrl.errors import MaskRLError, SettingsError
 from maskrl.evaluation.config import EvalConfig
 from maskrl.evaluation.evaluate import play
+from maskrl.evaluation.greedy_check import is_ahead, warn_if_greedy_is_worse
 from maskrl.evaluation.result import Evaluation
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
@@ -53,6 +54,8 @@ class PeriodicEvaluator:
         self._seed = seed
         self._evaluated_at = steps
         self._is_requested = False
+        self._latest: Evaluation | None = None
+        self._has_warned_of_greedy = False
 
     def check(self, policy: Policy | Team) -> None:
         """Reset the environment once, so that what cannot work is refused before training."""
@@ -88,6 +91,7 @@ class PeriodicEvaluator:
             self._best_score = self._score(self._play(self.best_policy, self.env_set, episodes))
 
         result = self._play(policy, self.env_set, episodes)
+        self._latest = result
         score = self._score(result)
         # A tie goes to the later policy, which has learnt from more.
         is_best = score is not None and (self._best_score is None or score >= self._best_score)
@@ -96,16 +100,36 @@ class PeriodicEvaluator:
             self._best_score = score
         return _metrics_of(result), is_best
 
-    def _play(self, policy: Policy | Team, env_set: EnvSet, episodes: int) -> Evaluation:
-        config = EvalConfig(
+    def check_greedy(self, policy: Policy | Team, training_return: float | None) -> None:
+        """Warn, once in a run, if the policy just evaluated does clearly better by sampling.
+
+        A higher `training_return` only prompts the trial, since `eval_env` may be a harder task.
+        Without one, the trial is made unless the environment is the user's own instance.
+        """
+        if self.env_set is None or self._latest is None or self._has_warned_of_greedy:
+            return
+        if training_return is None:
+            is_worth_a_trial = not self.env_set.borrowed
+        else:
+            is_worth_a_trial = is_ahead(training_return, self._latest.mean_return)
+        if is_worth_a_trial:
+            config = self._config(len(self._latest.returns))
+            self._has_warned_of_greedy = warn_if_greedy_is_worse(
+                policy, self.env_set, config, self._latest, play
+            )
+
+    def _config(self, episodes: int) -> EvalConfig:
+        return EvalConfig(
             episodes=episodes,
             seed=self._seed,
             callbacks=self._callbacks,
             max_steps=self._settings.eval_max_steps,
             in_training=True,
         )
+
+    def _play(self, policy: Policy | Team, env_set: EnvSet, episodes: int) -> Evaluation:
         try:
-            return play(policy, env_set, config, self.opponent)
+            return play(policy, env_set, self._config(episodes), self.opponent)
         except MaskRLError as error:
             error._at("eval_env")
             raise

@@ -306,6 +306,8 @@ class Trainer(ABC, Generic[AnySettings]):
             if time.monotonic() - self._saved_at >= self._settings.save_seconds:
                 self._save()
             self._termination.raise_if_received()
+        if is_last:  # Earlier, greedy play is often worse only because little has been learnt.
+            self._evaluator.check_greedy(self._policy, self._metrics.get("return"))
         callback_stops = self._callbacks.wants_updates and self._call_on_update()
         return callback_stops or is_last
 

@@ -1,0 +1,121 @@
+"""Noticing that a policy does clearly worse greedily than by sampling, as it does in training."""
+
+import math
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from statistics import fmean, stdev
+from typing import Any
+
+from maskrl.envs.events import EpisodeEnd, Step
+from maskrl.envs.make import EnvSet
+from maskrl.evaluation.config import EvalConfig
+from maskrl.evaluation.result import Evaluation, student_quantile
+from maskrl.policy.policy import Policy
+from maskrl.policy.scripted import ScriptedPolicy, random_legal
+from maskrl.policy.team import Team
+from maskrl.rollout.callbacks import Callback, Callbacks
+
+_MIN_EPISODES = 6
+"""The sampled episodes that it takes to say anything, or to give up."""
+_MAX_EPISODES = 40
+_MAX_COST = 0.75
+"""The most episodes and steps to spend, as a share of those of the greedy evaluation."""
+_CLEAR_GAP = 0.1
+"""The least gap between the mean returns that is worth a warning, as a share of the larger."""
+_CONFIDENCE = 0.999
+"""The one-sided level of the paired t-test."""
+
+
+def warn_if_greedy_is_worse(
+    player: Any,
+    env_set: EnvSet,
+    eval_config: EvalConfig,
+    greedy: Evaluation,
+    play: Callable[[Any, EnvSet, EvalConfig], Evaluation],
+) -> bool:
+    """Play the first episodes of an evaluation again by sampling, and warn if that is far better.
+
+    Nothing is played in a contest, or where the caller chose how the policy acts. Neither
+    callbacks nor controllers are called, since they may count what they see.
+
+    Args:
+        player, env_set, eval_config: What `play` was called with.
+        greedy: What it returned.
+        play: The function that evaluates.
+
+    Returns:
+        Whether it warned.
+    """
+    is_greedy_by_default = eval_config.deterministic is None and not greedy.outcomes
+    episodes = min(int(_MAX_COST * len(greedy.returns)), _MAX_EPISODES)
+    can_pair = episodes >= _MIN_EPISODES and not env_set.is_vector
+    if not (is_greedy_by_default and can_pair and _is_policy_without_controllers(player)):
+        return False
+
+    trial = _Trial(greedy.returns[:episodes], steps=_MAX_COST * sum(greedy.lengths))
+    # The trial ends by raising. A fault that only sampling meets must not cost the result either.
+    with suppress(Exception):
+        play(player, env_set, replace(eval_config, deterministic=False, callbacks=Callbacks(trial)))
+    if not trial.is_conclusive():
+        return False
+
+    count = len(trial.sampled)
+    warnings.warn(
+        "The greedy policy is clearly worse than the sampled one, which training reports: its mean "
+        f"return is {fmean(greedy.returns[:count]):.4g} against {fmean(trial.sampled):.4g} on the "
+        f"same {count} episodes. Act and evaluate with deterministic=False (--sample), or train on "
+        "until the two agree.",
+        stacklevel=3,
+    )
+    return True
+
+
+def is_ahead(sampled_return: float, greedy_return: float, gap: float = _CLEAR_GAP / 2) -> bool:
+    """Return whether the first is higher by this share. The default is worth a closer look."""
+    return sampled_return - greedy_return > gap * max(abs(sampled_return), abs(greedy_return))
+
+
+def _is_policy_without_controllers(player: Any) -> bool:
+    if not isinstance(player, Team):
+        return isinstance(player, Policy)
+    scripts = [x for x in player._group.members.values() if isinstance(x, ScriptedPolicy)]
+    return all(x.script is random_legal for x in scripts)
+
+
+class _TrialIsOver(Exception):
+    """No more sampled episodes are needed, or there are no steps left for them."""
+
+
+class _Trial(Callback):
+    """Sampled episodes beside the greedy ones with the same seeds, for as long as they lead."""
+
+    def __init__(self, greedy: list[float], steps: float) -> None:
+        self.sampled: list[float] = []
+        self._greedy = greedy
+        self._steps_left = steps
+
+    def on_step(self, step: Step) -> None:
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            raise _TrialIsOver
+
+    def on_episode_end(self, episode: EpisodeEnd) -> None:
+        self.sampled.append(episode.total_reward)
+        count = len(self.sampled)
+        if count == len(self._greedy) or (count >= _MIN_EPISODES and not is_ahead(*self._means())):
+            raise _TrialIsOver
+
+    def is_conclusive(self) -> bool:
+        """Return whether sampling is better by a clear gap, and by more than luck."""
+        count = len(self.sampled)
+        if count < _MIN_EPISODES or not is_ahead(*self._means(), gap=_CLEAR_GAP):
+            return False
+        gains = [left - right for left, right in zip(self.sampled, self._greedy, strict=False)]
+        standard_error = stdev(gains) / math.sqrt(count)
+        return fmean(gains) > student_quantile(count - 1, _CONFIDENCE) * standard_error
+
+    def _means(self) -> tuple[float, float]:
+        """Return the mean sampled return so far, and the greedy one over the same episodes."""
+        return fmean(self.sampled), fmean(self._greedy[: len(self.sampled)])
