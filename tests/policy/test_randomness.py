@@ -3,9 +3,10 @@ import os
 import pickle
 
 import pytest
+from gymnasium import spaces
 
 import maskrl
-from tests.team_toys import Picks
+from tests.team_toys import Duel, Picks
 from tests.toys import Pick, trainer
 
 
@@ -60,3 +61,15 @@ def test_a_resumed_run_knows_whether_its_seed_was_given(seed, tmp_path):
     trainer(Pick, seed=seed, out=tmp_path, num_envs=1).learn(1)
     policy = maskrl.PPO.resume(tmp_path, Pick, progress=False).policy
     assert (draws(copy.deepcopy(policy)) == draws(policy)) == (seed is not None)
+
+
+def test_a_policy_whose_agent_appears_late_is_unseeded_too():
+    class Late(Duel):
+        def action_space(self, agent):
+            return spaces.Discrete(2 if agent == "A" else 3)
+
+    ppo = trainer(Late, seed=None, num_envs=1)
+    assert list(ppo.policy) == ["A"]
+    late = ppo.learn(1).policy["B"]
+    first, second = (copy.deepcopy(late).act_batch([0] * 60, deterministic=False) for _ in "12")
+    assert first.tolist() != second.tolist()

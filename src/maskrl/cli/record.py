@@ -33,7 +33,7 @@ _LOAD_ARGUMENTS = ("encoder", "rule", "mask", "policies", "frozen", "device")
     metavar="N",
     help="Default: 1, so that eval's episodes are not among these.",
 )
-@click.option("--sample", is_flag=True, help="Draw actions in place of taking the likeliest.")
+@click.option("--sample", is_flag=True, help="Draw actions in place of taking the greedy ones.")
 @click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Cut episodes here.")
 @click.option("--overwrite", is_flag=True, help="Replace a recording at PATH.")
 @playing_options
