@@ -103,7 +103,8 @@ class TorchEngine(Engine):
             part_noise = None if all_noise is None else all_noise[:, part, None]
             if part < actions.discrete_count:
                 mask = self.tensor(decoding.options(part))
-                categorical = MaskedCategorical(output[:, None], mask[:, None])
+                extras = self._network.extras[part]
+                categorical = MaskedCategorical(output[:, None], mask[:, None], extras)
                 picked = categorical.sample(part_noise)[:, 0]
                 decoding.discrete[:, part] = picked.cpu().numpy()
             else:

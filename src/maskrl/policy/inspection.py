@@ -84,6 +84,9 @@ def explain(model: Model, obs: ObsBatch) -> str:
         lines.append("")
         if part < actions.discrete_count:
             lines += _discrete_lines(actions, part, mask, option_probs[0], greedy.discrete[0, part])
+            if extras := model.network.extras[part]:
+                pooled = option_probs[0, actions.offsets[part] : actions.offsets[part + 1] - extras]
+                lines.append(f"  the candidates count together, with {pooled.sum():.1%}")
         else:
             lines.append(_continuous_line(actions, part, bounds, stds, greedy.continuous[0]))
     return "\n".join(lines)
