@@ -20,6 +20,8 @@ _BATCH_HINT = "This method takes many observations at once; put a single one in 
 
 def read_one(spec: PolicySpec, obs: Any, info: Any, mask: Any, on_empty_mask: Any) -> ObsBatch:
     """Read one decision as `read_rows` would. Its loop would add a tenth to the time of `act`."""
+    if mask is not None:
+        obs = spec.whole_observation(obs, mask)
     if spec.candidates is not None:
         spec = spec.with_max_candidates(spec.candidates.count_in_obs(obs))
     features, flat_mask = spec.allocate(1)
@@ -64,12 +66,18 @@ def read_rows(
     with_mask: bool = True,
 ) -> ObsBatch:
     """Read sequences of equal length. A mask that is None is looked for as in training."""
+    observations = [
+        obs if mask is None and with_mask else spec.whole_observation(obs, mask)
+        for obs, mask in zip(observations, masks, strict=True)
+    ]
     row = 0
     try:
         if spec.candidates is not None and observations:
             spec = spec.with_max_candidates(spec.candidates.count_in_obs(observations[0]))
         features, flat_mask = spec.allocate(len(observations))
         for row, obs in enumerate(observations):
+            if spec.candidates is not None and row:
+                spec.candidates.check_count(obs)
             if not with_mask:
                 spec.features.write(obs, features[row])
             elif masks[row] is None:

@@ -45,11 +45,30 @@ class Candidates:
         return box.shape[0] if box is not None and box.shape[1] == self.features else None
 
     def count_in_obs(self, obs: Any) -> int:
-        """Return how many rows of candidates an observation has. `write` refuses other shapes."""
-        matrix = numeric(pick(obs, self.keys, "obs"))
+        """Return how many rows of candidates an observation has, or refuse what has no such rows.
+
+        A mask is judged by this count, so a fault here must not be left for later.
+        """
+        value = pick(obs, self.keys, "obs")
+        matrix = numeric(value)
         if matrix is not None and matrix.shape[:1] == (0,):
             raise SpaceError(f"{self.name} has no rows. Give one slot at least, masked as unused.")
-        return len(matrix) if matrix is not None and matrix.ndim == 2 else self.max_candidates
+        if matrix is not None and matrix.ndim == 2:
+            return len(matrix)
+        has_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+        if matrix is None and has_rows:
+            for index, row in enumerate(value):
+                shaped(row, (self.features,), label("obs", self.keys, (index,)))
+        return len(shaped(value, (self.max_candidates, self.features), self.name))
+
+    def check_count(self, obs: Any) -> None:
+        """Refuse an observation of a batch that has another number of rows than the first."""
+        count = self.count_in_obs(obs)
+        if count != self.max_candidates:
+            raise SpaceError(
+                f"{self.name} has {count} rows, and {self.max_candidates} in the first "
+                "observation. Pad all to one length and mask the unused slots, or act one by one."
+            )
 
     def write(self, obs: Any, flat_mask: np.ndarray, row: np.ndarray) -> None:
         """Copy an observation's candidates into the end of its row of features."""

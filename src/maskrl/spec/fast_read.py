@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from maskrl.spec.spaces import as_numpy
 from maskrl.spec.spec import PolicySpec
 
 Read = Callable[[Any, Any, Any], None]
@@ -51,11 +52,11 @@ def reader_into(spec: PolicySpec, features: np.ndarray, flat_mask: np.ndarray) -
                     value = value[key]
             except (KeyError, IndexError, TypeError):
                 return read(*arguments)
-            if (
-                type(value) is not np.ndarray
-                or value.shape != shape
-                or value.dtype.kind not in "biuf"
-            ):
+            if type(value) is not np.ndarray:
+                value = as_numpy(value)
+                if type(value) is not np.ndarray:
+                    return read(*arguments)
+            if value.shape != shape or value.dtype.kind not in "biuf":
                 return read(*arguments)
             target[...] = value
 

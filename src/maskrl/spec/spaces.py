@@ -106,10 +106,23 @@ def describe(value: Any) -> str:
     return text if len(text) <= 60 else f"a {type(value).__name__}"
 
 
+def as_numpy(value: Any) -> Any:
+    """Return another library's array as NumPy's, and anything else as it is.
+
+    Indexing a JAX array or a tensor takes many times as long as converting it whole.
+    """
+    if type(value) is np.ndarray or not hasattr(value, "__dlpack__"):
+        return value
+    try:
+        return value.numpy(force=True) if hasattr(value, "requires_grad") else np.asarray(value)
+    except TypeError:  # NumPy lacks its dtype, and whoever reads it says so.
+        return value
+
+
 def numeric(value: Any) -> np.ndarray | None:
     """Return `value` as an array of real numbers, or None if it is anything else."""
     try:
-        array = np.asarray(value)
+        array = np.asarray(as_numpy(value))
         if array.dtype == object:
             array = np.array(array.tolist())
     except (ValueError, TypeError, RuntimeError):
@@ -164,7 +177,7 @@ def unstack(batch: Any) -> list[Any]:
         return [dict(zip(batch, row, strict=True)) for row in rows]
     if isinstance(batch, tuple):
         return list(zip(*map(unstack, batch), strict=True))
-    return list(batch)
+    return list(as_numpy(batch))
 
 
 def info_row(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
@@ -173,14 +186,14 @@ def info_row(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
     for key, value in infos.items():
         present = infos.get(f"_{key}")
         is_marker = isinstance(key, str) and key.startswith("_") and key[1:] in infos
-        if is_marker or (present is not None and not present[row]):
+        if is_marker or (present is not None and not as_numpy(present)[row]):
             continue
         if isinstance(value, Mapping):
             info[key] = info_row(value, row)
         elif isinstance(value, tuple):
-            info[key] = tuple(child[row] for child in value)
+            info[key] = tuple(as_numpy(child)[row] for child in value)
         elif isinstance(value, list) or np.ndim(value):
-            info[key] = value[row]
+            info[key] = as_numpy(value)[row]
         else:
             info[key] = value
     return info

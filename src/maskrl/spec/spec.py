@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import Dict
 
 from maskrl.errors import SettingsError, SpaceError
 from maskrl.spec import rules as rule_data
@@ -15,7 +16,7 @@ from maskrl.spec.actions import ActionSpec
 from maskrl.spec.candidates import Candidates
 from maskrl.spec.constraints.compiled_rules import CompiledRules
 from maskrl.spec.features import FeatureSpec
-from maskrl.spec.masks.joint import JointMasks, Parts
+from maskrl.spec.masks.joint import JointMasks, Parts, UnexpectedJointMask
 from maskrl.spec.masks.parser import BinaryMask, MaskParser
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
 from maskrl.spec.masks.validator import WHEN_TRAINING, MaskValidator
@@ -135,8 +136,8 @@ class PolicySpec:
         self.mask_validator.fallback_mask(on_empty_mask)  # Refuses an invalid setting.
         self.constraints = self.compiled_rules.constraints(self.features, self.joint.columns)
         """The rules and joint masks, in the order in which they narrow each part."""
-        self._variants: dict[Parts | int, PolicySpec] = {}
-        """The specs that `with_joint_mask` and `with_max_candidates` made, by their argument."""
+        self._variants: dict[tuple[Parts, bool] | int, PolicySpec] = {}
+        """The specs that `with_joint_mask` and `with_max_candidates` made, by their arguments."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the variants out of a pickle, and out of a copy, whose settings will differ."""
@@ -164,15 +165,15 @@ class PolicySpec:
 
         Under `mask_as_input`, networks that are not `trained` yet will read it too.
         """
-        if parts not in self._variants:
-            self._variants[parts] = self._rebuilt(
+        if (parts, trained) not in self._variants:
+            self._variants[parts, trained] = self._rebuilt(
                 self.observation_space,
                 self.actions.space,
                 structure=replace(self.structure, tables=(*self.structure.tables, parts)),
                 mask_copy=self.mask_copy if trained else None,
                 on_empty_mask=self.on_empty_mask,
             )
-        return self._variants[parts]
+        return self._variants[parts, trained]
 
     def with_max_candidates(self, max_candidates: int) -> "PolicySpec":
         """Return the spec for another number of candidates."""
@@ -238,6 +239,37 @@ class PolicySpec:
         self.features.write(obs, features)
         if self.features_need_mask:
             self._write_masked_features(obs, features, flat_mask)
+
+    def whole_observation(self, obs: Any, mask: Any) -> Any:
+        """Return `obs`, put back in its Dict if that holds only these features and the mask."""
+        source = self.trained_source
+        space = self.observation_space
+        if source.place != "obs" or not isinstance(space, Dict):
+            return obs
+        if len(space.spaces) != 2 or len(source.keys) != 1:
+            return obs
+        first, second = space.spaces
+        key = second if first == source.keys[0] else first
+        if isinstance(obs, Mapping) and (key in obs or not isinstance(space[key], Dict)):
+            return obs
+        return {key: obs, source.keys[0]: mask}
+
+    def forbids(self, mask: Any, listed: bool, action: Any) -> bool:
+        """Return whether a mask as the user gives it is sound, and rules out this action."""
+        _, flat_masks = self.allocate(1)
+        try:
+            self.mask_parser.write(mask, flat_masks[0], "", listed)
+        except UnexpectedJointMask as joint:
+            return self.with_joint_mask(joint.parts).forbids(mask, listed, action)
+        if self.mask_validator.invalid_rows(flat_masks):
+            return False
+        options, _ = self.actions.encode(action)
+        columns = (self.actions.offsets[:-1] + options).tolist()
+        for parts, table in self.joint.columns.items():
+            index = list(parts)
+            cell = np.ravel_multi_index(options[index].clip(0), self.actions.sizes[index])
+            columns.append(table.start + cell)
+        return bool((options < 0).any() or not flat_masks[0, columns].all())
 
     def repair_mask(self, flat_mask: np.ndarray) -> None:
         """Repair an invalid flat mask of a running episode as `on_empty_mask` says, or raise."""

@@ -39,7 +39,7 @@ class Settings:
     )
     joint_mask: bool | None = setting(
         None,
-        "Whether a 2 x 2 mask is a table of legal pairs, or a row for each part.",
+        "Whether a mask that could be either is a table of legal pairs, or a row for each part.",
         fixed_on_resume=True,
     )
     candidates: str | None = setting(

@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 from maskrl.errors import MaskError
 from maskrl.spec.actions import MAX_OPTIONS, ActionSpec
 from maskrl.spec.constraints.compiled_rules import CompiledRules
+from maskrl.spec.doubt import Doubt
 from maskrl.spec.spaces import Keys, children, describe, numeric, pick
 
 Parts = tuple[int, ...]
@@ -48,13 +49,15 @@ class JointMasks:
     ) -> None:
         self._actions = actions
         self._compiled_rules = compiled_rules
-        self._is_joint = is_joint
+        self.is_joint = is_joint
         self.columns: dict[Parts, slice] = {}
         """Where each joint mask is in the flat mask."""
         self.as_read: dict[Parts, list[int]] = {}
         """Each joint mask's axes as the user's mask had them, for telling the user."""
         self._known_axes: dict[Any, list[int]] = {}
         """The axes of the arrays that were seen before, by their keys, shape and dtype."""
+        self._from_arrays: set[Parts] = set()
+        """The joint masks that came as one array over all their parts, and not as a list."""
         self.width = actions.width
         """The length of the whole flat mask."""
         for parts in covered:
@@ -93,17 +96,18 @@ class JointMasks:
             return False
         if sizes == [2, 2] and not isinstance(space, spaces.Dict):
             is_rows = isinstance(mask, tuple) or isinstance(space, spaces.MultiBinary)
-            if self._is_joint is None and not is_rows:
+            if self.is_joint is None and not is_rows:
                 raise AmbiguousMask(
                     f"{name} has shape (2, 2), which for {space} could be a table of legal pairs "
                     "or a row for each part. Set joint_mask=True or joint_mask=False."
                 )
-            if not self._is_joint:
+            if not self.is_joint:
                 return False
-        if self._is_joint is False:
+        if self.is_joint is False:
             return False
         axes = self._axes(parts, array.shape, name)
         self._write_array(axes, array, flat_mask, name)
+        self._from_arrays.add(tuple(parts))
         if form is not None and mask.dtype != object:
             self._known_axes[form] = axes
         return True
@@ -139,6 +143,35 @@ class JointMasks:
             return False
         self._write_array([fitting[0], part], array, flat_mask, name)
         return True
+
+    def doubt_about(self, flat_masks: np.ndarray, name: str) -> Doubt | None:
+        """Return a doubt if a joint mask could be padded rows in all these decisions."""
+        for parts in self._from_arrays:
+            if self.is_joint is None and self._could_be_padded_rows(parts, flat_masks):
+                shape = tuple(self._actions.sizes[self.as_read[parts]].tolist())
+                return Doubt(
+                    "padded rows",
+                    f"{name} has shape {shape} and is read as a table of legal pairs, but so far "
+                    "it could also be a row for each part, padded with zeros.",
+                    "Set joint_mask=False if it has such rows, or joint_mask=True for a table.",
+                )
+        return None
+
+    def _could_be_padded_rows(self, parts: Parts, flat_masks: np.ndarray) -> bool:
+        """Return whether these joint masks over `parts` all make sense as a row for each part.
+
+        Where one of two parts has two options, a row for each part that is padded with zeros has
+        the shape of their table. Only a flag in the padding, or a row with none, tells them apart.
+        """
+        axes = self.as_read[parts]
+        sizes = self._actions.sizes
+        if len(axes) != 2 or not sizes[axes[0]] == 2 < sizes[axes[1]]:
+            return False
+        tables = flat_masks[:, self.columns[parts]].reshape(-1, *sizes[list(parts)])
+        rows = tables if axes == list(parts) else tables.swapaxes(1, 2)
+        padding = rows[:, parts.index(axes[0]), 2:]
+        rows = rows[rows.any((1, 2))]  # An empty mask fits either reading.
+        return bool(len(rows) and rows.any(2).all() and not padding.any())
 
     def _axes(self, parts: list[int], shape: tuple[int, ...] | None, name: str) -> list[int]:
         """Return the part along each axis, or with no shape in each entry of a listed action."""

@@ -1,6 +1,7 @@
 """The forms that a mask may take, each turned into a flat mask with an entry for every option."""
 
 from collections.abc import Collection, Mapping
+from operator import length_hint
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ from maskrl.errors import MaskError
 from maskrl.spec.actions import ActionLeaf, ActionSpec
 from maskrl.spec.constraints.compiled_rules import CompiledRules
 from maskrl.spec.masks.joint import AmbiguousMask, JointMasks
-from maskrl.spec.spaces import Keys, children, describe, label, numeric, unstack
+from maskrl.spec.spaces import Keys, as_numpy, children, describe, label, numeric, unstack
 
 BinaryMask = Literal["pairs", "gymnasium", "may_be_on"]
 """The setting `binary_mask`: how the mask of a MultiBinary action is to be read."""
@@ -30,7 +31,7 @@ class MaskParser:
         actions: The action space's layout.
         binary: The setting `binary_mask`.
         joint: The joint masks that there is room for. By default there are none.
-        sequence_parts: The parts known to share a vocabulary, for which one mask may serve.
+        sequence_parts: The parts that a rule or candidates show to share a vocabulary.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class MaskParser:
         self._sequence_parts = sequence_parts
         self._leaves = {leaf.keys: leaf for leaf in actions.leaves}
         self._discrete_leaves = [leaf for leaf in actions.leaves if leaf.is_discrete]
+        self._has_unequal_parts = len(set(actions.sizes.tolist())) > 1
         self.width = joint.width
         """The length of the flat mask."""
         self.vector_size = sum(map(self._flat_size, self._discrete_leaves))
@@ -58,6 +60,8 @@ class MaskParser:
 
     def write(self, mask: Any, flat_mask: np.ndarray, name: str, listed: bool = False) -> None:
         """Copy `mask`, which messages call `name`, into one flat mask."""
+        if type(mask) is not np.ndarray:
+            mask = as_numpy(mask)
         if (
             type(mask) is np.ndarray
             and mask.shape == self.ready_shape
@@ -93,12 +97,15 @@ class MaskParser:
         """Write the mask of the subspace at `keys`. None leaves all of it legal."""
         if mask is None or self._joint.write(space, keys, mask, flat_mask, name, listed):
             return
+        may_be_padded = self._has_unequal_parts and not listed
+        if may_be_padded and self._write_padded_rows(keys, mask, flat_mask, name):
+            return
         subspaces = children(space)
         if subspaces is None:
             self._write_leaf(self._leaves[keys], mask, flat_mask, name, listed)
             return
 
-        leaves = [leaf for leaf in self._discrete_leaves if leaf.keys[: len(keys)] == keys]
+        leaves = self._leaves_under(keys)
         sizes = [self._flat_size(leaf) for leaf in leaves]
         array = None if isinstance(mask, Mapping) else numeric(mask)
         if array is not None and array.shape == (sum(sizes),) and not listed:
@@ -147,7 +154,7 @@ class MaskParser:
                 return
             if is_single and self._joint.write_indexed(parts[0], array, flat_mask, name):
                 return
-            if self._is_shared_by(parts, array):
+            if self._is_one_vocabulary(leaf, array, listed):
                 target.reshape(len(parts), -1)[:] = array
                 return
 
@@ -174,6 +181,25 @@ class MaskParser:
             )
         flat_mask[first:end] = array
 
+    def _write_padded_rows(self, keys: Keys, mask: Any, flat_mask: np.ndarray, name: str) -> bool:
+        """Write `mask` if it has a zero-padded row for each part under `keys`. Returns whether."""
+        leaves = self._leaves_under(keys)
+        rows = numeric(mask) if leaves and _has_rows_of_one_length(mask) else None
+        if rows is None or not self._is_padded_rows(leaves, rows):
+            return False
+        first_part = leaves[0].parts.start
+        for part, row in enumerate(rows, first_part):
+            first, end = self._actions.offsets[part : part + 2]
+            if row[end - first :].any():
+                raise MaskError(
+                    f"{name} is read as a row for each part, but row {part - first_part} has a "
+                    f"flag beyond the {end - first} options of {self._actions.part_name(part)}. "
+                    "Pad with zeros. A table of legal combinations has an axis for each part, in "
+                    "the order of the space, and needs joint_mask left out or True."
+                )
+            flat_mask[first:end] = row[: end - first]
+        return True
+
     def _write_list(self, part: int, mask: Any, flat_mask: np.ndarray, name: str) -> None:
         """Write a list of one part's legal values, in which -1 is padding unless it is a value."""
         start = int(self._actions.starts[part])
@@ -199,16 +225,34 @@ class MaskParser:
         target[:] = 0
         target[options.astype(np.int64)] = 1
 
+    def _leaves_under(self, keys: Keys) -> list[ActionLeaf]:
+        return [leaf for leaf in self._discrete_leaves if leaf.keys[: len(keys)] == keys]
+
     def _is_flat_or_rows(self, leaf: ActionLeaf, array: np.ndarray) -> bool:
         """Return whether `array` has a leaf's options end to end, or in a row for each part."""
         sizes = self._actions.sizes[leaf.parts]
         has_rows = len(set(sizes)) == 1 and array.shape == (*leaf.space.shape, sizes[0])
         return has_rows or array.shape == (sizes.sum(),)
 
-    def _is_shared_by(self, parts: range, array: np.ndarray) -> bool:
-        """Return whether `array` is one mask over the vocabulary that all these parts share."""
-        sizes = self._actions.sizes
-        return all(part in self._sequence_parts and array.shape == (sizes[part],) for part in parts)
+    def _is_padded_rows(self, leaves: list[ActionLeaf], array: np.ndarray) -> bool:
+        """Return whether `array` has a row for each of these leaves' parts, whose sizes differ."""
+        sizes = self._actions.sizes[leaves[0].parts.start : leaves[-1].parts.stop].tolist()
+        if len(set(sizes)) < 2 or array.shape != (len(sizes), max(sizes)):
+            return False
+        # It may be a table with its axes swapped, unless the user has said that it is none.
+        return sorted(array.shape) != sorted(sizes) or self._joint.is_joint is False
+
+    def _is_one_vocabulary(self, leaf: ActionLeaf, array: np.ndarray, listed: bool) -> bool:
+        """Return whether `array` is one mask over the values that all parts of a leaf share."""
+        actions = self._actions
+        if array.ndim != 1 or (actions.sizes[leaf.parts] != len(array)).any():
+            return False
+        parts = range(leaf.parts.start, leaf.parts.stop)
+        if all(part in self._sequence_parts for part in parts):
+            return True
+        has_same_values = len(set(actions.starts[leaf.parts].tolist())) == 1
+        could_be_by_part = len(array) == len(parts) or isinstance(leaf.space, spaces.MultiBinary)
+        return has_same_values and not (could_be_by_part or listed)
 
     def _has_one_entry_a_bit(self, leaf: ActionLeaf, array: np.ndarray) -> bool:
         shape = leaf.space.shape
@@ -252,6 +296,10 @@ class MaskParser:
         if len(sizes) > 1:
             lengths = f"length {sizes[0]}" if has_one_size else f"lengths {sizes}"
             forms.append(f"a tuple of {len(sizes)} masks of {lengths}")
+        if not has_one_size:
+            forms.append(f"rows padded with zeros to shape {(len(sizes), max(sizes))}")
+        elif len(sizes) not in (1, sizes[0]) and not isinstance(leaf.space, spaces.MultiBinary):
+            forms.append(f"one mask of shape ({sizes[0]},) for every position")
         if 1 < len(sizes) <= 4:
             forms.append(f"a joint mask of shape {tuple(sizes)}")
         return f"For {leaf.space}, give {', or '.join(forms)}."
@@ -282,6 +330,13 @@ def mask_rows(batch: Any, count: int, space: Space, name: str) -> list[Any]:
     if len(rows) != count:
         raise MaskError(f"{name} has {len(rows)} rows for {count} observations. Give one each.")
     return rows
+
+
+def _has_rows_of_one_length(mask: Any) -> bool:
+    """Return whether a mask may be a matrix, more quickly than converting a ragged one fails."""
+    if isinstance(mask, list | tuple):
+        return len({length_hint(row, -1) for row in mask}) == 1
+    return getattr(mask, "ndim", 0) == 2
 
 
 def _is_sequence(value: Any, length: int) -> bool:

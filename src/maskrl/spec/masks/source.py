@@ -7,7 +7,7 @@ from typing import Any, Literal
 from gymnasium import Space
 
 from maskrl.errors import MaskError, SettingsError
-from maskrl.spec.spaces import Keys, children, describe, dotted, label
+from maskrl.spec.spaces import Keys, as_numpy, children, describe, dotted, label
 from maskrl.validation import accepts
 
 MaskFunction = Callable[[Any, Any], Any]
@@ -98,6 +98,7 @@ class MaskSource:
             except (KeyError, IndexError, TypeError):
                 value = self._fetch_nested(value)
         elif place == "tail":
+            obs = as_numpy(obs)
             return obs[-1][-tail:] if self.stacked else obs[-tail:]
         elif self.function is not None:
             value = self.function(obs, info)
@@ -164,7 +165,7 @@ def _last_frame(value: Any) -> Any:
         return {key: _last_frame(child) for key, child in value.items()}
     if isinstance(value, tuple):
         return tuple(map(_last_frame, value))
-    return value[-1]
+    return as_numpy(value)[-1]
 
 
 def _keys_in(space: Space, path: str) -> Keys:
