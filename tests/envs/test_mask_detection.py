@@ -202,3 +202,35 @@ def test_a_mask_added_outside_the_frame_stack_is_not_unstacked():
         stacked, lambda x: {"x": x, "action_mask": ONLY_TWO}, space
     )
     assert actions_of(env) == {2}
+
+
+def test_one_mask_over_the_vocabulary_serves_every_position():
+    env = Fixed(box(1), spaces.MultiDiscrete([3] * 4), {"action_mask": np.array([1, 0, 1])})
+    trainer(env).learn(64)
+    assert [set(position) for position in np.transpose(env.actions)] == [{0, 2}] * 4
+    with pytest.raises(maskrl.MaskError, match=r"shape \(3,\)"):  # It may be a flag for each part.
+        trainer(Fixed(box(1), spaces.MultiDiscrete([3] * 3), env.info))
+    with pytest.warns(match='mask="info.valid_tokens"'):
+        trainer(Fixed(box(1), env.action_space, {"valid_tokens": np.array([1, 0, 1])}))
+
+
+@pytest.mark.parametrize("mask", [None, "obs.action_mask"])
+def test_a_dict_that_the_space_does_not_declare_is_shown_how_to(mask):
+    class Undeclared(Fixed):
+        def reset(self, *, seed=None, options=None):
+            return {"board": super().reset()[0], "action_mask": ONLY_TWO}, {}
+
+    with pytest.raises(maskrl.SpaceError, match=r'Dict\({"board": .*"action_mask": Box.*\(3,\)'):
+        trainer(Undeclared(box(1), spaces.Discrete(3)), mask=mask)
+
+
+def test_the_ids_of_agents_are_no_mask():
+    env = Fixed(box(1), spaces.Discrete(2), {"available_players": [0, 1]})
+    env.possible_agents = [0, 1]
+    assert actions_of(env) == {0, 1}
+
+
+def test_a_mask_function_that_raises_at_the_first_reset_gets_a_place():
+    with pytest.raises(KeyError) as raised:
+        trainer(Pick, mask=lambda obs, info: info["nope"])
+    assert "the mask function in environment 0, step 0" in raised.value.__notes__[0]

@@ -17,7 +17,7 @@ from maskrl.spec.actions import ActionSpec
 from maskrl.spec.masks.joint import AmbiguousMask
 from maskrl.spec.masks.parser import MaskParser
 from maskrl.spec.masks.source import MaskSource
-from maskrl.spec.spec import PolicySpec
+from maskrl.spec.spec import ActionStructure, PolicySpec
 
 _EPISODE_MARKS = {"episode", "t", "terminated", "truncated", "done"}
 """The roles that can tell where an episode ends."""
@@ -162,6 +162,7 @@ def _check_rows(table: StepTable, error_policy: ErrorPolicy, warn: Warn) -> None
     has_masks = "mask" in table.columns
     try:
         spec = table.with_joint_masks(spec, trained=False)
+        has_masks = has_masks and not _fits_only_as_padded_rows(table, spec)
     except AmbiguousMask:
         has_masks = False  # A trainer's settings say how to read it, and the trainer checks it.
     actions = spec.actions
@@ -187,6 +188,20 @@ def _check_rows(table: StepTable, error_policy: ErrorPolicy, warn: Warn) -> None
             f"{out_of_bounds:,} actions lie outside the bounds of {table.action_space}. They are "
             "learnt as logged, and clipped when acting. Check that they were not rescaled."
         )
+
+
+def _fits_only_as_padded_rows(table: StepTable, spec: PolicySpec) -> bool:
+    """Return whether masks with both readings allow more actions as rows than as tables."""
+    if table.doubt_about_masks(spec) is None:
+        return False
+    structure = ActionStructure(joint_mask=False)
+    as_rows = PolicySpec(
+        table.observation_space, table.action_space, table.source, structure=structure
+    )
+    sample = table.first_rows(spec)
+    discrete = table.actions(spec, sample)[0].clip(0)
+    illegal = [_is_illegal(x, discrete, table.flat_mask(x, sample)).sum() for x in (as_rows, spec)]
+    return bool(illegal[0] < illegal[1])
 
 
 class _BlockChecker:

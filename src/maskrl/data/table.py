@@ -12,12 +12,14 @@ from maskrl.data.chunk import RowOrigins
 from maskrl.data.ordering import EpisodeIndex
 from maskrl.data.trees import Tree
 from maskrl.errors import MaskRLError, SpaceError
+from maskrl.spec.doubt import Doubt
 from maskrl.spec.masks.joint import UnexpectedJointMask
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec
 
 _BLOCK_BYTES = 2**23
 """The size of the features and flat masks of one block of rows."""
+_SAMPLE_ROWS = 2048
 
 
 @dataclass(kw_only=True)
@@ -94,6 +96,17 @@ class StepTable:
         except UnexpectedJointMask as joint_mask:
             return self.with_joint_masks(spec.with_joint_mask(joint_mask.parts, trained), trained)
         return spec
+
+    def doubt_about_masks(self, spec: PolicySpec) -> Doubt | None:
+        """Return a doubt if what the spec reads as joint masks could be padded rows."""
+        if not spec.joint.columns:
+            return None
+        flat_mask = self.flat_mask(spec, self.first_rows(spec))
+        return spec.joint.doubt_about(flat_mask, self.names["mask"])
+
+    def first_rows(self, spec: PolicySpec) -> np.ndarray:
+        """Return a sample of valid rows that is quick to read."""
+        return next(blocks(np.flatnonzero(~self.columns["bad"])[:_SAMPLE_ROWS], spec))
 
     def check_fits(self, spec: PolicySpec) -> None:
         """Refuse a spec that was not made from this table, unless it reads the same columns."""

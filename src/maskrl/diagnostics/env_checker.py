@@ -39,6 +39,9 @@ _ENDLESS_RATIO = 50
 _COMPARED_STEPS = 300
 """The steps in which two plays with the same seed must agree."""
 _MAX_OPTIONS_SHOWN = 8
+_DOUBTS_AS_PROBLEMS = ("changed action", "hidden mask", "action space")
+_DOUBTS_AS_NOTES = ("padded rows", "overlooked mask", "inner tail")
+"""The monitor has its own account of the other kinds, which covers more steps."""
 
 _IGNORES_SEED = (
     "the same seed and actions gave another episode, so reset ignores its seed. Call "
@@ -77,6 +80,8 @@ def check_env(
             eval_config = replace(eval_config, max_steps=eval_config.max_steps or _UNLIMITED)
         prober = _EnvProber(eval_config, seconds_per_repeat=seconds / 6)
         prober.explore(env_set, monitor)
+        for watch in monitor.watches.values():
+            watch.judge()
         endless = _endless_episode(monitor, env_set)
         notes = _notes(monitor, env_set, is_endless=endless is not None)
         if monitor.counts.steps and not prober.is_stuck:
@@ -97,6 +102,11 @@ def check_env(
             notes.append(f"A second copy could not be built, so train with num_envs=1. {error}")
     errors = [*prober.errors.values(), *monitor.faults.values()]
     problems = [problem_from(error) for error in errors]
+    problems += [
+        Problem(doubt.cause, doubt.remedy)
+        for doubt in monitor.doubts.values()
+        if doubt.kind in _DOUBTS_AS_PROBLEMS
+    ]
     problems += [problem for problem in (endless, divergence) if problem is not None]
     return EnvCheck(problems, notes, _summary(monitor))
 
@@ -213,7 +223,9 @@ def _notes(monitor: EnvMonitor, env_set: EnvSet, is_endless: bool) -> list[str]:
     """Return what is worth knowing about the environment, but no fault."""
     notes = []
     for name, bounds_check in monitor.bounds_checks.items():
-        notes += _spec_notes(bounds_check.spec, monitor.legal_counts[name], monitor.has_binary_tail)
+        has_binary_tail = monitor.watches[name].tail.could_be_mask()
+        notes += _spec_notes(bounds_check.spec, monitor.legal_counts[name], has_binary_tail)
+    notes += [str(x) for x in monitor.doubts.values() if x.kind in _DOUBTS_AS_NOTES]
     if monitor.reused_arrays:
         notes.append(
             f"Reused in place: {', '.join(sorted(monitor.reused_arrays))}. maskrl copies it; other "

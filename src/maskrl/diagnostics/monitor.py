@@ -9,17 +9,18 @@ import numpy as np
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.multi_agent.group import AgentSlot
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
+from maskrl.envs.watch.bounds import Bounds, describe_feature
+from maskrl.envs.watch.watch import Watch
 from maskrl.errors import MaskRLError, SpaceError
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.rollout.callbacks import Callback
+from maskrl.spec.doubt import Doubt
 from maskrl.spec.spaces import label, pick
 from maskrl.spec.spec import PolicySpec
 
 WILD = 1e6
 """The size from which float32 loses the differences that a policy has to see, or one reward
 outweighs all others."""
-_BOUND_TOLERANCE = 1e-6
-"""How far a value may lie outside its bound, relative to it, to allow for rounding."""
 _REUSE_DECISIONS = 200
 """For how many decisions the monitor looks for arrays that are changed in place."""
 
@@ -72,39 +73,22 @@ class BoundsCheck:
 
     def __init__(self, spec: PolicySpec) -> None:
         self.spec = spec
-        features = spec.features
-        self._low = features.least.copy()
-        self._high = features.most.copy()
-        for leaf in features.leaves:
-            if leaf.kind != "category":  # A MultiBinary space has no `low` and `high`.
-                self._low[leaf.columns] = _widened(getattr(leaf.space, "low", 0), direction=-1)
-                self._high[leaf.columns] = _widened(getattr(leaf.space, "high", 1), direction=1)
-        # Between these, a value is in its space and not wild. No category is wild.
-        self._fine_low = np.maximum(self._low, 1 - WILD)
-        self._fine_high = np.minimum(self._high, WILD - 1)
-        categories = features.category_columns
-        self._fine_low[categories] = self._low[categories]
-        self._fine_high[categories] = self._high[categories]
+        self._bounds = Bounds(spec.features)
 
     def fault(self, row: np.ndarray) -> MaskRLError | None:
         """Return what is wrong with a row, if anything: it is unusable, out of bounds or wild."""
         features = self.spec.features
         row = row[: features.width]
-        is_fine = ((row >= self._fine_low) & (row <= self._fine_high)).all()
-        if is_fine and not (row[features.category_columns] % 1).any():
-            return None
         unusable = features.error_if_invalid(row)
         if unusable is not None:
             return unusable
-        is_outside = (row < self._low) | (row > self._high)
-        column = int(is_outside.argmax() if is_outside.any() else np.abs(row).argmax())
-        leaf = next(x for x in features.leaves if x.columns.start <= column < x.columns.stop)
-        index = tuple(map(int, np.unravel_index(column - leaf.columns.start, leaf.shape)))
-        finding = f"{label('obs', leaf.keys, index)} is {row[column]:g}"
-        if is_outside.any():
-            return SpaceError(
-                f"{finding}, which is not in {leaf.space}. Correct the value or the space."
-            )
+        outside = self._bounds.doubt_about(row)
+        if outside is not None:
+            return SpaceError(str(outside))
+        sizes = np.abs(row[: features.mask_columns.start])  # No category is wild.
+        if sizes.max(initial=0) < WILD:
+            return None
+        _, finding = describe_feature(features, row, int(sizes.argmax()))
         return WildValue(f"{finding}, which is wildly large. Rescale it, or subtract its offset.")
 
 
@@ -133,8 +117,10 @@ class EnvMonitor(Callback):
         """The longest episode, whether or not it has ended."""
         self.first_observations: set[int] = set()
         """Hashes of the episodes' first observations."""
-        self.has_binary_tail = True
-        """Whether every observation has ended in what could be a mask."""
+        self.watches: dict[str, Watch] = {}
+        """What training would look for too, by the player's name."""
+        self.doubts: dict[str, Doubt] = {}
+        """The first of each kind that the watches have reported."""
         self.reused_arrays: set[str] = set()
         """The names of the arrays that the environment changed after it had returned them."""
         self.sightings: list[Sighting] = []
@@ -158,6 +144,8 @@ class EnvMonitor(Callback):
         if player.name not in self.bounds_checks:
             self.bounds_checks[player.name] = BoundsCheck(spec)
             self.legal_counts[player.name] = np.zeros(spec.actions.width)
+        if not (self._records or reader.is_watched):
+            self._start_watch(player, reader, due)
         is_legal = due.flat_mask[:, : spec.actions.width]
         self.legal_counts[player.name] += is_legal.sum(0)
         self.counts.decisions += len(is_legal)
@@ -215,6 +203,15 @@ class EnvMonitor(Callback):
             self._started_at = time.monotonic()
         return self._started_at
 
+    def _start_watch(self, player: EvalPlayer, reader: ObsReader, due: DecisionBatch) -> None:
+        """Watch a reader from its first decisions on, which it has read already."""
+        self.watches[player.name] = reader.watch(reader.spec, player.first_reset, self._keep_doubt)
+        for position, row, flat_mask in zip(due.slots, due.features, due.flat_mask, strict=True):
+            reader.show_to_watch(reader.slots[position], row, flat_mask)
+
+    def _keep_doubt(self, doubt: Doubt) -> None:
+        self.doubts.setdefault(doubt.kind, doubt)
+
     def _tally_decision(
         self, slot: Slot, spec: PolicySpec, row: np.ndarray, flat_mask: np.ndarray
     ) -> None:
@@ -224,8 +221,6 @@ class EnvMonitor(Callback):
             self.longest = EpisodeLength(env_slot.length, env_slot.seed)
         if env_slot.length == 0:
             self.first_observations.add(hash(row.tobytes()))
-        if self.has_binary_tail:
-            self.has_binary_tail = _has_binary_tail(slot.obs, spec.actions.width)
         if self._records:
             self.sightings.append(Sighting(row.tobytes() + flat_mask.tobytes(), env_slot.place))
         elif self.counts.decisions < _REUSE_DECISIONS:
@@ -259,18 +254,6 @@ def final_row(spec: PolicySpec, episode: EpisodeEnd) -> np.ndarray:
     row = np.zeros(spec.width, np.float32)
     spec.features.write(episode.observation, row)
     return row
-
-
-def _widened(bound: Any, direction: int) -> np.ndarray:
-    """Return a space's bound as a flat array, moved by the tolerance and kept finite."""
-    values = np.ravel(bound).astype(float)
-    moved = values + direction * _BOUND_TOLERANCE * (np.abs(values) + 1)
-    return moved.clip(-3e38, 3e38)
-
-
-def _has_binary_tail(obs: Any, width: int) -> bool:
-    is_flat = isinstance(obs, np.ndarray) and obs.ndim == 1 and len(obs) > width > 1
-    return is_flat and set(obs[-width:].tolist()) <= {0, 1}
 
 
 def _arrays_of(slot: Slot, spec: PolicySpec) -> list[_HandedOut]:

@@ -8,14 +8,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 
-from maskrl.errors import MaskError, MaskRLError
+from maskrl.errors import EpisodePlace, MaskError, MaskRLError, SpaceError, note_raised_by
 from maskrl.spec.actions import ActionSpec
+from maskrl.spec.doubt import Doubt
 from maskrl.spec.masks.joint import UnexpectedJointMask
 from maskrl.spec.masks.parser import BinaryMask, MaskParser
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskArgument, MaskSource
-from maskrl.spec.spaces import children, nodes, numeric, pick
+from maskrl.spec.spaces import children, describe, label, nodes, numeric, pick
 from maskrl.spec.spec import PolicySpec
 from maskrl.validation import accepts
 
@@ -23,6 +24,7 @@ from maskrl.validation import accepts
 _HINT = re.compile("mask|legal|valid|avail|allow|feasible|possible|permit|admissible", re.I)
 _STRONG_HINT = re.compile("mask|legal|valid", re.I)
 _ABOUT_ACTIONS = re.compile("(?<![a-z])(act|action|move)s?(?![a-z])|Action|Move")
+_ABOUT_AGENTS = re.compile("agent|player", re.I)
 _NEGATED = re.compile("illegal|invalid|unavail|disallow|infeasible|impossible", re.I)
 _NOT_A_GETTER = re.compile("is_|has_|check|validate|set_|update|apply|use_|n_|num_|count|sample")
 _PRIVATE_AND_NO_MASK = re.compile("_(?!.*action.*mask)")
@@ -42,6 +44,12 @@ class FirstReset:
     """Tells whether any layer has this attribute."""
     read_attribute: Callable[[str], Any]
     """Reads an attribute, calling it if it is a method."""
+    place: EpisodePlace
+    watch: Callable[[PolicySpec, "FirstReset", Callable[[Doubt], None]], object]
+    """The `ObsReader.watch` of whoever will read this environment."""
+    agent: Any = None
+    is_remote: bool = False
+    """Whether the copies are in other processes."""
 
     @cached_property
     def layers(self) -> list[Any]:
@@ -68,6 +76,7 @@ class FirstReset:
 
 def find_mask(mask: MaskArgument, first_reset: FirstReset, binary: BinaryMask) -> MaskSource:
     """Return the source that `mask` names, or if it is None the one that is detected."""
+    _refuse_undeclared_dict(first_reset)
     if mask is None:
         return _MaskDetector(first_reset, binary).detect()
     source = MaskSource.parse(mask, first_reset.observation_space)
@@ -108,7 +117,55 @@ def with_joint_masks(spec: PolicySpec, first_reset: FirstReset, trained: bool) -
         return with_joint_masks(spec.with_joint_mask(joint.parts, trained), first_reset, trained)
     except MaskRLError:
         pass  # The runner is about to meet the same fault, and knows where it is.
+    except Exception as error:
+        if source.function is not None:
+            note_raised_by(error, "the mask function", first_reset.place)
+        raise
     return spec
+
+
+def overlooked_mask(first_reset: FirstReset, spec: PolicySpec) -> Doubt | None:
+    """Return a doubt about what may be a mask, but is not sure enough to stop detection."""
+    declared = nodes(first_reset.observation_space, children)
+    for keys in nodes(first_reset.obs, _mapping_or_none):
+        if keys[-1] in STANDARD_NAMES and len(keys) > 1 and keys not in declared:
+            return Doubt(
+                "overlooked mask",
+                f"No mask is in use, since the observation space lacks {label('obs', keys)}.",
+                'Declare it there, or pass mask="none".',
+            )
+    if spec.structure.rules:  # They may read it themselves.
+        return None
+    arguments = _MaskDetector(first_reset, spec.binary_mask).vocabulary_masks()
+    if not arguments:
+        return None
+    return Doubt(
+        "overlooked mask",
+        "No mask is in use, but the environment has something that looks like one.",
+        f'Pass {" or ".join(arguments)} if that marks what is legal, or else mask="none".',
+    )
+
+
+def _refuse_undeclared_dict(first_reset: FirstReset) -> None:
+    """Refuse an observation that holds the features and a mask, under the features' space."""
+    obs = first_reset.obs
+    space = first_reset.observation_space
+    if not isinstance(obs, Mapping) or not any(name in obs for name in STANDARD_NAMES):
+        return
+    if isinstance(space, spaces.Dict) and any(key in obs for key in space.spaces):
+        return
+    entries = []
+    for key, value in obs.items():
+        array = numeric(value)
+        if key not in STANDARD_NAMES:
+            entries.append(f'"{key}": {"that_space" if len(obs) == 2 else "..."}')
+        else:
+            mask_space = "..." if array is None else f"Box(0, 1, {array.shape}, np.int8)"
+            entries.append(f'"{key}": {mask_space}')
+    raise SpaceError(
+        f"The observation is {describe(obs)}, but its space is {space}. Declare the whole of it, "
+        f"as Dict({{{', '.join(entries)}}}), or return the mask in info."
+    )
 
 
 def masks_differ(sources: list[MaskSource]) -> MaskError:
@@ -140,6 +197,17 @@ class _MaskDetector:
         attributes = [MaskSource("env", (name,)) for name in self._first_reset.attribute_names]
         self._refuse_look_alikes(keyed + attributes)
         return MaskSource("absent")
+
+    def vocabulary_masks(self) -> list[str]:
+        """Return the `mask=` for each look-alike that could be one mask for every position."""
+        attributes = [MaskSource("env", (name,)) for name in self._first_reset.attribute_names]
+        return [
+            f'mask="{source.argument}"'
+            for source in [*self._keyed_sources(), *attributes]
+            if _STRONG_HINT.search(name := str(source.keys[-1]))
+            and not _NEGATED.search(name)
+            and self._is_vocabulary_mask(self._value_without_call(source))
+        ]
 
     def _keyed_sources(self) -> Iterator[MaskSource]:
         """Yield a source for every key of the observation and the info, at any depth."""
@@ -198,11 +266,13 @@ class _MaskDetector:
     def _suggestion(self, source: MaskSource) -> str | None:
         """Return the `mask=` to propose, if the source's name and value make it a likely mask."""
         name = str(source.keys[-1])
-        if not _HINT.search(name):
+        if not _HINT.search(name) or (_ABOUT_AGENTS.search(name) and not _is_telling(name)):
             return None
-        value = self._peek(name) if source.place == "env" else self._value(source)
+        value = self._value_without_call(source)
         if callable(value):
             return _suggestion_for_method(source, name, value)
+        if self._is_vocabulary_mask(value) and not self._is_mask_sized(value):
+            return None  # See `overlooked_mask`.
         return self._suggestion_for_value(source, name, value)
 
     def _suggestion_for_value(self, source: MaskSource, name: str, value: Any) -> str | None:
@@ -220,6 +290,15 @@ class _MaskDetector:
         if _NEGATED.search(name):
             return _suggest_opposite(source)
         return f'mask="{replace(source, listed=listed).argument}"'
+
+    def _value_without_call(self, source: MaskSource) -> Any:
+        return self._peek(str(source.keys[0])) if source.place == "env" else self._value(source)
+
+    def _is_vocabulary_mask(self, value: Any) -> bool:
+        array = None if callable(value) else numeric(value)
+        if array is None or array.ndim != 1 or len(array) >= self._parser.vector_size:
+            return False
+        return self._as_flat_mask(array, listed=False) is not None
 
     def _peek(self, name: str) -> Any:
         """Return an attribute of the environment, without calling it."""

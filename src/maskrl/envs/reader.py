@@ -1,16 +1,21 @@
 """Slots, and reading their observations and masks into rows. An error here names its place."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import Space
 
+from maskrl.envs.action_space_guard import ActionSpaceGuard
 from maskrl.envs.gym_compat import is_reset_signature_error, reset
-from maskrl.envs.make import layers
-from maskrl.envs.mask_detection import masks_differ
+from maskrl.envs.make import layers, unwrapped
+from maskrl.envs.mask_detection import FirstReset, masks_differ
+from maskrl.envs.watch.watch import Watch
+from maskrl.envs.watch.wrappers import Who, WrapperTrace
 from maskrl.errors import (
     EnvError,
     EpisodePlace,
@@ -19,6 +24,7 @@ from maskrl.errors import (
     NonFiniteError,
     note_raised_by,
 )
+from maskrl.spec.doubt import Doubt
 from maskrl.spec.fast_read import reader_into
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
 from maskrl.spec.spaces import describe, numeric
@@ -60,6 +66,8 @@ class Slot:
     """This episode's actions, up to `MAX_ACTION_HISTORY`."""
     previous_seed: int | None = None
     previous_action_history: list[Any] = field(default_factory=list)
+    trace: WrapperTrace | None = None
+    """What follows a whole copy's wrappers while its decisions are watched."""
 
     def begin_episode(self, seed: int | None) -> None:
         self.previous_seed = self.seed
@@ -91,6 +99,10 @@ class ObsReader(ABC):
 
     spec: PolicySpec
     slots: list[Any]
+    is_watched = False
+    """Whether `watch` has been called."""
+    _watch: Watch | None = None
+    """None once the first decisions are past."""
 
     @abstractmethod
     def decisions(self) -> DecisionBatch:
@@ -100,11 +112,51 @@ class ObsReader(ABC):
     def _attribute_of(self, slot: Any, name: str) -> Any:
         """Return an attribute of the slot's environment, or its result if it is a method."""
 
+    @abstractmethod
+    def _action_space_of(self, slot: Any) -> Space | None:
+        """Return the slot's action space as it is now, or None if that is out of reach."""
+
+    @abstractmethod
+    def _trace_of(self, slot: Any) -> tuple[WrapperTrace, Who]:
+        """Return the trace that is to follow the slot's next step, and who the slot is in it."""
+
+    def watch(
+        self, spec: PolicySpec, first_reset: FirstReset, report: Callable[[Doubt], None]
+    ) -> Watch:
+        """Look for likely mistakes in the first decisions from now on, and `report` them."""
+        self.is_watched = True
+        self._report = report  # type: ignore[method-assign, assignment]
+        self._watch = Watch(spec, first_reset, report)
+        return self._watch
+
+    def show_to_watch(self, slot: Slot, features: np.ndarray, flat_mask: np.ndarray) -> None:
+        """Let the watch, if there still is one, see a decision that has been read."""
+        watch = self._watch
+        if watch is None:
+            return
+        trace, who = self._trace_of(slot)
+        watch.see_decision(slot, features, flat_mask, trace.innermost_obs.pop(who, None))
+        if watch.is_over:
+            self._end_watch()
+        else:
+            trace.expect(who, watch)
+
+    def _end_watch(self) -> None:
+        self._watch = None
+        for slot in self.slots:
+            slot.trace = None
+
+    def _report(self, doubt: Doubt) -> None:
+        """Warn of a doubt, where no `watch` has named another receiver."""
+        warnings.warn(str(doubt), stacklevel=1)
+
     def _set_spec(self, spec: PolicySpec) -> None:
         self.spec = spec
         self._twin_specs = [spec.with_mask_source(twin) for twin in spec.source.twins]
         self._observation_count = 0
         self._expects_no_mask = spec.source.place == "absent" and spec.actions.width > 0
+        self._space_guard: ActionSpaceGuard | None = None
+        self._until_space_check = 1
 
     def _allocate_rows(self, count: int) -> None:
         features, flat_mask = self.spec.allocate(count)
@@ -131,6 +183,24 @@ class ObsReader(ABC):
             if self.spec.source.function is not None:
                 note_raised_by(error, "the mask function", slot.place)
             raise
+        self._until_space_check -= 1
+        if not self._until_space_check:
+            self._until_space_check = self._keep_in_action_space(slot, self._rows.flat_mask[row])
+        if self._watch is not None:
+            self.show_to_watch(slot, self._rows.features[row], self._rows.flat_mask[row])
+
+    def _keep_in_action_space(self, slot: Slot, flat_mask: np.ndarray) -> int:
+        """Narrow a mask to the current action space. Returns when to do so next; 0 for never."""
+        space = self._action_space_of(slot)
+        if space is None:
+            return 0
+        if self._space_guard is None:
+            declared = getattr(type(unwrapped(slot.env)), "action_space", None)
+            self._space_guard = ActionSpaceGuard(self.spec.actions, isinstance(declared, property))
+        if self._space_guard.has_changed and not self.spec.source.masked:
+            flat_mask.fill(1)  # No mask has overwritten what was ruled out last time.
+            self.spec.read(slot.obs, slot.info, self.spec.allocate(1)[0][0], flat_mask)
+        return self._space_guard.narrow(slot.index, space, flat_mask, self._report)
 
     def _final_features(self, slot: Slot, obs: Any, info: Any, env_mask: Any = None) -> np.ndarray:
         """Return the features to bootstrap from. `env_mask` is one read before an autoreset."""
@@ -181,7 +251,10 @@ def seeded_reset(slot: Slot, seed: int) -> Any:
     """Start an episode in the slot's environment. Returns what its `reset` does."""
     slot.begin_episode(seed)
     try:
-        return reset(slot.env, seed)
+        if slot.trace is None:
+            return reset(slot.env, seed)
+        with slot.trace.resetting():
+            return reset(slot.env, seed)
     except Exception as error:
         if isinstance(error, TypeError) and is_reset_signature_error(error, layers(slot.env)):
             raise EnvError(

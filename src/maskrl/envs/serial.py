@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from gymnasium import Space
+
 from maskrl.envs.gym_compat import with_info, with_truncation
 from maskrl.envs.make import holder_of, layers
 from maskrl.envs.mask_detection import FirstReset
@@ -16,6 +18,7 @@ from maskrl.envs.reader import (
     seeded_reset,
 )
 from maskrl.envs.runner import EnvHooks, EnvRunner, EpisodeResult
+from maskrl.envs.watch.wrappers import Who, WrapperTrace
 from maskrl.errors import EnvError, MaskRLError, note_raised_by_step
 from maskrl.spec.spaces import describe
 
@@ -54,8 +57,13 @@ class SerialEnvRunner(EnvRunner):
         for slot, action in zip(self.slots, actions, strict=True):
             if slot.length < MAX_ACTION_HISTORY:
                 slot.action_history.append(action if type(action) is int else copy_action(action))
+            watch = self._watch
             try:
-                result = slot.env.step(action)
+                if watch is None:
+                    result = slot.env.step(action)
+                else:
+                    with watch.judging_failure(), self._trace_of(slot)[0].stepping():
+                        result = slot.env.step(action)
             except Exception as error:
                 note_raised_by_step(error, f"step({action!r})", slot.place)
                 raise
@@ -68,6 +76,8 @@ class SerialEnvRunner(EnvRunner):
                 raise _malformed_step(result)._at(slot.place) from None
             reward = self._count_step(slot, reward)
             rewards.append(reward)
+            if watch is not None:
+                watch.see_outcome(slot, action, reward, terminated)
             if self._wants_steps:
                 self._report_step(slot, action, reward, obs, info)
             if ended or slot.length == self._max_steps:
@@ -96,6 +106,14 @@ class SerialEnvRunner(EnvRunner):
                 f"{slot.env.action_space}, unlike environment 0. Give every copy the same spaces."
             ) from error
 
+    def _action_space_of(self, slot: Slot) -> Space:
+        return slot.env.action_space
+
+    def _trace_of(self, slot: Slot) -> tuple[WrapperTrace, Who]:
+        if slot.trace is None:
+            slot.trace = WrapperTrace(slot.env)
+        return slot.trace, None
+
     def _attribute_of(self, slot: Slot, name: str) -> Any:
         holder = self._holders.get((slot.index, name))
         if holder is None:
@@ -113,6 +131,8 @@ class SerialEnvRunner(EnvRunner):
             find_layers=lambda: layers(env),
             has_attribute=lambda name: holder_of(env, name) is not None,
             read_attribute=partial(self._attribute_of, self.slots[0]),
+            place=self.slots[0].place,
+            watch=self.watch,
         )
 
 

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,10 @@ from maskrl.envs.make import holder_of, layers
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.reader import DecisionBatch, Slot, read_attribute
 from maskrl.envs.runner import EnvHooks, EnvRunner, EpisodeResult
+from maskrl.envs.watch.wrappers import Who, WrapperTrace
 from maskrl.errors import EnvError, note_raised_by_step
 from maskrl.spec.masks.parser import mask_rows
-from maskrl.spec.spaces import describe, info_row, unstack
+from maskrl.spec.spaces import as_numpy, describe, info_row, unstack
 
 # The values of `gymnasium.vector.AutoresetMode`, which Gymnasium 1.0 lacks.
 NEXT_STEP = "NextStep"
@@ -56,6 +57,7 @@ class VectorEnvRunner(EnvRunner):
         self._holders: dict[str, list[Any]] = {}
         """The layer that has an attribute in the vector environment, and then in each copy."""
         self._has_warned = False
+        self._trace: WrapperTrace | None = None
 
     def restart(self, on_first_reset: Callable[[FirstReset], None] | None = None) -> None:
         for env in self._copies:
@@ -81,7 +83,8 @@ class VectorEnvRunner(EnvRunner):
         acting = self._due
         for slot, action in zip(acting, actions, strict=True):
             self._actions[slot.index] = action
-        batch, raw_rewards, terminated, truncated, infos = self._step_env()
+        batch, *outcomes, infos = self._step_env()
+        raw_rewards, terminated, truncated = map(as_numpy, outcomes)
         observations = unstack(batch)
         rewards = []
         episodes = []
@@ -89,6 +92,8 @@ class VectorEnvRunner(EnvRunner):
             index = slot.index
             ended = terminated[index] or truncated[index]
             rewards.append(self._count_step(slot, raw_rewards[index]))
+            if self._watch is not None:
+                self._watch.see_outcome(slot, actions[row], rewards[row], terminated[index])
             if not (ended or self._wants_steps):
                 continue
             obs = observations[index]
@@ -120,7 +125,8 @@ class VectorEnvRunner(EnvRunner):
 
     def _reset_env(self, **arguments: Any) -> tuple[Any, Any]:
         self._attribute_rows.clear()
-        batch, infos = self._env.reset(**arguments)
+        with nullcontext() if self._trace is None else self._trace.resetting():
+            batch, infos = self._env.reset(**arguments)
         if not isinstance(infos, Mapping):
             raise EnvError(
                 f"The vector environment's infos are {describe(infos)}. Return a dict of arrays; "
@@ -137,7 +143,10 @@ class VectorEnvRunner(EnvRunner):
         if intercepts_resets:
             self._copies[:] = [_FinalStepHook(slot, self._on_final_step) for slot in self.slots]
         try:
-            return self._env.step(actions)
+            if self._watch is None or self._trace is None:
+                return self._env.step(actions)
+            with self._watch.judging_failure(), self._trace.stepping():
+                return self._env.step(actions)
         except Exception as error:
             note_raised_by_step(error, "the vector step", self.slots[0].place)
             raise
@@ -214,6 +223,19 @@ class VectorEnvRunner(EnvRunner):
         self._attribute_rows.clear()
         self._before_reset[slot.index] = metrics, env_mask
 
+    def _action_space_of(self, slot: Slot) -> gym.Space | None:
+        is_passed_on = self._env.single_action_space is self._unwrapped.single_action_space
+        return slot.env.action_space if self._copies and is_passed_on else None
+
+    def _trace_of(self, slot: Slot) -> tuple[WrapperTrace, Who]:
+        if self._trace is None:
+            self._trace = WrapperTrace(self._env, copies=self._copies)
+        return self._trace, slot.index
+
+    def _end_watch(self) -> None:
+        super()._end_watch()
+        self._trace = None
+
     def _attribute_of(self, slot: Slot, name: str) -> Any:
         if name not in self._holders:
             in_copies = [holder_of(x.env, name) for x in self.slots] if self._copies else []
@@ -239,6 +261,9 @@ class VectorEnvRunner(EnvRunner):
             find_layers=self._find_layers,
             has_attribute=self._has_attribute,
             read_attribute=partial(self._attribute_of, self.slots[0]),
+            place=self.slots[0].place,
+            watch=self.watch,
+            is_remote=isinstance(self._unwrapped, AsyncVectorEnv),
         )
 
     def _has_attribute(self, name: str) -> bool:

@@ -1,20 +1,23 @@
 """The slots of a multi-agent environment, and the group of agents that one player decides for."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 from maskrl.envs.make import holder_of, layers
 from maskrl.envs.mask_detection import FirstReset
-from maskrl.envs.multi_agent.adapters import UNSEEN, AgentID, MultiAgentAdapter
+from maskrl.envs.multi_agent.adapters import UNSEEN, AgentID, MultiAgentAdapter, MultiAgentStep
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
+from maskrl.envs.watch.wrappers import Who, WrapperTrace
 from maskrl.errors import EpisodePlace, MaskError, SpaceError
 from maskrl.spec.spaces import describe
 from maskrl.spec.spec import PolicySpec
-from maskrl.validation import accepts
+from maskrl.validation import accepts, is_number
 
 _MAX_CHECKED_AGENTS = 100_000
 """How many checked agents a group remembers. Some environments never use an id twice."""
@@ -97,7 +100,7 @@ class AgentGroup(ObsReader):
 
     def bind(self, agent: AgentID, first_reset: FirstReset) -> None:
         """Make the group's spec from this agent's first reset."""
-        self._set_spec(self._make_spec(first_reset))
+        self._set_spec(self._make_spec(replace(first_reset, watch=self.watch)))
         self._allocate_rows(_INITIAL_ROWS)
         self.first_reset = first_reset
         self._first_agent = agent
@@ -180,7 +183,43 @@ class AgentGroup(ObsReader):
             find_layers=lambda: layers(env),
             has_attribute=lambda name: holder_of(env, name) is not None,
             read_attribute=partial(self._attribute_of, slot),
+            place=slot.place,
+            watch=self.watch,
+            agent=slot.agent,
         )
+
+    def _action_space_of(self, slot: AgentSlot) -> Space:
+        return slot.env_slot.adapter.spaces(slot.agent)[1]
+
+    def _trace_of(self, slot: AgentSlot) -> tuple[WrapperTrace, Who]:
+        env_slot = slot.env_slot
+        if env_slot.trace is None:
+            env_slot.trace = WrapperTrace(slot.env, has_agents=True)
+        # Several groups may share the copy, so each asks for one step at a time.
+        vars(env_slot.adapter)["step"] = partial(self._watched_step, env_slot, env_slot.trace)
+        return env_slot.trace, slot.agent
+
+    @staticmethod
+    def _watched_step(
+        env_slot: EnvSlot, trace: WrapperTrace, actions: dict[AgentID, Any]
+    ) -> MultiAgentStep:
+        """Stand in for one `step` of the copy's adapter, and show it to its agents' watches."""
+        del vars(env_slot.adapter)["step"]
+        slots = [env_slot.slots[agent] for agent in actions]
+        watches = {x: x.group._watch for x in slots if x.group._watch is not None}
+        with ExitStack() as stack:
+            for watch in set(watches.values()):
+                stack.enter_context(watch.judging_failure())
+            stack.enter_context(trace.stepping())
+            outcome = env_slot.adapter.step(dict(actions))
+        for slot, watch in watches.items():
+            reward = outcome.rewards.get(slot.agent, 0.0)
+            terminated, _ = outcome.leaving.get(slot.agent, (False, None))
+            if is_number(reward):  # The runner refuses any other.
+                watch.see_outcome(slot, actions[slot.agent], float(reward), terminated)
+        if not watches:
+            env_slot.trace = None
+        return outcome
 
     def _attribute_of(self, slot: AgentSlot, name: str) -> Any:
         """Return the agent's share of an attribute.

@@ -71,13 +71,16 @@ _NO_EQUIVALENT = {
     ("num_gpus", "num_gpus_per_learner"): (
         'device="cuda" uses a GPU; small networks are faster without'
     ),
-    ("custom_model",): "masks need no model. Pass a network of your own as encoder=",
+    ("custom_model",): (
+        'masks need no model, but if yours cuts one off the observation\'s end, pass mask="tail". '
+        "Pass a network of your own as encoder="
+    ),
     ("env",): "it is PPO's first argument: an id, a class or a factory",
     ("input_", "input"): "the logs are MARWIL's first argument",
     ("callbacks_class", "callbacks"): "port them to maskrl.Callback",
     ("_rl_module_spec", "rl_module_spec"): (
-        "masks need no module. Only a lone module's model_config is read; pass each policy's own "
-        "in per_policy"
+        'masks need no module, but one at the observation\'s end needs mask="tail". Only a lone '
+        "module's model_config is read; pass each policy's own in per_policy"
     ),
     ("multiagent", "policy_mapping_fn"): "pass the mapping as policies=",
     ("moving_average_sqd_adv_norm_start", "moving_average_sqd_adv_norm_update_rate"): (
@@ -107,7 +110,8 @@ class ConvertedConfig:
 
     def __str__(self) -> str:
         lines = [
-            f"For maskrl.{self.algorithm}. What the config does not set takes maskrl's default."
+            f"For maskrl.{self.algorithm}. What the config does not set takes maskrl's default.",
+            'It does not say where the mask is. Unless that is named "action_mask", pass mask=.',
         ]
         for title, notes in [("Carried over", self.carried), ("Different here", self.different)]:
             if notes:

@@ -192,6 +192,8 @@ def _check_settings_fit(start: Model, settings: Settings, given: Collection[str]
         "mask_as_input": start.spec.mask_as_input,
         "memory": "lstm" if has_memory else None,
     }
+    if start.spec.structure.tables:
+        in_effect["joint_mask"] = start.spec.structure.joint_mask is not False
     if not has_memory:
         del in_effect["memory_size"]
     for name in sorted(in_effect.keys() & given):

@@ -1,6 +1,7 @@
 """Making a run's policies from what its environment shows, as their agents appear."""
 
 import copy
+import warnings
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from maskrl.policy.mapping import PolicyMapping
 from maskrl.policy.policy import Policy
 from maskrl.policy.scripted import ScriptedPolicy, script_for
 from maskrl.rollout.players import adapt_to_env, copy_for_env, mapping_by_spaces, spec_for_env
+from maskrl.spec.doubt import Doubt
 from maskrl.spec.rules import as_rules
 from maskrl.spec.spec import PolicySpec
 from maskrl.training.factory.base import PolicyFactory, check_structure, new_spec
@@ -31,6 +33,8 @@ class EnvPolicyFactory(PolicyFactory):
         """Whether the environment declares two agents or more."""
         self._is_quiet = False
         self._said: set[str] = set()
+        self.doubts: dict[str, Doubt] = {}
+        """The first of each kind. A worker's copy only keeps them, for the trainer to warn of."""
 
     def seed_of(self, name: str) -> int:
         """A team's seeds stay well below PyTorch's limit, so that others can be derived."""
@@ -74,6 +78,25 @@ class EnvPolicyFactory(PolicyFactory):
 
     def spec_for(self, name: str, first_reset: FirstReset) -> PolicySpec:
         """See to it that `group` has this member, and give the spec that its agents are read by."""
+        spec = self._add_member(name, first_reset)
+        first_reset.watch(spec, first_reset, partial(self._doubt_about, name))
+        return spec
+
+    def warn_once(self, doubt: Doubt) -> None:
+        """Warn of a doubt, unless this run has had one of its kind."""
+        if doubt.kind not in self.doubts:
+            self.doubts[doubt.kind] = doubt
+            if not self._is_quiet:
+                warnings.warn(str(doubt), stacklevel=1)
+
+    def _doubt_about(self, name: str, doubt: Doubt) -> None:
+        if doubt.kind == "padded rows" and self.settings.for_policy(name).joint_mask:
+            return  # It was given for weights from `init=`, whose spec does not have it.
+        if len(self.group.mapping.names or ()) > 1:
+            doubt = doubt._replace(cause=f"For the policy {name!r}: {doubt.cause}")
+        self.warn_once(doubt)
+
+    def _add_member(self, name: str, first_reset: FirstReset) -> PolicySpec:
         members = self.group.members
         if name in self.group.frozen:
             return self._add_frozen(name, first_reset)
@@ -93,6 +116,7 @@ class EnvPolicyFactory(PolicyFactory):
         other.code = replace(self.code, device="cpu")
         other.is_resumed = True
         other._is_quiet = True
+        other.doubts = {}
         return other
 
     def adopt(self, name: str, member: Member) -> None:

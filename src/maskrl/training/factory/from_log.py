@@ -1,5 +1,6 @@
 """Making a run's policies from its log, each with the buffer that it learns from."""
 
+import warnings
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -131,6 +132,9 @@ class LogPolicyFactory(PolicyFactory):
         spec = new_spec(settings, *spaces, table.source, policy_rules, inferred)
         spec = table.with_joint_masks(spec, trained=False)
         check_structure(settings, spec, say)
+        doubt = table.doubt_about_masks(spec)
+        if doubt is not None:
+            warnings.warn(str(doubt), stacklevel=1)
         return spec if code.mask is None else spec.with_mask_source(source)
 
     def _copy_initial(self, name: str, start: Policy, table: StepTable) -> Policy:
