@@ -8,7 +8,7 @@ from gymnasium import Space, spaces
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.doubt import Doubt
 
-_ALWAYS_COMPARED = 2048
+_ALWAYS_COMPARED = 256
 """For this many decisions, the space is compared every time."""
 _COMPARED_EVERY = 61
 """The interval after that, for a space that has never changed and is not computed on demand."""

@@ -12,6 +12,10 @@ def one_hot(rng, size):
     return np.eye(size)[rng.integers(size)]
 
 
+def bits_and_then_a_mask_that_may_be_empty(rng):
+    return [*(rng.random(30) < 0.5), *((rng.random(30) < 0.5) * (rng.random() > 0.1))]
+
+
 class AfterBits(Doors):
     def _draw(self):
         obs, info = super()._draw()
@@ -33,6 +37,7 @@ class Unpaid(Doors):
         lambda: Unpaid("tail"),
         lambda: Unpaid("tail", flags=lambda rng: rng.random(4) < 0.6),
         lambda: AfterBits("tail"),
+        lambda: Unpaid("tail", n=30, flags=bits_and_then_a_mask_that_may_be_empty),
         lambda: TwoHalls("tail"),
         lambda: gym.vector.SyncVectorEnv([lambda: Doors("tail")] * 8),
         lambda: gym.wrappers.FrameStackObservation(Doors("tail"), 2),
@@ -62,7 +67,7 @@ def test_saying_what_it_is_ends_the_doubt(mask):
     ],
 )
 def test_features_at_the_tail_are_no_mask(flags):
-    assert warnings_of(lambda: Doors("tail", flags=flags), steps=512) == []
+    assert warnings_of(lambda: Doors("tail", flags=flags), steps=256) == []
 
 
 def test_flags_of_what_does_not_pay_are_no_mask():

@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium import Space
+from gymnasium.vector import VectorEnv
 
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.spec.actions import ActionSpec
@@ -36,15 +37,13 @@ def name_of(layer: Any) -> str:
 def space_of(layer: Any, kind: str, agent: Any) -> Space | None:
     """Return a layer's "observation" or "action" space for one decision, if it declares one."""
     with suppress(Exception):  # An inner layer may know nothing of this agent.
-        space = getattr(layer, f"single_{kind}_space", None) or getattr(
-            layer, f"{kind}_space", None
-        )
+        is_vector = isinstance(layer, VectorEnv)
+        space: Any = getattr(layer, f"single_{kind}_space" if is_vector else f"{kind}_space", None)
         if callable(space):
             return space(agent)
-        if agent is not None:
-            for by_agent in (getattr(layer, f"{kind}_spaces", None), children(space)):  # type: ignore[arg-type]
-                if by_agent and agent in by_agent:
-                    return by_agent[agent]
+        for by_agent in (getattr(layer, f"{kind}_spaces", None), space):
+            if agent is not None and isinstance(by_agent, Mapping) and agent in set(by_agent):
+                return by_agent[agent]
         return space
     return None
 
@@ -57,8 +56,9 @@ def hidden_mask(first_reset: FirstReset) -> Doubt | None:
     with suppress(TypeError, LookupError):
         layers += all_layers(vars(layers[-1])["envs"][agent])
     for depth, layer in enumerate(layers[1:], 1):
-        agents = [agent, *getattr(layer, "__dict__", {}).get("possible_agents", ())]
-        for inner_agent in agents[:2]:
+        # A wrapper for one agent may hold a game of several, in which any of them will do.
+        inner_agents = _first_agent_of(layer) if agent is None else []
+        for inner_agent in (agent, *inner_agents):
             if space_of(layer, "action", inner_agent) != first_reset.action_space:
                 continue
             for place in _mask_places(layer, inner_agent):
@@ -72,6 +72,11 @@ def hidden_mask(first_reset: FirstReset) -> Doubt | None:
                     'pass mask="none".',
                 )
     return None
+
+
+def _first_agent_of(layer: Any) -> list[Any]:
+    agents = getattr(layer, "possible_agents", None)
+    return agents[:1] if isinstance(agents, list) else []
 
 
 def _mask_places(layer: Any, agent: Any) -> Iterator[str]:

@@ -13,6 +13,8 @@ _MANY_IF_WIDE = 64
 """The observations after which that is reason enough."""
 _SIGNIFICANT = 4.0
 """The standard errors by which two means must differ. They are compared several times."""
+_RARE = 0.001
+"""The expected count below which something that is seen all the same is no accident."""
 _FEWEST_OUTCOMES = 8
 """How many actions are needed with a flag, and how many without, to compare them."""
 
@@ -80,7 +82,7 @@ class TailFlags:
         fare_worse = self._unflagged_fare_worse()
         if fare_worse is not None:
             return fare_worse
-        if _ends_in_loose_flag(before):
+        if _ends_in_loose_flag(before) and not _go_blank_together(flags, before):
             return False
         if width >= _WIDE:
             return has_seen_many or len(flags) >= _MANY_IF_WIDE
@@ -122,6 +124,13 @@ def _is_one_hot(flags: np.ndarray) -> bool:
         if ones.all() and not column.all():  # A constant 1 is an action that is always legal.
             ones[:] = 0
     return True
+
+
+def _go_blank_together(flags: np.ndarray, before: np.ndarray) -> bool:
+    """Whether just these flags are sometimes all 0, which independent ones would hardly ever be."""
+    is_blank = ~flags.any(1)
+    chance = np.prod(1 - flags[~is_blank].mean(0))
+    return bool(chance * len(flags) < _RARE and before[is_blank, -1].any())
 
 
 def _ends_in_loose_flag(values: np.ndarray) -> bool:
