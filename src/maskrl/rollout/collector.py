@@ -22,6 +22,7 @@ from maskrl.policy.group import PolicyGroup
 from maskrl.policy.policy import Policy
 from maskrl.report.metrics import Metrics
 from maskrl.rollout.callbacks import Callbacks
+from maskrl.spec.doubt import Doubt
 from maskrl.spec.spec import PolicySpec
 
 DEFAULT_ENVS = 16
@@ -49,6 +50,7 @@ class PolicySource(Protocol):
     """Where a collector gets its policies. Each is made when its first agent appears."""
 
     group: PolicyGroup
+    doubts: dict[str, Doubt]
 
     def map_agents(self, adapter: MultiAgentAdapter) -> None:
         """Settle who follows which policy. Called after the first reset, with several agents."""

@@ -28,6 +28,7 @@ from maskrl.rollout.collector import (
     PolicySource,
 )
 from maskrl.rollout.single_agent import default_rollout_steps
+from maskrl.spec.doubt import Doubt
 from maskrl.validation import whole_number
 from maskrl.workers.pool import WorkerPool
 from maskrl.workers.process_backend import ProcessBackend
@@ -46,6 +47,9 @@ class SharedPolicySource(PolicySource, Protocol):
 
     def adopt(self, name: str, member: Member) -> None:
         """Take on a member that a worker's copy has made."""
+
+    def warn_once(self, doubt: Doubt) -> None:
+        """Warn of what a worker has seen, unless this run has had a doubt of its kind."""
 
 
 class WorkerConfig(NamedTuple):
@@ -132,6 +136,8 @@ class ParallelCollector(Collector):
             self._policies.group.mapping.name_by_agent.update(reply.new_mappings)
             for name, member in reply.new_members.items():
                 self._policies.adopt(name, member)
+            for doubt in reply.doubts:
+                self._policies.warn_once(doubt)
             for name, rollout in reply.result.rollouts.items():
                 distinct_slots = rollout.slots * self._count + index
                 rollouts[name].append(replace(rollout, slots=distinct_slots))

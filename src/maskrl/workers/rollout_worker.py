@@ -23,6 +23,7 @@ from maskrl.rollout.collector import (
     Opponent,
     PolicySource,
 )
+from maskrl.spec.doubt import Doubt
 from maskrl.spec.spec import PolicySpec
 
 
@@ -54,6 +55,8 @@ class CollectReply(NamedTuple):
     """The members whose first agent has only now appeared."""
     new_mappings: dict[str, str]
     """What a `policies=` function has answered since the last reply."""
+    doubts: list[Doubt]
+    """What the environments' first steps have suggested, for the trainer to warn of once."""
 
 
 class RolloutWorker:
@@ -100,7 +103,8 @@ class RolloutWorker:
         members = {k: x for k, x in group.members.items() if k not in request.known_members}
         mappings = list(group.mapping.name_by_agent.items())[self._mappings_sent :]
         self._mappings_sent += len(mappings)
-        return CollectReply(result._replace(rollouts=rollouts), members, dict(mappings))
+        doubts = list(self._policies.doubts.values())
+        return CollectReply(result._replace(rollouts=rollouts), members, dict(mappings), doubts)
 
     def _opponent(self, request: CollectRequest) -> Opponent | None:
         if request.opponent_weights is None:
@@ -122,6 +126,7 @@ class _SyncedPolicies:
 
     def __init__(self, source: PolicySource) -> None:
         self.group = source.group
+        self.doubts = source.doubts
         self._source = source
         self._weights: dict[str, Weights] = {}
 
