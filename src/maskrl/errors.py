@@ -32,7 +32,7 @@ class MaskRLError(Exception):
 
     def _at(self, place: str) -> Self:
         """Put the place in front of the message. Low layers know the fault but not its place."""
-        if place:
+        if place and self._places[:1] != (place,):
             self.args = (f"{place}: {self.args[0]}", *self.args[1:])
             self._places = (place, *self._places)
         return self

@@ -8,7 +8,7 @@ import click
 
 from maskrl.cli.common import command_output, parse_flags, passed_flags, shared_options
 from maskrl.cli.settings import playing_options
-from maskrl.cli.values import parse_pairs
+from maskrl.cli.values import env_config_of
 
 
 @click.command()
@@ -24,6 +24,6 @@ def check(name: str, env_config: tuple[str, ...], as_json: bool, **flags: Any) -
         from maskrl.diagnostics.env_checker import check_env
 
         values = parse_flags(passed_flags(flags))
-        result = check_env(name, env_config=parse_pairs("--env-config", env_config), **values)
+        result = check_env(name, env_config=env_config_of(env_config), **values)
         report(asdict(result), str(result))
     sys.exit(1 if result.problems else 0)

@@ -14,6 +14,8 @@ EnvConfigArgument = Mapping[str, Any] | None
 def record_env(name: str, config: EnvConfigArgument) -> dict[str, Any]:
     """Return the record to save. Its config is None unless JSON gives that back unchanged."""
     try:
+        if config is not None and not config:  # A constructor can tell this from no config.
+            return {"name": name, "config": {}, "config_given": True}
         original = dict(config or {})
         round_tripped = json.loads(json.dumps(original, allow_nan=False))
         if round_tripped == original:
@@ -43,4 +45,4 @@ def reopen(
         raise CheckpointError(
             "This run was made with an env_config that JSON cannot hold. Pass env_config again."
         )
-    return env, record["config"]
+    return env, record["config"] if record["config"] or record.get("config_given") else None

@@ -30,6 +30,8 @@ def attach(error: BaseException, slots: Sequence[Slot], first_index: int) -> Non
         actions = slot.action_history
     else:
         return
+    if len(actions) < place.step:  # An episode with very many agents keeps only its first.
+        return
     if isinstance(slot, EnvSlot):
         actions = [_with_text_keys(by_agent) for by_agent in actions]
     trace = {"index": first_index + place.copy, "seed": place.seed, "actions": plain(actions)}

@@ -12,6 +12,17 @@ import numpy as np
 from gymnasium import Wrapper, spaces, wrappers
 
 
+def describe_old_space(space: Any) -> str | None:
+    """Say that this is a space of the package `gym`, and what to do; None if it is not."""
+    if not any(x.__module__.startswith("gym.spaces") for x in type(space).__mro__):
+        return None
+    return (
+        f"a {type(space).__name__} of the old package gym, not of Gymnasium. Change the imports to "
+        "`import gymnasium as gym` and `from gymnasium import spaces`; reset and step may stay as "
+        "they are."
+    )
+
+
 def takes_seed(env: Any) -> bool:
     """Whether the `reset` of the environment's class has a `seed` parameter."""
     env_class: Any = type(env)

@@ -22,6 +22,9 @@ def module_of(reference: str) -> tuple[ModuleType, str]:
     try:
         return importlib.import_module(location), name
     except (ModuleNotFoundError, TypeError) as error:
+        is_missing = f"{location}.".startswith(f"{getattr(error, 'name', None)}.")
+        if not (is_missing or location.startswith(".")):
+            raise  # The module is there, and its own code has failed.
         raise SettingsError(
             f"Cannot import {location!r} for {reference!r}: {error}. "
             'Install it, or write "file.py:Name".'
@@ -44,7 +47,7 @@ def defined_in(module: ModuleType) -> str:
     names = [
         name
         for name, value in vars(module).items()
-        if getattr(value, "__module__", "") == module.__name__
+        if callable(value) and getattr(value, "__module__", "") == module.__name__
     ]
     return ", ".join(names) or "nothing callable"
 

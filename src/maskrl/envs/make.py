@@ -2,22 +2,22 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from maskrl.envs import importing
-from maskrl.envs.gym_compat import without_checks
+from maskrl.envs.construction import Shard as Shard
+from maskrl.envs.construction import construct, parameters_of
+from maskrl.envs.gym_compat import describe_old_space, without_checks
 from maskrl.envs.multi_agent.adapters import MultiAgentAdapter, adapter_class_for
 from maskrl.envs.registry import Registered, is_registered
-from maskrl.errors import EnvError, MaskRLError, SettingsError
+from maskrl.errors import EnvError, SettingsError
 from maskrl.spec.spaces import describe
 
-_CONFIG_WORDS = ("conf", "cfg", "context", "ctx")
-"""How the last word of a parameter's name starts if it takes the whole config."""
 _AGENTS_AT_ONCE = 64
 """About how many agents act at once, over all copies, when the number of copies is the default."""
 
@@ -31,7 +31,7 @@ class EnvSet:
     name: str
     """The name that a run records. It is reopened from this only if it is a registered id."""
     borrowed: bool
-    """Whether the user holds the instance, so may touch it between calls, and closes it."""
+    """Whether the instance is the user's, who also closes it."""
     adapter_class: type[MultiAgentAdapter] | None = None
     """The adapter for its multi-agent interface, or None if it has one agent."""
     first_index: int = 0
@@ -45,6 +45,11 @@ class EnvSet:
     def size(self) -> int:
         """The number of copies, including those inside a vector environment."""
         return int(self.envs[0].num_envs) if self.is_vector else len(self.envs)
+
+    def reachable_copies(self) -> list[Any]:
+        """Return the copies, or a vector environment itself if they are out of reach in it."""
+        inner = unwrapped(self.envs[0])
+        return list(inner.envs if isinstance(inner, SyncVectorEnv) else self.envs)
 
     def adapters(self) -> list[MultiAgentAdapter]:
         """Return a new adapter for each copy of a multi-agent environment."""
@@ -65,25 +70,6 @@ class EnvSet:
                     closing.callback(env.close)
 
 
-class EnvConfig(dict[str, Any]):
-    """A single config argument, with the attributes that environments written for RLlib read."""
-
-    worker_index = 0
-    num_workers = 0
-    vector_index = 0
-
-
-class Shard(NamedTuple):
-    """The part of a run's copies that one process builds."""
-
-    worker: int = 0
-    """The worker's number. They count from 1, as in RLlib."""
-    workers: int = 0
-    """How many workers the run has."""
-    first_index: int = 0
-    """The index of this process's first copy, among those of the whole run."""
-
-
 def make_envs(
     env: Any,
     config: Mapping[str, Any] | None,
@@ -101,7 +87,7 @@ def make_envs(
     name = name_of(env)
     source = resolve(env)
     if callable(source) and not is_instance(source):
-        return _build_copies(source, name, config or {}, count, default_count, shard)
+        return _build_copies(source, name, config, count, default_count, shard)
     if config:
         raise SettingsError(
             "env_config cannot reach an environment that is already built. "
@@ -173,7 +159,7 @@ def takes_config(env: Any) -> bool:
     """Whether an `env_config` can reach it: not an instance, nor a factory of `index` alone."""
     if isinstance(env, str | Registered):
         return True
-    return not is_instance(env) and any(name != "index" for name in _parameters(env))
+    return not is_instance(env) and any(name != "index" for name in parameters_of(env))
 
 
 def unwrapped(env: Any) -> Any:
@@ -205,100 +191,34 @@ def _is_same(env: Any, other: Any) -> bool:
 def _build_copies(
     factory: Callable[..., Any],
     name: str,
-    config: Mapping[str, Any],
+    config: Mapping[str, Any] | None,
     count: int | None,
     default_count: int,
     shard: Shard,
 ) -> EnvSet:
-    """Call the factory for each copy. If a later one fails, those built so far are closed.
+    """Call the factory for each copy. If one fails or is refused, those built so far are closed.
 
     A factory that hands out an existing instance gives a borrowed set of that one.
     """
-    first = _construct(factory, name, config, 0, shard)
-    adapter_class = _check_interface(first, name)
-    env_set = EnvSet(
-        [first], name, borrowed=False, adapter_class=adapter_class, first_index=shard.first_index
-    )
-    default_count = default_copies(env_set, default_count)
-    if any(_is_same(held, first) for held in _held_by(factory)):
-        env_set = replace(env_set, borrowed=True)
+    first = construct(factory, name, config, 0, shard)
+    is_held = any(_is_same(held, first) for held in _held_by(factory))
+    env_set = EnvSet([first], name, borrowed=is_held, first_index=shard.first_index)
     try:
+        env_set = replace(env_set, adapter_class=_check_interface(first, name))
+        default_count = default_copies(env_set, default_count)
         if not (env_set.borrowed or env_set.is_vector):
             for index in range(1, count or default_count):
-                env = _construct(factory, name, config, index, shard)
+                env = construct(factory, name, config, index, shard)
                 if _is_same(env, first):
                     env_set = replace(env_set, envs=[first], borrowed=True)
                     break
                 env_set.envs.append(env)
         _check_count(env_set, count)
     except BaseException:
-        env_set.close()
+        with suppress(Exception):  # The first error is the one to see.
+            env_set.close()
         raise
     return env_set
-
-
-def _construct(
-    factory: Callable[..., Any], name: str, config: Mapping[str, Any], index: int, shard: Shard
-) -> Any:
-    """Build the copy that has this index in its shard."""
-    try:
-        return without_checks(factory(**_keywords_for(factory, config, index, shard)))
-    except MaskRLError:
-        raise
-    except Exception as error:
-        raise EnvError(
-            f"Building {name} with env_config={dict(config)} raised {type(error).__name__}: "
-            f"{error}\nCheck env_config against its constructor."
-        ) from error
-
-
-def _keywords_for(
-    factory: Callable[..., Any], config: Mapping[str, Any], index: int, shard: Shard
-) -> dict[str, Any]:
-    """Return the factory's arguments: the config as keywords or as one dict, and maybe `index`."""
-    is_id = isinstance(factory, Registered)
-    parameters = _parameters(factory.creator() if isinstance(factory, Registered) else factory)
-    keywords = dict(config)
-    config_parameter = _config_parameter(parameters, config)
-    if config_parameter is not None:
-        # An empty config must not replace a default, nor what a registration passes.
-        has_default = is_id or config_parameter.default is not config_parameter.empty
-        if config or not has_default:
-            env_config = EnvConfig(config)
-            env_config.vector_index = index
-            env_config.worker_index = shard.worker
-            env_config.num_workers = shard.workers
-            keywords = {config_parameter.name: env_config}
-    if "index" in parameters and "index" not in config and not is_id:
-        keywords["index"] = shard.first_index + index
-    return keywords
-
-
-def _config_parameter(
-    parameters: dict[str, inspect.Parameter], config: Mapping[str, Any]
-) -> inspect.Parameter | None:
-    """Return the parameter that takes the whole config as one dict, if there is one."""
-    named = [
-        p for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "index"
-    ]
-    if not named:
-        return None
-    first = named[0]
-    config_names_parameters = bool(config) and set(config) <= set(parameters)
-    if first.name in config or config_names_parameters:
-        return None
-    last_word = first.name.lower().rpartition("_")[2]
-    if last_word.startswith(_CONFIG_WORDS) or not last_word:  # Such as `lambda _: Shop()`.
-        return first
-    is_sole_and_required = len(named) == 1 and first.default is first.empty
-    return first if is_sole_and_required and config else None
-
-
-def _parameters(function: Any) -> dict[str, inspect.Parameter]:
-    try:
-        return dict(inspect.signature(function).parameters)
-    except (TypeError, ValueError):
-        return {}
 
 
 def _held_by(factory: Any) -> list[Any]:
@@ -307,12 +227,17 @@ def _held_by(factory: Any) -> list[Any]:
         closure = inspect.getclosurevars(factory)
     except (TypeError, ValueError):
         return []
-    values = [*closure.nonlocals.values(), *closure.globals.values()]
-    return [value for value in values if is_instance(value)]
+    held = []
+    for value in [*closure.nonlocals.values(), *closure.globals.values()]:
+        with suppress(Exception):  # Any object may be here, and raise anything for a name it lacks.
+            if not inspect.ismodule(value) and is_instance(value):
+                held.append(value)
+    return held
 
 
 def _check_interface(env: Any, name: str) -> type[MultiAgentAdapter] | None:
     """Refuse what is no environment. Returns the adapter class if it has several agents."""
+    _refuse_foreign_vector(env, name)
     if not is_instance(env):
         raise EnvError(
             f"env gave {describe(env)}, which has no reset and step. Give a registered id, "
@@ -321,22 +246,36 @@ def _check_interface(env: Any, name: str) -> type[MultiAgentAdapter] | None:
     if isinstance(env, VectorEnv):
         _check_spaces(env, name, ("single_observation_space", "single_action_space"))
         return None
-    if hasattr(env, "step_wait"):
-        raise EnvError(
-            f"{name} is a Stable-Baselines3 VecEnv. Pass the factory that it was made from, and "
-            "set num_envs."
-        )
     adapter_class = adapter_class_for(env)
     if adapter_class is None:
         _check_spaces(env, name, ("observation_space", "action_space"))
     return adapter_class
 
 
+def _refuse_foreign_vector(env: Any, name: str) -> None:
+    """Refuse other libraries' vector environments, which reset unlike Gymnasium's."""
+    modules = {x.__module__ for x in type(env).__mro__}
+    if any(x.startswith(("supersuit.vector", "supersuit.aec_vector")) for x in modules):
+        raise EnvError(
+            f"{name} is one of SuperSuit's vector environments, which do not follow Gymnasium's "
+            "interface. Pass a factory of the environment inside it, and set num_envs. Several "
+            "agents need no conversion."
+        )
+    if "ray.rllib.env.vector_env" in modules:
+        kind = "an RLlib VectorEnv"
+    elif is_instance(env) and hasattr(env, "step_wait") and not isinstance(env, VectorEnv):
+        kind = "a Stable-Baselines3 VecEnv"
+    else:
+        return
+    raise EnvError(f"{name} is {kind}. Pass the factory that it was made from, and set num_envs.")
+
+
 def _check_spaces(env: Any, name: str, attributes: tuple[str, ...]) -> None:
     for attribute in attributes:
         space = getattr(env, attribute, None)
         if not isinstance(space, gym.Space):
-            raise EnvError(f"{name}.{attribute} is {describe(space)}. Set it to a Gymnasium space.")
+            fault = describe_old_space(space) or f"{describe(space)}. Set it to a Gymnasium space."
+            raise EnvError(f"{name}.{attribute} is {fault}")
 
 
 def _check_count(env_set: EnvSet, count: int | None) -> None:

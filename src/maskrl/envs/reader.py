@@ -94,6 +94,13 @@ class DecisionBatch(NamedTuple):
     flat_mask: np.ndarray
 
 
+class Reading(NamedTuple):
+    """One slot's decision, in arrays of its own."""
+
+    features: np.ndarray
+    flat_mask: np.ndarray
+
+
 class ObsReader(ABC):
     """A set of slots whose observations are all read by one spec, into rows that it reuses."""
 
@@ -149,6 +156,23 @@ class ObsReader(ABC):
     def _report(self, doubt: Doubt) -> None:
         """Warn of a doubt, where no `watch` has named another receiver."""
         warnings.warn(str(doubt), stacklevel=1)
+
+    def read_again(self, slots: list[Any]) -> dict[Slot, list[Reading]]:
+        """Return each slot's decision as it reads now, from each place that gives its mask."""
+        readings: dict[Slot, list[Reading]] = {slot: [] for slot in slots}
+        for spec in (self.spec, *self._twin_specs):
+            for slot, features, flat_mask in zip(slots, *spec.allocate(len(slots)), strict=True):
+                try:
+                    env_mask = self._env_mask(slot, spec.source)
+                    spec.read(slot.obs, slot.info, features, flat_mask, env_mask)
+                    self._keep_in_action_space(slot, flat_mask)
+                except MaskRLError as error:
+                    raise error._at(slot.place) from None
+                readings[slot].append(Reading(features, flat_mask))
+        return readings
+
+    def write_row(self, row: int, reading: Reading) -> None:
+        self._rows.features[row], self._rows.flat_mask[row] = reading
 
     def _set_spec(self, spec: PolicySpec) -> None:
         self.spec = spec

@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 import gymnasium as gym
-from gymnasium.envs.registration import load_env_creator
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from maskrl.errors import EnvError, SettingsError
 
@@ -31,15 +31,25 @@ class Registered:
             # Gymnasium's checker would repeat, as warnings, what is checked here on every step.
             return gym.make(self.id, **{"disable_env_checker": True, **keywords})
         except gym.error.Error as error:
+            if self._spec() is not None:  # The id is sound, so its constructor has raised.
+                raise
             raise self._cannot_open(error) from error
 
     def creator(self) -> Any:
         """Return the class or function that Gymnasium has under this id, or None."""
-        spec = gym.registry.get(self.id)
+        spec = self._spec()
         if spec is None:
             return None
         entry_point = spec.entry_point
         return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+    def keywords(self) -> dict[str, Any]:
+        """Return what Gymnasium's registration passes to that class or function."""
+        spec = self._spec()
+        return {} if spec is None else spec.kwargs
+
+    def _spec(self) -> EnvSpec | None:
+        return gym.registry.get(_versioned_id(self, gym.registry) or self.id)
 
     def _cannot_open(self, error: Exception) -> EnvError:
         full_id = _with_family(self.id)

@@ -71,6 +71,11 @@ class EnvRunner(ObsReader):
     def restart(self, on_first_reset: Callable[[FirstReset], None] | None = None) -> None:
         """Abandon the running episodes and reset every environment."""
 
+    def restart_copies(self, indices: set[int]) -> set[int]:
+        """Abandon the episodes of these copies, at least. Returns the copies that were reset."""
+        self.restart()
+        return {slot.index for slot in self.slots}
+
     @abstractmethod
     def step(self, actions: list[Any]) -> tuple[list[float], list[EpisodeResult]]:
         """Apply an action for each decision. Returns their rewards, and the episodes that ended."""

@@ -48,6 +48,12 @@ class SerialEnvRunner(EnvRunner):
                     self._check_same_spaces(slot)
             self._observe(slot, obs, info, slot.index)
 
+    def restart_copies(self, indices: set[int]) -> set[int]:
+        for index in sorted(indices):
+            obs, info = self._reset(self.slots[index], next(self._seeds))
+            self._observe(self.slots[index], obs, info, index)
+        return indices
+
     def decisions(self) -> DecisionBatch:
         return self._rows
 

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from maskrl.envs.make import holder_of, layers
 from maskrl.envs.mask_detection import FirstReset
-from maskrl.envs.reader import DecisionBatch, Slot, read_attribute
+from maskrl.envs.reader import DecisionBatch, Reading, Slot, read_attribute
 from maskrl.envs.runner import EnvHooks, EnvRunner, EpisodeResult
 from maskrl.envs.watch.wrappers import Who, WrapperTrace
 from maskrl.errors import EnvError, note_raised_by_step
@@ -122,6 +122,10 @@ class VectorEnvRunner(EnvRunner):
         if to_reset:
             self._reset_ended(to_reset)
         return rewards, episodes
+
+    def read_again(self, slots: list[Any]) -> dict[Slot, list[Reading]]:
+        self._attribute_rows.clear()
+        return super().read_again(slots)
 
     def _reset_env(self, **arguments: Any) -> tuple[Any, Any]:
         self._attribute_rows.clear()

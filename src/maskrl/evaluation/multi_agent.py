@@ -8,7 +8,6 @@ from maskrl.envs.make import EnvSet
 from maskrl.envs.multi_agent.adapters import AgentID, MultiAgentAdapter
 from maskrl.envs.multi_agent.group import AgentGroup
 from maskrl.envs.multi_agent.runner import MultiAgentEnvRunner, MultiAgentEpisodeResult
-from maskrl.envs.ownership import take_over
 from maskrl.errors import SettingsError
 from maskrl.evaluation.config import EvalConfig
 from maskrl.evaluation.player import EvalPlayer
@@ -43,7 +42,6 @@ def play_multi_agent(
         runner = MultiAgentEnvRunner(
             adapters, router, reset_seeds, eval_config.callbacks, eval_config.max_steps
         )
-        take_over(runner, env_set)
         runner.restart()
         while len(results) < eval_config.episodes:
             for group in runner.due:

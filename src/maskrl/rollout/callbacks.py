@@ -92,6 +92,10 @@ class Callbacks:
     def wants_updates(self) -> bool:
         return bool(self._hooks["on_update"])
 
+    @property
+    def has_hooks(self) -> bool:
+        return any(self._hooks.values())
+
     def for_workers(self) -> "Callbacks":
         """Return these callbacks without `on_update`, whose owner need not be picklable."""
         worker_callbacks = Callbacks(None)

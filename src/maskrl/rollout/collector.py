@@ -1,27 +1,18 @@
-"""`Collector`: what a trainer asks for rollouts, and what the collectors in a process share."""
+"""`Collector`: what a trainer asks for rollouts, and what it gives and gets."""
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
-
-import numpy as np
+from typing import Any, NamedTuple, Protocol
 
 from maskrl.buffers.rollout import Rollout
-from maskrl.envs import failure_trace
-from maskrl.envs.make import EnvSet
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.multi_agent.adapters import MultiAgentAdapter
-from maskrl.envs.multi_agent.global_state import GlobalState
-from maskrl.envs.ownership import fingerprint, take_over
-from maskrl.envs.reader import Slot
-from maskrl.envs.seeding import GlobalRandomness, episode_seeds
 from maskrl.policy.group import PolicyGroup
 from maskrl.policy.policy import Policy
 from maskrl.report.metrics import Metrics
-from maskrl.rollout.callbacks import Callbacks
 from maskrl.spec.doubt import Doubt
 from maskrl.spec.spec import PolicySpec
 
@@ -104,99 +95,19 @@ class Collector(ABC):
     def collect(self, opponent: Opponent | None, on_progress: OnProgress) -> CollectResult:
         """Run the current policies for one rollout."""
 
+    @abstractmethod
+    def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
+        """Call the function with each copy of the environment, and return its results."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release what the collector has taken. The environments it was given stay open."""
+
     def metrics(self) -> Metrics:
         """Return what there is to log about the collector itself."""
         return {}
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Mark one call of `learn`. Between two, the user may move an instance of theirs."""
+        """Mark one call of `learn`. Between two, the user's code may reach the environments."""
         yield
-
-    @contextmanager
-    def running_user_code(self) -> Iterator[None]:
-        """Mark the user's code between two rollouts, which may move an instance of theirs."""
-        yield
-
-
-class LocalCollector(Collector):
-    """A collector whose environments are in this process.
-
-    Its episodes go on from one rollout to the next, unless an environment may have moved in
-    between. The waiting mask would then be stale, and an action picked under it could be illegal.
-    """
-
-    global_state: GlobalState | None = None
-
-    def __init__(
-        self,
-        env_set: EnvSet,
-        policies: PolicySource,
-        config: CollectorConfig,
-        callbacks: Callbacks,
-        seed: np.random.SeedSequence,
-    ) -> None:
-        """Reset the environments, and have `policies` make those of the agents that appear."""
-        self._env_set = env_set
-        self._policies = policies
-        self._config = config
-        episodes_seed, actions_seed = seed.spawn(2)
-        self._seeds = episode_seeds(episodes_seed)
-        self._rng = np.random.default_rng(actions_seed)
-        self._randomness = GlobalRandomness(next(self._seeds))
-        with self._randomness.in_force():
-            self._start(callbacks)
-        self._can_continue = True
-        self._last_fingerprint = self._fingerprint()
-
-    @property
-    @abstractmethod
-    def env_slots(self) -> Sequence[Slot]:
-        """One slot for each copy of the environment."""
-
-    @abstractmethod
-    def _start(self, callbacks: Callbacks) -> None:
-        """Build the runner, and begin the first episodes."""
-
-    @abstractmethod
-    def _restart(self) -> None:
-        """Abandon the running episodes, and begin new ones."""
-
-    def steps_taken(self) -> int:
-        return sum(slot.steps for slot in self.env_slots)
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        if self._last_fingerprint is None or self._fingerprint() != self._last_fingerprint:
-            self._can_continue = False
-        try:
-            yield
-        finally:
-            self._last_fingerprint = self._fingerprint()
-
-    @contextmanager
-    def running_user_code(self) -> Iterator[None]:
-        before = self._fingerprint()
-        yield
-        if self._fingerprint() != before:
-            self._can_continue = False
-
-    @contextmanager
-    def _stepping(self, runner: object) -> Iterator[None]:
-        """Surround one rollout: restart if need be, and give an error its trace."""
-        with self._randomness.in_force():
-            was_used_by_another = take_over(runner, self._env_set)
-            needs_restart = was_used_by_another or not self._can_continue
-            self._can_continue = False  # An exception can leave some copies a step ahead.
-            if needs_restart:
-                self._restart()
-            try:
-                yield
-            except Exception as error:
-                if not self._env_set.is_vector:
-                    failure_trace.attach(error, self.env_slots, self._env_set.first_index)
-                raise
-            self._can_continue = True
-
-    def _fingerprint(self) -> bytes | None:
-        return fingerprint(self._env_set.envs[0]) if self._env_set.borrowed else b""

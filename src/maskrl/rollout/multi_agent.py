@@ -14,8 +14,9 @@ from maskrl.envs.multi_agent.adapters import AgentID, MultiAgentAdapter
 from maskrl.envs.multi_agent.global_state import GlobalState
 from maskrl.envs.multi_agent.group import AgentGroup
 from maskrl.envs.multi_agent.runner import MultiAgentEnvRunner, MultiAgentEpisodeResult
-from maskrl.envs.ownership import take_over
-from maskrl.envs.reader import Slot
+from maskrl.envs.multi_agent.turnover import EARLIER_AGENTS
+from maskrl.envs.reader import Reading, Slot
+from maskrl.envs.runner import EnvHooks
 from maskrl.policy.group import spec_of
 from maskrl.policy.model import Model
 from maskrl.rollout.callbacks import Callbacks
@@ -24,11 +25,11 @@ from maskrl.rollout.collector import (
     CollectorConfig,
     CollectResult,
     EpisodeSummary,
-    LocalCollector,
     OnProgress,
     Opponent,
     PolicySource,
 )
+from maskrl.rollout.local import LocalCollector, Readings
 from maskrl.rollout.players import ActFn, act_fn_for, keep_rnn_states, obs_batch_of
 from maskrl.spec.spec import PolicySpec
 
@@ -93,7 +94,7 @@ class MultiAgentCollector(LocalCollector):
         episodes: list[MultiAgentEpisodeResult] = []
         env_steps = decisions = stored = 0
 
-        with self._stepping(runner):
+        with self._stepping():
             for buffer in self._buffers.values():
                 buffer.begin()
             while not self._is_full(size, env_steps, decisions, stored):
@@ -106,6 +107,7 @@ class MultiAgentCollector(LocalCollector):
                     else:
                         agent_group.play(act(agent_group, agent_group.decisions(), self._rng))
                 episodes += runner.step()
+                self._restart_used()
                 env_steps += 1
                 on_progress(decisions)
 
@@ -184,6 +186,8 @@ class MultiAgentCollector(LocalCollector):
     def _summary(self, episode: MultiAgentEpisodeResult) -> EpisodeSummary:
         policy_returns = []
         for agent, value in episode.returns.items():
+            if agent == EARLIER_AGENTS:
+                continue
             if episode.matchup is None or agent in episode.matchup.learning:
                 name = self._policies.group.mapping.find(agent)
                 if name is not None:
@@ -193,12 +197,11 @@ class MultiAgentCollector(LocalCollector):
             sum(returns), episode.length, episode.metrics, returns, policy_returns
         )
 
-    def _start(self, callbacks: Callbacks) -> None:
+    def _start(self, hooks: EnvHooks) -> None:
         self._runner = MultiAgentEnvRunner(
-            self._env_set.adapters(), self, self._seeds, callbacks, None, self.global_state
+            self._env_set.adapters(), self, self._seeds, hooks, None, self.global_state
         )
         self._runner.training = True
-        take_over(self._runner, self._env_set)
         self._runner.restart()
         self._admit_absent_agents()
 
@@ -224,3 +227,13 @@ class MultiAgentCollector(LocalCollector):
     def _restart(self) -> None:
         self._buffers.clear()
         self._runner.restart()
+
+    def _restart_copies(self, indices: set[int]) -> set[int]:
+        self._runner.restart_copies(indices)
+        return indices
+
+    def _read_again(self) -> Readings:
+        return self._runner.read_again()
+
+    def _replace_decisions(self, readings: dict[Slot, Reading]) -> None:
+        self._runner.replace_decisions(readings)

@@ -2,26 +2,29 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
 import numpy as np
+from gymnasium.vector import SyncVectorEnv
 
 from maskrl.buffers.rollout import Rollout
 from maskrl.engine.base import ActionBuffer
+from maskrl.envs.make import unwrapped
+from maskrl.envs.outside_use import EnvWatch
 from maskrl.envs.ownership import make_runner
-from maskrl.envs.reader import Slot
-from maskrl.envs.runner import EpisodeResult
+from maskrl.envs.reader import Reading, Slot
+from maskrl.envs.runner import EnvHooks, EpisodeResult
 from maskrl.policy.group import SINGLE_AGENT
 from maskrl.policy.model import Model
-from maskrl.rollout.callbacks import Callbacks
 from maskrl.rollout.collector import (
     DEFAULT_ROLLOUT,
     CollectResult,
     EpisodeSummary,
-    LocalCollector,
     OnProgress,
     Opponent,
 )
+from maskrl.rollout.local import LocalCollector, Readings
 from maskrl.rollout.players import keep_rnn_states, obs_batch_of
 
 _PROGRESS_EVERY = 16
@@ -49,24 +52,37 @@ class _RolloutBuffer:
         self.rewards: list[float] = []
         self.episodes: dict[int, EpisodeResult] = {}
         """The episodes that ended, by the row of their last decision."""
+        self._cuts: dict[int, np.ndarray] = {}
+        """The features to bootstrap from, by the last row of an episode that was abandoned."""
+
+    def cut(self, due_slots: np.ndarray, due_features: np.ndarray) -> None:
+        """End these slots' episodes early. They bootstrap from the decisions that were due next."""
+        self._cuts |= self._running(due_slots, due_features)
+
+    def _running(self, due_slots: np.ndarray, due_features: np.ndarray) -> dict[int, np.ndarray]:
+        """Return the features of the due decisions that continue an episode, by its last row."""
+        size = self.actions.legal.rows
+        last_rows = np.full(max(self.slots[:size].max(), due_slots.max(initial=0)) + 1, -1)
+        np.maximum.at(last_rows, self.slots[:size], np.arange(size))
+        return {
+            row: features
+            for row, features in zip(last_rows[due_slots].tolist(), due_features, strict=True)
+            if row >= 0 and row not in self.episodes and row not in self._cuts
+        }
 
     def to_rollout(self, due_slots: np.ndarray, due_features: np.ndarray) -> Rollout:
         """Close the rollout. Running episodes bootstrap from the decisions that are due next."""
         size = self.actions.legal.rows
         slots = self.slots[:size]
         dones = np.zeros(size, bool)
-        dones[list(self.episodes)] = True
+        dones[[*self.episodes, *self._cuts]] = True
 
         bootstraps = {
             row: episode.final_features
             for row, episode in self.episodes.items()
             if episode.final_features is not None
         }
-        last_rows = np.full(max(slots.max(), due_slots.max()) + 1, -1)
-        np.maximum.at(last_rows, slots, np.arange(size))
-        for row, features in zip(last_rows[due_slots].tolist(), due_features, strict=True):
-            if row >= 0 and not dones[row]:
-                bootstraps[row] = features
+        bootstraps |= self._cuts | self._running(due_slots, due_features)
         bootstrap_rows = np.array(list(bootstraps), np.int64)
         bootstrap_features = np.array(list(bootstraps.values()), np.float32)
 
@@ -97,7 +113,7 @@ class SingleAgentCollector(LocalCollector):
 
     def collect(self, opponent: Opponent | None, on_progress: OnProgress) -> CollectResult:
         model = self._policies.group.trainable()[SINGLE_AGENT]
-        with self._stepping(self._runner):
+        with self._stepping():
             buffer = self._fill(model, on_progress)
             due = self._runner.decisions()
             model.normalizer.apply(due.features, obs_batch_of(self._runner, due).locate)
@@ -119,6 +135,7 @@ class SingleAgentCollector(LocalCollector):
         actions = buffer.actions
         decode = model.spec.actions.decode
         rnn_state_size = model.network.rnn_state_size
+        used_by_callback = self._watch.used
 
         # A runner may refill the same arrays at each step. A batch of only those stays valid.
         batch_is_arrays = not (rnn_state_size or runner.spec.constraints)
@@ -141,11 +158,20 @@ class SingleAgentCollector(LocalCollector):
                 keep_rnn_states(runner, due, next_rnn_states)
 
             chosen = decode(actions.discrete[rows], actions.continuous[rows])
-            rewards, episodes = runner.step(chosen)
+            if end < size:
+                rewards, episodes = runner.step(chosen)
+            else:
+                with self._keeping_originals():
+                    rewards, episodes = runner.step(chosen)
             buffer.rewards += rewards
             for episode in episodes:
                 buffer.episodes[first + episode.row] = episode
                 _check_final_observation(model, episode)
+            if used_by_callback:
+                following = runner.decisions()
+                features = following.features.copy()
+                is_restarted = np.isin(following.slots, list(self._restart_used()))
+                buffer.cut(following.slots[is_restarted], features[is_restarted])
 
             if first % _PROGRESS_EVERY < end - first:
                 on_progress(end)
@@ -153,15 +179,43 @@ class SingleAgentCollector(LocalCollector):
             first = end
         return buffer
 
-    def _start(self, callbacks: Callbacks) -> None:
+    def _start(self, hooks: EnvHooks) -> None:
         copies = self._env_set.size
         self.step_multiple = copies * (self._config.rollout_steps or default_rollout_steps(copies))
-        self._runner = make_runner(self._env_set, self._seeds, callbacks)
+        self._runner = make_runner(self._env_set, self._seeds, hooks)
         self._runner.training = True
-        self._runner.start(partial(self._policies.spec_for, SINGLE_AGENT))
+        self._originals = EnvWatch(self._env_set)
+        with self._keeping_originals():
+            self._runner.start(partial(self._policies.spec_for, SINGLE_AGENT))
 
     def _restart(self) -> None:
-        self._runner.restart()
+        with self._keeping_originals():
+            self._runner.restart()
+
+    def _restart_copies(self, indices: set[int]) -> set[int]:
+        with self._keeping_originals():
+            return self._runner.restart_copies(indices)
+
+    def _keeping_originals(self) -> AbstractContextManager[None]:
+        """Keep what the copies in a `SyncVectorEnv` hand out. It passes on only duplicates."""
+        is_sync = isinstance(unwrapped(self._env_set.envs[0]), SyncVectorEnv)
+        return self._originals.running() if is_sync else nullcontext()
+
+    def _read_again(self) -> Readings:
+        runner = self._runner
+        readings = runner.read_again([runner.slots[index] for index in runner.decisions().slots])
+        for slot, of_slot in readings.items():
+            original = self._originals.results.get(slot.index)
+            if original is not None and runner.spec.source.place != "env":
+                (features,), (flat_mask,) = runner.spec.allocate(1)
+                with suppress(Exception):  # A vector wrapper may have given it another form.
+                    runner.spec.read(original[0], original[-1], features, flat_mask)
+                    of_slot.append(Reading(of_slot[0].features, flat_mask))
+        return readings
+
+    def _replace_decisions(self, readings: dict[Slot, Reading]) -> None:
+        for slot, reading in readings.items():
+            self._runner.write_row(slot.index, reading)
 
 
 def _check_final_observation(model: Model, episode: EpisodeResult) -> None:

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
@@ -29,18 +29,19 @@ from maskrl.rollout.collector import (
     Collector,
     CollectorConfig,
     EpisodeSummary,
-    LocalCollector,
 )
+from maskrl.rollout.local import LocalCollector
 from maskrl.rollout.multi_agent import MultiAgentCollector
 from maskrl.rollout.single_agent import SingleAgentCollector
 from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rules import RuleArgument
+from maskrl.spec.spaces import describe
 from maskrl.training.factory.from_env import EnvPolicyFactory
 from maskrl.training.saved_run import SavedRun
 from maskrl.training.self_play import OpponentPool, ZeroSumDetector
 from maskrl.training.settings import OnlineSettings
 from maskrl.training.trainer import TrainBatch, Trainer
-from maskrl.validation import PerPolicy
+from maskrl.validation import PerPolicy, accepts
 from maskrl.workers.parallel_collector import ParallelCollector, WorkerConfig, worker_count
 from maskrl.workers.rollout_worker import WorkerSetup
 
@@ -146,6 +147,24 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
             self._load_extra_checkpoint(saved)
         return self
 
+    def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
+        """Call a function with each copy of the training environment, and return its results.
+
+        Use it in `on_update` or between two calls of `learn`, as for a curriculum. Episodes go on.
+        With workers the function runs in them, and one that replaces another repeats all calls.
+
+        Args:
+            function: Gets a copy with its wrappers, or the vector environment if its copies are
+                out of reach.
+        """
+        if not (callable(function) and accepts(function, 1)):
+            raise SettingsError(
+                f"foreach_env got {describe(function)}. Give a function that takes an environment."
+            )
+        if self._is_closed:
+            raise SettingsError("This trainer is closed, and foreach_env needs its environments.")
+        return self._collector.foreach_env(function)
+
     def _defaults_for_policies(self) -> Mapping[str, Any]:
         """Return the defaults that depend on a new run's policies. The user's settings win."""
         return {}
@@ -188,10 +207,6 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
             place=f"update {self._counters['updates'] + 1}, after {steps + result.steps} steps",
         )
 
-    def _call_on_update(self) -> bool:
-        with self._collector.running_user_code():
-            return super()._call_on_update()
-
     # Setting up
 
     def _set_up(self) -> None:
@@ -219,6 +234,9 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         self._zero_sum = ZeroSumDetector(self._factory.has_several_agents, settings.self_play)
         self._set_up_evaluation()
         self._collector: Collector = local if workers == 0 else self._start_workers(workers, local)
+        self._resources.callback(self._collector.close)
+        if workers == 0:
+            local.lend()
 
     def _child_seed(self, key: tuple[int, ...]) -> np.random.SeedSequence:
         """With the step count mixed in, a resumed run does not replay its first episodes."""
@@ -261,9 +279,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
             callbacks=self._callbacks,
         )
         entropy = self._seed, self.steps
-        collector = ParallelCollector(config, setup, self._factory, self._env_set, entropy)
-        self._resources.callback(collector.close)
-        return collector
+        return ParallelCollector(config, setup, self._factory, self._env_set, entropy)
 
     def _set_up_evaluation(self) -> None:
         opponent = self._arguments.eval_opponent

@@ -4,9 +4,10 @@ import math
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
@@ -34,7 +35,14 @@ from maskrl.workers.pool import WorkerPool
 from maskrl.workers.process_backend import ProcessBackend
 from maskrl.workers.protocol import WorkerBackend
 from maskrl.workers.ray_backend import RayBackend
-from maskrl.workers.rollout_worker import CollectReply, CollectRequest, RolloutWorker, WorkerSetup
+from maskrl.workers.rollout_worker import (
+    CollectReply,
+    CollectRequest,
+    EnvCall,
+    Request,
+    RolloutWorker,
+    WorkerSetup,
+)
 
 
 class SharedPolicySource(PolicySource, Protocol):
@@ -117,8 +125,13 @@ class ParallelCollector(Collector):
             collector_config=collector_config,
             callbacks=setup.callbacks.for_workers(),
         )
+        self._calls: list[EnvCall] = []
+        """The calls of `foreach_env` that have succeeded, for new workers to repeat."""
+        self._call_numbers = count(1)
+        self._known_to_all = 0
+        """How many of those calls every worker has made, or is started with."""
         launcher = _Launcher(
-            setup, policies, copies, probe.is_vector, entropy, registrations(setup.env)
+            setup, policies, copies, probe.is_vector, entropy, registrations(setup.env), self._calls
         )
         self._pool = WorkerPool(
             backend, self._count, launcher.first_message, config.timeout, config.max_restarts
@@ -126,8 +139,8 @@ class ParallelCollector(Collector):
 
     def collect(self, opponent: Opponent | None, on_progress: OnProgress) -> CollectResult:
         bytes_before = self._pool.bytes_received
-        request = pickle.dumps(self._request(opponent))
-        replies: dict[int, CollectReply] = self._pool.gather(request, partial(on_progress, 0))
+        replies: dict[int, CollectReply]
+        replies = self._gather(self._request(opponent), partial(on_progress, 0))
 
         rollouts = defaultdict(list)
         episodes = []
@@ -147,6 +160,16 @@ class ParallelCollector(Collector):
         joined = {name: Rollout.concatenate(parts) for name, parts in rollouts.items()}
         return CollectResult(joined, episodes, steps)
 
+    def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
+        _send_renamed_modules_by_value()
+        try:
+            call = EnvCall(next(self._call_numbers), cloudpickle.dumps(function))
+        except Exception as error:
+            raise unsendable_error("The function of foreach_env", error) from error
+        replies = self._gather(call, lambda: None)
+        self._calls.append(call)
+        return [result for results in replies.values() for result in results]
+
     def metrics(self) -> Metrics:
         return {
             "worker_restarts": self._pool.restarts,
@@ -156,6 +179,14 @@ class ParallelCollector(Collector):
 
     def close(self) -> None:
         self._pool.close()
+
+    def _gather(self, task: CollectRequest | EnvCall, tick: Callable[[], None]) -> dict[int, Any]:
+        """Give every worker the task, and return the replies by the workers' indices."""
+        request = Request(self._calls[self._known_to_all :], task)
+        replies = self._pool.gather(pickle.dumps(request), tick)
+        if len(replies) == self._count:
+            self._known_to_all = len(self._calls)
+        return replies
 
     def _request(self, opponent: Opponent | None) -> CollectRequest:
         group = self._policies.group
@@ -178,6 +209,8 @@ class _Launcher(NamedTuple):
     is_vector: bool
     entropy: tuple[int, ...]
     registry: dict[str, bytes]
+    env_calls: list[EnvCall]
+    """The collector's own list, which grows."""
 
     def first_message(self, index: int, earlier_starts: int) -> bytes:
         """Pickle a function that builds this worker."""
@@ -187,10 +220,11 @@ class _Launcher(NamedTuple):
             self.setup,
             self.policies.for_worker(),
             self.copies[index],
-            Shard(index + 1, len(self.copies), first_copy),
+            Shard(index + 1, len(self.copies), first_copy, is_replacement=earlier_starts > 0),
             # A replacement gets other seeds, so that it does not replay the same episodes.
             np.random.SeedSequence([*self.entropy, index + 1, earlier_starts]),
             self.registry,
+            self.env_calls,
         )
         try:
             return cloudpickle.dumps(build)

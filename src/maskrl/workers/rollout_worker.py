@@ -1,5 +1,7 @@
 """What runs in a worker: a collector on a shard of the environments. It learns nothing."""
 
+import pickle
+import warnings
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,10 +21,10 @@ from maskrl.rollout.callbacks import Callbacks
 from maskrl.rollout.collector import (
     CollectorConfig,
     CollectResult,
-    LocalCollector,
     Opponent,
     PolicySource,
 )
+from maskrl.rollout.local import LocalCollector
 from maskrl.spec.doubt import Doubt
 from maskrl.spec.spec import PolicySpec
 
@@ -35,6 +37,22 @@ class WorkerSetup(NamedTuple):
     collector_class: type[LocalCollector]
     collector_config: CollectorConfig
     callbacks: Callbacks
+
+
+class EnvCall(NamedTuple):
+    """One call of `foreach_env`."""
+
+    number: int
+    """A run's calls count from 1."""
+    pickled_function: bytes
+
+
+class Request(NamedTuple):
+    """What the trainer sends to every worker."""
+
+    earlier_calls: list[EnvCall]
+    """The calls that some worker may have missed while it was starting."""
+    task: "CollectRequest | EnvCall"
 
 
 class CollectRequest(NamedTuple):
@@ -70,6 +88,7 @@ class RolloutWorker:
         shard: Shard,
         seed: np.random.SeedSequence,
         registry: dict[str, bytes],
+        earlier_calls: list[EnvCall],
     ) -> None:
         register(registry, setup.env)
         torch.set_num_threads(1)
@@ -77,6 +96,7 @@ class RolloutWorker:
         torch.manual_seed(int(seed.generate_state(1)[0]))
         self._policies = _SyncedPolicies(policies)
         self._mappings_sent = 0
+        self._last_call = 0
         with ExitStack() as on_failure:
             env_set = make_envs(setup.env, setup.env_config, copies, shard=shard)
             self.close = env_set.close
@@ -85,6 +105,7 @@ class RolloutWorker:
             self._collector = setup.collector_class(
                 env_set, self._policies, setup.collector_config, setup.callbacks, seed
             )
+            self._catch_up(earlier_calls)
             for model in policies.group.trainable().values():
                 model.warm_up()
             on_failure.pop_all()
@@ -92,7 +113,32 @@ class RolloutWorker:
     def steps(self) -> int:
         return self._collector.steps_taken()
 
-    def run(self, request: CollectRequest) -> CollectReply:
+    def run(self, request: Request) -> CollectReply | list[Any]:
+        self._catch_up(request.earlier_calls)
+        if isinstance(request.task, EnvCall):
+            return self._call(request.task)
+        return self._collect(request.task)
+
+    def _call(self, call: EnvCall) -> list[Any]:
+        self._last_call = call.number
+        return self._collector.foreach_env(pickle.loads(call.pickled_function))
+
+    def _catch_up(self, calls: list[EnvCall]) -> None:
+        """Repeat the calls from before this worker's time, and begin its episodes after them."""
+        missed = [call for call in calls if call.number > self._last_call]
+        for call in missed:
+            try:
+                self._call(call)
+            except Exception as error:  # It may only have asked about episodes that are not here.
+                warnings.warn(
+                    f"A new worker repeated a call of foreach_env, which raised {error!r}. Its "
+                    "environments may lack that change.",
+                    stacklevel=1,
+                )
+        if missed:
+            self._collector.restart_episodes()
+
+    def _collect(self, request: CollectRequest) -> CollectReply:
         self._policies.set_weights(request.weights)
         result = self._collector.collect(self._opponent(request), lambda steps: None)
         rollouts = {  # Without the spare room of their legal sets.

@@ -1,12 +1,13 @@
 """Recognises a multi-agent environment by its interface, and adapts it to a common one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Env, Space, spaces
 
+from maskrl.envs.gym_compat import describe_old_space
 from maskrl.errors import EnvError
 from maskrl.spec.spaces import describe
 
@@ -19,6 +20,8 @@ _DECLARED_AGENT_LISTS = ("possible_agents", "observation_spaces")
 """The attributes that list every agent that can ever appear."""
 _AGENT_LISTS = (*_DECLARED_AGENT_LISTS, "_agent_ids", "agents")
 """All attributes that list agents, the most complete first."""
+_SPARE_CLOSING_STEPS = 100
+"""How many more `step(None)` calls in a row than it has agents an AEC environment may ask for."""
 
 
 class MultiAgentStep(NamedTuple):
@@ -50,6 +53,9 @@ class MultiAgentAdapter(ABC):
         self.env = env
         self.before_closing: Callable[[MultiAgentStep], None] | None = None
         """A hook that sees a turn-based environment before truncated agents' closing steps."""
+        inner = getattr(env, "unwrapped", env)
+        is_open_spiel = any(x.__name__.startswith("OpenSpielCompat") for x in type(inner).__mro__)
+        self._shimmy_env = inner if is_open_spiel else None
 
     @abstractmethod
     def after_reset(self, result: Any) -> MultiAgentStep:
@@ -62,6 +68,13 @@ class MultiAgentAdapter(ABC):
     @abstractmethod
     def latest_obs(self, agent: AgentID) -> Any:
         """Return what an agent that is not due sees now, or `UNSEEN`."""
+
+    def observe_again(self, agent: AgentID, obs: Any, info: Any) -> tuple[Any, Any]:
+        """Return a due agent's observation and info anew, or as they were if it cannot be asked."""
+        return obs, info
+
+    def forget(self, agents: Iterable[AgentID]) -> None:  # noqa: B027
+        """Let go of what is kept about agents that left long ago."""
 
     def possible_agents(self, fixed: bool = False) -> list[AgentID]:
         """Return the agents that the environment declares.
@@ -78,6 +91,17 @@ class MultiAgentAdapter(ABC):
         """Return the agent's observation space and action space."""
         return self._space(agent, "observation"), self._space(agent, "action")
 
+    def _without_repeats(self, rewards: Mapping[AgentID, Any]) -> Mapping[AgentID, Any]:
+        """Return a step's rewards, or zeros if Shimmy has only repeated those of an earlier one.
+
+        Where OpenSpiel's players move at once, it stores their actions one step at a time. Until it
+        has them all, the game stands still and its last rewards are given again.
+        """
+        if self._shimmy_env is None:
+            return rewards
+        is_storing = any(x is not None for x in self._shimmy_env.simultaneous_actions.values())
+        return dict.fromkeys(rewards, 0.0) if is_storing else rewards
+
     def _space(self, agent: AgentID, kind: str) -> Space:
         """Look an agent's space up in a method, a dict by agent, or one space for all agents."""
         env = self.env
@@ -92,6 +116,9 @@ class MultiAgentAdapter(ABC):
         except (KeyError, AssertionError):
             space = None
         if not isinstance(space, Space):
+            old_space = describe_old_space(space)
+            if old_space is not None:
+                raise EnvError(f"the {kind} space of agent {agent!r} is {old_space}")
             raise EnvError(
                 f"the {kind} space of agent {agent!r} is not declared. Give it a Gymnasium "
                 f"space in {kind}_spaces, or give all agents one {kind}_space."
@@ -132,6 +159,7 @@ class ParallelAdapter(MultiAgentAdapter):
             done = [x for flags in (terminated, truncated) for x, flag in flags.items() if flag]
         except (TypeError, ValueError, AttributeError):
             raise _malformed_step(result) from None
+        rewards = self._without_repeats(rewards)
         infos = infos or {}
         leaving = {
             agent: (bool(terminated.get(agent)), observations.get(agent, UNSEEN))
@@ -157,6 +185,9 @@ class ParallelAdapter(MultiAgentAdapter):
 
     def latest_obs(self, agent: AgentID) -> Any:
         return UNSEEN if agent in self._gone else self._latest_obs.get(agent, UNSEEN)
+
+    def forget(self, agents: Iterable[AgentID]) -> None:
+        self._gone.difference_update(x for x in agents if x not in self._latest_obs)
 
     def _without_absent(self, observations: Mapping[AgentID, Any]) -> Mapping[AgentID, Any]:
         """Drop the observations of agents that `env.agents` rules out.
@@ -209,12 +240,20 @@ class AECAdapter(MultiAgentAdapter):
         return self._advance_to_next_mover()
 
     def latest_obs(self, agent: AgentID) -> Any:
-        return self.env.observe(agent) if agent in self.env.agents else UNSEEN
+        try:
+            return self.env.observe(agent) if agent in self.env.agents else UNSEEN
+        except AttributeError as error:
+            if error.name != "cur_obs":  # SuperSuit's wrappers have none before an agent's turn.
+                raise
+            return UNSEEN
+
+    def observe_again(self, agent: AgentID, obs: Any, info: Any) -> tuple[Any, Any]:
+        return self.env.observe(agent), self.env.infos.get(agent)
 
     def _advance_to_next_mover(self) -> MultiAgentStep:
         """Read the outcome of a move or a reset, and step past the agents that are done."""
         env = self.env
-        rewards = dict(env.rewards)
+        rewards = self._without_repeats(dict(env.rewards))
         infos = dict(env.infos)
         terminated, truncated = env.terminations, env.truncations
         leaving = {}
@@ -223,22 +262,31 @@ class AECAdapter(MultiAgentAdapter):
                 if terminated.get(agent):
                     leaving[agent] = True, UNSEEN
                 elif truncated.get(agent):
-                    leaving[agent] = False, env.observe(agent)
+                    leaving[agent] = False, self.latest_obs(agent)
             if self.before_closing is not None and any(truncated.values()):
                 self.before_closing(MultiAgentStep({}, infos, rewards, leaving))
-            self._take_closing_steps(set(leaving))
+            self._take_closing_steps(leaving)
         if (leaving or not terminated) and not env.agents:
             return MultiAgentStep({}, infos, rewards, leaving, over=True)
         mover = env.agent_selection
         due = {mover: env.observe(mover)}
         return MultiAgentStep(due, infos | {mover: env.infos.get(mover)}, rewards, leaving)
 
-    def _take_closing_steps(self, done: set[AgentID]) -> None:
-        """Call `step(None)` for each agent that is done, as its turn comes."""
+    def _take_closing_steps(self, leaving: dict[AgentID, tuple[bool, Any]]) -> None:
+        """Call `step(None)` for each agent that is done, as its turn comes.
+
+        The flags are read anew each time. Such a step may flag others, who are added to `leaving`,
+        or begin another game in which all are back.
+        """
         env = self.env
-        for _ in range(len(done) + 1):
-            if not env.agents or env.agent_selection not in done:
+        for _ in range(len(env.agents) + _SPARE_CLOSING_STEPS):
+            if not env.agents:
                 return
+            agent = env.agent_selection
+            terminated = bool(env.terminations.get(agent))
+            if not (terminated or env.truncations.get(agent)):
+                return
+            leaving.setdefault(agent, (terminated, UNSEEN))
             env.step(None)
         raise EnvError(
             f"agent {env.agent_selection!r} is done, but keeps its turn after step(None). Begin "

@@ -19,7 +19,7 @@ from maskrl.spec.spaces import describe
 from maskrl.spec.spec import PolicySpec
 from maskrl.validation import accepts, is_number
 
-_MAX_CHECKED_AGENTS = 100_000
+_MAX_CHECKED_AGENTS = 10_000
 """How many checked agents a group remembers. Some environments never use an id twice."""
 _INITIAL_ROWS = 16
 """The rows that a group starts with. They double whenever more agents are due."""
@@ -68,6 +68,12 @@ class AgentSlot(Slot):
     @property
     def place(self) -> EpisodePlace:
         return self.env_slot.place.for_agent(self.agent)
+
+    def stop_rewards(self) -> None:
+        """Mark that this agent's last decision has all that it will get."""
+        self.is_over = True
+        if self.former is not None:
+            self.former.is_over = True
 
 
 class AgentGroup(ObsReader):

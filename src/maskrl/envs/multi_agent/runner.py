@@ -1,7 +1,7 @@
 """The runner for copies of a multi-agent environment."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +9,15 @@ from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.multi_agent.adapters import UNSEEN, AgentID, MultiAgentAdapter, MultiAgentStep
 from maskrl.envs.multi_agent.global_state import GlobalState
 from maskrl.envs.multi_agent.group import AgentGroup, AgentSlot, EnvSlot
-from maskrl.envs.reader import MAX_ACTION_HISTORY, checked_reward, copy_action, seeded_reset
+from maskrl.envs.multi_agent.turnover import EARLIER_AGENTS, Turnover
+from maskrl.envs.reader import (
+    MAX_ACTION_HISTORY,
+    Reading,
+    Slot,
+    checked_reward,
+    copy_action,
+    seeded_reset,
+)
 from maskrl.envs.runner import EnvHooks
 from maskrl.errors import EmptyMaskError, EnvError, MaskRLError, note_raised_by_step
 
@@ -71,7 +79,9 @@ class MultiAgentEnvRunner:
         self._due_groups: dict[AgentGroup, None] = {}
         """The groups that have got a due agent since the last step, as an ordered set."""
         self._results: list[MultiAgentEpisodeResult] = []
+        self._turnover = Turnover(len(adapters))
         self._has_warned = False
+        self._has_warned_of_unknown = False
         if global_state is not None:
             for env_slot in self.env_slots:
                 env_slot.adapter.before_closing = partial(global_state.update, env_slot)
@@ -94,7 +104,7 @@ class MultiAgentEnvRunner:
         for env_slot in self.env_slots:
             actions = env_slot.actions
             env_slot.actions = {}
-            if env_slot.length < MAX_ACTION_HISTORY:
+            if env_slot.length < MAX_ACTION_HISTORY and EARLIER_AGENTS not in env_slot.returns:
                 env_slot.action_history.append(copy_action(actions))
             env_slot.steps += 1
             env_slot.length += 1
@@ -104,10 +114,40 @@ class MultiAgentEnvRunner:
             self._apply(env_slot, outcome, actions)
             if outcome.over:
                 self._reset(env_slot)
+            elif outcome.leaving:
+                self._turnover.limit(env_slot)
         self._drop_waiting()
         results = self._results
         self._results = []
         return results
+
+    def restart_copies(self, indices: set[int]) -> None:
+        """Abandon the episodes of these copies. Their agents count as truncated."""
+        for group in self._due_groups:
+            rows = _due_readings(group)
+            _set_due(group, {slot: x for slot, x in rows.items() if slot.index not in indices})
+        for index in sorted(indices):
+            env_slot = self.env_slots[index]
+            self._dismiss_all(env_slot, MultiAgentStep({}, {}, {}, {}, over=True, truncated=True))
+            self._reset(env_slot)
+        self._drop_waiting()
+
+    def read_again(self) -> dict[Slot, list[Reading]]:
+        """Return the decisions of the agents that are due or waiting, as they read now."""
+        readings: dict[Slot, list[Reading]] = {}
+        for env_slot in self.env_slots:
+            for agent in env_slot.due:
+                slot = env_slot.slots[agent]
+                slot.obs, slot.info = env_slot.adapter.observe_again(agent, slot.obs, slot.info)
+                readings |= slot.group.read_again([slot])
+        return readings
+
+    def replace_decisions(self, readings: Mapping[Any, Reading]) -> None:
+        """Give these agents' slots other decisions. One may begin to wait by that, or stop."""
+        for group in self._due_groups:
+            changed = {slot: x for slot, x in readings.items() if slot.group is group}
+            _set_due(group, _due_readings(group) | changed)
+        self._drop_waiting()
 
     def _clear_due(self) -> None:
         for group in self._due_groups:
@@ -125,6 +165,7 @@ class MultiAgentEnvRunner:
             env_slot.slots = {}
             env_slot.returns = {}
             env_slot.actions = {}
+            self._turnover.begin_episode(env_slot)
             result = seeded_reset(env_slot, next(self._seeds))
             try:
                 outcome = env_slot.adapter.after_reset(result)
@@ -179,7 +220,8 @@ class MultiAgentEnvRunner:
         for agent, (terminated, obs) in outcome.leaving.items():
             if agent in slots:
                 self._leave(slots[agent], terminated, obs, infos.get(agent))
-            elif obs is UNSEEN and agent not in env_slot.returns:
+                slots[agent] = slots.pop(agent)  # Those who have left are in order of leaving.
+            elif obs is UNSEEN and not _may_have_been_agent(env_slot, agent):
                 self._check_is_agent(env_slot, outcome, agent, "an end flag")
         if outcome.over:
             self._end_episode(env_slot, outcome)
@@ -210,8 +252,10 @@ class MultiAgentEnvRunner:
                 slot.pending_reward += reward
                 if slot.has_left and reward:
                     self._note_late_reward(slot)
-            elif agent not in returns:
+            elif not _may_have_been_agent(env_slot, agent):
                 self._check_is_agent(env_slot, outcome, agent, "a reward")
+            elif reward and agent not in returns and agent not in outcome.due:
+                self._note_unknown_reward(env_slot, agent)
             rewards[agent] = reward
             returns[agent] = returns.get(agent, 0.0) + reward
         return rewards
@@ -224,6 +268,16 @@ class MultiAgentEnvRunner:
                 f"{slot.place}: it is paid after leaving, when its last decision has already been "
                 "learnt from, so this reward counts in its return alone. From now on such "
                 "decisions wait for the end of their episode.",
+                stacklevel=1,
+            )
+
+    def _note_unknown_reward(self, env_slot: EnvSlot, agent: AgentID) -> None:
+        if not self._has_warned_of_unknown:
+            self._has_warned_of_unknown = True
+            warnings.warn(
+                f"{env_slot.place.for_agent(agent)}: it is paid, but has not acted yet or left "
+                "thousands of agents ago, so this reward counts in the return alone. Pay an agent "
+                "soon after it leaves, or list it in possible_agents.",
                 stacklevel=1,
             )
 
@@ -273,14 +327,16 @@ class MultiAgentEnvRunner:
         slot.obs = None
         slot.info = None
 
-    def _end_episode(self, env_slot: EnvSlot, outcome: MultiAgentStep) -> None:
-        """Make every agent leave, tell the hooks, and keep the result for `step` to return."""
+    def _dismiss_all(self, env_slot: EnvSlot, outcome: MultiAgentStep) -> None:
+        """Make every agent leave an episode that is over."""
         terminated = not outcome.truncated
         for agent, slot in env_slot.slots.items():
             self._leave(slot, terminated, outcome.due.get(agent, UNSEEN), outcome.infos.get(agent))
-            slot.is_over = True
-            if slot.former is not None:
-                slot.former.is_over = True
+            slot.stop_rewards()
+
+    def _end_episode(self, env_slot: EnvSlot, outcome: MultiAgentStep) -> None:
+        """Make every agent leave, tell the hooks, and keep the result for `step` to return."""
+        self._dismiss_all(env_slot, outcome)
         is_truncated = outcome.truncates_any()
         episode = EpisodeEnd(
             env=env_slot.env,
@@ -326,6 +382,23 @@ class MultiAgentEnvRunner:
             rewards=rewards,
         )
         self._hooks.step(step)
+
+
+def _may_have_been_agent(env_slot: EnvSlot, agent: AgentID) -> bool:
+    """Whether this episode has had the agent, or has forgotten some that it had."""
+    return agent in env_slot.returns or EARLIER_AGENTS in env_slot.returns
+
+
+def _due_readings(group: AgentGroup) -> dict[AgentSlot, Reading]:
+    due = group.decisions()
+    readings = map(Reading, due.features.copy(), due.flat_mask.copy())
+    return dict(zip(group.slots, readings, strict=True))
+
+
+def _set_due(group: AgentGroup, readings: dict[AgentSlot, Reading]) -> None:
+    group.slots = list(readings)
+    for row, reading in enumerate(readings.values()):
+        group.write_row(row, reading)
 
 
 def _all_observations(outcome: MultiAgentStep) -> dict[AgentID, Any]:
