@@ -34,6 +34,7 @@ from maskrl.errors import NonFiniteNetworkError
 from maskrl.kernels import fused_actor, masked_head, mlp
 from maskrl.networks.actor_critic import ActorCritic, Linear
 from maskrl.networks.nan_trace import non_finite_output
+from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.spec.actions import ActionSpec
 
 DENSE_SHARE = 0.15
@@ -350,6 +351,7 @@ class NumbaEngine(TorchEngine):
             self._sample_independent(inputs, legal, noise, None)
 
 
+@with_torch_defaults
 @torch.enable_grad()
 def _differentiate(
     loss: Loss, policy_outputs: PolicyOutputs[ndarray], targets: ndarray
@@ -358,5 +360,5 @@ def _differentiate(
     leaves = PolicyOutputs(*(torch.from_numpy(array).requires_grad_() for array in policy_outputs))
     value, metrics = loss(leaves, torch.from_numpy(targets))
     d_leaves = torch.autograd.grad(value, leaves, materialize_grads=True)
-    d_policy_outputs = PolicyOutputs(*(gradient.contiguous().numpy() for gradient in d_leaves))
+    d_policy_outputs = PolicyOutputs(*(x.detach().contiguous().numpy() for x in d_leaves))
     return d_policy_outputs, {name: metric.item() for name, metric in metrics.items()}

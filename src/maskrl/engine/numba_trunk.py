@@ -9,6 +9,7 @@ from numpy import ndarray
 from maskrl.engine.torch_engine import HEAVY
 from maskrl.kernels import mlp
 from maskrl.networks.actor_critic import ActorCritic, Linear, Trunk
+from maskrl.networks.torch_defaults import with_torch_defaults
 
 
 class MLPLayout(NamedTuple):
@@ -76,15 +77,18 @@ class _AutogradTrunk:
         self._trunk = trunk
         self._output = torch.empty(0)
 
+    @with_torch_defaults
     def __call__(self, inputs: ndarray) -> ndarray:
         with torch.no_grad():
             return self._trunk(torch.from_numpy(inputs)).contiguous().numpy()
 
+    @with_torch_defaults
     def forward(self, inputs: ndarray) -> ndarray:
         with torch.enable_grad():
             self._output = self._trunk(torch.from_numpy(inputs))
         return self._output.detach().contiguous().numpy()
 
+    @with_torch_defaults
     def backward(self, d_output: ndarray) -> None:
         if self._output.requires_grad:
             self._output.backward(torch.from_numpy(d_output))

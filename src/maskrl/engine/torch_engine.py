@@ -14,6 +14,7 @@ from maskrl.networks.actor_critic import ActorCritic, TrunkOutput
 from maskrl.networks.distributions import ActionDistribution, MaskedCategorical, SquashedGaussian
 from maskrl.networks.heads import AutoregressiveHead
 from maskrl.networks.nan_trace import non_finite_output
+from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.constraints.decoding import DecodingState
 from maskrl.spec.spec import PolicySpec
@@ -46,6 +47,7 @@ class TorchEngine(Engine):
 
     # Sampling
 
+    @with_torch_defaults
     def sample(
         self, obs: ObsBatch, noise: ndarray | None, legal: LegalSets | None = None
     ) -> ActionSample:
@@ -173,18 +175,21 @@ class TorchEngine(Engine):
         log_std = self._network.log_stds(actor)
         return ActionDistribution(legal.actions, outputs, mask, log_std, bounds)
 
+    @with_torch_defaults
     @torch.no_grad()
     def log_probs(self, batch: Minibatch) -> ndarray:
         micro_batches = batch.split(self._max_rows(batch.legal.actions))
         log_probs = [self.evaluate_actions(part).log_probs for part in micro_batches]
         return torch.cat(log_probs).cpu().numpy()
 
+    @with_torch_defaults
     @torch.no_grad()
     def probs(self, inputs: ndarray, legal: LegalSets) -> ndarray:
         actor, _ = self._run_trunks(inputs, None)
         distribution = self.distribution(actor, inputs, legal, np.arange(legal.rows))
         return distribution.probs().cpu().numpy()
 
+    @with_torch_defaults
     @torch.no_grad()
     def conditional_probs(self, batch: Minibatch) -> tuple[ndarray, ndarray]:
         actor, _ = self._run_trunks(batch.inputs, batch.rnn_states)
@@ -203,11 +208,13 @@ class TorchEngine(Engine):
             values[rows] = block
         return values
 
+    @with_torch_defaults
     @torch.no_grad()
     def _run_critic(self, inputs: ndarray, rnn_states: RNNStates) -> ndarray:
         _, critic = self._run_trunks(inputs, rnn_states, with_critic=True)
         return self._network.value(critic.hidden).squeeze(1).cpu().numpy()
 
+    @with_torch_defaults
     @torch.no_grad()
     def next_rnn_states(self, inputs: ndarray, rnn_states: ndarray) -> ndarray:
         after = self._network.next_rnn_states(*self._run_trunks(inputs, rnn_states))
@@ -215,6 +222,7 @@ class TorchEngine(Engine):
 
     # Gradients
 
+    @with_torch_defaults
     @torch.enable_grad()
     def backpropagate(
         self,

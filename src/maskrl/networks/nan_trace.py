@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from maskrl.errors import NonFiniteNetworkError
 from maskrl.networks.actor_critic import ActorCritic
+from maskrl.networks.torch_defaults import with_torch_defaults
 
 _DIVERGED = "Training may have diverged: lower lr, and keep normalize_obs and normalize_reward on."
 _IN_ENCODER = "Look there for a log, root or division that can meet 0 or a negative number."
@@ -70,6 +71,7 @@ def non_finite_gradient(network: ActorCritic, inputs: np.ndarray) -> NonFiniteNe
     )
 
 
+@with_torch_defaults
 def _forward(network: ActorCritic, inputs: np.ndarray) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
         return network(torch.from_numpy(inputs).to(network.log_std.device))

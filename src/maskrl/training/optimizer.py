@@ -10,6 +10,7 @@ import torch
 from maskrl.errors import CheckpointError
 from maskrl.kernels import adam
 from maskrl.networks.actor_critic import ActorCritic
+from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.policy.checkpoint import StateDict
 
 
@@ -19,6 +20,7 @@ class Adam:
     It is PyTorch's own routine, or with `fused` one pass of a CPU kernel.
     """
 
+    @with_torch_defaults
     def __init__(self, network: ActorCritic, fused: bool) -> None:
         self._network = network
         self._fused = fused
@@ -88,6 +90,7 @@ class Adam:
             moment.copy_(torch.from_numpy(state[name].copy()))
         self.steps = int(state["steps"].item())
 
+    @with_torch_defaults
     def _torch_step(self, lr: float, scale: float) -> None:
         from torch.optim.adam import adam as torch_adam
 
