@@ -3,12 +3,13 @@
 import copy
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from maskrl.errors import SettingsError
+from maskrl.networks.anchoring import Anchor, copy_module
 from maskrl.spec.features import FeatureLeaf, FeatureSpec, image_axis
 from maskrl.spec.spaces import describe, label
 from maskrl.validation import accepts
@@ -80,6 +81,9 @@ def _conv_stack(channels: int, height: int, width: int) -> nn.Sequential:
 class UserEncoder(nn.Module):
     """A copy of the user's module, fed with tensors shaped like the observation less its mask."""
 
+    _anchor = Anchor(())
+    """Empty until the trial batches have given lazy layers their weights."""
+
     def __init__(self, encoder: EncoderArgument, features: FeatureSpec) -> None:
         super().__init__()
         self.module = _build_module(encoder, features).eval()
@@ -88,6 +92,8 @@ class UserEncoder(nn.Module):
         self._output_width: int | None = None
         if not features.leaves:
             raise SettingsError("encoder= has nothing to read: the observation is only a mask.")
+        if any(x.requires_grad and x.dtype != torch.float32 for x in self.module.parameters()):
+            raise SettingsError("The encoder's weights must be float32. Call .float() on it.")
         try:
             self._run_trial_batches()
         except SettingsError:
@@ -95,6 +101,7 @@ class UserEncoder(nn.Module):
             has_one_nested_leaf = len(features.leaves) == 1 and features.leaves[0].keys
             if not (has_one_nested_leaf and self._switch_to_bare_tensor()):
                 raise
+        self._anchor = Anchor(self.module.parameters())
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Map (rows, features) to the module's output, (rows, d)."""
@@ -110,7 +117,8 @@ class UserEncoder(nn.Module):
             (obs,) = tensors.values()
         else:
             obs = self._features.tree(tensors)
-        output = self.module(obs)
+        with self._anchor:
+            output = self.module(obs)
 
         # The kernels trust this shape, so it is checked on every call.
         if not isinstance(output, Tensor):
@@ -120,6 +128,19 @@ class UserEncoder(nn.Module):
         if output.shape != (inputs.shape[0], self._output_width) or output.dtype != torch.float32:
             raise _bad_output(f"{output.dtype} of shape {tuple(output.shape)}", len(inputs))
         return output
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        other = memo[id(self)] = object.__new__(type(self))
+        copy_module(self.module, memo)  # The next line finds this copy in the memo.
+        other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in super().__getstate__().items() if name != "_anchor"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._anchor = Anchor(self.module.parameters())
 
     def _switch_to_bare_tensor(self) -> bool:
         """Pass the only leaf without its container from here on, and return whether that works."""
@@ -168,7 +189,7 @@ def _build_module(encoder: EncoderArgument, features: FeatureSpec) -> nn.Module:
             f"encoder= gave {describe(module)}. Give a torch.nn.Module or a factory of one."
         )
     # Also a factory's result is copied, since it may return the same module each time.
-    return copy.deepcopy(module).to("cpu")
+    return copy_module(module).to("cpu")
 
 
 def _call_factory(factory: Callable[..., Any], features: FeatureSpec) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from maskrl.networks.actor_critic import ActorCritic, Linear
+from maskrl.networks.torch_defaults import with_torch_defaults
 
 
 class SharedParameter(nn.Parameter):
@@ -39,6 +40,7 @@ class InputMajorLinear(nn.Module):
         return torch.addmm(self.bias, inputs, self.weight)
 
 
+@with_torch_defaults
 def alias(network: ActorCritic) -> ActorCritic:
     """Make a network over the same memory, with gradients of its own.
 
@@ -52,7 +54,13 @@ def alias(network: ActorCritic) -> ActorCritic:
         for layer in trunk.layers:
             assert isinstance(layer, Linear)
             replacements[id(layer)] = InputMajorLinear(layer)
-    return copy.deepcopy(network, replacements)
+    other = copy.deepcopy(network, replacements)
+    # TorchScript modules copy their parameters, whatever the replacements say.
+    originals = dict(network.named_parameters())
+    for name, parameter in other.named_parameters():
+        if not isinstance(parameter, SharedParameter):
+            parameter.data = originals[name].data
+    return other
 
 
 def snapshot_heads(network: ActorCritic) -> ActorCritic:
