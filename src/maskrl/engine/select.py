@@ -3,6 +3,8 @@
 import warnings
 from functools import cache
 
+import torch
+
 from maskrl.engine.base import Engine
 from maskrl.engine.normalizer import Normalizer
 from maskrl.engine.torch_engine import TorchEngine
@@ -22,6 +24,19 @@ def select_engine(
     if spec.candidates is not None:
         return TorchEngine(network, normalizer, cost_per_logit=item_width_for(decoder_size))
     return TorchEngine(network, normalizer)
+
+
+def device_or_cpu(device: str) -> str:
+    """Return the device that a policy was pickled on, or with a warning the CPU if it is absent."""
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError):
+        warnings.warn(
+            f"This policy was pickled on {device}, which is absent here. It runs on the CPU.",
+            stacklevel=1,
+        )
+        return "cpu"
+    return device
 
 
 def _has_kernels(network: ActorCritic, spec: PolicySpec) -> bool:

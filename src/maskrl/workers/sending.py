@@ -1,0 +1,56 @@
+"""Pickling a worker's first message, so that a trainer on a GPU needs none in its workers."""
+
+import copy
+import pickle
+from collections.abc import Mapping
+from io import BytesIO
+from typing import Any
+
+import cloudpickle
+from torch import Tensor, nn
+
+from maskrl.policy.policy import Policy
+
+
+def dumps_for_worker(message: Any, encoder: Any) -> bytes:
+    """Pickle the message with each `Policy` in it on the CPU, and likewise the user's `encoder=`.
+
+    Other tensors stay where they are, since an environment may use a GPU of its own accord.
+    """
+    encoders = list(encoder.values()) if isinstance(encoder, Mapping) else [encoder]
+    file = BytesIO()
+    _MessagePickler(file, encoders).dump(message)
+    return file.getvalue()
+
+
+class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that moves policies, and these encoders, to the CPU."""
+
+    def __init__(self, file: BytesIO, encoders: list[Any]) -> None:
+        super().__init__(file)
+        self._encoder_ids = set(map(id, encoders))
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._encoder_ids:
+            file = BytesIO()
+            _CPUPickler(file).dump(value)
+            return pickle.loads, (file.getvalue(),)
+        if isinstance(value, Policy) and value._model.device.type != "cpu":
+            moved = copy.copy(value)
+            moved._model = value._model.copy_to("cpu", value._model.fast)
+            return moved.__reduce_ex__(self.proto)
+        return super().reducer_override(value)
+
+
+class _CPUPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that moves every tensor to the CPU, those that a factory refers to included."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.is_cpu:
+            return super().reducer_override(value)
+        if nn.parameter.is_lazy(value):  # It has no values yet, and is rebuilt on the CPU.
+            return NotImplemented
+        moved = value.detach().cpu()
+        if isinstance(value, nn.Parameter):
+            moved = nn.Parameter(moved, value.requires_grad)
+        return moved.__reduce_ex__(self.proto)
