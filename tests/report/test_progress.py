@@ -1,6 +1,11 @@
+import io
 import os
 import subprocess
 import sys
+
+import pytest
+
+from maskrl.report.progress import progress_display
 
 
 def test_only_a_run_that_compiles_says_so(tmp_path):
@@ -22,3 +27,19 @@ with progress_display(True, 0, 1) as display:
     )
     assert "compiling" in cold.stderr and cold.stdout.strip() == "True"
     assert "compiling" not in warm.stderr and warm.stdout.strip() == "False"
+
+
+class Terminal(io.TextIOWrapper):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize("columns", ["3", "30", "120"])
+def test_the_bar_fits_a_narrow_terminal_with_an_old_code_page(columns, monkeypatch):
+    terminal = Terminal(io.BytesIO(), encoding="cp437")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    monkeypatch.setenv("COLUMNS", columns)
+    monkeypatch.setenv("TERM", "xterm")
+    with progress_display(True, 0, 10) as display:
+        display.update({"steps": 10, "return": 1.5, "legal_share": 0.25})
+    assert (b"25% legal" in terminal.buffer.getvalue()) == (columns == "120")

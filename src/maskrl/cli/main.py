@@ -1,5 +1,8 @@
 """The `maskrl` command. Commands import the library when they run, so `--help` is instant."""
 
+import io
+import sys
+
 import click
 
 from maskrl._version import __version__
@@ -22,3 +25,7 @@ from maskrl.cli.train import train
 @click.version_option(__version__, prog_name="maskrl")
 def main() -> None:
     """Reinforcement learning where not every action is allowed."""
+    # On Windows a pipe or a file gets a code page such as cp1252, which lacks most letters.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")

@@ -9,6 +9,7 @@ from functools import partial
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Column
 
 from maskrl.errors import say
 from maskrl.kernels.jit import watching_compilation
@@ -115,11 +116,12 @@ class _ProgressBar(ProgressDisplay):
 
     def __init__(self, first: int, last: int, console: Console) -> None:
         super().__init__(first, last)
+        cropped = Column(no_wrap=True, overflow="crop")  # Not every code page has an ellipsis.
         # No thread of its own and no redirection, so a breakpoint in an environment still works.
         self._bar = Progress(
-            BarColumn(bar_width=None),
-            TaskProgressColumn(),
-            TextColumn("{task.description}"),
+            BarColumn(bar_width=None, table_column=Column(overflow="crop")),
+            TaskProgressColumn(table_column=cropped),
+            TextColumn("{task.description}", table_column=cropped),
             console=console,
             auto_refresh=False,
             redirect_stdout=False,
