@@ -1,19 +1,26 @@
 """A real two-node Ray cluster on loopback."""
 
 import importlib
+import io
 import os
 import re
 import runpy
+import shutil
 import signal
 import socket
 import sys
+import time
+import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import maskrl
 from benchmarks.ray_loopback import cluster_on_loopback
 from examples.history import write_history
+from maskrl.workers import ray_modules
+from maskrl.workers.ray_backend import RayBackend
 from tests.toys import Pick, trainer
 
 pytestmark = [
@@ -21,6 +28,7 @@ pytestmark = [
     pytest.mark.skipif(os.name != "posix", reason="needs POSIX"),
 ]
 EXAMPLES = Path(__file__).parents[2] / "examples"
+UPLOAD_SECONDS = "RAY_RUNTIME_ENV_TEMPORARY_REFERENCE_EXPIRATION_S"
 
 
 def test_an_unreachable_cluster_is_reported():
@@ -39,9 +47,14 @@ def cluster():
 
 
 def test_training_survives_a_killed_actor_and_a_lost_node(cluster, tmp_path, monkeypatch):
-    """The environment's module is nowhere that a node could import it from."""
+    """The environment's module is nowhere that a node could import it from.
+
+    Ray's own hold on the upload has ended by the time that the last node fetches it.
+    """
+    monkeypatch.setenv(UPLOAD_SECONDS, "5")
     (tmp_path / "far_env.py").write_text("from tests.toys import Pick\nclass Far(Pick): pass\n")
     monkeypatch.syspath_prepend(tmp_path)
+    RayBackend(cluster.address, 90, None)  # Joins now, so as not to join at the node that is lost.
     env, node = importlib.import_module("far_env").Far, cluster.add_node(num_cpus=1)
 
     def where(episode):
@@ -69,6 +82,10 @@ def test_training_survives_a_killed_actor_and_a_lost_node(cluster, tmp_path, mon
             and metrics["custom/far"] == 0
             and metrics["return"] > 4
         )
+        # On one machine the nodes share what they have fetched.
+        fetched = Path(cluster.head_node.get_runtime_env_dir_path())
+        (far_env,) = fetched.glob("py_modules_files/*/far_env.py")
+        shutil.rmtree(far_env.parent)
         cluster.add_node(num_cpus=1, resources={"far": 1})
         for _ in range(3000):
             if all(f"custom/pid{i}" in ppo.learn(1).metrics for i in range(3)):
@@ -90,6 +107,33 @@ def ray(cluster):
 def test_a_cluster_without_the_resources_says_so(ray):
     with pytest.raises(maskrl.WorkerError, match=r"no room in 2 seconds.*0 of 0 GPU"):
         trainer(Pick, cluster="auto", workers=1, worker_resources={"GPU": 1}, cluster_timeout=2)
+
+
+def test_a_dropped_upload_comes_back_as_it_was_first_sent(ray, tmp_path, monkeypatch):
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    module = tmp_path / "shop.py"
+    module.write_text("PRICE = 1\n")
+    monkeypatch.setattr(ray_modules, "user_module_paths", lambda: [str(module)])
+    monkeypatch.setenv(UPLOAD_SECONDS, "2")
+    modules = ray_modules.UploadedModules()
+    (uri,) = modules.runtime_env()["py_modules"]
+    module.write_text("PRICE = 2\n")
+    deadline = time.monotonic() + 30
+    while _internal_kv_get(uri) is not None:
+        assert time.monotonic() < deadline, "Ray kept the upload"
+        time.sleep(0.1)
+    modules.renew()
+    assert zipfile.ZipFile(io.BytesIO(_internal_kv_get(uri))).read("shop.py") == b"PRICE = 1\n"
+
+
+def test_no_cluster_is_started_after_a_shutdown(ray):
+    backend = RayBackend("auto", 5, None)
+    ray.shutdown()
+    with mock.patch.object(ray, "init", side_effect=AssertionError("a cluster was started")):
+        for call in (lambda: backend.share(b""), lambda: backend.start(0)):
+            with pytest.raises(maskrl.WorkerError, match="Ray has been shut down"):
+                call()
 
 
 def test_a_ray_dataset_is_read_in_order(ray):

@@ -1,21 +1,18 @@
 """Workers as actors on a Ray cluster that the user names or has joined. None is ever started."""
 
-import inspect
 import socket
 import subprocess
 import sys
-import sysconfig
-import tempfile
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from maskrl.errors import SettingsError, WorkerError
 from maskrl.workers.protocol import Status, WorkerDied
+from maskrl.workers.ray_modules import UploadedModules
 from maskrl.workers.server import WorkerServer
 
 _STATUS_GROUP = "watch"
@@ -42,9 +39,10 @@ class RayBackend:
         custom_resources = dict(self._needs)
         num_cpus = custom_resources.pop("CPU")
         num_gpus = custom_resources.pop("GPU", 0)
+        self._modules = UploadedModules()
         as_actor = ray.remote(
             concurrency_groups={_STATUS_GROUP: 1},
-            runtime_env=_runtime_env(),
+            runtime_env=self._modules.runtime_env(),
             num_cpus=num_cpus,
             num_gpus=num_gpus,
             resources=custom_resources,
@@ -61,11 +59,14 @@ class RayBackend:
         return int(min(counts, default=1))
 
     def start(self, index: int) -> "RayHandle":
-        return RayHandle(self._actor_class.remote())
+        _check_still_joined()
+        self._modules.renew()
+        return RayHandle(self._actor_class.remote(), self._modules)
 
     def share(self, request: bytes) -> Any:
         import ray
 
+        _check_still_joined()
         return ray.put(request)
 
     def describe_resources(self) -> str:
@@ -82,8 +83,9 @@ class RayBackend:
 class RayHandle:
     """The `WorkerHandle` of a Ray actor."""
 
-    def __init__(self, actor: Any) -> None:
+    def __init__(self, actor: Any, modules: UploadedModules) -> None:
         self._actor = actor
+        self._modules = modules
         self._status: Status | None = None
         self._status_call: Future[Status] | None = None
         self._close_call: Any = None
@@ -104,6 +106,8 @@ class RayHandle:
         return future
 
     def status(self) -> Status | None:
+        if self._status is None:  # It may still be waiting for a node.
+            self._modules.renew()
         call = self._status_call
         if call is not None and not call.done():
             return self._status
@@ -147,6 +151,17 @@ def _join_cluster(address: str, seconds: float) -> None:
             )
 
 
+def _check_still_joined() -> None:
+    """Raise if Ray has been shut down. The next call to it would start a new cluster."""
+    import ray
+
+    if not ray.is_initialized():
+        raise WorkerError(
+            "Ray has been shut down, and the workers with it. Call ray.shutdown() after training, "
+            "or resume the run with cluster=."
+        )
+
+
 def _check_reachable(address: str, seconds: float) -> None:
     """Raise if no cluster answers. Ray would retry for many minutes, and may end the process."""
     has_scheme = "://" in address
@@ -168,60 +183,3 @@ def _check_reachable(address: str, seconds: float) -> None:
             f"Cannot reach a Ray cluster at {address!r}: {reason}. Start one with `ray start "
             "--head` or ray.init(), or leave cluster out to use processes on this machine."
         ) from None
-
-
-def _runtime_env() -> dict[str, Any]:
-    """Upload the user's modules, and return a runtime environment of those and the job's own.
-
-    Ray's public interface uploads local paths only in `ray.init`, which may have been called.
-    """
-    import ray
-    from ray._private.runtime_env.py_modules import upload_py_modules_if_needed as upload
-
-    paths = _user_module_paths()
-    if not paths:
-        return {}
-    with tempfile.TemporaryDirectory() as scratch:
-        # The function is private, and which of these it takes depends on Ray's version.
-        options: dict[str, Any] = {"scratch_dir": scratch, "include_gitignore": True}
-        accepted = inspect.signature(upload).parameters
-        options = {name: value for name, value in options.items() if name in accepted}
-        try:
-            uploaded = upload({"py_modules": paths, "excludes": ["__pycache__"]}, **options)
-        except Exception as error:
-            raise WorkerError(
-                f"Cannot send your modules ({', '.join(paths)}) to the cluster: {error}\n"
-                "Move large files out of them, or install them on every node."
-            ) from error
-    job_modules = ray.get_runtime_context().runtime_env.get("py_modules") or []
-    return {"py_modules": list(dict.fromkeys([*job_modules, *uploaded["py_modules"]]))}
-
-
-def _user_module_paths() -> list[str]:
-    """Return the top-level files and packages that have been imported and are not installed."""
-    stdlib = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "platstdlib")]
-    paths = []
-    for name, module in list(sys.modules.items()):
-        if "." in name or name.startswith("__") or name == "maskrl":
-            continue
-        path = _module_path(name, module)
-        if path is None:
-            continue
-        in_site_packages = "site-packages" in path.parts or "dist-packages" in path.parts
-        in_stdlib = any(path.is_relative_to(folder) for folder in stdlib)
-        if not (in_site_packages or in_stdlib):
-            paths.append(str(path))
-    return sorted(paths)
-
-
-def _module_path(name: str, module: Any) -> Path | None:
-    """Return the module's folder or file, if it has one that would import under this name."""
-    attributes = getattr(module, "__dict__", {})
-    if attributes.get("__name__") != name:
-        return None
-    locations = attributes.get("__path__") or [attributes.get("__file__")]
-    location = next(iter(locations), None)
-    if not isinstance(location, str):
-        return None
-    path = Path(location).resolve()
-    return path if path.stem == name and path.exists() else None
