@@ -22,6 +22,22 @@ jobs:
           python-version: "3.11"
       - run: python tasks.py test
 
+  # The oldest versions that pyproject.toml allows.
+  floors:
+    strategy:
+      matrix:
+        extra: ["", onnx]
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python benchmarks/floors.py ${{ matrix.extra }}
+
   # The installed package with the newest dependencies, without the peers that some platforms lack.
   platforms:
     strategy:
@@ -43,7 +59,8 @@ jobs:
       - run: python -m pip install ".[pettingzoo]" pandas psutil pytest scipy
       - run: >-
           python -m pytest -q tests/spec tests/kernels tests/networks tests/engine tests/policy
-          tests/cli tests/test_stored.py tests/report/test_progress.py
+          tests/cli tests/test_stored.py tests/report/test_progress.py tests/test_devices.py
           tests/data/test_reading.py tests/data/test_sources.py tests/data/test_rllib_packed.py
           tests/evaluation/test_record.py tests/training/test_trainer.py tests/training/test_offline.py
           tests/algorithms/ppo/test_finetune.py tests/workers/test_parallel_collector.py
+          tests/workers/test_ray_modules.py
