@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from maskrl.errors import SettingsError
+from maskrl.networks.anchoring import anchor_rnn
 from maskrl.networks.encoders import EncoderArgument, ImageEncoder, UserEncoder
 from maskrl.networks.heads import AutoregressiveHead, SetEncoder, item_width_for
 from maskrl.networks.recurrent import RecurrentCore
@@ -270,6 +271,7 @@ class ActorCritic(nn.Module):
             if isinstance(module, nn.RNNBase):
                 module.dropout = 0.0
                 module.train()
+                anchor_rnn(module)
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Return the head's outputs and the (rows,) values, each row at the start of an episode."""
@@ -361,8 +363,6 @@ class ActorCritic(nn.Module):
     def flatten(self) -> None:
         """Make every trainable parameter a view of `weights`, and its gradient of `gradients`."""
         trainable = self._trainable()
-        if any(parameter.dtype != torch.float32 for parameter in trainable.values()):
-            raise SettingsError("The encoder's weights must be float32. Call .float() on it.")
         self.weights = self.log_std.new_zeros(sum(map(_padded_size, trainable.values())))
         self.gradients = torch.zeros_like(self.weights)
         weights = self.by_name(self.weights)

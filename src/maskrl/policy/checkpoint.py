@@ -157,7 +157,14 @@ def reporting_damage(folder: Path, kind: str) -> Iterator[None]:
             f"Cannot read {folder}: {error}. Close any program that holds the file open, or "
             "check its permissions."
         ) from error
-    except (KeyError, ValueError, TypeError, OSError, safetensors.SafetensorError) as error:
+    except (
+        KeyError,
+        ValueError,
+        TypeError,
+        OSError,
+        AssertionError,  # Gymnasium 1.0 checks a space's arguments so.
+        safetensors.SafetensorError,
+    ) as error:
         raise CheckpointError(
             f"{folder / f'{kind}.json'} is damaged or is not a maskrl {kind} "
             f"({type(error).__name__}: {error}). Use a sound copy of the folder."

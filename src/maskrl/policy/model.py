@@ -15,6 +15,7 @@ from maskrl.errors import CheckpointError, SettingsError, nowhere
 from maskrl.kernels.jit import IS_COMPILING
 from maskrl.networks.actor_critic import ActorCritic, Architecture
 from maskrl.networks.encoders import EncoderArgument, UserEncoder
+from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spec import PolicySpec
@@ -35,6 +36,7 @@ class Model:
 
     engine: Engine
 
+    @with_torch_defaults
     def __init__(
         self,
         spec: PolicySpec,
@@ -143,6 +145,7 @@ class Model:
         views = self.network.by_name(self.network.weights)
         return {name: view.cpu().numpy().copy() for name, view in views.items()}
 
+    @with_torch_defaults
     def set_parameters(self, parameters: Mapping[str, np.ndarray]) -> None:
         for name, view in self.network.by_name(self.network.weights).items():
             view.copy_(torch.tensor(parameters[name]))
@@ -188,11 +191,14 @@ class Model:
         vars(self).update(state)
         self._place(self.device, self.fast)
 
+    @with_torch_defaults
     def _place(self, device: torch.device, fast: bool) -> None:
         """Move the network to a device, and build its engine there."""
         self.device = device
         self.fast: bool = fast and IS_COMPILING and device.type == "cpu"
         """Whether kernels are used where there are any."""
+        if self.network.log_std.is_inference():  # A copy made in that mode could never change.
+            self.network = copy.deepcopy(self.network)
         self.network.to(device)
         self.network.flatten()
         self.engine = select_engine(

@@ -18,6 +18,7 @@ from maskrl.engine.torch_engine import TorchEngine, is_decoded
 from maskrl.errors import DeadEndError, MaskRLError, SettingsError, SpaceError
 from maskrl.networks.actor_critic import ActorCritic, TrunkOutput
 from maskrl.networks.sharing import alias, snapshot_heads
+from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.policy.inputs import as_rows, read_many, stack_actions
 from maskrl.policy.inspection import has_dependent_parts
 from maskrl.policy.model import Model
@@ -37,6 +38,7 @@ class PolicyModule(nn.Module):
         self.network = alias(model.network)
         self.training = False
 
+    @with_torch_defaults
     def forward(
         self,
         observations: Any,
@@ -202,6 +204,7 @@ class MaskedDistribution:
             return self._score(*self._pick(noise=None)).entropies
         return self._score(*(self._latest or self._pick(self._noise()))).entropies
 
+    @with_torch_defaults
     def value(self) -> Tensor:
         """Return the critic's estimate of each discounted return, in the environment's units."""
         return self._network.value(self._critic.hidden).squeeze(1) * self._value_scale
@@ -213,6 +216,7 @@ class MaskedDistribution:
         normals = torch.randn(count, actions.continuous_count, dtype=torch.float32, device="cpu")
         return torch.cat([uniforms, normals], 1).numpy()
 
+    @with_torch_defaults
     @torch.no_grad()
     def _pick(self, noise: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Pick an action for each observation: by `noise`, or without any the likeliest."""
@@ -262,6 +266,7 @@ class MaskedDistribution:
             return False
         return True
 
+    @with_torch_defaults
     def _score_rows(self, rows: list[int], discrete: np.ndarray, continuous: np.ndarray) -> _Scored:
         tensor = self._engine.tensor
         log_probs = self._actor.hidden.new_full((len(discrete),), -math.inf)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from maskrl.engine.select import device_or_cpu
+from maskrl.networks.anchoring import copy_module
 from maskrl.networks.encoders import UserEncoder
 from maskrl.policy.model import Model
 from maskrl.spec import rules
@@ -16,10 +18,11 @@ from maskrl.spec.masks.source import MaskSource
 def pack_model(model: Model) -> dict[str, Any]:
     """Return the model's checkpoint, with what a checkpoint leaves out."""
     source = model.spec.source
+    encoders = [x for x in model.network.modules() if isinstance(x, UserEncoder)]
     return {
         "description": model.describe(),
         "arrays": model.state_dict(),
-        "encoders": [x.module for x in model.network.modules() if isinstance(x, UserEncoder)],
+        "encoders": [copy_module(x.module).to("cpu") for x in encoders],
         "rules": [x for x in model.spec.structure.rules if not isinstance(x, rules.ReadyRule)],
         "mask_function": source.function,
         "mask_twins": [twin.to_json() for twin in source.twins],
@@ -35,7 +38,7 @@ def unpack_model(packed: Mapping[str, Any]) -> Model:
         packed["arrays"],
         encoder=(lambda: next(encoders)) if packed["encoders"] else None,
         rule=packed["rules"],
-        device=packed["device"],
+        device=device_or_cpu(packed["device"]),
         fast=packed["fast"],
     )
     twins = tuple(map(MaskSource.from_json, packed["mask_twins"]))

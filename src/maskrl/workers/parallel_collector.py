@@ -43,6 +43,7 @@ from maskrl.workers.rollout_worker import (
     RolloutWorker,
     WorkerSetup,
 )
+from maskrl.workers.sending import dumps_for_worker
 
 
 class SharedPolicySource(PolicySource, Protocol):
@@ -227,7 +228,7 @@ class _Launcher(NamedTuple):
             self.env_calls,
         )
         try:
-            return cloudpickle.dumps(build)
+            return dumps_for_worker(build, self.policies.code.encoder)
         except Exception as error:
             raise unsendable_error(self._unpicklable_argument(), error) from error
 

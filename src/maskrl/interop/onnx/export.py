@@ -24,6 +24,7 @@ from maskrl.errors import CheckpointError, MaskRLError, SettingsError
 from maskrl.interop.load import load_player
 from maskrl.interop.onnx.check import Feed, check_against_policy, random_feed
 from maskrl.interop.onnx.graph import Graph
+from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
 from maskrl.spec.spaces import describe
@@ -34,6 +35,7 @@ _MAX_LETTERS = 40
 """How many letters of a name, at up to four bytes each, go into a file name of 255 bytes."""
 
 
+@with_torch_defaults
 def export_onnx(policy: Any, path: str | PathLike[str]) -> list[Path]:
     """Write one file with the normalisation, the masks and the greedy choice, for any batch size.
 
