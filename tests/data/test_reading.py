@@ -71,7 +71,7 @@ def test_what_would_be_misread_is_refused(tmp_path):
         ([table, masked], "it has masks, and the dict has none"),
         (masked | {"action": stray}, "row 8, column action: -1 is not in"),
         (table | {"next_obs": np.ones((9, 3))}, "next_obs has the keys and shapes"),
-        (table | {"action": ["left"] * 9}, "holds no numbers"),
+        (table | {"action": ["2024-03-01"] * 9}, "holds no numbers"),
     ]:
         with pytest.raises(maskrl.DataError, match=message):
             maskrl.read_dataset(source)

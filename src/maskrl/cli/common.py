@@ -71,11 +71,17 @@ _OPTIONS = {
     "skip-bad": click.option(
         "--skip-bad", is_flag=True, help="Leave out bad rows, and count them."
     ),
+    "normalized-actions": click.option(
+        "--normalized-actions/--no-normalized-actions",
+        default=None,
+        help="Whether Box actions were logged from -1 to 1. Default: if RLlib's sampler did.",
+    ),
 }
 """The options that several commands have, by the name of their flag."""
-FOR_PLAYING = [name for name in _OPTIONS if name not in ("column", "skip-bad")]
+_ABOUT_LOGS = ("column", "skip-bad", "normalized-actions")
+FOR_PLAYING = [name for name in _OPTIONS if name not in _ABOUT_LOGS]
 """The shared options of a command that plays in an environment."""
-FOR_READING = ["env", "env-config", "mask", "column", "skip-bad", "json"]
+FOR_READING = ["env", "env-config", "mask", *_ABOUT_LOGS, "json"]
 """The shared options of a command that reads logs."""
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from maskrl.cli.common import FOR_READING, command_output, parse_flags, shared_options
+from maskrl.cli.common import FOR_READING, command_output, parse_flags, passed_flags, shared_options
 from maskrl.cli.values import parse_pairs
 from maskrl.errors import DataError
 from maskrl.interop.detection import checkpoint_inside, detect_format
@@ -39,7 +39,7 @@ def _describe_logs(paths: tuple[str, ...], flags: dict[str, Any]) -> tuple[dict[
     from maskrl.data.reading import read_dataset
     from maskrl.data.summary import summary_of, summary_text
 
-    values = parse_flags({name: value for name, value in flags.items() if value})
+    values = parse_flags(passed_flags(flags))
     if "env_config" in values:
         values["env_config"] = parse_pairs("--env-config", values["env_config"])
     source = paths[0] if len(paths) == 1 else paths

@@ -31,6 +31,8 @@ class Schema(NamedTuple):
     recorded: dict[str, Any] | None = None
     """The header of a file that `record` wrote. Such a file's mask column holds flat masks,
     whatever form the environment's had."""
+    candidates: str | None = None
+    """Where the observations have candidates, if the log's layout says so."""
 
     @property
     def spaces(self) -> tuple[Space | None, Space | None]:
@@ -66,6 +68,13 @@ class Chunk:
     is_rllib: bool = False
     """Whether RLlib wrote it. RLlib flattens a Dict by sorted keys, may write rows twice, and adds
     columns of its own."""
+    bad_rows: Iterable[int] = ()
+    """The rows whose faults have been reported already."""
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether RLlib's own sampler wrote it. A hand-written log lacks the network's outputs."""
+        return self.is_rllib and not {"action_dist_inputs", "vf_preds"}.isdisjoint(self.columns)
 
 
 class RowOrigins:

@@ -1,21 +1,33 @@
 """From the columns of one chunk, as its file holds them, to checked arrays for each role."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from gymnasium import Space
 
 from maskrl.data import trees
+from maskrl.data.cells import seconds_of
 from maskrl.data.chunk import ErrorPolicy, RowErrors, Schema
-from maskrl.data.column_mapping import ListedColumns, NamedColumn, Roles, stack_numbered
+from maskrl.data.column_mapping import (
+    ListedColumns,
+    NamedColumn,
+    Roles,
+    normalized_name,
+    stack_numbered,
+)
 from maskrl.data.columns import as_list, check_finite, fields_of, length_of, to_tree
+from maskrl.data.labels import LabelCoder
 from maskrl.data.masks import ILLEGAL_LOGIT, MaskColumn, flat_masks_from_lists
+from maskrl.data.plain_arrow import plain, to_numpy
+from maskrl.data.row_order import ABSOLUTE_TIME
 from maskrl.data.trees import Tree
 from maskrl.data.unflatten import conform
 from maskrl.errors import DataError
 from maskrl.spec.masks.source import MaskFunction
-from maskrl.spec.spaces import Keys, children
+from maskrl.spec.spaces import Keys, children, numeric
 
 
 class ChunkParser:
@@ -32,8 +44,10 @@ class ChunkParser:
         mask_column: MaskColumn,
         is_rllib: bool,
         earlier_names: dict[str, str],
+        labels: Mapping[str, LabelCoder],
         errors: RowErrors,
     ) -> None:
+        self._labels = labels
         self._roles = _match_listed_to_keys(roles, schema)
         self._schema = schema
         self._mask_column = mask_column
@@ -46,9 +60,16 @@ class ChunkParser:
     def parse(self) -> dict[str, Tree]:
         """Return a tree for each role. It is None if no row has a usable value."""
         columns: dict[str, Tree] = {}
-        for role in ("reward", "t"):
-            if role in self._roles:
-                columns[role] = self._scalars(role)
+        if "reward" in self._roles:
+            columns["reward"] = self._scalars("reward")
+        if "t" in self._roles:
+            seconds = self._seconds("t")
+            is_dates = 2 * np.isfinite(seconds).sum() > self._count
+            columns["t"] = self._checked_dates(seconds) if is_dates else self._scalars("t")
+        elif "clock" in self._roles:
+            columns["clock"] = self._clock()
+        if "start" in self._roles:
+            columns["start"] = self._booleans("start")
         columns["terminated"], columns["truncated"] = self._episode_ends()
 
         action = self._actions()
@@ -67,10 +88,35 @@ class ChunkParser:
                 check_length(array, self._count, trees.dotted(self.names.get(role, role), keys))
         return columns
 
-    def _scalars(self, role: str) -> np.ndarray:
+    def _seconds(self, role: str) -> np.ndarray:
+        """Parse a column of dates or times. It is NaN where a row has none."""
+        values = self._roles[role].values
+        is_flat = not isinstance(values, Mapping | tuple) and len(values) == self._count
+        if not is_flat or all(math.isnan(seconds_of(cell)) for cell in as_list(values[:16])):
+            return np.full(self._count, math.nan)
+        return np.array([seconds_of(cell) for cell in as_list(values)])
+
+    def _checked_dates(self, seconds: np.ndarray) -> np.ndarray:
+        rows = np.flatnonzero(np.isnan(seconds))
+        self._errors.add(
+            rows, self._roles["t"].name, lambda _: "it is no date like 2024-03-01 10:00"
+        )
+        return np.nan_to_num(seconds)
+
+    def _clock(self) -> np.ndarray:
+        """Parse a column that is named like a time. Nobody has asked for it, so nothing is bad."""
+        name, values = self._roles["clock"]
+        numbers = None if isinstance(values, Mapping | tuple) else _numbers_or_none(values)
+        if numbers is None or numbers.shape != (self._count,):
+            return self._seconds("clock")
+        is_timestamp = normalized_name(name) == "timestamp" or numbers.min() > ABSOLUTE_TIME
+        return numbers.astype(float) if is_timestamp else np.full(self._count, math.nan)
+
+    def _scalars(self, role: str, errors: RowErrors | None = None) -> np.ndarray:
         """Parse a column that has one number a row."""
         name, values = self._roles[role]
-        array = stack_numbered(to_tree(values, name, self._errors), name)
+        errors = errors or self._errors
+        array = stack_numbered(to_tree(values, name, errors), name)
         if array is None:
             array = np.zeros(self._count)
         if not isinstance(array, np.ndarray) or array.size != len(array):
@@ -80,14 +126,23 @@ class ChunkParser:
             )
         array = array.ravel()
         check_length(array, self._count, name)
-        check_finite(array, name, self._errors)
+        check_finite(array, name, errors)
         return array
 
     def _booleans(self, role: str) -> np.ndarray:
-        """Parse a column of true and false. One that is absent is all false."""
+        """Parse a column of true and false. One that is absent is all false.
+
+        So are the blanks in a column that never says false.
+        """
         if role not in self._roles:
             return np.zeros(self._count, bool)
-        array = self._scalars(role)
+        errors = _BlankErrors(self._errors)
+        array = self._scalars(role, errors)
+        blanks = sorted(errors.blanks)
+        if np.delete(array, blanks).all():
+            array = np.where(np.isin(np.arange(self._count), blanks), 0, array)
+        else:
+            self._errors.add_missing(blanks, self._roles[role].name)
         self._errors.add(
             np.flatnonzero((array != 0) & (array != 1)),
             self._roles[role].name,
@@ -107,6 +162,8 @@ class ChunkParser:
     def _actions(self) -> Tree:
         column = self._roles["action"]
         space = self._schema.action_space
+        if space is None:
+            column = self._without_labels("action", column, self._errors)
         actions = self._tree(column, self._errors, keep_kinds_apart=space is None)
         if space is None or actions is None:
             return actions
@@ -121,17 +178,24 @@ class ChunkParser:
         wants_mask = wants_mask and self._mask_column.in_log == "obs"
 
         mask = None
-        if mask_keys and self._has_legal_lists:
+        if mask_keys and self._labels["action"].is_one_label:
+            rest, legal = _split_off(column.values, mask_keys)
+            column = NamedColumn(column.name, rest)
+            if wants_mask and legal is not None:
+                mask = self._masks_over_labels(trees.dotted(column.name, mask_keys), legal)
+        elif mask_keys and self._has_legal_lists:
             # The lists differ in length, so they cannot be parsed along with the rest.
             rest, lists = _split_off(column.values, mask_keys)
             column = NamedColumn(column.name, rest)
             if wants_mask and lists is not None:
                 mask = flat_masks_from_lists(lists, self._schema.action_space, column.name, errors)
 
+        space = self._schema.observation_space
+        if space is None:
+            column = self._without_labels("obs", column, errors)
         obs = self._tree(column, errors)
         if obs is None:
             return None, None
-        space = self._schema.observation_space
         if space is not None:
             obs = conform(obs, space, column.name, mask_keys, sort_keys=self._is_rllib)
         if not mask_keys:
@@ -194,9 +258,21 @@ class ChunkParser:
         if values is None:
             values = [None] * self._count
         self.names["mask"] = name
+        if self._labels["action"].is_one_label:
+            return self._masks_over_labels(name, values)
         if self._has_legal_lists:
             return flat_masks_from_lists(values, self._schema.action_space, name, self._errors)
         return self._tree(NamedColumn(name, values), self._errors)
+
+    def _without_labels(self, role: str, column: NamedColumn, errors: RowErrors) -> NamedColumn:
+        return column._replace(values=self._labels[role].encode(column.values, column.name, errors))
+
+    def _masks_over_labels(self, name: str, values: Any) -> Tree:
+        """Parse masks that name the actions' labels, or else are plain flags."""
+        legal_sets = self._labels["action"].encode_legal_sets(values, name, self._errors)
+        if legal_sets is None:
+            return self._tree(NamedColumn(name, values), self._errors)
+        return legal_sets
 
     def _masks_in_infos(self) -> NamedColumn:
         name, values = self._roles.get("info", NamedColumn("info", None))
@@ -265,6 +341,25 @@ class _NextObsErrors(RowErrors):
 
     def add_missing(self, rows: Iterable[int], column: str) -> None:
         self.rows.update(rows)
+
+
+class _BlankErrors(RowErrors):
+    """The rows of a column that are blank. Other faults are passed on."""
+
+    def __init__(self, errors: RowErrors) -> None:
+        self._errors = errors
+        self.blanks: set[int] = set()
+
+    def add(self, rows: Iterable[int], column: str, fault: Callable[[int], str]) -> None:
+        self._errors.add(rows, column, fault)
+
+    def add_missing(self, rows: Iterable[int], column: str) -> None:
+        self.blanks.update(map(int, rows))
+
+
+def _numbers_or_none(values: Any) -> np.ndarray | None:
+    column = plain(values)
+    return to_numpy(column) if isinstance(column, pa.Array) else numeric(column)
 
 
 def check_length(array: np.ndarray, count: int, name: str) -> None:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from maskrl.data.columns import as_list, fields_of, parse_cell
+from maskrl.data.cells import parse_cell
+from maskrl.data.columns import as_list, fields_of
 from maskrl.data.trees import Tree, stack_if_alike
 from maskrl.errors import DataError, SettingsError
 
@@ -15,8 +16,8 @@ NamesByRole = dict[str, str | Sequence[str]]
 
 USUAL_NAMES = {
     "obs": "obs observation observations state states",
-    "action": "action actions act",
-    "reward": "reward rewards rew",
+    "action": "action actions act acts",
+    "reward": "reward rewards rew rews",
     "next_obs": "next_obs new_obs obs_next next_observation next_observations next_state "
     "next_states new_observation",
     "terminated": "terminated terminateds termination terminations terminal terminals is_terminal",
@@ -31,13 +32,22 @@ USUAL_NAMES = {
     "logits": "action_dist_inputs",
 }
 """For each role, the column names that are recognised without `columns=`."""
+EPISODE_STARTS = ("episode_starts", "episode_start", "is_first")
+"""The names of a flag on each episode's first row."""
+CLOCK_NAMES = ("timestamp", "datetime", "date_time", "time", "ts", "event_time", "logged_at")
+"""The names of a column that orders the rows, if it holds dates and there is no `t`."""
+OPTION_NAMES = {
+    "chosen": "chosen is_chosen was_chosen selected is_selected picked is_picked",
+    "decision": "decision decision_id request request_id choice_id query_id",
+}
+"""The two further roles of a table with a row for each option, and their usual names."""
 NUMBERED = re.compile(r"(?P<stem>.*?[^\d_])_?(?P<number>\d+)")
 """A name such as "obs_3" or "obs3"."""
 
 _ROLE_OF = {name: role for role, names in USUAL_NAMES.items() for name in (role, *names.split())}
 _VAGUE_NAMES = ("mask", "policy", "logits")
 """Roles whose own name is too vague to give a column that role."""
-_FALLBACK_NAMES = {"state", "states", "agent_index", "step", "episodes", "timestep"}
+_FALLBACK_NAMES = {"state", "states", "agent_index", "step", "episodes", "timestep", "acts", "rews"}
 """Names that get their role only if no other column has it."""
 _NOT_A_PART = re.compile(r"prob|logp|mask|dist|space|^state_(in|out)")
 """Names such as "action_logp", which say something about an action or state but are no part."""
@@ -69,20 +79,45 @@ def parse_columns_argument(columns: ColumnsArgument) -> NamesByRole:
         raise SettingsError('columns= takes names by role, such as {"obs": "sensors"}.')
     names_by_role = {}
     for role, name in (columns or {}).items():
-        if role not in _ROLE_OF and isinstance(name, str) and name in _ROLE_OF:
+        is_role = role in _ROLE_OF and role not in ("acts", "rews")
+        if not is_role and isinstance(name, str) and name in _ROLE_OF:
             role, name = name, role
-        if role not in _ROLE_OF:
-            raise SettingsError(
-                f"columns= has no role {role!r}. The roles: {', '.join(USUAL_NAMES)}."
-            )
-        names_by_role[_ROLE_OF[role]] = name
+        if role not in _ROLE_OF and role not in OPTION_NAMES:
+            roles = ", ".join([*USUAL_NAMES, *OPTION_NAMES])
+            raise SettingsError(f"columns= has no role {role!r}. The roles: {roles}.")
+        names_by_role[_ROLE_OF.get(role, role)] = name
     return names_by_role
 
 
 def role_of(name: str) -> str | None:
     """Return the role that a column of this name usually has, in any case and spacing."""
-    normalized = re.sub(r"[\s-]+", "_", name.strip().lower())
+    normalized = normalized_name(name)
     return None if normalized in _VAGUE_NAMES else _ROLE_OF.get(normalized)
+
+
+def normalized_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def roles_named_by(names: Iterable[str], names_by_role: NamesByRole) -> set[str]:
+    """Return the roles that these columns would fill, in whole or in part."""
+    user_roles = {
+        name: role
+        for role, given in names_by_role.items()
+        for name in ([given] if isinstance(given, str) else given)
+    }
+    option_roles = {name: role for role, usual in OPTION_NAMES.items() for name in usual.split()}
+    roles = set()
+    for name in names:
+        stem = _split_name(name, set(user_roles))[0]
+        roles.add(
+            user_roles.get(name)
+            or user_roles.get(stem)
+            or option_roles.get(normalized_name(name))
+            or role_of(stem)
+            or role_of(stem.partition("_")[0])
+        )
+    return {role for role in roles if role is not None}
 
 
 def assign_roles(
@@ -111,6 +146,12 @@ def assign_roles(
         keys = {} if role in roles else _prefixed_keys(unused, role)
         if keys:
             roles[role] = NamedColumn(role, {key: unused.pop(name) for name, key in keys.items()})
+    for role, names in [("start", EPISODE_STARTS), ("clock", () if "t" in roles else CLOCK_NAMES)]:
+        found = [name for wanted in names for name in unused if normalized_name(name) == wanted]
+        if found:
+            roles[role] = NamedColumn(found[0], unused[found[0]])
+    if "start" in roles:
+        del unused[roles["start"].name]
     if "truncated" not in roles:
         truncated = _take_time_limit(unused, roles["info"].values if "info" in roles else {})
         if truncated:

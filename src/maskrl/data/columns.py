@@ -1,30 +1,28 @@
 """From a column as a file holds it to a tree of numeric arrays."""
 
-import ast
-import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from maskrl.data import trees
+from maskrl.data.cells import parse_cell
 from maskrl.data.chunk import RowErrors
-from maskrl.data.rllib_packed import RowUnpacker, is_packed
+from maskrl.data.plain_arrow import is_list, is_text, plain, to_numpy, with_tensor_shape
+from maskrl.data.rllib_packed import RowUnpacker, is_packed, unpack
 from maskrl.data.trees import Tree
 from maskrl.errors import DataError
 from maskrl.safe_pickle import MOST_NESTING
 from maskrl.spec.spaces import describe, numeric
 
 _FLOAT32_LIMIT = 3e38
-_BOOLEANS = {"true": True, "false": False}
-_NUMPY_CALL = re.compile(r"(?:np\.\w+|array)\(")
-_NUMPY_DTYPE = re.compile(r",\s*dtype=\w+")
-_SPACE_BETWEEN_ITEMS = re.compile(r"(?<=[\w.\]])\s+(?=[\w.\[-])")
+_MASK_OR_ENDING = re.compile(r"action_mask|TimeLimit")
+"""What must not be lost with a cell that cannot be read."""
 
 
 def length_of(column: Any) -> int:
@@ -42,27 +40,45 @@ def is_column(value: Any) -> bool:
 
 def fields_of(column: Any) -> dict[str, Any]:
     """Return the columns inside a nested one, still as the file holds them."""
-    column = _plain_arrow(column)
+    column = plain(column)
     if isinstance(column, Mapping):
         return {str(key): child for key, child in column.items()}
     if isinstance(column, pa.StructArray):
         children = zip(column.type, column.flatten(), strict=True)
-        return {field.name: _with_tensor_shape(child, field) for field, child in children}
+        return {field.name: with_tensor_shape(child, field) for field, child in children}
     if not _may_hold_dicts(column):
         return {}
-    rows = [row if isinstance(row, Mapping) else _parse_dict(row) for row in as_list(column)]
+    rows = [row if isinstance(row, Mapping) else _as_dict(row) for row in as_list(column)]
     keys = dict.fromkeys(key for row in rows for key in row)
     return {str(key): [row.get(key) for row in rows] for key in keys}
 
 
 def arrow_columns(batch: pa.RecordBatch | pa.Table) -> dict[str, Any]:
     """Return an Arrow table's columns by name."""
+    check_names_differ(batch.schema.names)
     columns = zip(batch.schema, batch.columns, strict=True)
-    return {field.name: _with_tensor_shape(column, field) for field, column in columns}
+    return {field.name: with_tensor_shape(column, field) for field, column in columns}
+
+
+def check_names_differ(names: Iterable[str]) -> None:
+    """Refuse two columns of one name, since a dict would keep only the last."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise DataError(f"the header has {name!r} {count} times. Rename or drop the others.")
+
+
+def take_rows(column: Any, rows: np.ndarray) -> Any:
+    """Return these rows of a column, still as the file holds them."""
+    column = plain(column)
+    if isinstance(column, Mapping):
+        return {key: take_rows(child, rows) for key, child in column.items()}
+    if isinstance(column, pa.Array | np.ndarray):
+        return column.take(rows) if isinstance(column, pa.Array) else column[rows]
+    return [column[row] for row in rows]
 
 
 def as_list(column: Any) -> list[Any]:
-    column = _plain_arrow(column)
+    column = plain(column)
     return column.to_pylist() if isinstance(column, pa.Array) else list(column)
 
 
@@ -73,7 +89,7 @@ def to_tree(column: Any, name: str, errors: RowErrors, depth: int = 0) -> Tree:
     """
     if depth > MOST_NESTING:
         raise DataError(f"The column {name} is nested over {MOST_NESTING} deep. Flatten it.")
-    column = _plain_arrow(column)
+    column = plain(column)
     if isinstance(column, tuple):
         children = enumerate(column)
         return tuple(to_tree(child, f"{name}.{i}", errors, depth + 1) for i, child in children)
@@ -96,44 +112,20 @@ def check_finite(tree: Tree, name: str, errors: RowErrors) -> None:
             _report_non_finite(array, trees.dotted(name, keys), errors)
 
 
-def parse_cell(value: Any) -> Any:
-    """Return the number, list or dict that a cell of text spells, or None if it is blank.
-
-    Anything else comes back as it is.
-    """
-    if not isinstance(value, str):
-        return value
-    text = value.strip()
-    if not text:
-        return None
-    if text.lower() in _BOOLEANS:
-        return _BOOLEANS[text.lower()]
-    if "_" not in text:  # Python would read 1_2 as 12.
-        for number_type in (int, float):
-            with suppress(ValueError):
-                return number_type(text)
-    is_tuple = text[0] == "(" and "," in text  # An accountant's (2.5) is negative, and no tuple.
-    if (text[0] in "[{" or is_tuple) and "..." not in text:  # NumPy abridges long arrays.
-        literal = _without_numpy_syntax(text)
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(literal)
-    return value
-
-
-def _without_numpy_syntax(text: str) -> str:
-    """Turn arrays as NumPy prints them into literals: array([1., 2.], dtype=float32) or [1. 2.]."""
-    text = _NUMPY_CALL.sub("(", _NUMPY_DTYPE.sub("", text))
-    return text if "," in text else _SPACE_BETWEEN_ITEMS.sub(",", text)
-
-
-def _parse_dict(cell: Any) -> Mapping[Any, Any]:
-    """Return the dict that a cell of text spells, or else an empty one."""
-    if isinstance(cell, str) and cell.startswith("{"):
-        value = parse_cell(cell)
-        if isinstance(value, Mapping):
-            return value
-    return {}
+def _as_dict(cell: Any) -> Mapping[Any, Any]:
+    """Return the dict that a cell holds, spells or has packed, or else an empty one."""
+    if isinstance(cell, bytes) and not is_packed(cell):
+        cell = cell.decode(errors="replace")
+    if is_packed(cell):
+        with suppress(DataError):  # Whoever parses the column meets the fault, and its place.
+            cell = unpack(cell)
+    elif isinstance(cell, str) and cell.lstrip().startswith(("{", "[{", "OrderedDict(")):
+        cell = parse_cell(cell)
+        if isinstance(cell, str) and (key := _MASK_OR_ENDING.search(cell)):
+            return {key[0]: cell}  # It is no number, so the row is reported.
+    if isinstance(cell, list) and len(cell) == 1:  # A vector environment of one copy.
+        cell = cell[0]
+    return cell if isinstance(cell, Mapping) else {}
 
 
 def _report_non_finite(array: np.ndarray, name: str, errors: RowErrors) -> None:
@@ -153,48 +145,20 @@ def _report_non_finite(array: np.ndarray, name: str, errors: RowErrors) -> None:
 # Arrow's columns, which are converted whole where they can be.
 
 
-def _plain_arrow(column: Any) -> Any:
-    """Unwrap Arrow's chunked, extension and dictionary arrays. Other columns pass through."""
-    if isinstance(column, pa.ChunkedArray):
-        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    if isinstance(column, pa.ExtensionArray):
-        column = column.storage
-    return column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
-
-
 def _may_hold_dicts(column: Any) -> bool:
     if isinstance(column, pa.Array):
-        return _is_text(column)
-    return not isinstance(column, np.ndarray) or column.dtype == object
-
-
-def _is_text(column: pa.Array) -> bool:
-    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
-
-
-def _with_tensor_shape(column: Any, field: pa.Field) -> Any:
-    """Reshape tensors, which are stored flat with their shape in the field's type or metadata."""
-    metadata = field.metadata or {}
-    shape = getattr(field.type, "shape", None)
-    with suppress(ValueError, TypeError, AttributeError):
-        if shape is None and b"tensor" in metadata.get(b"ARROW:extension:name", b""):
-            shape = json.loads(metadata[b"ARROW:extension:metadata"])
-        elif shape is None and b"shape" in metadata:
-            shape = json.loads(b"[" + metadata[b"shape"] + b"]")
-        if shape is not None and len(shape) != 1:
-            array = _arrow_to_numpy(_plain_arrow(column))
-            if array is not None:
-                return array.reshape(len(array), *shape)
-    return column
+        is_list_of_dicts = is_list(column) and pa.types.is_struct(column.type.value_type)
+        return is_text(column) or is_list_of_dicts or "binary" in str(column.type)
+    return not isinstance(column, np.ndarray) or column.dtype.kind in "OUS"
 
 
 def _arrow_to_tree(column: pa.Array, name: str, errors: RowErrors, depth: int) -> Tree:
-    array = _arrow_to_numpy(column)
+    array = to_numpy(column)
     if array is not None:
         return array
     if column.null_count:
         present = column.drop_null()
-        array = _arrow_to_numpy(present)
+        array = to_numpy(present)
         if array is not None or not len(present):
             is_present = column.is_valid().to_numpy(zero_copy_only=False)
             errors.add_missing(np.flatnonzero(~is_present), name)
@@ -203,39 +167,12 @@ def _arrow_to_tree(column: pa.Array, name: str, errors: RowErrors, depth: int) -
     return _rows_to_tree(as_list(column), name, errors, depth)
 
 
-def _arrow_to_numpy(column: pa.Array) -> np.ndarray | None:
-    """Return a column as one array, or None unless all its rows are numbers of one shape."""
-    kind = column.type
-    if column.null_count or not len(column):
-        return None
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        return column.to_numpy(zero_copy_only=False)
-    if _is_text(column):
-        return _text_to_numpy(column)
-    if not isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-        return None
-    lengths = pc.list_value_length(column).to_numpy()
-    if (lengths != lengths[0]).any():
-        return None
-    items = _arrow_to_numpy(_plain_arrow(column.flatten()))
-    return None if items is None else items.reshape(len(column), lengths[0], *items.shape[1:])
-
-
-def _text_to_numpy(column: pa.Array) -> np.ndarray | None:
-    trimmed = pc.utf8_trim_whitespace(column)
-    for kind in (pa.int64(), pa.float64(), pa.bool_()):
-        with suppress(pa.ArrowInvalid):
-            trimmed[:1].cast(kind)  # A cast that fails is slow, so one value is tried first.
-            return trimmed.cast(kind).to_numpy(zero_copy_only=False)
-    return None
-
-
 # Lists of Python values, one for each row.
 
 
 def _rows_to_tree(rows: list[Any], name: str, errors: RowErrors, depth: int) -> Tree:
     types = set(map(type, rows))
-    if types & {str, bytes, np.str_}:
+    if types & {str, bytes, np.str_, np.bytes_, Decimal}:
         rows = _decode_text(rows, name, errors)
         types = set(map(type, rows))
     if type(None) in types:
@@ -249,18 +186,31 @@ def _rows_to_tree(rows: list[Any], name: str, errors: RowErrors, depth: int) -> 
         if 2 * len(others) <= len(rows):  # The majority decides which rows are the bad ones.
             errors.add(others, name, lambda row: f"the value is {describe(rows[row])}, not a dict")
             fields = fields_of([value if isinstance(value, Mapping) else {} for value in rows])
-            return to_tree(fields, name, errors, depth + 1)
+            return to_tree(_without_stray_keys(fields, name, errors), name, errors, depth + 1)
     array = numeric(rows)
     return _uneven_rows_to_tree(rows, name, errors, depth) if array is None else array
 
 
+def _without_stray_keys(fields: dict[str, Any], name: str, errors: RowErrors) -> dict[str, Any]:
+    """Leave out the keys that few rows have. Those rows are the bad ones, and not all others."""
+    kept = {}
+    for key, cells in fields.items():
+        present = [row for row, cell in enumerate(cells) if cell is not None]
+        if 0 < 2 * len(present) < len(cells):
+            for row in present:
+                errors.add_row(row, name, f"it has the key {key!r}, unlike most rows")
+        else:
+            kept[key] = cells
+    return kept
+
+
 def _decode_text(rows: list[Any], name: str, errors: RowErrors) -> list[Any]:
     """Unpack the rows that RLlib has packed, and parse those that are other text."""
-    unpack = RowUnpacker()
+    unpack_row = RowUnpacker()
     decoded = []
     for row, value in enumerate(rows):
         try:
-            decoded.append(unpack(value) if is_packed(value) else parse_cell(value))
+            decoded.append(unpack_row(value) if is_packed(value) else parse_cell(value))
         except DataError as error:
             errors.add_row(row, name, str(error))
             decoded.append(None)
@@ -277,8 +227,9 @@ def _uneven_rows_to_tree(rows: list[Any], name: str, errors: RowErrors, depth: i
         return trees.stack_if_alike(to_tree(by_position, name, errors, depth + 1))
     if shapes == [None] and len(rows) > 1:
         raise DataError(
-            f"The column {name} holds no numbers, but values such as {describe(rows[0])}. Map "
-            "labels and dates to numbers, and write decimals with a point."
+            f"The column {name} holds no numbers, but values such as {describe(rows[0])}. Give "
+            "dates as numbers, and a row of digits as a list. Labels are read where no space is "
+            "declared, since a space does not say which of its values each stands for."
         )
     usual_shape = next((shape for shape in shapes if shape is not None), ())
 

@@ -8,10 +8,9 @@ import numpy as np
 from gymnasium import Space
 
 from maskrl.data import trees
-from maskrl.data.table import StepTable
+from maskrl.data.table import StepTable, as_logged
 from maskrl.data.trees import Tree
 from maskrl.errors import DataError
-from maskrl.spec.spaces import Keys, pick
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -137,7 +136,7 @@ def _episode(table: StepTable, index: int, policy: str | None) -> Episode:
     masks = trees.take(columns.get("mask"), rows)
 
     def without_mask(obs: Tree) -> Tree:
-        obs = _with_dtypes(obs, table.observation_space)
+        obs = as_logged(obs, table.observation_space)
         if table.source.place == "tail" and masks is not None:
             return obs[..., : -masks.shape[-1]]
         if isinstance(obs, tuple):  # A mask that was taken out has left a None.
@@ -150,7 +149,7 @@ def _episode(table: StepTable, index: int, policy: str | None) -> Episode:
     agent_index = int(columns["agent"][last_row])
     return Episode(
         observations=without_mask(trees.take(columns["obs"], rows)),
-        actions=_with_dtypes(trees.take(columns["action"], rows), table.action_space),
+        actions=as_logged(trees.take(columns["action"], rows), table.action_space),
         rewards=table.rewards(rows),
         masks=masks,
         terminated=bool(columns["terminated"][last_row]),
@@ -159,12 +158,3 @@ def _episode(table: StepTable, index: int, policy: str | None) -> Episode:
         agent=None if policy is None or agent_index < 0 else table.agents[agent_index],
         policy=policy,
     )
-
-
-def _with_dtypes(tree: Tree, space: Space) -> Tree:
-    """Cast each array to the dtype of its leaf of the space."""
-
-    def cast_leaf(keys: Keys, array: np.ndarray) -> np.ndarray:
-        return array.astype(pick(space, keys, "").dtype, copy=False)
-
-    return trees.map_arrays(tree, cast_leaf)

@@ -6,10 +6,14 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl.data import infer_spaces, trees
+from maskrl.data.action_units import in_env_units
 from maskrl.data.chunk import ErrorPolicy, RowErrors, Schema, Warn
+from maskrl.data.column_mapping import EPISODE_STARTS, normalized_name
+from maskrl.data.infer_spaces import LabelSpaces
+from maskrl.data.labels import order_by_mask
 from maskrl.data.masks import MaskColumn, find_mask_in_flat_obs, may_hide_mask
 from maskrl.data.ordering import EpisodeIndex, find_episodes
-from maskrl.data.table import StepTable, blocks
+from maskrl.data.table import StepTable, as_logged, blocks
 from maskrl.data.table_builder import TableBuilder
 from maskrl.data.trees import Tree
 from maskrl.errors import DataError, MaskError
@@ -19,18 +23,28 @@ from maskrl.spec.masks.parser import MaskParser
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import ActionStructure, PolicySpec
 
-_EPISODE_MARKS = {"episode", "t", "terminated", "truncated", "done"}
+_EPISODE_MARKS = {"episode", "t", "terminated", "truncated", "done", "start"}
 """The roles that can tell where an episode ends."""
 
 
 def finalize_table(
-    builder: TableBuilder, is_rllib: bool, error_policy: ErrorPolicy, warn: Warn
+    builder: TableBuilder,
+    is_rllib: bool,
+    normalized_actions: bool | None,
+    error_policy: ErrorPolicy,
+    warn: Warn,
 ) -> StepTable:
     """Make a builder's table: recover the mask, infer spaces, check rows and find episodes."""
     columns = builder.finish()
     schema = builder.schema
     names = dict(builder.names)
     _check_any_valid(columns, error_policy)
+
+    obs_labels, action_labels = _finish_labels(builder, columns)
+    is_sampled = columns.pop("is_sampled")
+    columns["action"] = in_env_units(
+        columns["action"], schema.action_space, is_sampled, is_rllib, normalized_actions, warn
+    )
 
     mask_column = builder.mask_column
     legal_by_logits = columns.pop("logits", None)
@@ -46,11 +60,13 @@ def finalize_table(
     action_space = schema.action_space
     if action_space is None:
         action_space = infer_spaces.action_space_of(
-            columns["action"], columns.get("mask"), is_valid
+            columns["action"], columns.get("mask"), is_valid, action_labels
         )
     observation_space = schema.observation_space
     if observation_space is None:
-        observation_space = _infer_observation_space(columns, mask_column.source, is_valid)
+        observation_space = _infer_observation_space(
+            columns, mask_column.source, is_valid, obs_labels
+        )
     is_inferred = {
         "observation": schema.observation_space is None,
         "action": schema.action_space is None,
@@ -67,6 +83,7 @@ def finalize_table(
         inferred=tuple(what for what in is_inferred if is_inferred[what]),
         agents=builder.agents.ids,
         recorded=schema.recorded,
+        candidates=schema.candidates,
         order=EpisodeIndex(np.arange(0), np.zeros(1, np.int64)),  # Until all bad rows are known.
     )
     _check_rows(table, error_policy, warn)
@@ -79,7 +96,41 @@ def finalize_table(
             'columns={"done": ...}.'
         )
     _warn_of_missing_mask(table, warn)
+    if normalized_name(names.get("done", names.get("terminated", ""))) in EPISODE_STARTS:
+        warn(
+            "The column that ends episodes is named like one that starts them, so each is cut a "
+            "step late. Leave it out of columns=, and it is read as that."
+        )
+    if (rounded := builder.episodes.rounded_id()) is not None:
+        warn(
+            f"Episode ids such as {rounded} have lost their last digits, so different episodes may "
+            "be joined. Export them as text or whole numbers."
+        )
     return table
+
+
+def _finish_labels(
+    builder: TableBuilder, columns: dict[str, Tree]
+) -> tuple[LabelSpaces, LabelSpaces]:
+    """Return the spaces of the observations' and actions' labels, and renumber their columns."""
+    is_valid = ~columns["bad"]
+    obs_coder, action_coder = builder.labels["obs"], builder.labels["action"]
+    obs_roles = columns.keys() & {"obs", "next_obs"}
+    obs_labels = obs_coder.finish([columns[role] for role in obs_roles], is_valid)
+    for role in obs_roles:
+        columns[role] = obs_coder.recode(columns[role], obs_labels)
+
+    action_labels = action_coder.finish([columns["action"]], is_valid)
+    if action_coder.has_legal_sets:
+        columns["mask"] = action_coder.masks_of(columns["mask"], action_labels[()])
+    elif action_coder.is_one_label and "mask" in columns:
+        positions = action_coder.recode(columns["action"], action_labels)[is_valid]
+        name = builder.names.get("mask", "the mask")
+        action_labels[()] = order_by_mask(
+            action_labels[()], positions, columns["mask"][is_valid], name
+        )
+    columns["action"] = action_coder.recode(columns["action"], action_labels)
+    return obs_labels, action_labels
 
 
 def _check_any_valid(columns: dict[str, Tree], error_policy: ErrorPolicy) -> None:
@@ -142,10 +193,12 @@ def _is_flat(obs: Tree) -> bool:
 
 
 def _infer_observation_space(
-    columns: dict[str, Tree], source: MaskSource, is_valid: np.ndarray
+    columns: dict[str, Tree], source: MaskSource, is_valid: np.ndarray, labels: LabelSpaces
 ) -> Space:
     """Infer the space of the observations, with the mask put back if it was inside them."""
-    space = infer_spaces.observation_space_of(columns["obs"], is_valid, columns.get("next_obs"))
+    space = infer_spaces.observation_space_of(
+        columns["obs"], is_valid, columns.get("next_obs"), labels
+    )
     if source.place != "obs":
         return space
 
@@ -271,7 +324,10 @@ class _BlockChecker:
     def _action_at(self, position: int) -> Any:
         """Return an action in plain Python values, for a message."""
         row = self._rows[position]
-        return trees.map_arrays(self._table.columns["action"], lambda keys, x: x[row].tolist())
+        action = as_logged(
+            trees.take(self._table.columns["action"], [row]), self._table.action_space
+        )
+        return trees.map_arrays(action, lambda keys, x: x.tolist()[0])
 
 
 def _is_illegal(spec: PolicySpec, discrete: np.ndarray, flat_mask: np.ndarray) -> np.ndarray:

@@ -8,7 +8,11 @@ from gymnasium import Space, spaces
 from maskrl.data import trees
 from maskrl.data.trees import Tree
 from maskrl.errors import DataError
+from maskrl.spec.labels import Labels
 from maskrl.spec.spaces import Keys
+
+LabelSpaces = dict[Keys, Labels]
+"""The leaves of a column that hold labels."""
 
 _MAX_CATEGORIES = 2**16
 _SAMPLE_ROWS = 4096
@@ -28,14 +32,19 @@ class _ActionRange(NamedTuple):
         return np.minimum(self.low, 0).astype(np.int64)
 
 
-def observation_space_of(obs: Tree, is_valid: np.ndarray, next_obs: Tree = None) -> Space:
+def observation_space_of(
+    obs: Tree, is_valid: np.ndarray, next_obs: Tree, labels: LabelSpaces
+) -> Space:
     """Infer an observation space.
 
-    Lone whole numbers are categories. All else is a Box, unbounded unless it holds bits or pixels.
+    Lone whole numbers are categories, unless the log has labels for those. All else is a Box,
+    unbounded unless it holds bits or pixels.
     """
 
     def leaf_space(keys: Keys, array: np.ndarray) -> Space:
         shape = array.shape[1:]
+        if keys in labels:
+            return labels[keys]
         if array.dtype.kind == "f":
             dtype = np.float32 if array.itemsize < 8 else np.float64
             return spaces.Box(-np.inf, np.inf, shape, dtype)
@@ -43,7 +52,7 @@ def observation_space_of(obs: Tree, is_valid: np.ndarray, next_obs: Tree = None)
             return spaces.Box(0, 1, shape, np.int8)
         if array.dtype == np.uint8 and len(shape) > 1 and array.max() > 1:
             return spaces.Box(0, 255, shape, np.uint8)
-        if not shape:
+        if not shape and not labels:
             seen = array[is_valid]
             next_array = trees.find(next_obs, keys)
             if next_array is not None:
@@ -55,7 +64,7 @@ def observation_space_of(obs: Tree, is_valid: np.ndarray, next_obs: Tree = None)
     return as_space(trees.map_arrays(obs, leaf_space))
 
 
-def action_space_of(actions: Tree, mask: Tree, is_valid: np.ndarray) -> Space:
+def action_space_of(actions: Tree, mask: Tree, is_valid: np.ndarray, labels: LabelSpaces) -> Space:
     """Infer an action space. A discrete part reaches as far as its mask, or else its log."""
     ranges = {keys: _logged_range(array, is_valid) for keys, array in trees.arrays_of(actions)}
     if isinstance(actions, np.ndarray) and isinstance(mask, np.ndarray):
@@ -70,6 +79,13 @@ def action_space_of(actions: Tree, mask: Tree, is_valid: np.ndarray) -> Space:
     def leaf_space(keys: Keys, array: np.ndarray) -> Space:
         logged = ranges[keys]
         shape = logged.low.shape
+        if keys in labels:
+            if keys and _covers(mask, keys):
+                raise DataError(
+                    "A mask over labels is read only where the action is one label. Give "
+                    f"{trees.dotted('action', keys)} as numbers, in the order of its mask."
+                )
+            return labels[keys]
         if not logged.is_discrete:
             return spaces.Box(np.float32(logged.low), np.float32(logged.high), shape, np.float32)
         if not shape:
@@ -79,6 +95,11 @@ def action_space_of(actions: Tree, mask: Tree, is_valid: np.ndarray) -> Space:
         return spaces.MultiDiscrete(sizes[keys], start=logged.start)
 
     return as_space(trees.map_arrays(actions, leaf_space))
+
+
+def _covers(mask: Tree, keys: Keys) -> bool:
+    """Return whether a mask has flags for the leaf of the action at these keys."""
+    return any(mask_keys == keys[: len(mask_keys)] for mask_keys, _ in trees.arrays_of(mask))
 
 
 def mask_space_of(mask: Tree) -> Space:

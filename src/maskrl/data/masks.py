@@ -8,11 +8,11 @@ import numpy as np
 from gymnasium import Space
 
 from maskrl.data import trees
+from maskrl.data.cells import parse_cell
 from maskrl.data.chunk import RowErrors, Schema
 from maskrl.data.column_mapping import NUMBERED, Roles
-from maskrl.data.columns import as_list, fields_of, parse_cell
-from maskrl.data.rllib_packed import is_packed, unpack
-from maskrl.errors import DataError, MaskError, MaskRLError
+from maskrl.data.columns import as_list, fields_of
+from maskrl.errors import MaskError, MaskRLError
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.masks.parser import MaskParser
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskArgument, MaskSource
@@ -77,7 +77,8 @@ def locate_mask(
         if name in info_keys:
             return MaskColumn(MaskSource("info", (name,)), "info", is_guess=declared is not None)
 
-    hints = _look_alike_hints(obs_keys, info_keys, unused)
+    nested_info_keys = _nested_keys(roles["info"].values) if "info" in roles else []
+    hints = _look_alike_hints(obs_keys, nested_info_keys, unused)
     if hints and schema.recorded is None:
         raise MaskError(
             'The log has no "action_mask", but has something that looks like a mask. Pass '
@@ -167,7 +168,7 @@ def _at_source(source: MaskSource, info_keys: list[str]) -> MaskColumn | None:
 
 
 def _look_alike_hints(
-    obs_keys: list[Keys], info_keys: list[str], unused: Iterable[str]
+    obs_keys: list[Keys], info_keys: list[Keys], unused: Iterable[str]
 ) -> list[str]:
     """Return the argument that would name each key or column that looks like a mask."""
     columns = set()
@@ -177,7 +178,9 @@ def _look_alike_hints(
         if _LOOK_ALIKE.search(name) or (numbered and _LOOK_ALIKE_STEM.fullmatch(stem)):
             columns.add(stem)
     in_obs = [trees.dotted("obs", keys) for keys in obs_keys if _LOOK_ALIKE.search(str(keys[-1]))]
-    in_info = [f"info.{key}" for key in info_keys if _LOOK_ALIKE.search(key)]
+    in_info = [
+        trees.dotted("info", keys) for keys in info_keys if _LOOK_ALIKE.search(str(keys[-1]))
+    ]
     hints = [f'mask="{name}"' for name in in_obs + in_info]
     return hints + [f'columns={{"mask": "{name}"}}' for name in sorted(columns)]
 
@@ -187,16 +190,8 @@ def _info_keys(roles: Roles) -> list[str]:
 
 
 def _sample_of(column: Any) -> Any:
-    """Return enough of a column, unpacked if need be, to show its keys."""
-    if isinstance(column, Mapping | tuple) or fields_of(column[:1]):
-        return column
-    (first,) = as_list(column[:1]) or [None]
-    if not is_packed(first):
-        return column[:64]
-    try:
-        return [unpack(first)]
-    except DataError:
-        return column[:1]  # The parser is about to meet the same fault, and knows where it is.
+    """Return enough of a column to show its keys."""
+    return column if isinstance(column, Mapping | tuple) else column[:64]
 
 
 def _nested_keys(column: Any, keys: Keys = ()) -> list[Keys]:

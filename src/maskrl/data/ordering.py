@@ -7,12 +7,16 @@ import numpy as np
 
 from maskrl.data import trees
 from maskrl.data.chunk import RowOrigins, Warn
+from maskrl.data.row_order import Times, in_time_order, in_time_order_without_ids
 from maskrl.data.trees import Tree
-from maskrl.errors import DataError
+from maskrl.errors import DataError, say
 
 _BLOCK_ROWS = 2**15
 _BLOCK_VALUES = 2**20
 """With `_BLOCK_ROWS`, the most of a column of observations that is compared at once."""
+_COMPARED_ROWS = 256
+_MIN_PASTED_ROWS = 8
+"""Fewer rows may repeat by chance."""
 
 
 class EpisodeIndex(NamedTuple):
@@ -67,24 +71,29 @@ class _EpisodeSplitter:
         """The table's rows in their new order. A position is an index into this."""
         self._is_first = np.append(True, group[self._rows[1:]] != group[self._rows[:-1]])
         """For each position, whether an episode begins there."""
+        self._times = Times.of(columns["t"], ~columns["bad"]) if "t" in columns else None
 
     def split(self, is_rllib: bool) -> EpisodeIndex:
         columns = self._columns
         has_steps = "t" in columns
-        if self._has_ids and has_steps:
-            self._sort_by_step()
-        if self._has_ids and is_rllib:
-            self._drop_duplicates()
+        self._drop_second_half()
+        self._sort_by_time()
+        if self._has_ids:
+            self._drop_duplicates(is_rllib)
         rows, is_first = self._rows, self._is_first  # From here on, only the marks change.
 
+        if self._has_ids and not is_rllib:
+            self._warn_of_rows_after_ends()
         is_first[1:] |= self._is_end[rows[:-1]]
+        if "start" in columns:
+            self._split_at_starts()
         if has_steps:
             self._split_by_steps()
         is_jump = self._observation_jumps()
         if not self._has_ids:  # One file's last episode may be unfinished.
             is_first |= is_jump & np.isin(rows, self._origins.source_starts())
             is_first |= columns["after_gap"][rows]
-        if not (has_steps or "next_obs" in columns or is_rllib):
+        if not (has_steps or "next_obs" in columns or "start" in columns or is_rllib):
             self._split_or_warn_between_sources()
         is_bad = columns["bad"][rows]
         is_first[1:] |= is_bad[:-1]
@@ -94,26 +103,96 @@ class _EpisodeSplitter:
         starts = np.flatnonzero(is_first[~is_bad])
         return EpisodeIndex(valid_rows, np.append(starts, len(valid_rows)))
 
-    def _sort_by_step(self) -> None:
-        """Sort each group by step, unless a step comes twice: its id may have been used again."""
-        rows, t = self._rows, self._columns["t"]
-        continues = ~self._is_first[1:]
-        if not ((t[rows[1:]] < t[rows[:-1]]) & continues).any():
-            return
-        group = self._is_first.cumsum()
-        sorted_rows = rows[np.lexsort((t[rows], group))]
-        is_repeat = (t[sorted_rows[1:]] == t[sorted_rows[:-1]]) & continues
-        is_sortable = ~np.isin(group, group[1:][is_repeat])
-        rows[is_sortable] = sorted_rows[is_sortable]
+    def _sort_by_time(self) -> None:
+        """Sort by `t`, or else by a column named like a time, unless the ends refute that."""
+        columns, rows = self._columns, self._rows
+        times = self._times
+        if times is None:
+            if "clock" not in columns or np.isnan(columns["clock"][~columns["bad"]]).any():
+                return
+            times = Times(columns["clock"], is_clock=True)
+        if self._has_ids:
+            order = in_time_order(rows, self._is_first, times, self._is_end)
+        else:
+            order = in_time_order_without_ids(rows, self._is_first, times, self._sources())
 
-    def _drop_duplicates(self) -> None:
+        if self._times is None and not np.array_equal(order.rows, rows):
+            if self._has_ids and len(self._after_ends(order.rows)) > len(self._after_ends(rows)):
+                return
+            say("the rows were sorted by their column of times.")
+        self._rows = order.rows
+        if len(order.doubtful_ties):
+            self._warn(
+                f"The rows are in no order, and {len(order.doubtful_ties):,} share their time with "
+                f"another of their episode, such as {self._origins.of(order.doubtful_ties[0])}. "
+                "Those may be in the wrong order. Add a column t that counts the steps."
+            )
+
+    def _sources(self) -> np.ndarray:
+        """Return the number of the file or record that each position is from."""
+        return np.searchsorted(self._origins.source_starts(), self._rows, "right")
+
+    def _after_ends(self, rows: np.ndarray) -> np.ndarray:
+        """Return the rows that follow an ending under the same id, if they are in this order."""
+        return rows[1:][self._is_end[rows[:-1]] & ~self._is_first[1:]]
+
+    def _warn_of_rows_after_ends(self) -> None:
+        rows = self._after_ends(self._rows)
+        if len(rows):
+            self._warn(
+                f"At {len(rows):,} places an episode has ended and its id goes on, first at "
+                f"{self._origins.of(rows.min())}. A new episode begins there. If the rows are out "
+                'of order, name their steps or times with columns={"t": "NAME"}.'
+            )
+
+    def _split_at_starts(self) -> None:
+        """A flag on first rows means "done" on those before them, if nothing else ends them."""
+        is_start = self._columns["start"][self._rows]
+        if not self._is_end.any():
+            last_rows = self._rows[:-1][is_start[1:] & ~self._is_first[1:]]
+            self._columns["terminated"] = np.isin(np.arange(len(self._is_end)), last_rows)
+        self._is_first |= is_start
+
+    def _drop_second_half(self) -> None:
+        """Notice a log that was pasted twice. Without ids it may be two runs with one seed."""
+        half, is_odd = divmod(len(self._rows), 2)
+        first_half = np.arange(half)
+        if is_odd or half < _MIN_PASTED_ROWS or not self._are_equal(first_half, half + first_half):
+            return
+        if self._are_equal(first_half[:1].repeat(half), first_half):
+            return
+        episode = self._columns["episode"]
+        if not self._has_ids:
+            first_length = int(self._is_end.argmax()) + 1
+            if first_length == half or not self._are_equal(first_half, first_length + first_half):
+                self._warn(
+                    f"The log's second half, from {self._origins.of(half)}, repeats its first. If "
+                    "it was pasted twice, remove one copy: the held-out episodes are learnt too."
+                )
+        elif np.array_equal(episode[:half], episode[half:]) and episode.max() > 0:
+            self._drop(self._rows >= half, "The log's second half repeats its first.")
+
+    def _drop_duplicates(self, is_rllib: bool) -> None:
+        """Outside RLlib's logs, a copy may be chance if ids are reused for other episodes too."""
         is_duplicate = self._find_duplicates()
         if not is_duplicate.any():
             return
+        if is_rllib:
+            self._drop(
+                is_duplicate,
+                "RLlib's recorder writes its buffer again on each call unless "
+                "output_max_rows_per_file is set.",
+            )
+        elif self._columns["episode"].max() > 0:
+            group = self._is_first.cumsum()[~is_duplicate]
+            is_start = (self._restarts() | self._is_first)[~is_duplicate]
+            if np.bincount(group, is_start).max() == 1:
+                self._drop(is_duplicate, "They repeat an episode under its own id.")
+
+    def _drop(self, is_duplicate: np.ndarray, why: str) -> None:
         self._warn(
             f"{is_duplicate.sum():,} duplicate rows were left out, the first at "
-            f"{self._origins.of(self._rows[is_duplicate].min())}. RLlib's recorder writes its "
-            "buffer again on each call unless output_max_rows_per_file is set."
+            f"{self._origins.of(self._rows[is_duplicate].min())}. {why}"
         )
         group = self._is_first.cumsum()[~is_duplicate]
         self._rows = self._rows[~is_duplicate]
@@ -139,28 +218,33 @@ class _EpisodeSplitter:
     def _restarts(self) -> np.ndarray:
         """Return whether each position fails to follow on from the one before it."""
         rows = self._rows
-        if "t" in self._columns:
-            t = self._columns["t"]
-            return np.append(False, t[rows[1:]] <= t[rows[:-1]])
+        if self._times is not None:
+            t = self._times.values
+            is_tie = (t[rows[1:]] == t[rows[:-1]]) & (not self._times.is_clock)
+            return np.append(False, (t[rows[1:]] < t[rows[:-1]]) | is_tie)
         is_restart = self._observation_jumps()
         is_restart[1:] |= self._is_end[rows[:-1]]
         return is_restart
 
     def _are_equal(self, rows: np.ndarray, other_rows: np.ndarray) -> bool:
+        blocks = [slice(x, x + _COMPARED_ROWS) for x in range(0, len(rows), _COMPARED_ROWS)]
         return all(
-            np.array_equal(array[rows], array[other_rows])
-            for role in ("obs", "action", "reward", "t")
+            np.array_equal(array[rows[block]], array[other_rows[block]])
+            for block in blocks
+            for role in ("t", "action", "reward", "obs")
             for _, array in trees.arrays_of(self._columns.get(role))
         )
 
     def _split_by_steps(self) -> None:
         """Begin an episode where the step count restarts, and warn where it skips."""
-        t = self._columns["t"][self._rows].astype(np.float64)
+        assert self._times is not None
+        is_clock = self._times.is_clock
+        t = self._times.values[self._rows].astype(np.float64)
         is_valid = ~self._columns["bad"][self._rows]
         continues = ~self._is_first[1:] & is_valid[1:] & is_valid[:-1]
         increments = np.diff(t)
 
-        restarts = np.flatnonzero(continues & (increments <= 0)) + 1
+        restarts = np.flatnonzero(continues & (increments < 0 if is_clock else increments <= 0)) + 1
         midway = restarts[t[restarts] != t.min()]
         if self._has_ids and len(midway):
             raise DataError(
@@ -172,7 +256,7 @@ class _EpisodeSplitter:
         skips = np.flatnonzero(continues & (increments > 1)) + 1
         # Agents that take turns, and clocks, skip steps as a rule.
         is_exception = 2 * len(skips) < continues.sum() and self._columns["agent"].max() <= 0
-        if len(skips) and is_exception:
+        if len(skips) and is_exception and not is_clock:
             self._warn(
                 f"Steps are missing at {len(skips):,} places, the first before "
                 f"{self._place(skips[0])}. Their rewards are not in the returns."
@@ -183,8 +267,7 @@ class _EpisodeSplitter:
 
         In a log with no ids and no ends at all, none does.
         """
-        source = np.searchsorted(self._origins.source_starts(), self._rows, "right")
-        boundaries = np.flatnonzero(np.diff(source)) + 1
+        boundaries = np.flatnonzero(np.diff(self._sources())) + 1
         if not (self._has_ids or self._is_end.any()):
             self._is_first[boundaries] = True
             return

@@ -28,6 +28,7 @@ from maskrl.data.columns import as_list, length_of
 from maskrl.data.dataset import Dataset
 from maskrl.data.finalize import finalize_table
 from maskrl.data.masks import locate_mask, offers_mask
+from maskrl.data.options import with_options_grouped
 from maskrl.data.remote import without_secrets
 from maskrl.data.sources import SourceReader
 from maskrl.data.summary import spaces_line
@@ -56,6 +57,7 @@ def read_dataset(
     mask: MaskArgument = None,
     columns: ColumnsArgument = None,
     skip_bad: bool = False,
+    normalized_actions: bool | None = None,
 ) -> Dataset:
     """Read logged steps, recognising their format. Nothing in them is run.
 
@@ -70,10 +72,14 @@ def read_dataset(
         columns: Names for the roles that are not under a usual one, such as `{"obs": "sensors"}`.
             A list of names is joined into a vector.
         skip_bad: Leave out bad rows and lines, and report how many, in place of an error.
+        normalized_actions: Whether Box actions were logged from -1 to 1, and are to be rescaled.
+            Default: yes where RLlib's own sampler wrote the log.
     """
     for name, space in [("observation_space", observation_space), ("action_space", action_space)]:
         if not isinstance(space, Space | None):
             raise SettingsError(f"{name} is {describe(space)}. Give a Gymnasium space.")
+    if not isinstance(normalized_actions, bool | None):
+        raise SettingsError(f"normalized_actions is {normalized_actions!r}. Give True or False.")
     env_info = None
     if env is not None:
         with closing(make_envs(env, env_config, None)) as env_set:
@@ -82,6 +88,9 @@ def read_dataset(
     error_policy = ErrorPolicy(skip_bad)
 
     reader = SourceReader(error_policy, names_by_role)
+    chunks, names_by_role = with_options_grouped(
+        reader.chunks(source), names_by_role, error_policy, reader.problems.append
+    )
     builder = _DatasetBuilder(
         user_schema=Schema(observation_space, action_space),
         env_info=env_info,
@@ -89,11 +98,13 @@ def read_dataset(
         names_by_role=names_by_role,
         error_policy=error_policy,
     )
-    for chunk in reader.chunks(source):
+    for chunk in chunks:
         with naming_source(chunk.location.source):
             builder.add(chunk)
     is_path = isinstance(source, str | PathLike)
-    data = builder.finish(without_secrets(str(source)) if is_path else "The data")
+    source_name = without_secrets(str(source)) if is_path else "The data"
+    data = builder.finish(source_name, normalized_actions)
+    data.problems += reader.problems
 
     _say_what_was_read(data)
     _note_passed_over(reader.passed_over, data.problems)
@@ -162,11 +173,13 @@ class _DatasetBuilder:
             self._check_spaces_as_before(policy, chunk)
             self._builders[policy].add(chunk, roles, rows)
 
-    def finish(self, source_name: str) -> Dataset:
+    def finish(self, source_name: str, normalized_actions: bool | None) -> Dataset:
         error_policy = self._error_policy
         problems: list[str] = []
         tables = {
-            policy: finalize_table(builder, self._has_rllib_chunks, error_policy, problems.append)
+            policy: finalize_table(
+                builder, self._has_rllib_chunks, normalized_actions, error_policy, problems.append
+            )
             for policy, builder in self._builders.items()
             if builder.rows
         }
@@ -201,7 +214,11 @@ class _DatasetBuilder:
         if self._env_info is not None:
             agent = as_list(roles["agent"].values)[row] if "agent" in roles else None
             observation_space, action_space, mask_source = self._env_info.of(agent)
-            schema = Schema(observation_space, action_space, mask_source, schema.recorded)
+            schema = schema._replace(
+                observation_space=observation_space,
+                action_space=action_space,
+                mask_source=mask_source,
+            )
         if self._user_schema.observation_space is not None:
             schema = schema._replace(observation_space=self._user_schema.observation_space)
         if self._user_schema.action_space is not None:

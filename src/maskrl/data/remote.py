@@ -40,7 +40,8 @@ def download(uri: str, folder: Path) -> tuple[Path, str]:
     shown_uri = without_secrets(uri)
     try:
         system, path = pyarrow.fs.FileSystem.from_uri(uri)
-        root, glob_parts = _split_at_glob(path)
+        exists = system.get_file_info(path).type != pyarrow.fs.FileType.NotFound
+        root, glob_parts = (PurePosixPath(path), ()) if exists else _split_at_glob(path)
         patterns = [path.replace("**/", "*"), f"{path}/*"] if glob_parts else ["*"]
         files = _matching_files(system, root, patterns)
         for file in files:

@@ -1,5 +1,6 @@
 """From what the user passes as a dataset to chunks, by recognising each file's format."""
 
+import errno
 import glob
 import json
 import re
@@ -7,10 +8,10 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from contextlib import contextmanager
 from itertools import chain
 from os import PathLike
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
@@ -19,20 +20,33 @@ import pyarrow as pa
 
 from maskrl.data import remote
 from maskrl.data.chunk import CHUNK_ROWS, Chunk, ErrorPolicy, SourceLocation, naming_source
-from maskrl.data.column_mapping import USUAL_NAMES, NamesByRole, role_of
-from maskrl.data.columns import length_of
-from maskrl.data.formats.arrow_file import arrow_chunks, read_arrow, read_parquet
+from maskrl.data.column_mapping import (
+    OPTION_NAMES,
+    USUAL_NAMES,
+    NamesByRole,
+    role_of,
+    roles_named_by,
+)
+from maskrl.data.columns import check_names_differ, length_of
+from maskrl.data.formats import unpacking
+from maskrl.data.formats.arrow_file import arrow_chunks, read_arrow, read_arrow_stream, read_parquet
 from maskrl.data.formats.csv_file import read_csv
 from maskrl.data.formats.json_file import chunk_of_rows, read_json
 from maskrl.data.formats.minari_folder import find_minari_data, read_minari
 from maskrl.data.formats.npz_file import read_npz
-from maskrl.data.formats.text import encoding_of, head_of
-from maskrl.errors import DataError, MaskRLError
+from maskrl.data.formats.text import open_text
+from maskrl.data.formats.xlsx_file import read_xlsx
+from maskrl.data.rllib_packed import is_packed
+from maskrl.errors import DataError
 from maskrl.spec.spaces import describe
 
-_DATA_SUFFIX = re.compile(r"\.(parquet|pq|arrow|feather|jsonl?|ndjson|csv|tsv|npz)(\.gz)?$", re.I)
+_DATA_SUFFIX = re.compile(
+    r"\.(parquet|pq|arrow|feather|jsonl?|ndjson|csv|tsv|npz)(\.(gz|bz2|zst|lz4))?$", re.I
+)
 """The suffixes that a folder is searched for."""
-_FORMATS = "Parquet, Arrow, JSON, JSON Lines, CSV or NPZ files, or a Minari dataset"
+_LAST_RESORT_SUFFIXES = (".zip", ".xlsx")
+"""Those that are read only if there is nothing else. Beside other logs they are mostly copies."""
+_FORMATS = "Parquet, Arrow, JSON, JSON Lines, CSV, Excel or NPZ files, or a Minari dataset"
 _DAMAGE_ERRORS = (
     OSError,
     ValueError,
@@ -41,10 +55,13 @@ _DAMAGE_ERRORS = (
     RecursionError,
     zlib.error,
     zipfile.BadZipFile,
+    SyntaxError,  # In a workbook's XML.
     pa.ArrowException,
 )
 """The exceptions that the formats' libraries raise on a damaged file."""
 _MAX_SIDECAR_BYTES = 2**16
+_HEAD_CHARACTERS = 2**16
+_MAX_NESTING = 4
 
 
 class SourceReader:
@@ -53,8 +70,11 @@ class SourceReader:
     def __init__(self, error_policy: ErrorPolicy, names_by_role: NamesByRole) -> None:
         self._error_policy = error_policy
         self._names_by_role = names_by_role
+        self._shown_as: dict[str, str] = {}
+        """What each temporary copy stands for in messages, the innermost last."""
         self.passed_over: list[str] = []
         """Files in a folder that are not read: for their suffix, or as settings beside the data."""
+        self.problems: list[str] = []
 
     def chunks(self, source: Any) -> Iterator[Chunk]:
         if remote.is_uri(source):
@@ -62,9 +82,7 @@ class SourceReader:
         elif remote.is_ray_dataset(source):
             yield from self._ray_chunks(source)
         elif isinstance(source, str | PathLike):
-            paths = self._find_files(Path(source).expanduser())
-            for path in paths:
-                yield from self._file_chunks(path, is_only_file=len(paths) == 1)
+            yield from self._path_chunks(Path(source).expanduser())
         elif isinstance(source, pa.Table | pa.RecordBatch):
             batches = pa.table(source).to_batches(CHUNK_ROWS)
             yield from arrow_chunks(
@@ -76,7 +94,8 @@ class SourceReader:
             columns = {str(k): v for k, v in source.items() if hasattr(v, "__len__")}
             yield Chunk(_as_numpy(columns), SourceLocation("the dict"), "dict of arrays")
         elif isinstance(source, list | tuple) and source and _is_step(source[0]):
-            yield chunk_of_rows(list(source), SourceLocation("the list"), "rows")
+            with naming_source("the list"):
+                yield chunk_of_rows(list(source), SourceLocation("the list"), "rows")
         elif isinstance(source, list | tuple):
             for item in source:
                 yield from self.chunks(item)
@@ -86,21 +105,34 @@ class SourceReader:
                 "Arrow table, a dict of arrays, or a list of these."
             )
 
+    def _path_chunks(self, path: Path) -> Iterator[Chunk]:
+        paths = self._find_files(path)
+        for file in paths:
+            yield from self._file_chunks(file, path, is_only_file=len(paths) == 1)
+
     def _uri_chunks(self, uri: str) -> Iterator[Chunk]:
-        """Read a temporary copy of what is at a URI. Messages name the URI, not the copy."""
+        with self._temporary_folder() as folder:
+            path, self._shown_as[str(folder)] = remote.download(uri, folder)
+            yield from self._path_chunks(path)
+
+    @contextmanager
+    def _temporary_folder(self) -> Iterator[Path]:
+        """Yield a folder for copies. Whoever fills it says in `_shown_as` what they stand for."""
+        if len(self._shown_as) > _MAX_NESTING:
+            raise DataError(f"it is packed over {_MAX_NESTING} times. Unpack it yourself.")
+        shown_before = dict(self._shown_as)
         with tempfile.TemporaryDirectory(prefix="maskrl-") as folder:
-            path, folder_uri = remote.download(uri, Path(folder))
-
-            def with_uri(text: str) -> str:
-                return text.replace(folder, folder_uri)
-
             try:
-                for chunk in self.chunks(path):
-                    location = chunk.location._replace(source=with_uri(chunk.location.source))
-                    yield replace(chunk, location=location)
-            except MaskRLError as error:
-                raise type(error)(with_uri(str(error))) from None
-            self._error_policy.first_fault = with_uri(self._error_policy.first_fault)
+                yield Path(folder)
+            finally:
+                self._shown_as = shown_before
+
+    def _shown(self, text: object) -> str:
+        """Return a path or a message with the names of the originals for those of their copies."""
+        shown = str(text)
+        for copy, original in reversed(self._shown_as.items()):
+            shown = shown.replace(copy, original)
+        return shown
 
     def _ray_chunks(self, dataset: Any) -> Iterator[Chunk]:
         tables = remote.ray_tables(dataset)
@@ -123,14 +155,18 @@ class SourceReader:
         files: list[Path] = []
         for root in sorted(roots, key=_natural_key):
             files += self._search(root, visited=set())
+        files = list(dict.fromkeys(files))
+        usual = [x for x in files if x.suffix.lower() not in _LAST_RESORT_SUFFIXES]
+        if usual:
+            self.passed_over += [x.name for x in files if x.suffix.lower() in _LAST_RESORT_SUFFIXES]
         if files:
-            return list(dict.fromkeys(files))
+            return usual or files
         if path.is_dir():
             names = sorted(child.name for child in path.iterdir())
             state = f"holds only {', '.join(names[:8])}" if names else "is empty"
         else:
             state = "matches nothing" if is_glob else "does not exist"
-        raise DataError(f"{path} {state}. Give {_FORMATS}.")
+        raise DataError(f"{self._shown(path)} {state}. Give {_FORMATS}.")
 
     def _search(self, path: Path, visited: set[Path]) -> Iterator[Path]:
         """Yield the data files and Minari folders at or below a path."""
@@ -142,48 +178,104 @@ class SourceReader:
             yield minari_data
         elif path.is_dir():
             for child in sorted(path.iterdir(), key=_natural_key):
-                if not child.name.startswith((".", "_")):
+                if not child.name.startswith((".", "_", "~$")):
                     yield from self._search(child, visited)
-        elif _DATA_SUFFIX.search(path.name) or head_of(path, 4) == b"PAR1":
+        elif _has_data_suffix(path) or _head_of(path).startswith(b"PAR1"):
             yield path
         else:
             self.passed_over.append(path.name)
 
-    def _file_chunks(self, path: Path, is_only_file: bool) -> Iterator[Chunk]:
+    def _file_chunks(self, path: Path, root: Path, is_only_file: bool) -> Iterator[Chunk]:
         """Read one file. If it is the only one it must hold steps, and is never passed over."""
+        source = self._shown(path)
+        with self._reporting_damage(source), naming_source(source):
+            if not is_only_file and self._is_sidecar(path):
+                self.passed_over.append(path.name)
+                return
+            for chunk in self._open(path, source):
+                self._add_partition_columns(chunk, path, root)
+                yield chunk
+
+    @contextmanager
+    def _reporting_damage(self, source: str) -> Iterator[None]:
         try:
-            with naming_source(str(path)):
-                chunks = self._open(path)
-                if not is_only_file and self._is_sidecar(path):
-                    self.passed_over.append(path.name)
-                    return
-                for chunk in chunks:
-                    _add_partition_columns(chunk, path)
-                    yield chunk
+            yield
         except _DAMAGE_ERRORS as error:
-            cause = f"{type(error).__name__}: {error}"
+            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+                raise DataError(
+                    f"{source}: the temporary folder is full. Point TMPDIR at a disk with room."
+                ) from None
+            cause = self._shown(f"{type(error).__name__}: {error}")
             self._error_policy.skip_record(
-                str(path), f"it is cut short, damaged or in another format ({cause})"
+                source, f"it is cut short, damaged or in another format ({cause})"
             )
 
-    def _open(self, path: Path) -> Iterator[Chunk]:
+    def _open(self, path: Path, source: str) -> Iterator[Chunk]:
         """Choose the reader for a file by its first bytes and its suffix."""
+        error_policy = self._error_policy
         minari_data = find_minari_data(path)
         if minari_data is not None:
-            return read_minari(minari_data)
-        head = head_of(path)
+            return read_minari(minari_data, self._shown(minari_data), self.problems.append)
+        head = _head_of(path)
+        codec = unpacking.codec_of(head)
+        if codec is not None:
+            return self._decompressed_chunks(path, source, codec)
+        if head.startswith(b"PK\3\4"):
+            return self._open_zip(path, source)
         if head.startswith(b"PAR1") or ".parquet" in path.suffixes:
-            return read_parquet(path, self._error_policy)
+            return read_parquet(path, source, error_policy)
         if head.startswith(b"ARROW1"):
-            return read_arrow(path, self._error_policy)
-        if head.startswith(b"PK\3\4") and path.suffix != ".xlsx":
-            return read_npz(path)
-        text = head.decode(encoding_of(head), "ignore").lstrip()
-        if "\0" in text or head.startswith(b"\x80"):  # Some other binary file, or a pickle.
+            return read_arrow(path, source, error_policy)
+        if head.startswith(b"\xff\xff\xff\xff"):
+            return read_arrow_stream(path, source, error_policy)
+        with open_text(path) as file:
+            text = file.read(_HEAD_CHARACTERS).lstrip()
+        if "\0" in text[:100] or head.startswith(b"\x80"):  # Some other binary file, or a pickle.
             raise DataError(f"its format is not one that is read. Give {_FORMATS}.")
         if not text or text[0] in "{[" or ".json" in "".join(path.suffixes):
-            return read_json(path, self._error_policy, self._names_by_role)
-        return read_csv(path, self._error_policy)
+            return read_json(path, source, error_policy, self._names_by_role)
+        return read_csv(path, source, error_policy, self._names_by_role)
+
+    def _open_zip(self, path: Path, source: str) -> Iterator[Chunk]:
+        names = unpacking.member_names(path)
+        if "xl/workbook.xml" in names:
+            return read_xlsx(path, source, self._names_by_role)
+        if all(name.endswith(".npy") for name in names):
+            return read_npz(path, source)
+        return self._extracted_chunks(path, source, names)
+
+    def _decompressed_chunks(self, path: Path, source: str, codec: str) -> Iterator[Chunk]:
+        """Read what a compressed file holds. With `skip_bad`, that is all up to any damage."""
+        with self._temporary_folder() as folder:
+            copy = folder / path.name
+            self._shown_as[str(copy)] = source
+            with self._reporting_damage(source):
+                unpacking.decompress(path, codec, copy)
+            yield from self._open(copy, source)
+
+    def _extracted_chunks(self, path: Path, source: str, names: list[str]) -> Iterator[Chunk]:
+        """Read a zip archive as a folder. A lone file in it may have any name."""
+        with self._temporary_folder() as folder:
+            self._shown_as[str(folder)] = source
+            unpacking.extract(path, folder)
+            is_lone = len(names) == 1 and not PurePosixPath(names[0]).is_absolute()
+            yield from self._path_chunks(folder / names[0] if is_lone else folder)
+
+    def _add_partition_columns(self, chunk: Chunk, path: Path, root: Path) -> None:
+        """Add the columns that a partitioned table has only in its folders' names, as agent=a.
+
+        The folders that the user has named may be about anything, so only ids are taken from them.
+        """
+        for folder in path.parent.parts:
+            name, equals, text = folder.partition("=")
+            if not equals or name in chunk.columns:
+                continue
+            roles = roles_named_by([name], self._names_by_role)
+            is_id = role_of(name) in ("agent", "episode", "policy")
+            is_taken = roles & roles_named_by(chunk.columns, self._names_by_role) - {"obs"}
+            if is_id or (roles and not is_taken and folder not in root.parts):
+                value = None if text == "__HIVE_DEFAULT_PARTITION__" else unquote(text)
+                chunk.columns[name] = [value] * length_of(chunk.columns)
 
     def _is_sidecar(self, path: Path) -> bool:
         """Return whether a file is small, valid JSON with no actions, such as a run's settings."""
@@ -191,13 +283,25 @@ class SourceReader:
             return False
         try:
             document = json.loads(path.read_bytes())
-        except ValueError:
+        except (ValueError, RecursionError):
             return False
+        if path.name == "dataset_info.json":  # Hugging Face's, which lists the columns' types.
+            return True
         user_name = str(self._names_by_role.get("action", "action"))
-        names = "|".join([*USUAL_NAMES["action"].split(), re.escape(user_name)])
+        usual = [*USUAL_NAMES["action"].split(), *OPTION_NAMES["chosen"].split()[:1]]
+        names = "|".join([*usual, re.escape(user_name)])
         # The name may go on, as in "action_0", "action.x" or "action[0]".
         action_column = rf'"({names})(_?\d+|[./\[][^"]*)?"'
         return not re.search(action_column, json.dumps(document), re.I)
+
+
+def _head_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(8)
+
+
+def _has_data_suffix(path: Path) -> bool:
+    return bool(_DATA_SUFFIX.search(path.name)) or path.suffix.lower() in _LAST_RESORT_SUFFIXES
 
 
 def _natural_key(path: Path) -> list[str]:
@@ -212,6 +316,7 @@ def _frame_columns(frame: Any) -> dict[str, Any]:
     levels = [name for name in index_names if name and name not in frame.columns]
     if levels:
         frame = frame.reset_index(levels)
+    check_names_differ(map(str, frame.columns))
     return {str(name): _series_values(frame[name]) for name in frame.columns}
 
 
@@ -222,18 +327,12 @@ def _series_values(series: Any) -> np.ndarray:
     return series.to_numpy()
 
 
-def _add_partition_columns(chunk: Chunk, path: Path) -> None:
-    """Add the ids that a partitioned table has only in its folders' names, such as agent=a."""
-    for folder in path.parent.parts:
-        name, equals, value = folder.partition("=")
-        if equals and role_of(name) in ("agent", "episode", "policy") and name not in chunk.columns:
-            chunk.columns[name] = [unquote(value)] * length_of(chunk.columns)
-
-
 def _is_step(item: Any) -> bool:
     """Return whether an item of a list is one step: a dict with a lone action or reward."""
     return isinstance(item, Mapping) and any(
-        not hasattr(value, "__len__") and role_of(str(name)) in ("reward", "action")
+        (isinstance(value, str) or not hasattr(value, "__len__"))
+        and (role_of(str(name)) in ("reward", "action") or name in OPTION_NAMES["chosen"].split())
+        and not is_packed(value)
         for name, value in item.items()
     )
 

@@ -126,8 +126,8 @@ def _by_part_and_option(counts: np.ndarray, actions: ActionSpec) -> dict[str, di
     named = {}
     for part in range(actions.discrete_count):
         part_counts = counts[actions.offsets[part] : actions.offsets[part + 1]]
-        options = enumerate(part_counts, start=int(actions.starts[part]))
-        named[actions.part_name(part)] = {str(x): int(count) for x, count in options if count}
+        options = zip(actions.option_names(part), part_counts, strict=True)
+        named[actions.part_name(part)] = {x: int(count) for x, count in options if count}
     return named
 
 
@@ -159,7 +159,7 @@ def _policy_lines(summary: dict[str, Any]) -> list[str]:
 def _option_shares(counts: dict[str, int], steps: int) -> str:
     """List the share of steps in which each of a part's commonest options was chosen."""
     commonest = sorted(counts, key=lambda option: counts[option], reverse=True)[:_MAX_SHOWN]
-    shares = [f"{option}: {counts[option] / steps:.1%}" for option in sorted(commonest, key=int)]
+    shares = [f"{option}: {counts[option] / steps:.1%}" for option in counts if option in commonest]
     if len(counts) > len(commonest):
         shares.append(f"and {len(counts) - len(commonest)} more")
     return ", ".join(shares)

@@ -13,8 +13,10 @@ from maskrl.data.ordering import EpisodeIndex
 from maskrl.data.trees import Tree
 from maskrl.errors import MaskRLError, SpaceError
 from maskrl.spec.doubt import Doubt
+from maskrl.spec.labels import Labels
 from maskrl.spec.masks.joint import UnexpectedJointMask
 from maskrl.spec.masks.source import MaskSource
+from maskrl.spec.spaces import Keys, children, nodes, pick
 from maskrl.spec.spec import PolicySpec
 
 _BLOCK_BYTES = 2**23
@@ -47,6 +49,8 @@ class StepTable:
     """The id of each code in the column "agent"."""
     recorded: dict[str, Any] | None
     """The header, if `record` wrote the log."""
+    candidates: str | None
+    """Where the observations have candidates, if the log had a row for each option."""
     order: EpisodeIndex
     """The valid rows, by episode."""
 
@@ -116,7 +120,15 @@ class StepTable:
             candidates = trees.find(self.columns["obs"], spec.candidates.keys)
             obs_sizes[spec.candidates.keys] = candidates[0].size
         action_sizes = {x.keys: x.parts.stop - x.parts.start for x in spec.actions.leaves}
-        for role, spec_sizes in [("obs", obs_sizes), ("action", action_sizes)]:
+        for role, spec_sizes, ours, theirs in [
+            ("obs", obs_sizes, self.observation_space, spec.observation_space),
+            ("action", action_sizes, self.action_space, spec.actions.space),
+        ]:
+            if _labels_in(ours) != _labels_in(theirs):
+                raise SpaceError(
+                    f"The policy was made for the {role} space {theirs}, and the log has {ours}. "
+                    "Their labels must be the same. Learn from the earlier log and this together."
+                )
             log_sizes = {keys: x[0].size for keys, x in trees.arrays_of(self.columns[role])}
             if log_sizes != spec_sizes:
                 raise SpaceError(
@@ -172,6 +184,8 @@ class StepTable:
     def raw_observation(self, row: int) -> Any:
         """Return a row's observation as the environment gave it, for a rule function."""
         obs = trees.take(self.columns["obs"], row)
+        for keys, labels in _labels_in(self.observation_space).items():
+            obs = trees.with_node(obs, keys, labels.labels[trees.find(obs, keys)])
         mask = trees.take(self.columns.get("mask"), row)
         if self.source.place == "obs" and mask is not None:
             return trees.with_node(obs, self.source.keys, mask)
@@ -181,6 +195,27 @@ class StepTable:
         """Return a view with just the episodes where `episodes` is true."""
         rows = self.order.rows[np.repeat(episodes, self.lengths)]
         return replace(self, order=EpisodeIndex.from_lengths(rows, self.lengths[episodes]))
+
+
+def as_logged(tree: Tree, space: Space) -> Tree:
+    """Return a column with its labels, and each other array in the dtype of its space.
+
+    An array keeps its own dtype if the space's whole numbers cannot hold it.
+    """
+
+    def convert(keys: Keys, array: np.ndarray) -> np.ndarray:
+        leaf = pick(space, keys, "")
+        if isinstance(leaf, Labels):
+            return leaf.at(array)
+        cast = array.astype(leaf.dtype, copy=False)
+        return cast if cast.dtype.kind == "f" or np.array_equal(cast, array) else array
+
+    return trees.map_arrays(tree, convert)
+
+
+def _labels_in(space: Space) -> dict[Keys, Labels]:
+    leaves = {keys: pick(space, keys, "") for keys in [(), *nodes(space, children)]}
+    return {keys: leaf for keys, leaf in leaves.items() if isinstance(leaf, Labels)}
 
 
 def blocks(rows: np.ndarray, spec: PolicySpec) -> Iterator[np.ndarray]:

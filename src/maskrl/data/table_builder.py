@@ -1,25 +1,31 @@
 """Accumulating one policy's chunks into whole columns."""
 
+import re
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from maskrl.data import trees
-from maskrl.data.chunk import Chunk, ErrorPolicy, RowErrors, RowOrigins, Schema
+from maskrl.data.chunk import Chunk, ErrorPolicy, RowErrors, RowOrigins, Schema, SourceLocation
 from maskrl.data.chunk_parser import ChunkParser, check_length
 from maskrl.data.column_mapping import Roles
 from maskrl.data.columns import as_list, length_of
+from maskrl.data.labels import LabelCoder
 from maskrl.data.masks import MaskColumn
+from maskrl.data.plain_arrow import plain
 from maskrl.data.spill_array import SpillArray
 from maskrl.data.trees import Tree
 from maskrl.spec.spaces import Keys
 
 _OPTIONAL_ROLES = ("next_obs", "logits")
 """The roles that a chunk can do without. If another has no usable value, the chunk is skipped."""
-_UNCOMPARED_ROLES = ("bad", "after_gap", "logits")
+_UNCOMPARED_ROLES = ("bad", "after_gap", "is_sampled", "logits", "clock", "start")
 """The roles that need not be in a chunk as they were in those before it."""
+_WHOLE_NUMBER = re.compile(r"(0|-?[1-9]\d{0,30})(\.0)?")
+_SCIENTIFIC = re.compile(r"\d[.,]\d+E\+\d\d", re.I)
 
 
 class IdEncoder:
@@ -27,16 +33,21 @@ class IdEncoder:
 
     def __init__(self) -> None:
         self._codes: dict[Any, int] = {}
+        self.ids: list[Any] = []
+        """The id of each code, as it first appeared."""
 
-    @property
-    def ids(self) -> list[Any]:
-        """The id of each code."""
-        return list(self._codes)
+    def rounded_id(self) -> Any:
+        """Return an id that has been through a float and lost its last digits, if there is one."""
+        for value in self.ids:
+            if isinstance(value, float) and abs(value) > 2**53:
+                return value
+            if isinstance(value, str) and _SCIENTIFIC.fullmatch(value):
+                return value
+        return None
 
     def encode(self, column: Any) -> np.ndarray:
         """Return the code of each row, or -1 where its id is missing."""
-        if isinstance(column, pa.ChunkedArray):
-            column = column.combine_chunks()
+        column = plain(column)
         if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "iu":
             column = pa.array(column)
         if isinstance(column, pa.Array) and not pa.types.is_nested(column.type):
@@ -53,8 +64,33 @@ class IdEncoder:
             value = value.strip()
         if value is None or value == "" or value != value:  # The last is true of NaN.
             return -1
-        key = str(value) if isinstance(value, list | dict) else value
-        return self._codes.setdefault(key, len(self._codes))
+        if isinstance(value, list | dict):
+            value = str(value)
+        key = value
+        if isinstance(value, str) and (number := _WHOLE_NUMBER.fullmatch(value)):
+            key = int(number[1])  # A CSV's "7" is a Parquet file's 7, but "007" is not.
+        if key not in self._codes:
+            self._codes[key] = len(self.ids)
+            self.ids.append(value)
+        return self._codes[key]
+
+
+@dataclass
+class _ParsedChunk:
+    """One policy's rows of a chunk."""
+
+    columns: dict[str, Tree]
+    location: SourceLocation
+    rows: np.ndarray | None
+
+    @property
+    def count(self) -> int:
+        return len(self.columns["bad"])
+
+    @property
+    def shapes(self) -> dict[str, Any]:
+        compared = self.columns.keys() - {*_UNCOMPARED_ROLES, "next_obs"}
+        return {role: trees.row_shapes(self.columns[role]) for role in compared}
 
 
 class TableBuilder:
@@ -71,22 +107,29 @@ class TableBuilder:
         self.origins = RowOrigins()
         self.episodes = IdEncoder()
         self.agents = IdEncoder()
+        self.labels = {
+            role: LabelCoder(words_are_flags=role == "obs") for role in ("obs", "action")
+        }
         self.names: dict[str, str] = {}
         """The name of each role's column in the log."""
         self._nestings: dict[str, Tree] = {}
         """Each role's tree, with a placeholder for each array."""
         self._arrays: dict[tuple[str, Keys], SpillArray] = defaultdict(SpillArray)
+        self._odd_chunks: list[_ParsedChunk] = []
+        """The latest chunks, if they are unlike those before. They may be the right ones."""
 
     def add(self, chunk: Chunk, roles: Roles, rows: np.ndarray | None = None) -> None:
         """Parse a chunk and append it. `rows` are those of this policy, if not all are."""
         count = length_of(roles["action"].values)
         errors = RowErrors(self._error_policy, chunk.location.of)
+        errors.rows.update(chunk.bad_rows)
         parser = ChunkParser(
             roles=roles,
             schema=self.schema,
             mask_column=self.mask_column,
             is_rllib=chunk.is_rllib,
             earlier_names=self.names,
+            labels=self.labels,
             errors=errors,
         )
         columns = parser.parse()
@@ -94,15 +137,38 @@ class TableBuilder:
         columns["episode"] = _id_codes(self.episodes, "episode", roles, count, errors)
         columns["agent"] = _id_codes(self.agents, "agent", roles, count, errors)
 
-        is_complete = all(columns[role] is not None for role in columns.keys() - _OPTIONAL_ROLES)
-        if not (is_complete and self._matches_earlier_chunks(columns, errors)):
-            self._error_policy.skipped_rows += count
+        if any(columns[role] is None for role in columns.keys() - _OPTIONAL_ROLES):
+            self._error_policy.skipped_rows += count if rows is None else len(rows)
             return
+        bad_rows = list(errors.rows)
+        is_like_earlier = self._matches_earlier_chunks(columns, errors)
         columns["bad"] = np.zeros(count, bool)
-        columns["bad"][list(errors.rows)] = True
+        columns["bad"][bad_rows] = True
         columns["after_gap"] = self._error_policy.gaps_before(chunk.location, count)
-        self.origins.add(self.rows, chunk.location, rows)
-        self._append(columns if rows is None else trees.take(columns, rows))
+        columns["is_sampled"] = np.full(count, chunk.is_sampled)
+        own_columns = columns if rows is None else trees.take(columns, rows)
+        parsed = _ParsedChunk(own_columns, chunk.location, rows)
+        if is_like_earlier:
+            self._odd_chunks = []
+            self._append(parsed)
+        else:
+            self._skip_odd(parsed)
+
+    def _skip_odd(self, chunk: _ParsedChunk) -> None:
+        """Leave a chunk out. If such rows come to outnumber all before, those were the odd ones."""
+        self._error_policy.skipped_rows += chunk.count
+        if self._odd_chunks and chunk.shapes != self._odd_chunks[0].shapes:
+            self._odd_chunks = []
+        self._odd_chunks.append(chunk)
+        odd_rows = sum(x.count for x in self._odd_chunks)
+        if odd_rows > self.rows:
+            self._error_policy.skipped_rows += self.rows - odd_rows
+            self.rows = 0
+            self.origins = RowOrigins()
+            self._nestings.clear()
+            self._arrays.clear()
+            while self._odd_chunks:
+                self._append(self._odd_chunks.pop(0))
 
     def finish(self) -> dict[str, Tree]:
         """Hand over the whole column of each role."""
@@ -136,7 +202,14 @@ class TableBuilder:
             return False
         return True
 
-    def _append(self, columns: dict[str, Tree]) -> None:
+    def _append(self, chunk: _ParsedChunk) -> None:
+        columns = chunk.columns
+        self.origins.add(self.rows, chunk.location, chunk.rows)
+        if "clock" not in columns or (self.rows and "clock" not in self._nestings):
+            columns.pop("clock", None)
+            self._nestings.pop("clock", None)
+        if "start" in self._nestings:
+            columns.setdefault("start", np.zeros(chunk.count, bool))
         if not self._can_keep_logits(columns.get("logits")):
             columns.pop("logits", None)
             self._nestings.pop("logits", None)

@@ -146,6 +146,10 @@ def _leaf_values(piece: np.ndarray, leaf: Any, one_hot: bool) -> np.ndarray:
         low, high = integer_range(leaf)
         codes = np.split(piece, np.cumsum(high - low + 1)[:-1], axis=1)
         # A row that is not one-hot gets a value outside the space, to be refused with its place.
-        indices = [np.where(code.sum(1) == 1, code.argmax(1), -1) for code in codes]
+        indices = [np.where(_is_one_hot(code), code.argmax(1), -1) for code in codes]
         piece = np.stack(indices, 1) + low
     return piece.reshape(len(piece), *leaf.shape)
+
+
+def _is_one_hot(codes: np.ndarray) -> np.ndarray:
+    return (codes.sum(1) == 1) & (np.count_nonzero(codes, 1) == 1)

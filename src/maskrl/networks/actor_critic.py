@@ -61,6 +61,8 @@ class Architecture:
     pools_candidates: bool = True
     """Whether the greedy choice weighs all candidates together against each option without
     features. Policies in format 1 take the likeliest single option."""
+    unseen_extras: tuple[int, ...] = ()
+    """The options after the candidates that a clone's log never allowed, counted from 0."""
 
     # What imported checkpoints may need.
     critic_hidden: tuple[int, ...] | None = None
@@ -71,10 +73,12 @@ class Architecture:
     """The most that the observation can add to or take from `log_std`; 0 for a constant std."""
 
     def to_json(self, spec: PolicySpec) -> dict[str, Any]:
-        """Return the fields to save. `pools_candidates` is left out unless it has an effect."""
+        """Return the fields to save. Those about candidates are left out unless they act."""
         fields = asdict(self)
         if not (self.pools_candidates and spec.candidates and spec.candidates.extras):
             del fields["pools_candidates"]
+        if not self.unseen_extras:
+            del fields["unseen_extras"]
         return fields
 
     @classmethod
@@ -245,7 +249,9 @@ class ActorCritic(nn.Module):
         self.actor = Trunk(spec, architecture, encoder)
         self.head: Linear | AutoregressiveHead
         if architecture.autoregressive or spec.candidates is not None:
-            self.head = AutoregressiveHead(spec, self.actor.width, architecture.decoder_size)
+            self.head = AutoregressiveHead(
+                spec, self.actor.width, architecture.decoder_size, architecture.unseen_extras
+            )
         else:
             self.head = Linear(self.actor.width, actions.width + actions.continuous_count)
         self.log_std = nn.Parameter(torch.zeros(actions.continuous_count))

@@ -4,9 +4,10 @@ Parts are numbered with the discrete ones first. A candidate's vector is called 
 of layers and parameters are keys in checkpoints.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,6 +17,8 @@ from maskrl.spec.spec import PolicySpec
 MIN_SEQUENCE_PARTS = 4
 """The fewest discrete parts of one size that count as a sequence of tokens, and share layers.
 Fewer are likelier a unit and a target than words."""
+NEVER_LOGIT = -1000.0
+"""The logit of an option that is taken only when nothing else is legal."""
 _OUTPUT_GAIN = 0.01
 """The initial gain of each last layer, so small that the first policy is nearly uniform."""
 
@@ -95,11 +98,12 @@ class _PointerLayers(nn.Module):
     """The layers for discrete parts that pick a candidate: a pointer (Vinyals et al. 2015).
 
     It scores every item against the state with the same weights. The options that come after the
-    candidates have learnt items, `extras`.
+    candidates have learnt items, `extras`. Those in `unseen` are a last resort.
     """
 
-    def __init__(self, extra_count: int, width: int) -> None:
+    def __init__(self, extra_count: int, width: int, unseen: Sequence[int]) -> None:
         super().__init__()
+        self.unseen = tuple(unseen)
         item_width = item_width_for(width)
         self.key = nn.Linear(item_width, item_width)
         self.query = nn.Linear(width, item_width)
@@ -110,7 +114,13 @@ class _PointerLayers(nn.Module):
     def forward(self, states: Tensor, items: Tensor | None) -> Tensor:
         keys = self.key(self._with_extras(items))[:, None]  # (rows, 1, size, item_width)
         queries = self.query(states)[:, :, None]  # (rows, parts, 1, item_width)
-        return self.score(torch.relu(keys + queries)).squeeze(3)
+        logits = self.score(torch.relu(keys + queries)).squeeze(3)
+        if self.unseen:
+            offsets = [NEVER_LOGIT * (x in self.unseen) for x in range(len(self.extras))]
+            logits = logits + functional.pad(
+                logits.new_tensor(offsets), (logits.shape[2] - len(offsets), 0)
+            )
+        return logits
 
     def embed(self, values: Tensor, items: Tensor | None) -> Tensor:
         picked_items = self._with_extras(items).take_along_dim(values[..., None], 1)
@@ -147,12 +157,14 @@ class AutoregressiveHead(nn.Module):
     positions: Tensor
     """The code of each position in the decoding order: (parts, width)."""
 
-    def __init__(self, spec: PolicySpec, input_width: int, width: int) -> None:
+    def __init__(
+        self, spec: PolicySpec, input_width: int, width: int, unseen_extras: Sequence[int] = ()
+    ) -> None:
         super().__init__()
         self._order = spec.order
         self._position_of_part = sorted(range(len(self._order)), key=self._order.__getitem__)
         self._discrete_count = spec.actions.discrete_count
-        self._part_groups = _make_part_groups(spec, width)
+        self._part_groups = _make_part_groups(spec, width, unseen_extras)
         self._layers_of_part: list[_PartLayers] = []
         for parts, layers in self._part_groups:
             self._layers_of_part += [layers] * (parts.stop - parts.start)
@@ -213,6 +225,30 @@ class AutoregressiveHead(nn.Module):
             values = yield layers(state, items)[:, 0]
             previous = layers.embed(values[:, None], items)
 
+    def hold_down(
+        self, was_legal: np.ndarray, offsets: np.ndarray
+    ) -> tuple[list[int], tuple[int, ...]]:
+        """Make a last resort of each output that was legal in none of the parts that share it.
+
+        Returns those options in each group's first part, and the pointer's extras among them.
+        """
+        options = []
+        unseen_extras: tuple[int, ...] = ()
+        for parts, layers in self._part_groups:
+            if isinstance(layers, _ContinuousLayers):
+                continue
+            first, end = offsets[parts.start], offsets[parts.stop]
+            by_part = was_legal[first:end].reshape(parts.stop - parts.start, -1)
+            unseen = np.flatnonzero(~by_part.any(0))
+            if isinstance(layers, _PointerLayers):
+                slots = by_part.shape[1] - len(layers.extras)
+                unseen = unseen[unseen >= slots]
+                layers.unseen = unseen_extras = tuple((unseen - slots).tolist())
+            else:
+                layers.out.bias[unseen.tolist()] = NEVER_LOGIT
+            options += (first + unseen).tolist()
+        return options, unseen_extras
+
     def _advance(
         self, context: Tensor, positions: Tensor, previous: Tensor, gru_state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
@@ -226,7 +262,9 @@ class AutoregressiveHead(nn.Module):
         return torch.tanh(self.mix(outputs) + context * self.gate(positions)), gru_state
 
 
-def _make_part_groups(spec: PolicySpec, width: int) -> list[_PartGroup]:
+def _make_part_groups(
+    spec: PolicySpec, width: int, unseen_extras: Sequence[int]
+) -> list[_PartGroup]:
     """Make the layers for all action parts, in the order of the parts' numbers."""
     actions = spec.actions
     discrete_leaves = [leaf for leaf in actions.leaves if leaf.is_discrete]
@@ -234,7 +272,8 @@ def _make_part_groups(spec: PolicySpec, width: int) -> list[_PartGroup]:
     for leaf in discrete_leaves:
         sizes = actions.sizes[leaf.parts].tolist()
         if spec.candidates is not None and leaf is spec.candidates.leaf:
-            groups.append(_PartGroup(leaf.parts, _PointerLayers(spec.candidates.extras, width)))
+            pointer = _PointerLayers(spec.candidates.extras, width, unseen_extras)
+            groups.append(_PartGroup(leaf.parts, pointer))
         elif len(set(sizes)) == 1 and len(sizes) >= MIN_SEQUENCE_PARTS:
             groups.append(_PartGroup(leaf.parts, _TokenLayers(sizes[0], width)))
         else:

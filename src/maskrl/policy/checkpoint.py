@@ -19,6 +19,7 @@ import safetensors.numpy
 from maskrl._version import __version__
 from maskrl.errors import CheckpointError
 from maskrl.files import ATTEMPTS, describe_path, one_writer, replace_file, with_retries, writing
+from maskrl.spec.spaces import has_labels
 
 NEWEST_FORMATS = {"policy": 2, "run": 3}
 """The kinds of checkpoint, each with the newest format that this release reads.
@@ -49,6 +50,9 @@ def policy_format(description: Mapping[str, Any]) -> int:
 
 def _needs_format_2(member: Mapping[str, Any]) -> bool:
     """Return whether a policy has an entry that format 1 lacks. A script has only a "spec"."""
+    spec = member["spec"]
+    if any(has_labels(spec[x]) for x in ("observation_space", "action_space")):
+        return True
     return "pools_candidates" in member.get("network", ())
 
 

@@ -9,6 +9,7 @@ from gymnasium import Space, spaces
 
 from maskrl.engine.obs_batch import ObsBatch
 from maskrl.errors import Locate, MaskRLError, SpaceError, nowhere
+from maskrl.spec.labels import Labels
 from maskrl.spec.masks.joint import UnexpectedJointMask
 from maskrl.spec.masks.parser import mask_rows
 from maskrl.spec.masks.validator import WHEN_ACTING
@@ -116,7 +117,8 @@ def stack_actions(actions: list[Any], space: Space) -> Any:
     """Make one array of the actions, unless they are of a Dict or Tuple space."""
     if space.shape is None:
         return actions
-    return np.array(actions, space.dtype).reshape(len(actions), *space.shape)
+    dtype = object if isinstance(space, Labels) else space.dtype
+    return np.array(actions, dtype).reshape(len(actions), *space.shape)
 
 
 def _info_rows(infos: Any, count: int) -> Sequence[Any]:

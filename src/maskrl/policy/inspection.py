@@ -98,7 +98,7 @@ def _discrete_lines(
     columns = slice(actions.offsets[part], actions.offsets[part + 1])
     mask = mask[columns]
     option_probs = option_probs[columns]
-    values = actions.starts[part] + np.arange(actions.sizes[part])
+    values = np.array(actions.option_names(part), object)
     lines = [f"{actions.part_name(part)}: {mask.sum()} of {len(values)} allowed"]
 
     ranked = [option for option in np.argsort(-option_probs, kind="stable") if mask[option]]

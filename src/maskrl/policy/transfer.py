@@ -4,6 +4,7 @@ The keys of dict spaces are matched by name. Spaces that were inferred from a lo
 Here "old" is what the policy was made for, and "new" is what the copy is made for.
 """
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,14 +18,14 @@ from maskrl.networks.encoders import UserEncoder
 from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
+from maskrl.policy.unseen import UNSEEN_LOGIT, release
 from maskrl.spec import rules
 from maskrl.spec.actions import ActionSpec
+from maskrl.spec.labels import Labels
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spaces import Keys, children, label, leaves
 from maskrl.spec.spec import PolicySpec
 
-UNSEEN_LOGIT = -4.0
-"""The first logit of an option that the log never showed, relative to the mean of its part."""
 _MAX_CATEGORIES = 2**16
 """The most values that a scalar Box may span to be read as a category that a log suggested."""
 
@@ -45,14 +46,18 @@ def transfer_weights(
         observation_space, action_space: The environment's.
         source: Where the environment has its mask.
         rule: Rules to add to the policy's own.
-        keep_greedy: Whether the copy makes the greedy choice among candidates as the policy does.
-            If not, it does so as a new policy would, which suits the start of a run.
+        keep_greedy: Whether the copy makes every greedy choice as the policy does. If not, it
+            chooses among candidates as a new policy would, and may try the options that a clone's
+            log never allowed. That suits the start of a run.
         **placement: The copy's `device` and `fast`, where they differ from the policy's.
     """
     old = policy._model.spec
     model = policy._model
     new = _new_spec(old, observation_space, action_space, source, rule)
     arrays = model.state_dict()
+    if not keep_greedy:
+        release(arrays)
+    _warn_of_labels_as_numbers(old, new)
 
     if not new.actions.matches(old.actions):
         has_plain_head = isinstance(model.network.head, Linear) and model.network.spread is None
@@ -81,7 +86,7 @@ def transfer_weights(
     placement.setdefault("fast", model.fast)
     architecture = model.architecture
     if not keep_greedy:
-        architecture = replace(architecture, pools_candidates=True)
+        architecture = replace(architecture, pools_candidates=True, unseen_extras=())
     new_model = Model(new, architecture, user_module, **placement)
     new_model.load_state_dict(arrays)
     return Policy(new_model)
@@ -114,6 +119,26 @@ def _new_spec(
         inferred=["observation"] if "observation" in old.inferred else [],
     )
     return spec.with_mask_source(source)
+
+
+def _warn_of_labels_as_numbers(old: PolicySpec, new: PolicySpec) -> None:
+    """A log's labels meet an environment's numbers, and only their order can join them."""
+    for root, old_leaves, new_leaves in [
+        ("obs", old.features.leaves, new.features.leaves),
+        ("action", old.actions.leaves, new.actions.leaves),
+    ]:
+        new_spaces = {leaf.keys: leaf.space for leaf in new_leaves}  # type: ignore[attr-defined]
+        for leaf in old_leaves:  # type: ignore[attr-defined]
+            new_space = new_spaces.get(leaf.keys)
+            if isinstance(new_space, Labels) and new_space != leaf.space:
+                raise _mismatch(root, leaf.space, new_space)
+            if isinstance(leaf.space, Labels) and not isinstance(new_space, Labels):
+                warnings.warn(
+                    f"The policy has labels for {label(root, leaf.keys)}, and the environment has "
+                    f"numbers. 0, 1 and so on are taken for {leaf.space}, in that order. If it has "
+                    "another, put its numbers in the log and clone again.",
+                    stacklevel=1,
+                )
 
 
 def _is_same_rule(first: rules.Rule, second: rules.Rule) -> bool:
@@ -204,6 +229,10 @@ def _with_leaves(tree: Space, new_leaves: dict[Keys, Space], mask_paths: list[Ke
 
 def _merged_leaf(keys: Keys, old_leaf: Any, env_leaf: Any, is_inferred: bool) -> Space:
     """Return the space to read a leaf by: the policy's, with more categories if a log had few."""
+    if isinstance(env_leaf, Labels):
+        if old_leaf != env_leaf:
+            raise _mismatch(f"observation ({label('obs', keys)})", old_leaf, env_leaf)
+        return old_leaf
     categorical = spaces.Discrete | spaces.MultiDiscrete
     has_categories = isinstance(old_leaf, categorical) or isinstance(env_leaf, categorical)
     if is_inferred and isinstance(old_leaf, spaces.Discrete):

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl.errors import RuleError, SpaceError
+from maskrl.spec.labels import Labels
 from maskrl.spec.spaces import Keys, assemble, dotted, integer_range, label, leaves, pick, shaped
 
 MAX_OPTIONS = 2**22
@@ -94,7 +95,11 @@ class ActionSpec:
 
         self.space_order = [part for leaf in self.leaves for part in self._parts_of(leaf)]
         """Every part, in the order in which the space lists them."""
-        self._is_index = isinstance(space, spaces.Discrete) and space.start == 0
+        self._is_index = (
+            isinstance(space, spaces.Discrete)
+            and space.start == 0
+            and not isinstance(space, Labels)
+        )
 
     def decode(self, discrete: np.ndarray, continuous: np.ndarray, clip: bool = True) -> list[Any]:
         """Return one action for each row, with continuous parts in their Box's own units.
@@ -117,7 +122,10 @@ class ActionSpec:
         values = {}
         for leaf in self.leaves:
             name = label("action", leaf.keys)
-            value = shaped(pick(action, leaf.keys, "action"), leaf.space.shape, name)
+            value = pick(action, leaf.keys, "action")
+            if isinstance(leaf.space, Labels):
+                value = leaf.space.position_of(value, name)
+            value = shaped(value, leaf.space.shape, name)
             if not np.isfinite(value).all():
                 raise SpaceError(f"{name} is {value.ravel()}. Give finite numbers.")
             values[leaf.keys] = value
@@ -176,6 +184,15 @@ class ActionSpec:
         keys, index = self._locate(part)
         return label("action", keys, index)
 
+    def option_names(self, part: int) -> list[str]:
+        """Return the values of a discrete part, or their labels, as text."""
+        leaf = next(
+            x for x in self.leaves if x.is_discrete and x.parts.start <= part < x.parts.stop
+        )
+        if isinstance(leaf.space, Labels):
+            return list(leaf.space.labels)
+        return [str(self.starts[part] + option) for option in range(self.sizes[part])]
+
     def name_of(self, parts: Sequence[int]) -> str:
         """Name several parts by the leaves that they are in."""
         names = [label("action", keys) for keys, _ in map(self._locate, parts)]
@@ -220,6 +237,8 @@ class ActionSpec:
             if not clip:  # A squashed part can be outside its Box only by rounding.
                 unclipped = self.centre[parts] + self.scale[parts] * continuous[:, parts]
                 values = np.where(self.squashed[parts], values, unclipped)
+        if isinstance(leaf.space, Labels):
+            values = leaf.space.at(values)
         if isinstance(leaf.space, spaces.Discrete):
             return values.ravel().tolist()
         values = values.astype(leaf.space.dtype).reshape(len(values), *leaf.space.shape)

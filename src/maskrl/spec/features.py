@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl.errors import MaskError, MaskRLError, NonFiniteError, SpaceError
+from maskrl.spec.labels import Labels
 from maskrl.spec.spaces import Keys, assemble, dotted, integer_range, label, leaves, pick, shaped
 
 Kind = Literal["image", "real", "count", "flag", "category"]
@@ -91,7 +92,10 @@ class FeatureSpec:
         arrays = {}
         for leaf in self.leaves:
             values = rows[:, leaf.columns].reshape(len(rows), *leaf.shape)
-            arrays[leaf.keys] = values.astype(leaf.space.dtype)
+            is_labels = isinstance(leaf.space, Labels)
+            arrays[leaf.keys] = (
+                leaf.space.at(values) if is_labels else values.astype(leaf.space.dtype)
+            )
         return self.tree(arrays)
 
     def columns_of(self, place: str) -> slice | None:
@@ -118,9 +122,12 @@ class FeatureSpec:
         for leaf in self.leaves:
             value = pick(obs, leaf.keys, "obs") if leaf.keys else obs
             shape = (self._whole_space.shape or ()) if self._tail else leaf.shape
-            if type(value) is int and not shape:
-                row[leaf.columns] = value
-                continue
+            if not shape:
+                if type(leaf.space) is Labels:
+                    value = leaf.space.position_of(value, label("obs", leaf.keys))
+                if type(value) is int:
+                    row[leaf.columns] = value
+                    continue
             if type(value) is not np.ndarray or value.shape != shape or value.dtype.kind in "OUSc":
                 value = shaped(value, shape, label("obs", leaf.keys))
             if self._tail:

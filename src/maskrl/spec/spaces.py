@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl.errors import SpaceError
+from maskrl.spec.labels import Labels
 
 Keys = tuple[str | int, ...]
 """The path from the root of a tree to one of its nodes."""
@@ -208,6 +209,8 @@ def to_json(space: Space) -> dict[str, Any]:
             return {"type": "Tuple", "spaces": [to_json(s) for s in space.spaces]}
         case spaces.Sequence():  # Holds lists of legal actions; never a feature.
             return {"type": "Sequence", "space": to_json(space.feature_space)}
+        case Labels():
+            return {"type": "Labels", "labels": list(space.labels)}
         case spaces.Discrete():
             return {
                 "type": "Discrete",
@@ -244,6 +247,8 @@ def from_json(data: Mapping[str, Any]) -> Space:
             return spaces.Tuple([from_json(child) for child in data["spaces"]])
         case "Sequence":
             return spaces.Sequence(from_json(data["space"]))
+        case "Labels":
+            return Labels(data["labels"])
         case "Discrete":
             discrete: Space = spaces.Discrete(data["n"], start=data["start"])
             discrete.dtype = np.dtype(data["dtype"])  # Not an argument in Gymnasium 1.0.
@@ -257,6 +262,12 @@ def from_json(data: Mapping[str, Any]) -> Space:
             high = _bound_from_json(data["high"], data["shape"], data["dtype"])
             return spaces.Box(low, high, tuple(data["shape"]), data["dtype"])
     raise ValueError(f"unknown kind of space {data['type']!r}")
+
+
+def has_labels(data: Mapping[str, Any]) -> bool:
+    """Return whether a space that `to_json` has described holds `Labels`, as format 1 cannot."""
+    subspaces = [x[1] if data["type"] == "Dict" else x for x in data.get("spaces", ())]
+    return data["type"] == "Labels" or any(map(has_labels, subspaces))
 
 
 def _bound_to_json(bound: np.ndarray) -> list[Any]:

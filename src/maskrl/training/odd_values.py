@@ -90,6 +90,21 @@ class OddValueWarnings:
                 "clone from learning them. Correct the row, or leave it out.",
             )
 
+    def unseen_options(self, actions: ActionSpec, options: Sequence[int]) -> None:
+        """Name the options, of all parts end to end, that a log never allowed."""
+        names = []
+        for option in options[:_MAX_NAMES]:
+            part = int(np.searchsorted(actions.offsets, option, "right")) - 1
+            value = actions.option_names(part)[option - actions.offsets[part]]
+            names.append(f"{actions.part_name(part)} = {value}")
+        more = len(options) - len(names)
+        self._warn(
+            "",
+            f"the episodes that are learnt from never allow {', '.join(names)}"
+            f"{f' and {more:,} more' if more else ''}. The clone takes such an option only when "
+            "nothing else is legal. To learn its worth, log it, or fine-tune with PPO.",
+        )
+
     def unseen_features(self, normalizer: Normalizer) -> None:
         """Name the features whose differences cannot reach the networks, by their statistics."""
         mean, std = normalizer.statistics()

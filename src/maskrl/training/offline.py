@@ -75,6 +75,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         mask: MaskArgument = None,
         columns: ColumnsArgument = None,
         skip_bad: bool = False,
+        normalized_actions: bool | None = None,
         rule: PerPolicy[RuleArgument] = None,
         encoder: PerPolicy[EncoderArgument] = None,
         policies: PoliciesArgument = None,
@@ -87,7 +88,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         **settings: Any,
     ) -> None:
         self._begin_new(settings, seed, out, callbacks, progress)
-        dataset = self._read(data, env, env_config, mask, columns, skip_bad)
+        dataset = self._read(data, env, env_config, mask, columns, skip_bad, normalized_actions)
         code = UserCode(encoder, rule, mask, device, policies)
         self._factory = LogPolicyFactory(self._settings, settings, code, self._seed, init=init)
         self._records["has_eval_env"] = eval_env is not None
@@ -112,6 +113,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         mask: MaskArgument = None,
         columns: ColumnsArgument = None,
         skip_bad: bool = False,
+        normalized_actions: bool | None = None,
         rule: PerPolicy[RuleArgument] = None,
         encoder: PerPolicy[EncoderArgument] = None,
         policies: PoliciesArgument = None,
@@ -147,7 +149,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
             eval_env = env
 
         if isinstance(data, Dataset):
-            dataset = self._read(data, env, env_config, mask, columns, skip_bad)
+            dataset = self._read(data, env, env_config, mask, columns, skip_bad, normalized_actions)
         elif reading.get("with_env") and env is None:
             raise SettingsError("This run's log was read with env= or --env. Pass it again.")
         else:
@@ -158,6 +160,11 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
                 mask=mask or reading.get("mask"),
                 columns=columns or reading.get("columns"),
                 skip_bad=skip_bad or reading.get("skip_bad", False),
+                normalized_actions=(
+                    reading.get("normalized_actions", False)
+                    if normalized_actions is None
+                    else normalized_actions
+                ),
             )
 
         code = UserCode(encoder, rule, mask, device, policies)
@@ -246,22 +253,31 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         mask: MaskArgument,
         columns: ColumnsArgument,
         skip_bad: bool,
+        normalized_actions: bool | None,
     ) -> Dataset:
         """Read the log unless it has been, and note how for `resume`."""
         if isinstance(data, Dataset):
-            if columns is not None or skip_bad:
+            if columns is not None or skip_bad or normalized_actions is not None:
                 raise SettingsError(
-                    "The log has been read. Pass columns and skip_bad to read_dataset."
+                    "The log has been read. Pass columns, skip_bad and normalized_actions to "
+                    "read_dataset."
                 )
             return data
         dataset = read_dataset(
-            data, env=env, env_config=env_config, mask=mask, columns=columns, skip_bad=skip_bad
+            data,
+            env=env,
+            env_config=env_config,
+            mask=mask,
+            columns=columns,
+            skip_bad=skip_bad,
+            normalized_actions=normalized_actions,
         )
         self._records["reading"] = {
             "with_env": env is not None,
             "mask": mask if isinstance(mask, str) else None,
             "columns": None if columns is None else plain(dict(columns)),
             "skip_bad": bool(skip_bad),
+            "normalized_actions": normalized_actions,
         }
         return dataset
 

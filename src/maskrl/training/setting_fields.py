@@ -34,6 +34,7 @@ ARGUMENTS = [
     "cluster",
     "columns",
     "skip_bad",
+    "normalized_actions",
 ]
 """The trainers' keywords that are no settings. A misspelt name may have meant one of these."""
 

@@ -57,7 +57,7 @@ class MARWIL(OfflineTrainer[MARWILSettings]):
         env: Where to evaluate as training goes. If `data` is yet to be read, it gives the spaces.
         eval_env: Where to evaluate, if not in `env`.
         mask: Where the mask is in the log; or, for a `Dataset`, where the policy is to read it.
-        columns, skip_bad: As for `read_dataset`.
+        columns, skip_bad, normalized_actions: As for `read_dataset`.
         policies: With several agents, which policy learns from each. Default: as logged.
         init: A policy or team to go on from, or its folder.
         env_config, eval_opponent, rule, encoder, device, seed, out, progress: As for `PPO`.

@@ -12,6 +12,7 @@ from maskrl.buffers.rollout import Rollout, Values
 from maskrl.engine.outliers import NO_MOMENTS, pull_in_outliers
 from maskrl.networks.actor_critic import Linear
 from maskrl.policy.model import Model
+from maskrl.policy.unseen import hold_down
 from maskrl.training.odd_values import OddValueWarnings
 from maskrl.training.returns import RewardOutliers, generalized_advantages, pull_in_rewards
 
@@ -33,7 +34,9 @@ def init_from_log(
     count = 0
     sums = np.zeros(1 + actions.continuous_count)
     squares = np.zeros(1 + actions.continuous_count)
+    was_legal = np.zeros(actions.width, bool)
     for window in windows:
+        was_legal |= window.legal.tally(len(window))[0] > 0
         warn_of.features(model.normalizer.update(window.features), window.locate)
         window = with_rewards_pulled_in(window, settings.gamma, squares[0], warn_of)
         numbers = _numbers_pulled_in(window, warn_of)
@@ -55,6 +58,10 @@ def init_from_log(
     if isinstance(network.head, Linear):
         action_means = np.where(actions.squashed, 0, means[1:])
         network.head.bias[actions.width :] = torch.from_numpy(action_means)
+
+    unseen = hold_down(model, was_legal)
+    if unseen and not model.spec.structure.rules:  # A rule may well forbid an option for good.
+        warn_of.unseen_options(actions, unseen)
 
 
 def with_rewards_pulled_in(

@@ -11,8 +11,8 @@ import pyarrow.parquet
 from maskrl._version import __version__
 from maskrl.data.chunk import Chunk, ErrorPolicy, Schema, SourceLocation
 from maskrl.data.columns import arrow_columns
+from maskrl.data.formats.episode_rows import steps_of_episode_rows
 from maskrl.data.formats.rllib_episodes import episode_chunks
-from maskrl.data.formats.text import open_bytes
 from maskrl.errors import DataError
 from maskrl.spec import spaces
 from maskrl.spec.masks.source import MaskSource
@@ -26,22 +26,25 @@ _MAX_BATCH_VALUES = 2**21
 _MAX_BATCH_ROWS = 2**16
 
 
-def read_parquet(path: Path, error_policy: ErrorPolicy) -> Iterator[Chunk]:
-    with open_bytes(path) as opened:
-        # Arrow has its own fast way to read a file that is not gzipped.
-        source = opened if path.suffix == ".gz" else path
-        with pyarrow.parquet.ParquetFile(source, pre_buffer=False, buffer_size=2**20) as file:
-            if not file.metadata.num_rows:
-                return
-            batches = file.iter_batches(_batch_rows(file.metadata), use_threads=False)
-            yield from arrow_chunks(batches, file.schema_arrow, str(path), "Parquet", error_policy)
+def read_parquet(path: Path, source: str, error_policy: ErrorPolicy) -> Iterator[Chunk]:
+    with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+        if not file.metadata.num_rows:
+            return
+        batches = file.iter_batches(_batch_rows(file.metadata), use_threads=False)
+        yield from arrow_chunks(batches, file.schema_arrow, source, "Parquet", error_policy)
 
 
-def read_arrow(path: Path, error_policy: ErrorPolicy) -> Iterator[Chunk]:
-    with open_bytes(path) as opened:
+def read_arrow(path: Path, source: str, error_policy: ErrorPolicy) -> Iterator[Chunk]:
+    with path.open("rb") as opened:
         file = pa.ipc.open_file(opened)
         batches = (file.get_batch(i) for i in range(file.num_record_batches))
-        yield from arrow_chunks(batches, file.schema, str(path), "Arrow", error_policy)
+        yield from arrow_chunks(batches, file.schema, source, "Arrow", error_policy)
+
+
+def read_arrow_stream(path: Path, source: str, error_policy: ErrorPolicy) -> Iterator[Chunk]:
+    with path.open("rb") as opened:
+        stream = pa.ipc.open_stream(opened)
+        yield from arrow_chunks(stream, stream.schema, source, "Arrow", error_policy)
 
 
 def arrow_chunks(
@@ -71,8 +74,12 @@ def arrow_chunks(
         if names == ["item"]:
             yield from episode_chunks(batch.column(0).to_pylist(), location, error_policy)
         elif len(batch):
+            columns = arrow_columns(batch)
+            if schema.recorded is None and (steps := steps_of_episode_rows(columns)) is not columns:
+                columns = steps
+                location = SourceLocation(f"{source}, the steps from its row {first_row} on")
             yield Chunk(
-                columns=arrow_columns(batch),
+                columns=columns,
                 location=location,
                 format=format_name,
                 schema=schema,

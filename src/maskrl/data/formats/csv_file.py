@@ -1,11 +1,11 @@
 """CSV and its relatives with semicolons, tabs or bars."""
 
 import csv
+import io
 import re
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +13,19 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from maskrl.data.chunk import Chunk, ErrorPolicy, SourceLocation
-from maskrl.data.formats.text import encoding_of, head_of, open_bytes
+from maskrl.data.column_mapping import NamesByRole
+from maskrl.data.formats.header import MAX_HEADER_LINE, column_names, is_header
+from maskrl.data.formats.text import open_text
 from maskrl.errors import DataError
 
-_BLOCK_BYTES = 2**23
-_MAX_HEADER_LINE = 100
-"""The last line on which the header is looked for."""
+_BLOCK_CHARACTERS = 2**23
+_MOST_BYTES_PER_CHARACTER = 6
+"""That is a byte of no encoding, once it is escaped."""
+
+_DECIMAL_COMMA = r"^\s*[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][-+]?\d+)?\s*$"
+_THOUSANDS_COMMA = r"^\s*[-+]?[1-9]\d{0,2},\d{3}\s*$"
+_THOUSANDS_POINT = r"^\s*[-+]?[1-9]\d{0,2}(\.\d{3})+\s*$"
+_WRAPPED_ARRAY = r"(?s)^\s*\w*[\[({].*[\])}]\s*$"
 
 
 class _Header(NamedTuple):
@@ -60,43 +67,56 @@ class _RaggedLines:
         return lines[~np.isin(lines, self._lines)][:count]
 
 
-def read_csv(path: Path, error_policy: ErrorPolicy) -> Iterator[Chunk]:
+class _Utf8(io.RawIOBase):
+    """Text as the valid UTF-8 that Arrow needs."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        return self._file.read(size // _MOST_BYTES_PER_CHARACTER).encode(errors="backslashreplace")
+
+
+def read_csv(
+    path: Path, source: str, error_policy: ErrorPolicy, names_by_role: NamesByRole
+) -> Iterator[Chunk]:
     """Read every cell as text, so a bad one is reported with its place and an id stays whole."""
-    head = head_of(path, _BLOCK_BYTES)
-    encoding = encoding_of(head)
-    header = _find_header(head.decode(encoding, "ignore"))
-    ragged = _RaggedLines(str(path), header, error_policy)
-    first_row = 0
-    last_line = header.line
-    with open_bytes(path) as file:
-        for batch in _open_batches(file, encoding, header, ragged):
+    with open_text(path) as file:
+        top = [file.readline(_BLOCK_CHARACTERS) for _ in range(MAX_HEADER_LINE)]
+        header = _find_header([line.rstrip("\n") for line in top], names_by_role)
+        file.seek(0)
+        ragged = _RaggedLines(source, header, error_policy)
+        first_row = 0
+        last_line = header.line
+        for batch in _open_batches(_Utf8(file), header, ragged):
             ragged.report()
             lines = ragged.other_lines(after=last_line, count=len(batch))
             if len(lines):
                 last_line = int(lines[-1])
             _check_quotes(batch, lines, header.delimiter)
-            is_filled = _filled_rows(batch)
-            if not is_filled.any():
+            is_step = _filled_rows(batch) & ~_repeated_headers(batch)
+            if not is_step.any():
                 continue
-            if not is_filled.all():
-                batch = batch.filter(is_filled)
-            columns = dict(zip(header.names, batch.columns, strict=True))
-            yield Chunk(columns, SourceLocation(str(path), first_row, lines[is_filled]), "CSV")
+            if not is_step.all():
+                batch = batch.filter(is_step)
+            cells = [_with_decimal_points(column, header.delimiter) for column in batch.columns]
+            columns = dict(zip(header.names, cells, strict=True))
+            yield Chunk(columns, SourceLocation(source, first_row, lines[is_step]), "CSV")
             first_row += len(batch)
     ragged.report()
 
 
-def _open_batches(
-    file: IO[bytes], encoding: str, header: _Header, ragged: _RaggedLines
-) -> Iterator[pa.RecordBatch]:
+def _open_batches(file: _Utf8, header: _Header, ragged: _RaggedLines) -> Iterator[pa.RecordBatch]:
     return pyarrow.csv.open_csv(
         file,
         read_options=pyarrow.csv.ReadOptions(
             use_threads=False,
-            block_size=_BLOCK_BYTES,
+            block_size=_BLOCK_CHARACTERS * _MOST_BYTES_PER_CHARACTER,
             skip_rows=header.line,
             column_names=header.names,
-            encoding=encoding.removesuffix("-sig"),
         ),
         parse_options=pyarrow.csv.ParseOptions(
             delimiter=header.delimiter,
@@ -110,29 +130,69 @@ def _open_batches(
     )
 
 
-def _find_header(text: str) -> _Header:
-    """Parse the first line that is not blank, a comment or Excel's "sep=;"."""
-    lines = re.split(r"\r\n|\r|\n", text, maxsplit=_MAX_HEADER_LINE)[:_MAX_HEADER_LINE]
-    for number, line in enumerate(lines, 1):
-        if line.strip(' ,;\t|"') and not re.match(r'"?(sep=.|#)', line):
-            return _parse_header(line, number)
-    raise DataError("it has no header. Begin the file with its columns' names.")
+def _find_header(lines: list[str], names_by_role: NamesByRole) -> _Header:
+    """Parse the first line that names a log's columns, or else does so in a comment, as NumPy's.
 
+    If none does, it is the first that is not blank, a comment or Excel's "sep=;".
+    """
+    filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip(' ,;\t|"')]
+    plain = [(number, line) for number, line in filled if not re.match(r'"?(sep=.|#)', line)]
+    comments = [(number, line.lstrip("# ")) for number, line in filled if line.startswith("#")]
+    for number, line in plain + comments:
+        cells, delimiter = _split(line)
+        if is_header(cells, names_by_role):
+            return _Header(column_names(cells), delimiter, number)
+    if not plain:
+        raise DataError("it has no header. Begin the file with its columns' names.")
 
-def _parse_header(line: str, number: int) -> _Header:
-    delimiter = max(",;\t|", key=line.count)
-    cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
-    counts = Counter(cell for cell in cells if cell)
-    if counts.total() < 2:
+    number, line = plain[0]
+    cells, delimiter = _split(line)
+    if delimiter == " " or sum(map(bool, cells)) < 2:
         raise DataError(
             f"line {number} is {line[:60]!r}, which is no header. Begin the file with its "
             "columns' names, or if it is no CSV see the manual for the formats."
         )
-    for name, count in counts.items():
-        if count > 1:
-            raise DataError(f"the header has {name!r} {count} times. Rename or drop the others.")
-    names = [cell or f"unnamed {position}" for position, cell in enumerate(cells)]
-    return _Header(names, delimiter, number)
+    return _Header(column_names(cells), delimiter, number)
+
+
+def _split(line: str) -> tuple[list[str], str]:
+    """Return a line's cells and its delimiter, which is a space if it has no other."""
+    delimiter = max(",;\t|", key=line.count)
+    if delimiter not in line:
+        delimiter = " "
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter), [])
+    except csv.Error:  # A cell of 100 KB, which is no name.
+        cells = []
+    return [cell.strip().encode(errors="backslashreplace").decode() for cell in cells], delimiter
+
+
+def _repeated_headers(batch: pa.RecordBatch) -> np.ndarray:
+    """Return whether each row is the header again, as where files were pasted together."""
+    is_repeat = np.ones(len(batch), bool)
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if is_repeat.any() and not name.startswith("unnamed "):
+            is_name = pc.equal(pc.utf8_trim(column, " #\ufeff"), name)
+            is_repeat &= is_name.to_numpy(zero_copy_only=False)
+    return is_repeat
+
+
+def _with_decimal_points(column: pa.Array, delimiter: str) -> pa.Array:
+    """Rewrite 1,5 and 1.234,5 with a point.
+
+    1,234 may be a thousand. It is a fraction only among semicolons, or beside one that is plainly
+    so. Otherwise it stays text, and is refused.
+    """
+    if not pc.any(pc.match_substring(column, ",")).as_py():
+        return column
+    has_comma = pc.match_substring_regex(column, _DECIMAL_COMMA)
+    may_be_thousands = pc.match_substring_regex(column, _THOUSANDS_COMMA)
+    is_fraction = has_comma if delimiter == ";" else pc.and_not(has_comma, may_be_thousands)
+    if not pc.any(is_fraction).as_py():
+        return column
+    is_number = pc.or_(has_comma, pc.match_substring_regex(column, _THOUSANDS_POINT))
+    rewritten = pc.replace_substring(pc.replace_substring(column, ".", ""), ",", ".")
+    return pc.if_else(is_number, rewritten, column)
 
 
 def _filled_rows(batch: pa.RecordBatch) -> np.ndarray:
@@ -153,7 +213,10 @@ def _check_quotes(batch: pa.RecordBatch, lines: np.ndarray, delimiter: str) -> N
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         if not pc.any(pc.match_substring(column, "\n")).as_py():
             continue
-        rows = np.flatnonzero(pc.match_substring_regex(column, like_a_row))
+        is_like_rows = pc.match_substring_regex(column, like_a_row)
+        rows = np.flatnonzero(
+            pc.and_not(is_like_rows, pc.match_substring_regex(column, _WRAPPED_ARRAY))
+        )
         if len(rows):
             raise DataError(
                 f"line {lines[rows[0]]}, column {name}: a quote there is not closed, and takes in "

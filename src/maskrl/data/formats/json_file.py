@@ -3,7 +3,6 @@
 A file is a series of documents, usually one a line. Each is either one step, or a table of steps.
 """
 
-import io
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -17,22 +16,32 @@ from maskrl import safe_pickle
 from maskrl.data.chunk import CHUNK_ROWS, Chunk, ErrorPolicy, SourceLocation
 from maskrl.data.column_mapping import NamesByRole, role_of
 from maskrl.data.columns import is_column, length_of
-from maskrl.data.formats.text import encoding_of, head_of, open_bytes
+from maskrl.data.formats.short_batches import ShortBatches
+from maskrl.data.formats.text import open_text
 from maskrl.data.rllib_packed import is_packed, unpack
 from maskrl.errors import DataError
 
 _NOT_WHITESPACE = re.compile(r"[^ \t\n\r]")
 
 
-def read_json(path: Path, error_policy: ErrorPolicy, names_by_role: NamesByRole) -> Iterator[Chunk]:
-    source = str(path)
+def read_json(
+    path: Path, source: str, error_policy: ErrorPolicy, names_by_role: NamesByRole
+) -> Iterator[Chunk]:
     steps = _StepBuffer(source)
-    with io.TextIOWrapper(open_bytes(path), encoding_of(head_of(path))) as file:
+    short_batches = ShortBatches(source)
+    with open_text(path) as file:
         documents = _documents(file, source, error_policy)
         first_two = list(islice(documents, 2))
         is_alone = len(first_two) == 1
         is_step = None
         for line, document in chain(first_two, documents):
+            if short_batches.add(document, line):
+                yield from steps.flush()
+                yield from short_batches.flush(if_full=True)
+                continue
+            yield from short_batches.flush()
+            if short_batches.add(document, line):  # It differs from those before it.
+                continue
             is_step = _is_step(document, names_by_role, previous=is_step, is_alone=is_alone)
             if is_step:
                 steps.append(document, line)
@@ -47,15 +56,14 @@ def read_json(path: Path, error_policy: ErrorPolicy, names_by_role: NamesByRole)
             else:
                 yield from chunks
         yield from steps.flush()
+        yield from short_batches.flush()
 
 
 def chunk_of_rows(rows: list[Any], location: SourceLocation, format_name: str) -> Chunk:
     """Make a chunk of steps that are each a dict. A key that a step lacks is None there."""
     for row, step in enumerate(rows):
         if not isinstance(step, Mapping):
-            raise DataError(
-                f"{location.of(row)} is not an object. Give each step its columns' names."
-            )
+            raise DataError(f"item {row} is not an object. Give each step its columns' names")
     names = dict.fromkeys(name for step in rows for name in step)
     columns = {name: [step.get(name) for step in rows] for name in names}
     return Chunk(columns, location, format_name)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 from gymnasium import Space, spaces
 
-from maskrl.data.chunk import Chunk, Schema, SourceLocation
+from maskrl.data.chunk import Chunk, Schema, SourceLocation, Warn
 from maskrl.data.columns import arrow_columns, as_list, fields_of, length_of
 from maskrl.errors import DataError
 from maskrl.spec.spaces import children
@@ -42,13 +42,16 @@ def find_minari_data(path: Path) -> Path | None:
     return None
 
 
-def read_minari(folder: Path) -> Iterator[Chunk]:
+def read_minari(folder: Path, source: str, warn: Warn) -> Iterator[Chunk]:
     """Yield a chunk for each episode in a dataset's `data` folder."""
     metadata = json.loads((folder / _METADATA_FILE).read_bytes())
+    text_keys: list[str] = []
     schema = Schema(
-        observation_space=_declared_space(metadata, "observation_space"),
-        action_space=_declared_space(metadata, "action_space"),
+        observation_space=_declared_space(metadata, "observation_space", text_keys),
+        action_space=_declared_space(metadata, "action_space", text_keys),
     )
+    if text_keys:
+        warn(f"{source}: the keys {text_keys} hold text, and are left out.")
     if (folder / _HDF5_FILE).is_file():
         format_name = "Minari HDF5"
         episodes = _hdf5_episodes(folder / _HDF5_FILE)
@@ -57,7 +60,8 @@ def read_minari(folder: Path) -> Iterator[Chunk]:
         episodes = _arrow_episodes(folder)
 
     episode_count = 0
-    for name, stored in episodes:
+    for place, stored in episodes:
+        name = place.replace(str(folder), source, 1)
         episode_count += 1
         steps = length_of(stored["observations"]) - 1
         columns = {key: _first_rows(stored[key], steps) for key in _STEP_COLUMNS if key in stored}
@@ -137,14 +141,13 @@ def _holds_jpegs(column: Any, space: Any) -> bool:
     return first is not None and np.ndim(first) <= 1 and bytes(first[:3]) == _JPEG_MAGIC
 
 
-def _declared_space(metadata: dict[str, Any], key: str) -> Space | None:
-    return _parse_space(metadata[key]) if key in metadata else None
+def _declared_space(metadata: dict[str, Any], key: str, text_keys: list[str]) -> Space | None:
+    return _parse_space(metadata[key], text_keys) if key in metadata else None
 
 
-def _parse_space(data: Any) -> Space:
-    """Make a space from Minari's JSON, which may still be text."""
-    if isinstance(data, str):
-        data = json.loads(data)
+def _parse_space(data: Any, text_keys: list[str]) -> Space:
+    """Make a space from Minari's JSON. A Dict's keys of text go to `text_keys` instead."""
+    data = _loaded(data)
     match data["type"]:
         case "Box":
             low = np.array(data["low"], data["dtype"])
@@ -157,9 +160,17 @@ def _parse_space(data: Any) -> Space:
         case "MultiBinary":
             return spaces.MultiBinary(data["n"])
         case "Dict":
-            return spaces.Dict([(key, _parse_space(x)) for key, x in data["subspaces"].items()])
+            by_key = data["subspaces"]
+            kept = [key for key in by_key if _loaded(by_key[key])["type"] != "Text"]
+            text_keys += [key for key in by_key if key not in kept]
+            return spaces.Dict([(key, _parse_space(by_key[key], text_keys)) for key in kept])
         case "Tuple":
-            return spaces.Tuple([_parse_space(x) for x in data["subspaces"]])
+            return spaces.Tuple([_parse_space(x, text_keys) for x in data["subspaces"]])
     raise DataError(
         f"it has a {data['type']} space, which is not supported. Convert it to numbers."
     )
+
+
+def _loaded(data: Any) -> Any:
+    """Minari nests JSON as text inside JSON."""
+    return json.loads(data) if isinstance(data, str) else data

@@ -11,24 +11,24 @@ from numpy.lib import format as npy
 from maskrl import safe_pickle
 from maskrl.data.chunk import Chunk, SourceLocation
 from maskrl.data.columns import is_column
-from maskrl.data.formats.text import open_bytes
+from maskrl.data.formats.episode_rows import steps_of_split_arrays
 from maskrl.data.spill_array import MOST_IN_MEMORY, SpillArray
 from maskrl.errors import DataError
 
 
-def read_npz(path: Path) -> Iterator[Chunk]:
+def read_npz(path: Path, source: str) -> Iterator[Chunk]:
     columns = {}
-    with open_bytes(path) as file, zipfile.ZipFile(file) as archive:
+    with zipfile.ZipFile(path) as archive:
         for member in archive.namelist():
             name = member.removesuffix(".npy")
             try:
                 with archive.open(member) as entry:
                     value = _read_npy(entry)
             except DataError as error:
-                raise error._at(f"column {name}")._at(str(path)) from None
+                raise error._at(f"column {name}")._at(source) from None
             if is_column(value):
                 columns[name] = value
-    yield Chunk(columns, SourceLocation(str(path)), "NPZ")
+    yield Chunk(steps_of_split_arrays(columns), SourceLocation(source), "NPZ")
 
 
 def _read_npy(entry: IO[bytes]) -> Any:

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import Space
 
 from maskrl.engine.obs_batch import ObsBatch
 from maskrl.errors import CheckpointError, MaskError, nowhere
 from maskrl.interop.onnx.graph import EMPTY, MASK, STATE_IN, STATE_OUT, Graph, tensor_name
 from maskrl.policy import inspection
 from maskrl.policy.policy import Policy
+from maskrl.spec.labels import Labels
 from maskrl.spec.spaces import Keys, assemble, integer_range, pick
 
 Feed = dict[str, np.ndarray]
@@ -96,7 +98,9 @@ def _as_obs_batch(graph: Graph, feed: Feed) -> ObsBatch:
     flat_mask = graph.flat_mask(tensors).numpy()[:, : spec.mask_parser.width].copy()
     features, _ = spec.allocate(len(flat_mask))
     for row in range(len(flat_mask)):
-        obs = assemble(spec.observation_space, partial(_leaf_value, feed, row))
+        obs = assemble(
+            spec.observation_space, partial(_leaf_value, spec.observation_space, feed, row)
+        )
         spec.read_with_flat_mask(obs, flat_mask[row], features[row])
 
     def repair(row_mask: np.ndarray) -> None:
@@ -105,10 +109,13 @@ def _as_obs_batch(graph: Graph, feed: Feed) -> ObsBatch:
     return ObsBatch(spec, features, flat_mask, (), repair, nowhere, feed.get(STATE_IN))
 
 
-def _leaf_value(feed: Feed, row: int, keys: Keys) -> Any:
+def _leaf_value(space: Space, feed: Feed, row: int, keys: Keys) -> Any:
     """Return one row of an observation leaf, or None for a leaf that is no input."""
     name = tensor_name(keys, "obs")
-    return feed[name][row] if name in feed else None
+    if name not in feed:
+        return None
+    leaf = pick(space, keys, "obs")
+    return leaf.labels[feed[name][row]] if isinstance(leaf, Labels) else feed[name][row]
 
 
 def _difference(

@@ -23,10 +23,11 @@ from maskrl._version import __version__
 from maskrl.errors import CheckpointError, MaskRLError, SettingsError
 from maskrl.interop.load import load_player
 from maskrl.interop.onnx.check import Feed, check_against_policy, random_feed
-from maskrl.interop.onnx.graph import Graph
+from maskrl.interop.onnx.graph import Graph, tensor_name
 from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
+from maskrl.spec.labels import Labels
 from maskrl.spec.spaces import describe
 
 OPSET = 18
@@ -120,6 +121,12 @@ def _serialize(graph: Graph, policy: Policy) -> bytes:
     model.metadata_props.add(key="observation_space", value=str(policy.observation_space))
     model.metadata_props.add(key="action_space", value=str(policy.action_space))
     model.metadata_props.add(key="mask_axes", value=json.dumps(mask_axes))
+    spec = graph.spec
+    named = [(tensor_name(x.keys, "obs"), x.space) for x in spec.features.leaves]
+    named += [(tensor_name(x.keys, "action"), x.space) for x in spec.actions.leaves]
+    labels = {name: space.labels for name, space in named if isinstance(space, Labels)}
+    if labels:
+        model.metadata_props.add(key="labels", value=json.dumps(labels))
     model.producer_name = "maskrl"
     model.producer_version = __version__
     for node in model.graph.node:  # The exporter notes stack traces there, with local paths.

@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 from maskrl.errors import MaskError
 from maskrl.spec.actions import ActionLeaf, ActionSpec
 from maskrl.spec.constraints.compiled_rules import CompiledRules
+from maskrl.spec.labels import Labels
 from maskrl.spec.masks.joint import AmbiguousMask, JointMasks
 from maskrl.spec.spaces import Keys, as_numpy, children, describe, label, numeric, unstack
 
@@ -95,6 +96,8 @@ class MaskParser:
         self, space: Space, keys: Keys, mask: Any, flat_mask: np.ndarray, name: str, listed: bool
     ) -> None:
         """Write the mask of the subspace at `keys`. None leaves all of it legal."""
+        if isinstance(space, Labels) and (flags := space.flags_of(mask, name)) is not mask:
+            mask, listed = flags, False
         if mask is None or self._joint.write(space, keys, mask, flat_mask, name, listed):
             return
         may_be_padded = self._has_unequal_parts and not listed

@@ -117,6 +117,9 @@ class LogPolicyFactory(PolicyFactory):
                 settings, binary_mask=table.recorded["binary_mask"], **recorded_settings
             )
 
+        if settings.candidates is None and table.candidates is not None:
+            settings = replace(settings, candidates=table.candidates)
+
         source = table.source
         inferred = table.inferred
         if code.mask is not None:  # Where the policy is to read its mask when it acts.
