@@ -8,7 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from sb3_contrib import MaskablePPO, RecurrentPPO
-from stable_baselines3 import PPO
+from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
@@ -137,3 +137,24 @@ def test_no_pickle_is_run_and_a_partial_zip_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:9000])
     with pytest.raises(maskrl.CheckpointError, match="cut short"):
         maskrl.load(path)
+
+
+def test_another_algorithm_is_named_and_a_custom_model_has_its_parameters_listed(tmp_path):
+    env = Fixed(box(3), spaces.Discrete(2))
+    with pytest.raises(maskrl.CheckpointError, match="a checkpoint of DQN"):
+        maskrl.load(saved(DQN("MlpPolicy", env, buffer_size=1), tmp_path))
+    custom = PPO("MlpPolicy", env, policy_kwargs={"features_extractor_class": Doubling})
+    with pytest.raises(maskrl.CheckpointError, match=r"action_net.weight: \(2, 64\)"):
+        maskrl.load(saved(custom, tmp_path))
+
+
+def test_an_earlier_name_of_the_policy_class_is_read(tmp_path):
+    path = saved(MaskablePPO("MlpPolicy", Pick("method")), tmp_path)
+    pickled = b"csb3_contrib.common.policies\nMaskedActorCriticPolicy\n."
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(tmp_path / "old.zip", "w") as target:
+        data = json.loads(source.read("data"))
+        data["policy_class"][":serialized:"] = base64.b64encode(pickled).decode()
+        target.writestr("data", json.dumps(data))
+        target.writestr("policy.pth", source.read("policy.pth"))
+    scores = [maskrl.evaluate(x, Pick("method"), episodes=3) for x in (path, tmp_path / "old.zip")]
+    assert scores[0] == scores[1]

@@ -1,10 +1,18 @@
 """Detects which tool wrote the checkpoint at a path, without loading it or PyTorch."""
 
+import re
 import zipfile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 
-_RLLIB_FILES = ("rllib_checkpoint.json", "class_and_ctor_args.pkl", "policy_state.pkl")
+_RLLIB_FILES = (
+    "rllib_checkpoint.json",
+    "class_and_ctor_args.pkl",
+    "policy_state.pkl",
+    "algorithm_state.pkl",
+)
+_SINGLE_FILE = re.compile(r"checkpoint-\d+(\.tune_metadata)?")
+"""The files of an RLlib checkpoint from before Ray 2.1."""
 
 
 class DetectedFormat(NamedTuple):
@@ -25,9 +33,31 @@ def detect_format(path: Path) -> DetectedFormat:
     if any((path / name).is_file() for name in _RLLIB_FILES):
         return DetectedFormat("RLlib", path)
     file = path if path.exists() else Path(f"{path}.zip")
-    if file.is_file() and (file.suffix == ".zip" or _holds_sb3_weights(file)):
+    names = _entries_of(file)
+    if "policy.pth" in names:
+        return DetectedFormat("Stable-Baselines3", file)
+    if rllib_folders_in(names) or is_single_file_checkpoint(file):
+        return DetectedFormat("RLlib", file)
+    if file.is_file() and file.suffix == ".zip":
         return DetectedFormat("Stable-Baselines3", file)
     return DetectedFormat(None, path)
+
+
+def rllib_folders_in(names: list[str]) -> list[str]:
+    """Return the outermost folders with an RLlib checkpoint among a zip's entries, as prefixes."""
+    files = [PurePosixPath(name) for name in names]
+    folders = {file.parent for file in files if file.name in _RLLIB_FILES}
+    outermost = [folder for folder in folders if folders.isdisjoint(folder.parents)]
+    return sorted(f"{folder}/" if folder.name else "" for folder in outermost)
+
+
+def is_single_file_checkpoint(path: Path) -> bool:
+    """Tell whether this is a checkpoint of Ray 2.0 or earlier: its file, its folder or a zip."""
+    if path.is_dir():
+        names = [child.name for child in path.glob("checkpoint-*") if child.is_file()]
+    else:
+        names = [path.name, *_entries_of(path)] if path.is_file() else []
+    return any(_SINGLE_FILE.fullmatch(PurePosixPath(name).name) for name in names)
 
 
 def checkpoint_inside(folder: Path) -> Path | None:
@@ -36,9 +66,12 @@ def checkpoint_inside(folder: Path) -> Path | None:
     return max(checkpoints, default=None)
 
 
-def _holds_sb3_weights(file: Path) -> bool:
+def _entries_of(file: Path) -> list[str]:
+    """Return the names in a zip, or none for anything else."""
+    if not file.is_file():
+        return []
     try:
         with zipfile.ZipFile(file) as archive:
-            return "policy.pth" in archive.namelist()
+            return archive.namelist()
     except (zipfile.BadZipFile, OSError):
-        return False
+        return []

@@ -9,7 +9,8 @@ import torch
 
 from maskrl import files
 from maskrl.errors import CheckpointError, SettingsError
-from maskrl.interop.detection import checkpoint_inside, detect_format
+from maskrl.interop.detection import DetectedFormat, checkpoint_inside, detect_format
+from maskrl.interop.imported import ImportedCheckpoint
 from maskrl.interop.rllib.checkpoint import read_rllib
 from maskrl.interop.sb3 import read_sb3
 from maskrl.networks.encoders import EncoderArgument
@@ -41,6 +42,7 @@ def load(
     policies: PoliciesArgument = None,
     frozen: Mapping[str, Any] | None = None,
     device: str | torch.device = "cpu",
+    vec_normalize: str | PathLike[str] | None = None,
 ) -> Any:
     """Open what was saved, or the latest of a run: a `Policy`, or for several agents a `Team`.
 
@@ -49,16 +51,18 @@ def load(
 
     Args:
         path: The folder given to `save`, or as `out=` to a trainer; an RLlib algorithm's folder or
-            one module's; or the zip of MaskablePPO.
+            one module's, or a zip of either; or the zip of MaskablePPO.
         encoder: The custom encoder, if the policy was trained with one.
         rule: The rule functions, if it was trained with any, and any rules to add.
         mask: The mask function, if it was trained with one; or another place to read the mask.
         policies: Which policy each agent follows, if not as in training.
         frozen: The controllers that played in training, by name.
         device: Where the networks run.
+        vec_normalize: For a Stable-Baselines3 zip, the pickle that `VecNormalize.save` wrote, or
+            "none" for no statistics. Default: the one beside the zip, if it was trained under one.
     """
     folder = Path(path).expanduser()
-    description, arrays, _ = read_checkpoint(folder)
+    description, arrays, _ = read_checkpoint(folder, vec_normalize)
     code = UserCode(
         encoder=encoder,
         rule=rule,
@@ -71,25 +75,43 @@ def load(
         return restore(description, arrays, code)
 
 
-def read_checkpoint(path: Path) -> CheckpointContents:
+def read_checkpoint(
+    path: Path, vec_normalize: str | PathLike[str] | None = None
+) -> CheckpointContents:
     """Read a checkpoint of any format. This needs none of the user's code."""
     detected = detect_format(path)
     if detected.tool is None:
         inside = checkpoint_inside(path)
+        if inside is None and detect_format(path.parent).tool and path.exists():
+            inside = path.parent
         hint = f" There is one in {inside}." if inside else ""
         raise CheckpointError(
             "Expected a folder with policy.json, an RLlib checkpoint's folder or a "
             f"Stable-Baselines3 zip, but {path} {files.describe_path(path)}.{hint} Give what was "
             "passed as out= or to save()."
         )
+    if vec_normalize is not None and detected.tool != "Stable-Baselines3":
+        raise SettingsError(
+            f"vec_normalize= is for a Stable-Baselines3 zip, and {path} is a checkpoint of "
+            f"{detected.tool}. Leave it out."
+        )
     if detected.tool == "maskrl":
         description, arrays = checkpoint.read(path, "policy")
         run_info = {"format": f"maskrl, format {description['format']}"}
     else:
-        read = read_rllib if detected.tool == "RLlib" else read_sb3
-        policy, run_info = read(detected.path)
-        description, arrays = group_of(policy).to_checkpoint()
+        imported = read_imported(detected, vec_normalize)
+        description, arrays = group_of(imported.build()).to_checkpoint()
+        run_info = imported.run_info
     return CheckpointContents(description, arrays, run_info)
+
+
+def read_imported(
+    detected: DetectedFormat, vec_normalize: str | PathLike[str] | None = None
+) -> ImportedCheckpoint:
+    """Read another tool's checkpoint, without building its models."""
+    if detected.tool == "RLlib":
+        return read_rllib(detected.path)
+    return read_sb3(detected.path, vec_normalize)
 
 
 def load_player(who: Any) -> Any:

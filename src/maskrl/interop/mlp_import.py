@@ -1,7 +1,7 @@
 """Converts another tool's fully connected actor and critic to a `Policy` that computes the same."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,14 +9,15 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl.errors import CheckpointError, say
+from maskrl.interop.obs_filter import ObsFilter, flat_width
 from maskrl.interop.pickle_access import name_of, unsupported
 from maskrl.networks.actor_critic import ACTIVATIONS, Architecture
 from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
+from maskrl.policy.weight_budget import WeightBudget
 from maskrl.spec.actions import ActionLeaf, ActionSpec
-from maskrl.spec.features import FeatureLeaf
-from maskrl.spec.spaces import Keys, integer_range
+from maskrl.spec.spaces import Keys
 from maskrl.spec.spec import PolicySpec
 
 WIDEST_LOG_STD = 80.0
@@ -99,8 +100,8 @@ class ImportedMLP:
     """How far from 0 the head's log standard deviations may be."""
     rescales_actions: bool = False
     """Whether a bounded Box's outputs run from -1 to 1."""
-    ram_inputs: Collection[Keys] = ()
-    """The leaves that are read as x / 128 - 1, like an Atari's memory."""
+    obs_filter: ObsFilter = field(default_factory=dict)
+    """What the tool does to the observation's leaves before the first layer."""
 
     def to_policy(self) -> Policy:
         """Build the policy that gives the same action distributions and values."""
@@ -126,7 +127,10 @@ class ImportedMLP:
             raise CheckpointError("its weights hold NaN or Inf. Use an earlier checkpoint.")
 
         imported = {f"network.{name}": array.astype(np.float32) for name, array in arrays.items()}
-        model = Model(self.spec, architecture)
+        if self.obs_filter:
+            imported |= self._normalizer_arrays()
+        with WeightBudget(imported):
+            model = Model(self.spec, architecture)
         model.load_state_dict(model.state_dict() | imported)
         return Policy(model)
 
@@ -150,7 +154,7 @@ class ImportedMLP:
         features = self.spec.features
         has_categories = features.width > features.dense_columns.stop
         is_one_vector = list(self.input_order) == [()]
-        if is_one_vector and not has_categories and not self.ram_inputs:
+        if is_one_vector and not has_categories and not self.obs_filter:
             return self.actor, self.critic
         if len(self.actor) == 1 and len(self.critic) <= 1:
             return _with_identity_head(self.actor), _with_identity_head(self.critic)
@@ -173,6 +177,7 @@ class ImportedMLP:
             critic_hidden=None if critic_sizes == actor_sizes else critic_sizes,
             activations=activations if len(set(activations)) > 1 else (),
             spread_limit=self.log_std_limit if self._head_gives_std else 0.0,
+            fixed_obs_filter=bool(self.obs_filter),
         )
 
     @property
@@ -194,12 +199,21 @@ class ImportedMLP:
         """Put the layer's columns in our features' order, with categories as an embedding."""
         columns = self._columns_by_leaf(layer.weight)
 
-        # w (x / 128 - 1) = (w / 128) x - sum(w)
-        shift = -sum(columns[keys].sum(axis=1, dtype=float) for keys in self.ram_inputs)
-        for keys in self.ram_inputs:
-            columns[keys] = columns[keys] / 128
-
         leaves = self.spec.features.leaves
+        shift = np.zeros(len(layer.bias))
+        for leaf in leaves:
+            leaf_filter = self.obs_filter.get(leaf.keys)
+            if leaf_filter is None:
+                continue
+            if leaf.kind == "category":
+                # A one-hot input is 0 or 1, so its filter f is the line f(0) + (f(1) - f(0)) x.
+                shift += columns[leaf.keys] @ leaf_filter.apply(0)
+                slope = leaf_filter.apply(1) - leaf_filter.apply(0)
+                columns[leaf.keys] = columns[leaf.keys] * slope
+            else:
+                # Our normaliser subtracts the mean as a float32. This adds what that rounds off.
+                shift += columns[leaf.keys] @ leaf_filter.apply(np.float32(leaf_filter.mean))
+
         numeric = [columns[leaf.keys] for leaf in leaves if leaf.kind != "category"]
         one_hot = [columns[leaf.keys] for leaf in leaves if leaf.kind == "category"]
         no_columns = layer.weight[:, :0]
@@ -212,10 +226,24 @@ class ImportedMLP:
             arrays[f"{name}.table"] = embedding
         return arrays
 
+    def _normalizer_arrays(self) -> StateDict:
+        """Return the filter of all leaves but categories as the state of a `FixedNormalizer`."""
+        features = self.spec.features
+        mean = np.zeros(features.width)
+        variance = np.ones(features.width)
+        clip = np.full(features.width, np.inf, np.float32)
+        for leaf in features.leaves:
+            leaf_filter = self.obs_filter.get(leaf.keys)
+            if leaf_filter is not None and leaf.kind != "category":
+                mean[leaf.columns] = leaf_filter.mean
+                variance[leaf.columns] = leaf_filter.std**2
+                clip[leaf.columns] = leaf_filter.clip
+        return {"normalizer.mean": mean, "normalizer.variance": variance, "normalizer.clip": clip}
+
     def _columns_by_leaf(self, weight: np.ndarray) -> dict[Keys, np.ndarray]:
         """Split a first layer's weight into the columns that read each leaf of the observation."""
         leaves = {leaf.keys: leaf for leaf in self.spec.features.leaves}
-        widths = [_input_width(leaves[keys]) for keys in self.input_order]
+        widths = [flat_width(leaves[keys].space) for keys in self.input_order]
         if sum(widths) != weight.shape[1]:
             raise unsupported(f"a step that turns {sum(widths)} features into {weight.shape[1]}")
         columns = np.split(weight, np.cumsum(widths)[:-1], axis=1)
@@ -270,14 +298,6 @@ def _with_identity_head(layers: list[DenseLayer]) -> list[DenseLayer]:
         return layers
     bias = layers[-1].bias
     return [*layers, DenseLayer(np.eye(len(bias)), 0 * bias)]
-
-
-def _input_width(leaf: FeatureLeaf) -> int:
-    """Return how many inputs a leaf takes when it is flat, and one-hot if it is a category."""
-    if leaf.kind != "category":
-        return int(np.prod(leaf.shape))
-    low, high = integer_range(leaf.space)
-    return int((high - low + 1).sum())
 
 
 def _change_of_units(

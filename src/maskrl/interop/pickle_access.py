@@ -3,6 +3,7 @@
 The pickles are never run: what is read here are the stand-ins that `SafeUnpickler` leaves.
 """
 
+import itertools
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from typing import Any
 from gymnasium import Space, spaces
 
 from maskrl.errors import CheckpointError, MaskRLError
+from maskrl.interop.archives import AnyPath
 from maskrl.safe_pickle import SafeUnpickler, StandIn, dtype_of, plain_value
 
 _SIGNS_OF_DAMAGE = (
@@ -23,10 +25,15 @@ _SIGNS_OF_DAMAGE = (
     OSError,
     EOFError,
     RecursionError,
+    OverflowError,
+    MemoryError,  # An array's header claims a size that no machine has.
+    AssertionError,  # Gymnasium's answer to a malformed space.
     zipfile.BadZipFile,
     zlib.error,
 )
 """What is raised when a file is absent, or does not hold what its tool writes."""
+_MOST_SUBSPACES = 2**14
+"""How many spaces one may hold. A pickle can repeat a part at no cost, so each use counts."""
 
 
 class UnsupportedCheckpoint(CheckpointError):
@@ -49,12 +56,22 @@ def unsupported(feature: str) -> UnsupportedCheckpoint:
     )
 
 
-@contextmanager
-def as_checkpoint_errors(path: Path, expected: str) -> Iterator[None]:
-    """Turn whatever goes wrong while `path` is read into a `CheckpointError` that names it.
+def other_algorithm(name: str) -> UnsupportedCheckpoint:
+    """Return the error for a checkpoint of an algorithm whose policy is no actor-critic of ours."""
+    return UnsupportedCheckpoint(
+        f"it is a checkpoint of {name}, and only those of PPO, its relatives, BC and MARWIL are "
+        "read. Record the policy with maskrl.record(controller, ...) where its own library runs, "
+        "and learn from that with BC."
+    )
 
-    These blocks nest. An error that already names something within `path` is left as it is.
+
+@contextmanager
+def as_checkpoint_errors(place: AnyPath, expected: str) -> Iterator[None]:
+    """Turn whatever goes wrong while `place` is read into a `CheckpointError` that names it.
+
+    These blocks nest. An error that already names something within `place` is left as it is.
     """
+    path = Path(str(place))
     try:
         yield
     except CheckpointError as error:
@@ -97,6 +114,8 @@ def name_of(value: Any) -> str:
         return "a function"
     if isinstance(value, type | StandIn):
         return value.name  # type: ignore[union-attr]
+    if isinstance(value, list | tuple | dict | set | frozenset):  # Its text may have no end.
+        return f"a {type(value).__name__}"
     return str(value)
 
 
@@ -108,7 +127,14 @@ def fields_of(value: Any) -> dict[str, Any]:
 
 def space_of(pickled: Any) -> Space:
     """Rebuild a pickled space of Gymnasium's or Gym's."""
-    package, *_, class_name = name_of(pickled).split(".")
+    return _space_of(pickled, itertools.count())
+
+
+def _space_of(pickled: Any, counter: Iterator[int]) -> Space:
+    if next(counter) > _MOST_SUBSPACES:
+        raise ValueError(f"a space has over {_MOST_SUBSPACES:,} parts")
+    package, _, _ = name_of(pickled).partition(".")
+    _, _, class_name = name_of(pickled).rpartition(".")
     state = plain_value(fields_of(pickled))
     if package in ("gymnasium", "gym"):
         match class_name:
@@ -121,7 +147,8 @@ def space_of(pickled: Any) -> Space:
             case "MultiBinary":
                 return spaces.MultiBinary(state["n"])
             case "Dict":
-                return spaces.Dict([(key, space_of(x)) for key, x in state["spaces"].items()])
+                pairs = state["spaces"].items()
+                return spaces.Dict([(key, _space_of(x, counter)) for key, x in pairs])
             case "Tuple":
-                return spaces.Tuple(map(space_of, state["spaces"]))
+                return spaces.Tuple([_space_of(x, counter) for x in state["spaces"]])
     raise unsupported(f"the space {name_of(pickled)}")

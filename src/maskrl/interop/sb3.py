@@ -2,33 +2,39 @@
 
 import base64
 import json
+import re
 import zipfile
-from io import BytesIO
+from functools import cache, partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from maskrl import safe_pickle
 from maskrl.errors import CheckpointError
+from maskrl.interop import vec_normalize
+from maskrl.interop.archives import open_zip, read_file
+from maskrl.interop.imported import ImportedCheckpoint, ImportedPolicy
 from maskrl.interop.mlp_import import CheckpointWeights, DenseLayer, ImportedMLP, is_integer_box
+from maskrl.interop.obs_filter import ObsFilter
 from maskrl.interop.pickle_access import (
     as_checkpoint_errors,
     load_with_stand_ins,
     name_of,
+    other_algorithm,
     space_of,
     unsupported,
 )
 from maskrl.policy.policy import Policy
+from maskrl.policy.size_limits import check_size, numbers_in
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
 from maskrl.spec.spaces import leaves
 from maskrl.spec.spec import PolicySpec
 
-_MASKED_POLICIES = {
-    "sb3_contrib.common.maskable.policies.MaskableActorCriticPolicy",
-    "sb3_contrib.common.maskable.policies.MaskableMultiInputActorCriticPolicy",
-}
+_MASKED_POLICY = re.compile(r"sb3_contrib\.[\w.]+\.Mask(able|ed)(MultiInput)?ActorCriticPolicy")
+"""MaskablePPO's policies, whose module and name were others in early versions."""
 _UNMASKED_POLICIES = {
     "stable_baselines3.common.policies.ActorCriticPolicy",
     "stable_baselines3.common.policies.MultiInputActorCriticPolicy",
@@ -37,35 +43,81 @@ _FLATTENING_EXTRACTORS = {
     "stable_baselines3.common.torch_layers.FlattenExtractor",
     "stable_baselines3.common.torch_layers.CombinedExtractor",
 }
-_FLOAT32 = np.dtype("<f4")
+_OTHER_ALGORITHM = re.compile(
+    r"(?:stable_baselines3|sb3_contrib)\.(dqn|qrdqn|sac|td3|tqc|crossq|ars)\."
+)
+_STORAGE_TYPES = {
+    "torch.FloatStorage": "<f4",
+    "torch.DoubleStorage": "<f8",
+    "torch.HalfStorage": "<f2",
+    "torch.LongStorage": "<i8",
+    "torch.IntStorage": "<i4",
+    "torch.ByteStorage": "u1",
+    "torch.BoolStorage": "?",
+}
+_MOST_NAMES_PER_WEIGHT = 3
+"""A shared extractor is saved as itself, as the actor's and as the critic's."""
 
 
-def read_sb3(path: Path) -> tuple[Policy, dict[str, Any]]:
-    """Return the policy in a zip, and what the zip says about its run."""
+def read_sb3(path: Path, statistics: str | PathLike[str] | None = None) -> ImportedCheckpoint:
+    """Read a zip. `statistics` is VecNormalize's pickle or "none", and is looked for by default."""
     with (
         as_checkpoint_errors(path, "a zip from Stable-Baselines3's save"),
-        zipfile.ZipFile(path) as archive,
+        open_zip(path) as archive,
     ):
-        if not {"data", "policy.pth"} <= set(archive.namelist()):
-            raise CheckpointError(
-                f"it holds {', '.join(archive.namelist()[:8])}, where a zip from "
-                "Stable-Baselines3's save has data and policy.pth. It is cut short, or another "
-                "kind of zip."
-            )
-        attributes = json.loads(_read_entry(archive, "data"))
+        _check_entries(archive.namelist())
+        attributes = json.loads(read_file(zipfile.Path(archive, "data")))
         policy_class = name_of(_attribute(attributes, "policy_class"))
-        policy_kwargs = _attribute(attributes, "policy_kwargs") or {}
-        if policy_class not in _MASKED_POLICIES | _UNMASKED_POLICIES:
-            raise unsupported(f"the policy class {policy_class}")
-        _check_supported(attributes, policy_kwargs)
+        if match := _OTHER_ALGORITHM.match(policy_class):
+            raise other_algorithm(match[1].upper().replace("TD3", "TD3 or DDPG"))
 
-        is_masked = policy_class in _MASKED_POLICIES
-        spec = _policy_spec(attributes, is_masked)
-        weights = CheckpointWeights(_read_tensors(_read_entry(archive, "policy.pth")))
-        activation = policy_kwargs.get("activation_fn", "tanh")
-        policy = _imported_mlp(spec, weights, activation, is_masked).to_policy()
-        tool = "sb3-contrib" if is_masked else "Stable-Baselines3"
-        return policy, {"format": tool, "steps": attributes.get("num_timesteps")}
+        observation_space = space_of(_attribute(attributes, "observation_space"))
+        is_masked = "mask" in policy_class.lower()
+        policy = ImportedPolicy(
+            path=path,
+            parameters=_read_tensors(read_file(zipfile.Path(archive, "policy.pth"))),
+            observation_space=observation_space,
+            action_space=space_of(_attribute(attributes, "action_space")),
+            mask_source=_mask_source(observation_space) if is_masked else MaskSource("absent"),
+            rebuild=partial(_rebuild, attributes, policy_class),
+            obs_filter=_obs_filter(path, attributes, observation_space, statistics),
+        )
+    tool = "sb3-contrib" if is_masked else "Stable-Baselines3"
+    return ImportedCheckpoint(policy, {"format": tool, "steps": attributes.get("num_timesteps")})
+
+
+def _check_entries(names: list[str]) -> None:
+    if {"data", "parameter_list"} <= set(names):
+        raise unsupported("TensorFlow, in Stable-Baselines 2")
+    if not {"data", "policy.pth"} <= set(names):
+        raise CheckpointError(
+            f"it holds {', '.join(names[:8])}, where a zip from Stable-Baselines3's save has data "
+            "and policy.pth. It is cut short, or another kind of zip."
+        )
+
+
+def _obs_filter(
+    path: Path, attributes: dict[str, Any], space: Space, statistics: str | PathLike[str] | None
+) -> ObsFilter:
+    """Return VecNormalize's filter, if the policy was trained under one or the user names one."""
+    if statistics == "none":
+        return {}
+    if statistics is not None:
+        return vec_normalize.read_statistics(Path(statistics).expanduser(), space)
+    was_normalized = attributes.get("_last_original_obs") is not None
+    cannot_tell = attributes.get("_last_obs") is None and not attributes.get("num_timesteps")
+    if was_normalized or (cannot_tell and vec_normalize.pickles_beside(path)):
+        return vec_normalize.read_statistics(vec_normalize.find_statistics(path), space)
+    return {}
+
+
+def _rebuild(attributes: dict[str, Any], policy_class: str, saved: ImportedPolicy) -> Policy:
+    """Build the policy of one of the libraries' own classes."""
+    if not (_MASKED_POLICY.fullmatch(policy_class) or policy_class in _UNMASKED_POLICIES):
+        raise unsupported(f"the policy class {policy_class}")
+    policy_kwargs = _attribute(attributes, "policy_kwargs") or {}
+    _check_supported(attributes, policy_kwargs)
+    return _imported_mlp(saved, policy_kwargs.get("activation_fn", "tanh")).to_policy()
 
 
 def _check_supported(attributes: dict[str, Any], policy_kwargs: dict[str, Any]) -> None:
@@ -74,34 +126,31 @@ def _check_supported(attributes: dict[str, Any], policy_kwargs: dict[str, Any]) 
         raise unsupported(f"the features extractor {name_of(extractor)}")
     if attributes.get("use_sde"):
         raise unsupported("state-dependent exploration (use_sde)")
-    if attributes.get("_last_original_obs") is not None:
-        raise unsupported("VecNormalize, of which the zip holds neither statistics nor settings")
 
 
-def _policy_spec(attributes: dict[str, Any], is_masked: bool) -> PolicySpec:
-    """Build the spec from the saved spaces.
-
-    The zip does not tell where the environment has its mask. So the mask's source is marked as
-    inferred, and is looked for anew in each environment.
-    """
-    observation_space = space_of(_attribute(attributes, "observation_space"))
-    action_space = space_of(_attribute(attributes, "action_space"))
-    if is_integer_box(action_space):
-        raise unsupported("a Box of whole numbers as its action")
-    if any(_is_image(leaf) for _, leaf in leaves(observation_space, "obs")):
-        raise unsupported("images")
-
-    no_mask = MaskSource("absent")
-    if not is_masked:
-        return PolicySpec(observation_space, action_space, no_mask)
+def _mask_source(observation_space: Space) -> MaskSource:
+    """Return the likeliest place of the mask, which the zip does not tell."""
     if isinstance(observation_space, spaces.Dict):
         for name in STANDARD_NAMES:
             if name in observation_space.spaces:
-                # The network reads this key too, so it is laid out as a feature first.
-                spec = PolicySpec(observation_space, action_space, no_mask, inferred=["mask"])
-                return spec.with_mask_source(MaskSource("obs", (name,)))
-    in_info = MaskSource("info", ("action_mask",))
-    return PolicySpec(observation_space, action_space, in_info, inferred=["mask"])
+                return MaskSource("obs", (name,))
+    return MaskSource("info", ("action_mask",))
+
+
+def _policy_spec(saved: ImportedPolicy) -> PolicySpec:
+    """Build the spec. A mask's source is marked as inferred, so each environment is searched."""
+    both_spaces = saved.observation_space, saved.action_space
+    if is_integer_box(saved.action_space):
+        raise unsupported("a Box of whole numbers as its action")
+    if any(_is_image(leaf) for _, leaf in leaves(saved.observation_space, "obs")):
+        raise unsupported("images")
+
+    source = saved.mask_source
+    if source.place == "obs":
+        # The network reads this key too, so it is laid out as a feature first.
+        spec = PolicySpec(*both_spaces, MaskSource("absent"), inferred=["mask"])
+        return spec.with_mask_source(source)
+    return PolicySpec(*both_spaces, source, inferred=["mask"] if source.masked else [])
 
 
 def _is_image(leaf: Any) -> bool:
@@ -109,15 +158,15 @@ def _is_image(leaf: Any) -> bool:
     return leaf.dtype == np.uint8 and len(leaf.shape) == 3 and bool(np.all(leaf.high == 255))
 
 
-def _imported_mlp(
-    spec: PolicySpec, weights: CheckpointWeights, activation: Any, is_masked: bool
-) -> ImportedMLP:
+def _imported_mlp(saved: ImportedPolicy, activation: Any) -> ImportedMLP:
+    spec = _policy_spec(saved)
+    weights = CheckpointWeights(saved.parameters)
     shared = weights.take_layers("mlp_extractor.shared_net", activation)
     actor = shared + weights.take_layers("mlp_extractor.policy_net", activation)
     actor += weights.take_layers("action_net")
     critic = shared + weights.take_layers("mlp_extractor.value_net", activation)
     critic += weights.take_layers("value_net")
-    if not is_masked and isinstance(spec.actions.space, spaces.MultiBinary):
+    if not saved.mask_source.masked and isinstance(spec.actions.space, spaces.MultiBinary):
         actor[-1] = _with_two_logits_per_bit(actor[-1])
     log_std = weights.take("log_std")
     weights.check_all_used()
@@ -128,6 +177,7 @@ def _imported_mlp(
         actor=actor,
         critic=critic,
         log_std=log_std,
+        obs_filter=saved.obs_filter,
     )
 
 
@@ -148,32 +198,34 @@ def _attribute(attributes: dict[str, Any], name: str) -> Any:
     return value
 
 
-def _read_entry(archive: zipfile.ZipFile, name: str) -> bytes:
-    if archive.getinfo(name).file_size > safe_pickle.MOST_BYTES:
-        raise safe_pickle.too_large()
-    return archive.read(name)
-
-
 def _read_tensors(content: bytes) -> dict[str, np.ndarray]:
     """Read what `torch.save` wrote: a zip with a pickle that refers to a file for each storage."""
-    with zipfile.ZipFile(BytesIO(content)) as archive:
+    with open_zip(content) as archive:
         folder, _, _ = archive.namelist()[0].partition("/")
-        state_dict = _read_entry(archive, f"{folder}/data.pkl")
-        unpickler = safe_pickle.SafeUnpickler(state_dict, allow_any_name=True)
+        read_entry = cache(lambda name: read_file(zipfile.Path(archive, f"{folder}/{name}")))
+        unpickler = safe_pickle.SafeUnpickler(read_entry("data.pkl"), allow_any_name=True)
         unpickler.persistent_load = lambda pid: pid  # type: ignore[method-assign]
+        try:
+            state_dict = unpickler.load()
+        except Exception as error:
+            raise ValueError(f"the pickle of its weights is malformed: {error!r}") from None
+
         tensors = {}
-        for name, tensor in unpickler.load().items():
+        for name, tensor in state_dict.items():
             if name_of(tensor) != "torch._utils._rebuild_tensor_v2":
                 raise unsupported(f"{name_of(tensor)} among its weights")
             storage_id, offset, shape, strides = tensor.args[:4]
             _, storage_class, storage_key, *_ = storage_id
-            if name_of(storage_class) != "torch.FloatStorage":
+            if name_of(storage_class) not in _STORAGE_TYPES:
                 raise unsupported(f"weights in a {name_of(storage_class)} ({name})")
+            dtype = np.dtype(_STORAGE_TYPES[name_of(storage_class)])
             tensors[name] = np.ndarray(
                 shape,
-                dtype=_FLOAT32,
-                buffer=_read_entry(archive, f"{folder}/data/{storage_key}"),
-                offset=_FLOAT32.itemsize * offset,
-                strides=[_FLOAT32.itemsize * stride for stride in strides],
+                dtype=dtype,
+                buffer=read_entry(f"data/{name_of(storage_key)}"),
+                offset=dtype.itemsize * int(offset),
+                strides=[dtype.itemsize * int(stride) for stride in strides],
             )
-        return tensors
+    # Tensors are views, and may repeat a few stored numbers without end.
+    check_size("tensors", numbers_in(tensors) // _MOST_NAMES_PER_WEIGHT, len(content) // 4)
+    return tensors

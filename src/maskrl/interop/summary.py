@@ -12,10 +12,10 @@ from maskrl.spec import spaces
 from maskrl.spec.masks.source import MaskSource
 
 
-def summarize_checkpoint(path: Path) -> dict[str, Any]:
+def summarize_checkpoint(path: Path, vec_normalize: str | None = None) -> dict[str, Any]:
     """Describe a checkpoint of any format in values that JSON can hold."""
     try:
-        description, arrays, summary = read_checkpoint(path)
+        description, arrays, summary = read_checkpoint(path, vec_normalize)
     except UnsupportedCheckpoint as error:
         return {
             "format": detect_format(path).tool,
@@ -72,6 +72,7 @@ def _policy_summary(description: dict[str, Any], arrays: StateDict) -> dict[str,
         "mask": mask,
         "rules": [rule.get("name", rule["kind"]) for rule in spec["structure"]["rules"]],
         "encoder": description["encoder"],
+        "observation_filter": "imported, fixed" if network.get("fixed_obs_filter") else None,
         "hidden": list(network["hidden"]),
         "activation": ", ".join(network.get("activations") or [network["activation"]]),
         "autoregressive": network["autoregressive"],

@@ -19,6 +19,7 @@ import safetensors.numpy
 from maskrl._version import __version__
 from maskrl.errors import CheckpointError
 from maskrl.files import ATTEMPTS, describe_path, one_writer, replace_file, with_retries, writing
+from maskrl.policy.size_limits import check_document
 from maskrl.spec.spaces import has_labels
 
 NEWEST_FORMATS = {"policy": 2, "run": 3}
@@ -26,6 +27,17 @@ NEWEST_FORMATS = {"policy": 2, "run": 3}
 
 Each is written in the oldest format that holds it, so that earlier releases read all they can.
 """
+
+_SIGNS_OF_DAMAGE = (
+    KeyError,
+    ValueError,
+    TypeError,
+    OSError,
+    AssertionError,  # Gymnasium 1.0 checks a space's arguments so.
+    OverflowError,
+    RecursionError,
+    safetensors.SafetensorError,
+)
 
 StateDict = dict[str, np.ndarray]
 """Arrays by dotted names. The names are stored, so they must not change."""
@@ -53,7 +65,8 @@ def _needs_format_2(member: Mapping[str, Any]) -> bool:
     spec = member["spec"]
     if any(has_labels(spec[x]) for x in ("observation_space", "action_space")):
         return True
-    return "pools_candidates" in member.get("network", ())
+    added_fields = {"pools_candidates", "unseen_extras", "fixed_obs_filter"}
+    return not added_fields.isdisjoint(member.get("network", ()))
 
 
 def run_format(description: Mapping[str, Any], of_algorithm: int) -> int:
@@ -132,6 +145,10 @@ def read_document(folder: Path, kind: str) -> dict[str, Any]:
                 f"{path.name} has format {document['format']}, and maskrl {__version__} reads up "
                 f"to format {NEWEST_FORMATS[kind]}. Upgrade maskrl."
             )
+        try:
+            check_document(document, _stored_numbers(folder))
+        except (AttributeError, IndexError) as error:
+            raise ValueError(f"an entry has the wrong form: {error}") from error
     return document
 
 
@@ -161,14 +178,7 @@ def reporting_damage(folder: Path, kind: str) -> Iterator[None]:
             f"Cannot read {folder}: {error}. Close any program that holds the file open, or "
             "check its permissions."
         ) from error
-    except (
-        KeyError,
-        ValueError,
-        TypeError,
-        OSError,
-        AssertionError,  # Gymnasium 1.0 checks a space's arguments so.
-        safetensors.SafetensorError,
-    ) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise CheckpointError(
             f"{folder / f'{kind}.json'} is damaged or is not a maskrl {kind} "
             f"({type(error).__name__}: {error}). Use a sound copy of the folder."
@@ -177,6 +187,15 @@ def reporting_damage(folder: Path, kind: str) -> Iterator[None]:
 
 def _array_file(folder: Path, kind: str, digest: str) -> Path:
     return folder / f"{kind}-{int(digest[:12], 16):012x}.safetensors"
+
+
+def _stored_numbers(folder: Path) -> int:
+    """Return how many float32 the folder's array files have room for, without reading them."""
+    size = 0
+    for path in folder.glob("*.safetensors"):
+        with suppress(FileNotFoundError):  # A writer has just replaced it.
+            size += path.stat().st_size
+    return size // 4
 
 
 def _remove_arrays(folder: Path, kind: str, keep: Path | None) -> None:

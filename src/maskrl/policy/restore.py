@@ -14,6 +14,7 @@ from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
 from maskrl.policy.scripted import ScriptedPolicy, random_legal, script_for
 from maskrl.policy.team import Team
+from maskrl.policy.weight_budget import WeightBudget
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec
 
@@ -110,9 +111,10 @@ def _restore_member(
 def _restore_policy(
     description: Mapping[str, Any], arrays: StateDict, code: UserCode, fast: bool
 ) -> Policy:
-    model = Model.from_checkpoint(
-        description, arrays, code.encoder, code.rule, device=code.device, fast=fast
-    )
+    with WeightBudget(arrays):
+        model = Model.from_checkpoint(
+            description, arrays, code.encoder, code.rule, device=code.device, fast=fast
+        )
     model.set_spec(_with_mask(model.spec, code))
     return Policy(model)
 

@@ -34,6 +34,7 @@ class Case(NamedTuple):
     action_space: spaces.Space
     model_config: dict
     normalize_actions: bool = True
+    has_filter: bool = False
 
 
 # Names that start with "old" use the old API stack.
@@ -51,8 +52,11 @@ CASES = {
     ),
     "old-128": Case("PPO", spaces.Box(0, 1, (128,)), FIVE, {"fcnet_activation": "relu"}),
     "old-box": Case("PPO", NESTED, RANGE, {"vf_share_layers": True}),
+    "filter": Case("PPO", FEATURES, FIVE, {}, has_filter=True),
+    "filter-flattened": Case("PPO", NESTED, FIVE, {}, has_filter=True),
+    "old-filter": Case("PPO", NESTED, FIVE, {}, has_filter=True),
 }
-REFUSED = ["MeanStdFilter", "use_lstm", "OwnModule", "old-MeanStdFilter"]
+REFUSED = ["use_lstm", "OwnModule"]
 
 
 class RandomEnv(gym.Env):
@@ -73,7 +77,7 @@ class RandomEnv(gym.Env):
 
 def rllib_config(name, case):
     from ray.rllib.algorithms import bc, marwil, ppo
-    from ray.rllib.connectors.env_to_module import FlattenObservations
+    from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
     from ray.rllib.core.rl_module.rl_module import RLModuleSpec
     from ray.rllib.examples._old_api_stack.models.action_mask_model import TorchActionMaskModel
     from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
@@ -86,7 +90,7 @@ def rllib_config(name, case):
         disable_env_checking=True,
         normalize_actions=case.normalize_actions,
     )
-    config.env_runners(num_env_runners=0).debugging(log_level="ERROR")
+    config.env_runners(num_env_runners=0, rollout_fragment_length=20).debugging(log_level="ERROR")
     model = {"fcnet_hiddens": [8, 8]} | case.model_config
     is_masked = case.observation_space is MASKED
     if name.startswith("old"):
@@ -94,9 +98,15 @@ def rllib_config(name, case):
             enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False
         )
         model["custom_model"] = TorchActionMaskModel if is_masked else None
+        config.env_runners(observation_filter="MeanStdFilter" if case.has_filter else "NoFilter")
         return config.training(model=model)
-    if case.observation_space is NESTED:
-        config.env_runners(env_to_module_connector=lambda *_: FlattenObservations())
+
+    def connectors(*_):
+        flatten = [FlattenObservations()] if case.observation_space is NESTED else []
+        return flatten + ([MeanStdFilter(clip_by_value=1.2)] if case.has_filter else [])
+
+    if case.observation_space is NESTED or case.has_filter:
+        config.env_runners(env_to_module_connector=connectors)
     module = ActionMaskingTorchRLModule if is_masked else None
     return config.rl_module(model_config=model, rl_module_spec=RLModuleSpec(module))
 
@@ -107,7 +117,18 @@ def add_noise(module):
             parameter += 0.3 * torch.randn_like(parameter)
 
 
-def rllib_outputs(config, module, observation_space, action_space):
+def fitted_filter(trainer, is_old_stack):
+    """Let the algorithm's MeanStdFilter see some observations, and return it."""
+    if is_old_stack:
+        trainer.env_runner.sample()
+        return trainer.env_runner.filters["default_policy"]
+    trainer.env_runner.sample(num_timesteps=20)
+    connectors = trainer.env_runner._env_to_module.connectors
+    (connector,) = [x for x in connectors if type(x).__name__ == "MeanStdFilter"]
+    return connector._filters[None]
+
+
+def rllib_outputs(config, module, observation_space, action_space, obs_filter=None):
     """Return rows of (observation, drawn action, its log-probability, greedy action, value)."""
     import tree
     from ray.rllib.models import ModelCatalog
@@ -126,6 +147,8 @@ def rllib_outputs(config, module, observation_space, action_space):
             )
         elif observation_space is NESTED:
             seen = flatten_inputs_to_1d_tensor(obs, dict(NESTED), batch_axis=False)
+        if obs_filter is not None:
+            seen = obs_filter(seen, update=False)
 
         def batch(seen=seen):
             return {"obs": tree.map_structure(lambda x: torch.tensor(x)[None], seen)}
@@ -167,9 +190,10 @@ def write_case(name, folder):
     else:
         module = trainer.learner_group._learner.module["default_policy"]
         add_noise(module)
+    obs_filter = fitted_filter(trainer, name.startswith("old")) if CASES[name].has_filter else None
     trainer.save(str(folder))
     folder.with_suffix(".truth").write_bytes(
-        pickle.dumps(rllib_outputs(config, module, observation_space, action_space))
+        pickle.dumps(rllib_outputs(config, module, observation_space, action_space, obs_filter))
     )
     trainer.stop()
 
@@ -194,17 +218,12 @@ def write_team(folder, names):
 
 def write_refused(name, folder):
     from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
-    from ray.rllib.connectors.env_to_module import MeanStdFilter
     from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
     class OwnModule(DefaultPPOTorchRLModule):
         pass
 
     config = rllib_config(name, Case("PPO", FEATURES, FIVE, {"use_lstm": name == "use_lstm"}))
-    if name == "MeanStdFilter":
-        config.env_runners(env_to_module_connector=lambda *_: MeanStdFilter())
-    if name == "old-MeanStdFilter":
-        config.env_runners(observation_filter="MeanStdFilter")
     if name == "OwnModule":
         config.rl_module(rl_module_spec=RLModuleSpec(OwnModule))
     trainer = config.build_algo()

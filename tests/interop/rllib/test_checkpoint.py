@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 import maskrl
 from maskrl.cli.main import main
+from maskrl.interop.rllib.checkpoint import read_rllib
 from tests.interop.rllib.rllib_cases import CASES, RANGE, REFUSED, RandomEnv, write_all
 
 pytestmark = pytest.mark.xdist_group("rllib")
@@ -69,6 +70,7 @@ def test_a_checkpoint_computes_what_rllib_does_also_once_saved_and_can_be_traine
     policy.save(tmp_path)
     check(maskrl.load(tmp_path), truth, is_rescaled)
     case = CASES[name]
+    assert policy.observation_space == case.observation_space
     env = RandomEnv({"spaces": (case.observation_space, case.action_space)})
     ppo = maskrl.PPO(env, init=root / name, rollout_steps=32, warmup_steps=0, progress=False)
     check(ppo.policy, truth, is_rescaled)
@@ -105,6 +107,26 @@ def test_what_cannot_be_reproduced_is_refused_by_name(name, root):
             maskrl.CheckpointError, match=f"it uses .*{name.removeprefix('old-')}, "
         ):
             maskrl.load(path)
+
+
+def test_the_refusal_of_a_custom_module_lists_its_parameters(root):
+    with pytest.raises(maskrl.CheckpointError, match=r"pi.net.mlp.0.weight: \(5, 8\)"):
+        maskrl.load(root / "OwnModule")
+    saved = read_rllib(root / "OwnModule").policies
+    assert saved.parameters["pi.net.mlp.0.bias"].shape == (5,) and saved.action_space.n == 5
+
+
+@pytest.mark.parametrize(("name", "is_nested"), [("filter", True), ("old-filter", False)])
+def test_a_zipped_folder_opens(name, is_nested, root, tmp_path):
+    where = (root, name) if is_nested else (root / name,)
+    check(maskrl.load(shutil.make_archive(tmp_path / "a", "zip", *where)), truth_of(root / name))
+
+
+def test_the_connectors_folder_points_to_the_root(root):
+    connectors = root / "filter" / "env_runner" / "env_to_module_connector"
+    for folder in (connectors, connectors.parent, connectors / "MeanStdFilter"):
+        with pytest.raises(maskrl.CheckpointError, match=r"connectors .* root, .*filter\.$"):
+            maskrl.load(folder)
 
 
 def test_a_partial_file_a_newer_format_and_a_wrong_folder_are_named(root, tmp_path):

@@ -9,12 +9,16 @@ An algorithm's folder is laid out in one of two ways, and the user may give any 
 """
 
 import json
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gymnasium import Space, spaces
 
-from maskrl.errors import CheckpointError
+from maskrl.errors import CheckpointError, say
+from maskrl.interop.archives import AnyPath, open_zip, read_file
+from maskrl.interop.detection import is_single_file_checkpoint, rllib_folders_in
+from maskrl.interop.imported import ImportedCheckpoint
 from maskrl.interop.pickle_access import (
     as_checkpoint_errors,
     fields_of,
@@ -28,11 +32,8 @@ from maskrl.interop.rllib.models import (
     read_new_stack_policy,
     read_old_stack_policy,
     read_pickle,
+    read_state,
 )
-from maskrl.policy.group import PolicyGroup
-from maskrl.policy.mapping import PolicyMapping
-from maskrl.policy.policy import Policy
-from maskrl.policy.team import Team
 
 _NEWEST_VERSION = 2
 """The highest major `checkpoint_version` that is read."""
@@ -66,61 +67,128 @@ class _RLlibMetadata(NamedTuple):
     policy_ids: Any = ()
 
 
-def read_rllib(path: Path) -> tuple[Policy | Team, dict[str, Any]]:
-    """Return the policy or team in a checkpoint, and what the checkpoint says about its run."""
-    path = path.resolve()
+class _Connectors(NamedTuple):
+    """An algorithm's connectors."""
+
+    config: ConnectorConfig
+    filter_states: dict[Any, Any]
+    """The state of a MeanStdFilter for each agent, if there is one. A lone agent is None."""
+    filter_space: Any = None
+    """The space that the filter reads, which for several agents is a Dict by agent."""
+
+    def for_agent(self, agent: Any) -> ConnectorConfig:
+        space = self.config.env_space
+        if space is None:  # The module's own space has the filter's bounds.
+            space = self.filter_space if agent is None else self.filter_space[agent]
+        return self.config._replace(filter_state=self.filter_states[agent], env_space=space)
+
+    def for_module(self, name: str) -> ConnectorConfig:
+        if not self.filter_states:
+            return self.config
+        if len(self.filter_states) == 1:
+            return self.for_agent(*self.filter_states)
+        if name not in self.filter_states:
+            raise unsupported("a MeanStdFilter for each agent, and a mapping that is code")
+        say(f"the policy {name!r} takes the MeanStdFilter of the agent of that name.")
+        return self.for_agent(name)
+
+
+def read_rllib(path: Path) -> ImportedCheckpoint:
+    """Read a checkpoint's folder, or a zip that holds one."""
+    if is_single_file_checkpoint(path):
+        with as_checkpoint_errors(path, "an RLlib checkpoint"):
+            raise unsupported("the old single-file format of RLlib in Ray 2.0 and earlier")
+    if path.is_dir():
+        return _read_folder(path.resolve())
+    with as_checkpoint_errors(path, "a zip of an RLlib checkpoint"), open_zip(path) as archive:
+        folders = rllib_folders_in(archive.namelist())
+        if len(folders) > 1:
+            raise CheckpointError(
+                f"it holds {len(folders)} checkpoints ({', '.join(folders[:8])}). Unpack it, and "
+                "give one of them."
+            )
+        return _read_folder(zipfile.Path(archive, folders[0]))
+
+
+def _read_folder(path: AnyPath) -> ImportedCheckpoint:
     root = _algorithm_folder(path)
     metadata = _read_metadata(path)
     run_info = {"format": metadata.format}
     with as_checkpoint_errors(path, "an RLlib checkpoint"):
         if (path / "policy_state.pkl").is_file():
-            return read_old_stack_policy(path), run_info
+            return ImportedCheckpoint(read_old_stack_policy(path), run_info)
         is_old_stack = (path / "policies").is_dir()
-        folder = path / "policies" if is_old_stack else _modules_folder(path)
+        if not is_old_stack and not (path / CONSTRUCTOR_FILE).is_file():
+            raise _no_policies(path)
+        folder = path / "policies" if is_old_stack else _modules_folder(path, root)
+        connectors = _read_connectors(None if is_old_stack else root)
         if folder is None:
-            return read_new_stack_policy(path, _connector_config(root)), run_info
-        policies = _read_policies(folder, root, is_old_stack)
-        missing = set(metadata.policy_ids) - policies.keys()
+            module = read_new_stack_policy(path, connectors.for_module(path.name))
+            return ImportedCheckpoint(module, run_info)
+
+        folders = {child.name: child for child in folder.iterdir() if child.is_dir()}
+        missing = set(metadata.policy_ids) - folders.keys()
         if missing:
             name = min(missing, key=str)
             raise CheckpointError(f"the policy {name!r} is missing from {folder}. Copy it too.")
-    if not policies:
-        raise CheckpointError(f"{folder} holds no policy. Copy the whole checkpoint.")
+        if not folders:
+            raise CheckpointError(f"{folder} holds no policy. Copy the whole checkpoint.")
+        if len(folders) == 1 and len(connectors.filter_states) > 1:
+            say("each agent has its own MeanStdFilter, so each gets a copy of the one policy.")
+            (shared,) = folders.values()
+            copies = {
+                str(agent): read_new_stack_policy(shared, connectors.for_agent(agent))
+                for agent in connectors.filter_states
+            }
+            return ImportedCheckpoint(copies, run_info, mapping="{agent}")
+
+        policies = {}
+        for name in sorted(folders):
+            with as_checkpoint_errors(folders[name], "an RLlib policy"):
+                if is_old_stack:
+                    policies[name] = read_old_stack_policy(folders[name])
+                else:
+                    config = connectors.for_module(name)
+                    policies[name] = read_new_stack_policy(folders[name], config)
     if list(policies) == ["default_policy"]:
-        return policies["default_policy"], run_info
+        return ImportedCheckpoint(policies["default_policy"], run_info)
     # RLlib's mapping is a function, so the user must give it again unless there is no choice.
     only_name = next(iter(policies)) if len(policies) == 1 else None
-    return Team(PolicyGroup(dict(policies), PolicyMapping(only_name))), run_info
+    return ImportedCheckpoint(policies, run_info, mapping=only_name)
 
 
-def _read_policies(folder: Path, root: Path | None, is_old_stack: bool) -> dict[str, Policy]:
-    """Read each folder within `folder` as a policy of that name."""
-    connectors = ConnectorConfig() if is_old_stack else _connector_config(root)
-    policies = {}
-    for policy_folder in sorted(child for child in folder.iterdir() if child.is_dir()):
-        with as_checkpoint_errors(policy_folder, "an RLlib policy"):
-            if is_old_stack:
-                policies[policy_folder.name] = read_old_stack_policy(policy_folder)
-            else:
-                policies[policy_folder.name] = read_new_stack_policy(policy_folder, connectors)
-    return policies
+def _no_policies(path: AnyPath) -> CheckpointError:
+    return CheckpointError(
+        f"it has neither policies/ nor {'/'.join(_MODULES_PATH)}, where RLlib puts the weights. "
+        "Copy the whole checkpoint."
+    )
 
 
-def _algorithm_folder(path: Path) -> Path | None:
+def _algorithm_folder(path: AnyPath) -> AnyPath | None:
     """Return the folder of the new-stack algorithm that `path` is or lies within, if any."""
-    for folder in (path, *path.parents[:4]):
+    folder = path
+    for _ in range(len(_MODULES_PATH) + 2):
         if (folder / _MODULES_PATH[0]).is_dir() and (folder / CONSTRUCTOR_FILE).is_file():
             return folder
+        if isinstance(folder, zipfile.Path) and not folder.at:
+            break
+        folder = folder.parent
     return None
 
 
-def _modules_folder(path: Path) -> Path | None:
+def _modules_folder(path: AnyPath, root: AnyPath | None) -> AnyPath | None:
     """Return the folder that has a folder for each module, or None if `path` is one module's."""
     for depth in range(len(_MODULES_PATH)):
         folder = path.joinpath(*_MODULES_PATH[depth:])
         if folder.is_dir():
             return folder
     saved_class = name_of(read_pickle(path / CONSTRUCTOR_FILE)["class"])
+    is_connector = saved_class.startswith(("ray.rllib.connectors.", "ray.rllib.env."))
+    if is_connector or path.parent.name.endswith("_connector"):
+        raise CheckpointError(
+            f"it holds a checkpoint's connectors ({saved_class.split('.')[-1]}), and no weights. "
+            f"Give the checkpoint's root{f', {root}' if root else ''}."
+        )
     if not saved_class.endswith("MultiRLModule") and not any(x.is_dir() for x in path.iterdir()):
         return None
     if not saved_class.startswith(_BUILT_IN_MODULES):
@@ -131,12 +199,12 @@ def _modules_folder(path: Path) -> Path | None:
     return path
 
 
-def _read_metadata(path: Path) -> _RLlibMetadata:
+def _read_metadata(path: AnyPath) -> _RLlibMetadata:
     file = _first_existing([path / "rllib_checkpoint.json", path / "metadata.json"])
     if file is None:
         return _RLlibMetadata()
     with as_checkpoint_errors(file, "RLlib's metadata"):
-        metadata = json.loads(file.read_bytes())
+        metadata = json.loads(read_file(file))
         version = str(metadata.get("checkpoint_version", _NEWEST_VERSION))
         major, _, _ = version.partition(".")
         if int(major) > _NEWEST_VERSION:
@@ -150,7 +218,7 @@ def _read_metadata(path: Path) -> _RLlibMetadata:
         )
 
 
-def _read_algorithm_config(root: Path) -> dict[str, Any]:
+def _read_algorithm_config(root: AnyPath) -> dict[str, Any]:
     """Return the algorithm's config, with stand-ins for its code."""
     if (root / "policies").is_dir():
         return fields_of(read_pickle(root / "algorithm_state.pkl")["config"])
@@ -158,10 +226,10 @@ def _read_algorithm_config(root: Path) -> dict[str, Any]:
     return fields_of(args[0] if args else kwargs["config"])
 
 
-def _connector_config(root: Path | None) -> ConnectorConfig:
+def _read_connectors(root: AnyPath | None) -> _Connectors:
     """Find out what stands between the modules and the environment, and refuse the unknown."""
     if root is None:
-        return ConnectorConfig()
+        return _Connectors(ConnectorConfig(), {})
     container_file = root.joinpath(*_MODULES_PATH, CONSTRUCTOR_FILE)
     if container_file.is_file():
         container_class = name_of(read_pickle(container_file)["class"])
@@ -169,7 +237,10 @@ def _connector_config(root: Path | None) -> ConnectorConfig:
             raise unsupported(f"the custom module {container_class}")
 
     config = _read_algorithm_config(root)
-    unflattened_space = None
+    env_space = None
+    filter_states = {}
+    filter_space = None
+    filters_flattened = False
     for pipeline in ("env_to_module_connector", "module_to_env_connector"):
         runners = (root / "env_runner", root / "eval_env_runner")
         file = _first_existing([runner / pipeline / CONSTRUCTOR_FILE for runner in runners])
@@ -181,15 +252,21 @@ def _connector_config(root: Path | None) -> ConnectorConfig:
         for connector_class, _, connector_kwargs in kwargs["connectors"]:
             name = _built_in_name(connector_class)
             if name == "FlattenObservations" and _flattens_everything(connector_kwargs):
-                unflattened_space = space_of(args[0])
+                env_space = space_of(args[0])
                 if connector_kwargs.get("multi_agent"):
-                    unflattened_space = _space_of_every_agent(unflattened_space)
+                    env_space = _space_of_every_agent(env_space)
+            elif name == "MeanStdFilter" and not filter_states:
+                filter_states = read_state(file.parent / name, "state")
+                filter_space = space_of(args[0])
+                filters_flattened = env_space is not None
             elif name not in _DEFAULT_CONNECTORS:
                 raise unsupported(f"the connector {name_of(connector_class)}")
-    return ConnectorConfig(
+    connector_config = ConnectorConfig(
         rescales_actions=bool(config.get("normalize_actions", True)),
-        unflattened_space=unflattened_space,
+        env_space=env_space,
+        filters_flattened=filters_flattened,
     )
+    return _Connectors(connector_config, filter_states, filter_space)
 
 
 def _built_in_name(pickled_class: Any) -> str | None:
@@ -213,5 +290,5 @@ def _space_of_every_agent(space_by_agent: Space) -> Space:
     return first
 
 
-def _first_existing(files: list[Path]) -> Path | None:
+def _first_existing(files: list[AnyPath]) -> AnyPath | None:
     return next((file for file in files if file.is_file()), None)

@@ -1,0 +1,82 @@
+"""What another tool's checkpoint holds, whether or not its model is one that is rebuilt here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from maskrl.interop.obs_filter import ObsFilter
+from maskrl.interop.pickle_access import UnsupportedCheckpoint, as_checkpoint_errors
+from maskrl.policy import size_limits
+from maskrl.policy.checkpoint import StateDict
+from maskrl.policy.group import PolicyGroup
+from maskrl.policy.mapping import PolicyMapping
+from maskrl.policy.policy import Policy
+from maskrl.policy.team import Team
+from maskrl.spec import spaces
+from maskrl.spec.masks.source import MaskSource
+
+_MOST_LISTED = 200
+"""How many parameters a refusal lists."""
+
+
+@dataclass(frozen=True)
+class ImportedPolicy:
+    """One policy of another tool, as it was saved."""
+
+    path: Path
+    """Where it is, for errors."""
+    parameters: StateDict
+    """The model's parameters and buffers, by the tool's names."""
+    observation_space: Space
+    """The environment's, before any flattening."""
+    action_space: Space
+    mask_source: MaskSource
+    """Where the checkpoint has the mask. For a custom model this is inferred from the keys."""
+    rebuild: Callable[["ImportedPolicy"], Policy]
+    """The function that builds the tool's own model, or raises `UnsupportedCheckpoint`."""
+    obs_filter: ObsFilter = field(default_factory=dict)
+    rescales_actions: bool = False
+    """Whether the model's outputs for a bounded Box run from -1 to 1."""
+
+    def __post_init__(self) -> None:
+        spec = {
+            "observation_space": spaces.to_json(self.observation_space),
+            "action_space": spaces.to_json(self.action_space),
+        }
+        size_limits.check_spaces([spec], size_limits.numbers_in(self.parameters))
+
+    def to_policy(self) -> Policy:
+        """Build the policy. If the model is not one that is known, the error lists its weights."""
+        with as_checkpoint_errors(self.path, "a saved policy"):
+            try:
+                return self.rebuild(self)
+            except UnsupportedCheckpoint as error:
+                raise UnsupportedCheckpoint(f"{error}\n{self.list_parameters()}") from None
+
+    def list_parameters(self) -> str:
+        """Return a line for each parameter, with its name and shape."""
+        lines = [f"  {name}: {np.shape(array)}" for name, array in self.parameters.items()]
+        if len(lines) > _MOST_LISTED:
+            lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED} more"]
+        return "\n".join(["Its parameters:", *lines])
+
+
+@dataclass(frozen=True)
+class ImportedCheckpoint:
+    """The policy of another tool's checkpoint, or its policies by name."""
+
+    policies: ImportedPolicy | dict[str, ImportedPolicy]
+    run_info: dict[str, Any]
+    """What the checkpoint says about its run: its "format", and its "steps" if it has them."""
+    mapping: str | None = None
+    """Which policy each agent follows, if that is known."""
+
+    def build(self) -> Policy | Team:
+        if isinstance(self.policies, ImportedPolicy):
+            return self.policies.to_policy()
+        members = {name: policy.to_policy() for name, policy in self.policies.items()}
+        return Team(PolicyGroup(dict(members), PolicyMapping(self.mapping)))

@@ -1,0 +1,87 @@
+"""Holds the sizes that a checkpoint states to the arrays that it has, before memory is taken."""
+
+import math
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from maskrl.errors import CheckpointError
+
+MOST_UNSTORED = 2**24
+"""How many more numbers a checkpoint's spaces or layers may have than its arrays hold.
+
+Masks, candidates and scripted players take no weights, so some room is needed.
+"""
+_NUMBERS_PER_PART = 256
+"""What a part of an action counts as, since each is laid out by itself."""
+
+
+def numbers_in(arrays: Mapping[str, Any]) -> int:
+    return sum(np.size(array) for array in arrays.values())
+
+
+def check_size(what: str, asked: int, stored: int) -> None:
+    """Refuse `what`, which takes `asked` numbers, if arrays of `stored` cannot account for it."""
+    if asked > stored + MOST_UNSTORED:
+        raise CheckpointError(
+            f"its {what} would take {asked:,} numbers, but its arrays hold {stored:,}. "
+            "The checkpoint was edited or damaged; use a sound copy."
+        )
+
+
+def check_document(document: Mapping[str, Any], stored: int) -> None:
+    """Refuse a policy.json or a run.json whose spaces or layers are far beyond its arrays."""
+    description = document.get("policy", document)
+    members = [entry.get("policy", entry) for entry in description.get("team", [description])]
+    check_spaces([member["spec"] for member in members if "spec" in member], stored)
+
+    # A resumed run builds its central critic from the settings.
+    networks = [member.get("network", {}) for member in members] + [document.get("settings", {})]
+    for network in networks:
+        for name in ("hidden", "critic_hidden"):
+            widths = [int(width) for width in network.get(name) or ()]
+            weights = sum(abs(before * after) for before, after in pairwise(widths))
+            check_size(f"{name} layers", weights + _NUMBERS_PER_PART * len(widths), stored)
+
+
+def check_spaces(specs: Iterable[Mapping[str, Any]], stored: int) -> None:
+    """Refuse specs, in their JSON form, whose spaces are far beyond the arrays."""
+    observed = 0
+    actions = 0
+    for spec in specs:
+        observed += _entries(spec["observation_space"]) + abs(int(spec.get("mask_copy", 0)))
+        action_space = spec["action_space"]
+        actions += max(_options(action_space), _NUMBERS_PER_PART * _entries(action_space))
+    check_size("observation space", observed, stored)
+    check_size("action space", actions, stored)
+
+
+def _entries(space: Mapping[str, Any]) -> int:
+    """Return how many numbers a value of this space has."""
+    match space["type"]:
+        case "Box":
+            return abs(math.prod(map(int, space["shape"])))
+        case "MultiBinary":
+            return abs(math.prod(map(int, np.ravel(space["n"]))))
+        case "MultiDiscrete":
+            return np.size(space["nvec"])
+        case "Discrete":
+            return 1
+    return sum(map(_entries, _subspaces(space)))
+
+
+def _options(space: Mapping[str, Any]) -> int:
+    """Return how many options the Discrete and MultiDiscrete parts of this space have."""
+    if space["type"] in ("Discrete", "MultiDiscrete"):
+        return sum(abs(int(size)) for size in np.ravel(space.get("nvec", space.get("n"))))
+    return sum(map(_options, _subspaces(space)))
+
+
+def _subspaces(space: Mapping[str, Any]) -> list[Any]:
+    if space["type"] == "Dict":
+        return [child for _, child in space["spaces"]]
+    if space["type"] == "Sequence":
+        return [space["space"]]
+    return space.get("spaces", [])
