@@ -12,8 +12,11 @@ from maskrl.errors import SettingsError
 def parse_value(text: str) -> Any:
     """Parse a flag's text as a JSON or Python literal. Other text is returned as it is."""
     for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError):
-            return parse(text)
+        try:
+            with suppress(ValueError, SyntaxError, TypeError):
+                return parse(text)
+        except (RecursionError, MemoryError):  # Python's parser has a stack of its own.
+            raise SettingsError(f"{text[:20]}... is nested too deep. Flatten it.") from None
     return None if text == "none" else text
 
 

@@ -3,12 +3,19 @@
 import json
 import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from maskrl.errors import SettingsError
+
+MOST_DEPTH = 64
+"""How deep a config's lists and tables may nest."""
+MOST_REPEATED = 10**6
+"""How many values a config may gain by referring to the same list or table again."""
+_TOO_DEEP = f"it is nested over {MOST_DEPTH} deep. Flatten it."
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -27,14 +34,51 @@ def read_config(path: Path) -> dict[str, Any]:
             values = yaml.load(text, _YamlLoader)
         if not isinstance(values, dict):
             raise ValueError("it holds no table of names and values")
+        check_extent(values)
         pairs = [(str(key).replace("-", "_"), value) for key, value in values.items()]
         return _dict_without_repeats(pairs)
+    except RecursionError:
+        raise SettingsError(f"Cannot read the settings in {path}: {_TOO_DEEP}") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise SettingsError(f"Cannot read the settings in {path}: {error}") from error
 
 
+def check_extent(config: Any) -> None:
+    """Raise a `ValueError` if a config, or its YAML nodes, nest too deep or repeat too much."""
+    sizes: dict[int, int] = {}
+    repeated = 0
+
+    def size_of(value: Any, depth: int) -> int:
+        nonlocal repeated
+        if isinstance(value, yaml.Node):
+            value = value.value
+        if isinstance(value, str) and len(value) > 100:  # A long text counts as many values.
+            children: Any = ()
+        elif isinstance(value, Mapping):
+            children = value.values()
+        elif isinstance(value, list | tuple):
+            children = value
+        else:
+            return 1
+        if id(value) in sizes:
+            repeated += sizes[id(value)]
+            if repeated > MOST_REPEATED:
+                raise ValueError(f"its aliases repeat over {MOST_REPEATED:,} values. Use fewer.")
+            return sizes[id(value)]
+        if depth > MOST_DEPTH:
+            raise ValueError(_TOO_DEEP)
+        sizes[id(value)] = 1 + len(value) + sum(size_of(child, depth + 1) - 1 for child in children)
+        return sizes[id(value)]
+
+    size_of(config, 0)
+
+
 class _YamlLoader(yaml.SafeLoader):
     """A safe YAML loader that refuses a repeated key, and unlike YAML 1.1 reads 3e-4 as a float."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        check_extent(node)  # Merge keys copy what they refer to while the values are built.
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _check_no_repeats([key.value for key, _ in node.value if isinstance(key.value, str)])

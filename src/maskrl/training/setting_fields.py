@@ -98,6 +98,11 @@ def unknown_setting(name: str, known: list[str]) -> SettingsError:
     nearest = difflib.get_close_matches(str(name), known, n=1)
     if name == "train_batch_size":
         hint = "A batch is num_envs times rollout_steps; set those."
+    elif name == "config":
+        hint = (
+            "For an RLlib config, pass **maskrl.from_rllib_config(config).settings. What is for "
+            "the environment goes in env_config=."
+        )
     elif name in ("steps", "epochs"):
         hint = f"Pass it to learn({name}=...)."
     elif _OTHER_NAMES.get(name) in known:

@@ -35,7 +35,8 @@ SETTINGS = {
 }
 
 
-def test_every_key_is_accounted_for_and_the_settings_train():
+def test_every_key_is_accounted_for_and_the_settings_train(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 16)
     converted = maskrl.from_rllib_config(OLD)
     assert (converted.algorithm, converted.settings) == ("PPO", SETTINGS)
     assert converted.different.keys() == {
@@ -85,7 +86,7 @@ def test_a_tune_experiment_converts_to_a_file_that_train_reads(tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "message"),
-    [({"run": "DQN"}, "for DQN"), ({"lr": {"grid_search": [1]}}, "lr is a dict"), (3, "is 3")],
+    [({"run": "DQN"}, "for DQN"), ({"lr": [1, 2]}, "pairs of step"), (3, "is 3")],
 )
 def test_what_cannot_be_converted_is_refused(config, message):
     with pytest.raises(maskrl.SettingsError, match=message):
@@ -100,3 +101,68 @@ def test_one_key_does_not_change_the_meaning_of_another():
     }
     settings = maskrl.from_rllib_config(config).settings
     assert settings["lr"] == settings["final_lr"] == 3e-4 and "seed" not in settings
+
+
+def reported(converted):
+    return {*converted.carried, *converted.different, *converted.left_out}
+
+
+def test_only_what_was_set_in_rllibs_objects_is_reported():
+    from ray.rllib.algorithms.marwil import MARWILConfig
+    from ray.rllib.algorithms.ppo import PPOConfig
+    from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+
+    converted = maskrl.from_rllib_config(MARWILConfig().training(beta=0.5, lr=0.01, gamma=0.9))
+    assert converted.settings == {"beta": 0.5, "lr": 0.01, "gamma": 0.9}
+    assert reported(converted) == {"beta", "lr", "gamma"}
+    config = PPOConfig().rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[8]))
+    assert reported(maskrl.from_rllib_config(config)) == {"fcnet_hiddens"}
+
+
+def test_a_search_space_is_reported_and_the_rest_converted():
+    from ray import tune
+
+    searched = {
+        "lr": tune.loguniform(1e-5, 1e-3),
+        "num_workers": tune.grid_search([1, 2]),
+        "entropy_coeff": [[0, tune.uniform(0, 1)], [10, 0]],
+        "env_config": {"size": tune.choice([1, 2])},
+        "model_config": tune.grid_search([{}, {}]),
+    }
+    model = {"fcnet_hiddens": [tune.choice([8, 16])], "fcnet_activation": "relu"}
+    converted = maskrl.from_rllib_config(searched | {"gamma": 0.9, "model": model})
+    assert converted.settings == {"gamma": 0.9, "activation": "relu"}
+    assert converted.different.keys() == {*searched, "fcnet_hiddens"}
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "note"),
+    [
+        ({"minibatch_size": 64, "num_learners": 4}, {"minibatch_size": 256}, "4 times"),
+        ({"fcnet_hiddens": [8], "post_fcnet_hiddens": [4]}, {"hidden": [8, 4]}, "follow"),
+        ({"head_fcnet_hiddens": [4]}, {"hidden": [256, 256, 4]}, "RLlib's default"),
+        ({"num_workers": 10_000}, {"workers": 10_000}, "cores"),
+        ({"multiagent": {"count_steps_by": "agent_steps"}}, {}, "number of agents"),
+        ({"run": "BC", "actions_in_input_normalized": True}, {"normalized_actions": True}, "True"),
+        (
+            {"lr": [[0, 0.1], [100, 0]], "entropy_coeff": [[0, 1], [900, 0]]},
+            {
+                "lr": 0.1,
+                "final_lr": 0,
+                "entropy_coef": 1,
+                "final_entropy_coef": 0,
+                "total_steps": 900,
+            },
+            "at step 900 and not 100",
+        ),
+    ],
+)
+def test_a_key_keeps_its_meaning(config, settings, note):
+    converted = maskrl.from_rllib_config(config)
+    assert converted.settings == settings and note in str(converted)
+    assert not converted.left_out
+
+
+def test_a_config_given_to_a_trainer_points_to_the_converter():
+    with pytest.raises(maskrl.SettingsError, match="from_rllib_config"):
+        maskrl.PPO(Pick, config={"lr": 1})

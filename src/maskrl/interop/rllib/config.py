@@ -1,6 +1,7 @@
 """Converts an RLlib PPO or MARWIL config to our settings, with an account of each key."""
 
 import math
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,36 +11,26 @@ from textwrap import fill
 from typing import Any, NamedTuple
 
 from maskrl.errors import SettingsError
-from maskrl.interop.config_files import read_config
+from maskrl.interop.config_files import check_extent, read_config
+from maskrl.interop.rllib.config_values import (
+    flatten,
+    is_search_space,
+    only_experiment,
+    rllib_class_of,
+    set_by_user,
+)
 from maskrl.spec.spaces import describe, plain
 from maskrl.validation import is_number, whole_number
 
-_SECTIONS = {
-    "_model_config",
-    "config",
-    "debugging",
-    "env_runners",
-    "environment",
-    "evaluation",
-    "learners",
-    "model",
-    "model_config",
-    "offline_data",
-    "resources",
-    "rl_module",
-    "rollouts",
-    "training",
-}
-"""The keys of a config that hold further keys."""
-
 _RLLIB_DEFAULT_LR = 5e-5
+_RLLIB_DEFAULT_HIDDEN = (256, 256)
+_ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu")
 _DEFAULT_NUM_ENVS = 16
 """Our number of environment copies, for a config that sets neither workers nor copies."""
 
 _SAME_MEANING = {
     "gamma": ("gamma",),
     "gae_lambda": ("lambda_", "lambda"),
-    "hidden": ("fcnet_hiddens",),
     "share_encoder": ("vf_share_layers",),
     "seed": ("seed",),
     "env_config": ("env_config",),
@@ -47,7 +38,6 @@ _SAME_MEANING = {
 """Our settings that are copied as they are, each with RLlib's names for it, newest first."""
 _SAME_MEANING_IN_PPO = {
     "epochs": ("num_epochs", "num_sgd_iter"),
-    "minibatch_size": ("minibatch_size", "sgd_minibatch_size"),
     "clip": ("clip_param",),
 }
 _BATCH_SIZE_KEYS = (
@@ -73,8 +63,9 @@ _NO_EQUIVALENT = {
     ),
     ("custom_model",): (
         'masks need no model, but if yours cuts one off the observation\'s end, pass mask="tail". '
-        "Pass a network of your own as encoder="
+        "Pass a network of your own as network="
     ),
+    ("use_attention",): 'there is no attention over time; memory="lstm" remembers',
     ("env",): "it is PPO's first argument: an id, a class or a factory",
     ("input_", "input"): "the logs are MARWIL's first argument",
     ("callbacks_class", "callbacks"): "port them to maskrl.Callback",
@@ -82,7 +73,7 @@ _NO_EQUIVALENT = {
         'masks need no module, but one at the observation\'s end needs mask="tail". Only a lone '
         "module's model_config is read; pass each policy's own in per_policy"
     ),
-    ("multiagent", "policy_mapping_fn"): "pass the mapping as policies=",
+    ("policies", "policy_mapping_fn"): "pass the mapping as policies=",
     ("moving_average_sqd_adv_norm_start", "moving_average_sqd_adv_norm_update_rate"): (
         "the norm starts from the data, and moves at advantage_norm_rate"
     ),
@@ -134,56 +125,27 @@ def from_rllib_config(config: Any, *, algorithm: str | None = None) -> Converted
     if isinstance(config, str | PathLike):
         config = read_config(Path(config).expanduser())
     elif hasattr(config, "to_dict"):
-        algorithm = algorithm or type(config).__name__.removesuffix("Config")
-        config = config.to_dict()
+        algorithm = algorithm or rllib_class_of(config).__name__.removesuffix("Config")
+        config = set_by_user(config)
     if not isinstance(config, Mapping):
         raise SettingsError(
             f"The config is {describe(config)}. Give a dict, or a JSON or YAML file."
         )
-    values = _flatten(_only_experiment(config))
+    try:
+        check_extent(config)
+    except ValueError as error:
+        raise SettingsError(f"Cannot read the config: {error}") from None
+    values = flatten(only_experiment(config))
 
     has_logs = values.get("input_", values.get("input", "sampler")) != "sampler"
     implied_algorithm = "MARWIL" if "beta" in values or has_logs else "PPO"
     config_algorithm = values.pop("run", implied_algorithm)
+    if algorithm is None and is_search_space(config_algorithm):
+        raise SettingsError("The config's run is a search space. Name one with algorithm=.")
     algorithm = str(algorithm or config_algorithm).upper()
     if algorithm not in ("PPO", "MARWIL", "BC"):
         raise SettingsError(f"The config is for {algorithm}, and only PPO, MARWIL and BC are here.")
     return _ConfigConverter(values, algorithm).convert()
-
-
-def _only_experiment(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the experiment in a Tune file, or else the config itself."""
-    experiments = [
-        value
-        for value in config.values()
-        if isinstance(value, Mapping) and {"run", "config"} <= value.keys()
-    ]
-    if len(experiments) > 1:
-        raise SettingsError(f"The config has the experiments {list(config)}. Give one of them.")
-    return experiments[0] if experiments else config
-
-
-def _flatten(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge a config's sections into one dict.
-
-    Sections win over the top level, `model_config` over other sections, and a module's own
-    `model_config` over all.
-    """
-    values = {}
-    for key, value in config.items():
-        is_unused = is_number(value) and value == -1  # RLlib's mark for a key that is not in use.
-        if key not in _SECTIONS and not is_unused:
-            values[key] = value
-    for name in sorted(config.keys() & _SECTIONS, key=lambda name: "model_config" in name):
-        section = config[name]
-        if not isinstance(section, Mapping):
-            section = getattr(section, "__dict__", {})
-        values |= _flatten(section)
-    module_spec = values.get("_rl_module_spec", values.get("rl_module_spec"))
-    model_config = getattr(module_spec, "model_config", None)
-    if model_config is not None:
-        values |= _flatten({"model_config": model_config})
-    return values
 
 
 class _ConfigEntry(NamedTuple):
@@ -199,13 +161,18 @@ class _ConfigConverter:
     def __init__(self, values: dict[str, Any], algorithm: str) -> None:
         self._remaining = values
         self._result = ConvertedConfig(algorithm)
+        self._learners: _ConfigEntry | None = None
 
     def convert(self) -> ConvertedConfig:
         is_ppo = self._result.algorithm == "PPO"
+        self._set_searches_aside()
+        self._learners = self._take_number("num_learners", "num_learner_workers")
         same_meaning = _SAME_MEANING | _SAME_MEANING_IN_PPO if is_ppo else _SAME_MEANING
         for setting, keys in same_meaning.items():
             self._copy(setting, *keys)
-        self._convert_schedule("lr", "lr")
+        self._convert_schedules(
+            {"lr": "lr"} | ({"entropy_coef": "entropy_coeff"} if is_ppo else {})
+        )
         self._convert_network()
         self._convert_grad_clip()
         if is_ppo:
@@ -215,37 +182,75 @@ class _ConfigConverter:
             self._convert_marwil()
         self._convert_evaluation()
         self._explain_keys_without_equivalent()
-        self._result.left_out = list(self._remaining)
+        self._result.left_out = list(map(str, self._remaining))
+        if self._learners is not None and self._learners.key not in self._result.carried:
+            self._result.left_out.append(self._learners.key)
         return self._result
 
-    def _convert_schedule(self, setting: str, name: str) -> None:
-        """Convert a number, or pairs of step and value, of which the first and last are kept."""
-        entry = self._take(f"{name}_schedule", name)
-        if entry is None:
-            return
-        key, schedule = entry
-        if not isinstance(schedule, list | tuple):
-            self._set(setting, schedule, key)
-            return
-        are_pairs = all(isinstance(x, list | tuple) and len(x) == 2 for x in schedule)
-        if not schedule or not are_pairs:
-            raise SettingsError(
-                f"{key} is {schedule!r}. Give a number, or pairs of step and value."
+    def _set_searches_aside(self) -> None:
+        """Report each key for which Tune tries several values, and convert the rest without it."""
+        for key in [key for key, value in self._remaining.items() if is_search_space(value)]:
+            del self._remaining[key]
+            self._result.different[key] = (
+                "it holds a Tune search space, so maskrl's default applies. Set one value and "
+                "convert again"
             )
-        _, first_value = schedule[0]
-        last_step, last_value = schedule[-1]
-        total_steps = self._result.settings.setdefault("total_steps", max(int(last_step), 1))
-        self._result.settings[f"final_{setting}"] = last_value
-        difference = f"it goes straight to {last_value} at step {total_steps}"
-        if len(schedule) > 2:
-            difference += ", without the points between"
-        self._set(setting, first_value, key, difference)
+
+    def _convert_schedules(self, names: dict[str, str]) -> None:
+        """Convert RLlib's keys, by our setting, that may be schedules. Ours all end together."""
+        entries = {setting: self._take(f"{name}_schedule", name) for setting, name in names.items()}
+        schedules = {}
+        for setting, entry in entries.items():
+            if entry is not None and isinstance(entry.value, list | tuple):
+                schedules[setting] = entry.key, _schedule_points(entry)
+            elif entry is not None:
+                self._set(setting, entry.value, entry.key)
+        if not schedules:
+            return
+
+        ends = {setting: max(int(points[-1][0]), 1) for setting, (_, points) in schedules.items()}
+        settings = self._result.settings
+        total_steps = settings["total_steps"] = max(ends.values())
+        for setting, (key, points) in schedules.items():
+            _, first_value = points[0]
+            _, last_value = points[-1]
+            settings[f"final_{setting}"] = last_value
+            difference = f"it goes straight to {last_value} at step {total_steps}"
+            if ends[setting] != total_steps:
+                difference += f" and not {ends[setting]}, since schedules here share the last end"
+            if len(points) > 2:
+                difference += ", without the points between"
+            self._set(setting, first_value, key, difference)
+        if "lr" not in schedules:  # With total_steps, our learning rate would decay unasked.
+            if "lr" not in settings:
+                self._set("lr", _RLLIB_DEFAULT_LR, "lr", "RLlib's default, held still")
+            settings["final_lr"] = settings["lr"]
+
+    def _convert_hidden_layers(self) -> None:
+        """Join the layers of RLlib's encoder and those after it, which are all `hidden` here."""
+        encoder = self._take_sizes("fcnet_hiddens")
+        head = self._take_sizes("head_fcnet_hiddens", "post_fcnet_hiddens")
+        if head is None or not head.value:
+            if encoder is not None:
+                self._set("hidden", encoder.value, encoder.key)
+            if head is not None:
+                self._result.carried[head.key] = "no further layers"
+            return
+        hidden = [*(_RLLIB_DEFAULT_HIDDEN if encoder is None else encoder.value), *head.value]
+        if encoder is not None:
+            self._set("hidden", hidden, encoder.key)
+        before = "fcnet_hiddens" if encoder else "RLlib's default fcnet_hiddens"
+        self._set("hidden", hidden, head.key, f"they follow {before}, with the same activation")
 
     def _convert_network(self) -> None:
-        activation = str(self._remaining.get("fcnet_activation")).lower().replace("swish", "silu")
-        if activation in ("tanh", "relu", "elu", "gelu", "silu"):
-            self._take("fcnet_activation")
-            self._set("activation", activation, "fcnet_activation")
+        self._convert_hidden_layers()
+        entry = self._take("fcnet_activation")
+        if entry is not None:
+            activation = str(entry.value).lower().replace("swish", "silu")
+            if activation in _ACTIVATIONS:
+                self._set("activation", activation, entry.key)
+            else:
+                self._result.different[entry.key] = f"choose among {', '.join(_ACTIVATIONS)}"
         if self._remaining.get("use_lstm"):
             self._take("use_lstm")
             self._set("memory", "lstm", "use_lstm")
@@ -274,27 +279,60 @@ class _ConfigConverter:
         num_envs = 1 if workers or per_worker else _DEFAULT_NUM_ENVS
         if workers is not None:
             num_envs *= max(int(workers.value), 1)
-            self._set("workers", workers.value, workers.key)
+            cores = os.cpu_count() or 1
+            caution = f"this machine has {cores} cores, so lower it or pass cluster="
+            self._set(
+                "workers", workers.value, workers.key, caution if workers.value > cores else ""
+            )
         if per_worker is not None:
             num_envs *= int(per_worker.value or 1)
             self._set("num_envs", num_envs, per_worker.key, "that is the total over all workers")
 
+        self._convert_minibatch("minibatch_size", "sgd_minibatch_size")
+
         batch = self._take(*_BATCH_SIZE_KEYS)
+        unit = self._take("count_steps_by")
+        counts_agents = unit is not None and unit.value == "agent_steps"
+        if unit is not None and counts_agents:
+            self._result.different[unit.key] = (
+                "rollout_steps counts an environment's steps, so divide it by the number of agents "
+                "that act in a step"
+            )
+        elif unit is not None:
+            self._result.carried[unit.key] = "rollout_steps counts an environment's steps"
         if batch is None:
             return
         batch_size = whole_number(batch.key, batch.value, 1)
         if batch.key.endswith("per_learner"):
-            batch_size *= int(self._remaining.get("num_learners") or 1)
+            batch_size *= self._learner_count(batch.key)
         self._result.settings["num_envs"] = num_envs
-        self._set("rollout_steps", math.ceil(batch_size / num_envs), batch.key)
-        self._result.carried[batch.key] += f", for each of {num_envs} copies"
+        difference = "it counted agents' steps: see count_steps_by" if counts_agents else ""
+        self._set("rollout_steps", math.ceil(batch_size / num_envs), batch.key, difference)
+        if not counts_agents:
+            self._result.carried[batch.key] += f", for each of {num_envs} copies"
+
+    def _convert_minibatch(self, *keys: str) -> None:
+        """Convert the rows of one optimiser step, which RLlib may count for each learner."""
+        entry = self._take(*keys)
+        if entry is None:
+            return
+        size = whole_number(entry.key, entry.value, 1)
+        if entry.key != "train_batch_size":
+            size *= self._learner_count(entry.key)
+        self._set("minibatch_size", size, entry.key)
+
+    def _learner_count(self, key: str) -> int:
+        """Return the number of learners, and account for it as multiplying `key`."""
+        if self._learners is None:
+            return 1
+        count = max(int(self._learners.value), 1)
+        note = self._result.carried.get(self._learners.key)
+        self._result.carried[self._learners.key] = (
+            f"{note} and {key}" if note else f"one learner takes {count} times {key}"
+        )
+        return count
 
     def _convert_ppo_loss(self) -> None:
-        self._convert_schedule("entropy_coef", "entropy_coeff")
-        settings = self._result.settings
-        if "total_steps" in settings:  # With it, our learning rate would decay unasked.
-            settings.setdefault("lr", _RLLIB_DEFAULT_LR)
-            settings.setdefault("final_lr", settings["lr"])
         self._copy("value_coef", "vf_loss_coeff", difference="the error is in normalised rewards")
         if self._remaining.get("use_kl_loss") is False:
             self._take("use_kl_loss")
@@ -303,13 +341,26 @@ class _ConfigConverter:
             self._copy("kl_coef", "kl_coeff", difference="it stays fixed, where RLlib adapts it")
 
     def _convert_marwil(self) -> None:
-        self._copy("minibatch_size", *_BATCH_SIZE_KEYS)
+        self._convert_minibatch("minibatch_size", *_BATCH_SIZE_KEYS)
+        self._convert_action_units()
         if self._result.algorithm == "MARWIL":
             self._copy("beta", "beta")
         vf_coeff = self._take_number("vf_coeff")
         if vf_coeff is not None:
             difference = "RLlib halves the squared error"
             self._set("value_coef", vf_coeff.value / 2, vf_coeff.key, difference)
+
+    def _convert_action_units(self) -> None:
+        """Say in which units the logs have Box actions. RLlib rescales only if it normalises."""
+        entry = self._take("actions_in_input_normalized")
+        if entry is not None:
+            is_rescaled = self._remaining.get("normalize_actions") is not False
+            difference = (
+                "" if is_rescaled else "normalize_actions is off, so RLlib rescales nothing"
+            )
+            self._set(
+                "normalized_actions", bool(entry.value) and is_rescaled, entry.key, difference
+            )
 
     def _convert_evaluation(self) -> None:
         unit = self._remaining.get("evaluation_duration_unit", "episodes")
@@ -347,10 +398,13 @@ class _ConfigConverter:
         if isinstance(value, str):
             with suppress(ValueError):  # YAML 1.1 takes 1e-4 for text.
                 value = float(value)
-        entry = _ConfigEntry(key, value)
-        if _is_search_space(value):
-            raise _not_one_number(entry)
-        return entry
+        return _ConfigEntry(key, value)
+
+    def _take_sizes(self, *keys: str) -> _ConfigEntry | None:
+        entry = self._take(*keys)
+        if entry is not None and not isinstance(plain(entry.value), list):
+            raise SettingsError(f"{entry.key} is {describe(entry.value)}. Give a list of sizes.")
+        return entry and _ConfigEntry(entry.key, plain(entry.value))
 
     def _take_number(self, *keys: str) -> _ConfigEntry | None:
         entry = self._take(*keys)
@@ -359,10 +413,15 @@ class _ConfigConverter:
         return entry
 
 
-def _is_search_space(value: Any) -> bool:
-    """Tell whether this is a range of values for Tune to try."""
-    is_grid = isinstance(value, Mapping) and "grid_search" in value
-    return is_grid or "ray.tune.search" in type(value).__module__
+def _schedule_points(entry: _ConfigEntry) -> list[tuple[float, float]]:
+    """Return a schedule's pairs of step and value. YAML 1.1 may have left numbers as text."""
+    with suppress(TypeError, ValueError):
+        points = [(float(step), float(value)) for step, value in entry.value]
+        if points and all(math.isfinite(step) for step, _ in points):
+            return points
+    raise SettingsError(
+        f"{entry.key} is {entry.value!r}. Give a number, or pairs of step and value."
+    )
 
 
 def _not_one_number(entry: _ConfigEntry) -> SettingsError:
