@@ -60,6 +60,11 @@ _OPTIONS = {
     "device": click.option(
         "--device", metavar="DEVICE", help="Where the networks run. Default: cpu."
     ),
+    "vec-normalize": click.option(
+        "--vec-normalize",
+        metavar="FILE",
+        help="For a Stable-Baselines3 zip: VecNormalize's pickle, or none. Default: beside it.",
+    ),
     "json": click.option("--json", "as_json", is_flag=True, help="Print only the result, as JSON."),
     "column": click.option(
         "--column",
@@ -79,7 +84,7 @@ _OPTIONS = {
 }
 """The options that several commands have, by the name of their flag."""
 _ABOUT_LOGS = ("column", "skip-bad", "normalized-actions")
-FOR_PLAYING = [name for name in _OPTIONS if name not in _ABOUT_LOGS]
+FOR_PLAYING = [name for name in _OPTIONS if name not in (*_ABOUT_LOGS, "vec-normalize")]
 """The shared options of a command that plays in an environment."""
 FOR_READING = ["env", "env-config", "mask", *_ABOUT_LOGS, "json"]
 """The shared options of a command that reads logs."""

@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     metavar="ANSWER",
     help="error, allow_all or a fallback action. Default: as in training.",
 )
+@shared_options(["vec-normalize"])
 @shared_options()
 def evaluate(
     folder: Path,

@@ -14,23 +14,23 @@ from maskrl.interop.detection import checkpoint_inside, detect_format
 
 @click.command()
 @click.argument("paths", nargs=-1, required=True)
-@shared_options(FOR_READING)
-def inspect(paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+@shared_options(["vec-normalize", *FOR_READING])
+def inspect(paths: tuple[str, ...], as_json: bool, vec_normalize: str | None, **flags: Any) -> None:
     """Describe logs, or a checkpoint of maskrl, RLlib or sb3-contrib."""
     with command_output(as_json) as report:
         first_path = Path(paths[0]).expanduser()
         if len(paths) == 1 and detect_format(first_path).tool is not None:
-            summary, text = _describe_checkpoint(first_path)
+            summary, text = _describe_checkpoint(first_path, vec_normalize)
         else:
             summary, text = _describe_logs(paths, flags)
         report(summary, text)
 
 
-def _describe_checkpoint(path: Path) -> tuple[dict[str, Any], str]:
+def _describe_checkpoint(path: Path, vec_normalize: str | None) -> tuple[dict[str, Any], str]:
     """Return a checkpoint's summary as JSON and as text."""
     from maskrl.interop.summary import checkpoint_summary_text, summarize_checkpoint
 
-    summary = summarize_checkpoint(path)
+    summary = summarize_checkpoint(path, vec_normalize)
     return summary, checkpoint_summary_text(summary)
 
 

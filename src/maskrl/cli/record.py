@@ -17,7 +17,7 @@ from maskrl.cli.settings import playing_options
 from maskrl.cli.values import env_config_of
 from maskrl.errors import SettingsError
 
-_LOAD_ARGUMENTS = ("encoder", "rule", "mask", "policies", "frozen", "device")
+_LOAD_ARGUMENTS = ("encoder", "rule", "mask", "policies", "frozen", "device", "vec_normalize")
 """The flags that go to `load` if the player is a saved policy, and otherwise to `record`."""
 
 
@@ -37,6 +37,7 @@ _LOAD_ARGUMENTS = ("encoder", "rule", "mask", "policies", "frozen", "device")
 @click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Cut episodes here.")
 @click.option("--overwrite", is_flag=True, help="Replace a recording at PATH.")
 @playing_options
+@shared_options(["vec-normalize"])
 @shared_options()
 def record(
     player: str,
@@ -70,6 +71,8 @@ def record(
             load_arguments = {name: values.pop(name) for name in _LOAD_ARGUMENTS if name in values}
             who = load(who, **load_arguments)
             env, config, _ = env_of_run(Path(player).expanduser(), env, config)
+        if "vec_normalize" in values:
+            raise SettingsError("--vec-normalize is for a Stable-Baselines3 zip. Leave it out.")
         if env is None:
             raise SettingsError("ENV is missing: maskrl record PLAYER ENV --out PATH")
         result = record.record(who, env, out, env_config=config, deterministic=not sample, **values)

@@ -71,14 +71,18 @@ class Architecture:
     """An activation for each hidden layer, if they differ."""
     spread_limit: float = 0.0
     """The most that the observation can add to or take from `log_std`; 0 for a constant std."""
+    fixed_obs_filter: bool = False
+    """Whether observations are standardised by another tool's statistics, which never change."""
 
     def to_json(self, spec: PolicySpec) -> dict[str, Any]:
-        """Return the fields to save. Those about candidates are left out unless they act."""
+        """Return the fields to save. Those that format 1 lacks are left out unless they matter."""
         fields = asdict(self)
         if not (self.pools_candidates and spec.candidates and spec.candidates.extras):
             del fields["pools_candidates"]
         if not self.unseen_extras:
             del fields["unseen_extras"]
+        if not self.fixed_obs_filter:
+            del fields["fixed_obs_filter"]
         return fields
 
     @classmethod

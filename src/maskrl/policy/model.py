@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from maskrl.engine.base import Engine
+from maskrl.engine.fixed_normalizer import FixedNormalizer
 from maskrl.engine.normalizer import CandidateNormalizer, Normalizer
 from maskrl.engine.obs_batch import ObsBatch
 from maskrl.engine.select import select_engine
@@ -222,6 +223,8 @@ class Model:
 
 
 def _new_normalizer(spec: PolicySpec, architecture: Architecture, has_encoder: bool) -> Normalizer:
+    if architecture.fixed_obs_filter:
+        return FixedNormalizer(spec.features)
     kinds: tuple[str, ...] = ()
     if architecture.normalize_obs:
         # A custom encoder may use whole numbers as indices, so they reach it unchanged.
