@@ -175,3 +175,12 @@ def test_what_needs_no_later_format_is_written_in_the_first(settings, tmp_path):
         for x in (tmp_path, STORED / "format-1/candidates")
     )
     assert written["network"].keys() == first["network"].keys()
+
+
+@pytest.mark.parametrize("name", ["labels", "unseen"])
+def test_a_stored_clone_keeps_its_labels_and_last_resorts(name):
+    expected = json.loads((STORED / f"format-2/{name}-expected.json").read_text())
+    policy = maskrl.load(STORED / "format-2" / name)
+    obs, masks = expected["obs"], expected["masks"]
+    np.testing.assert_allclose(policy.probs(obs, mask=masks), expected["probs"], atol=1e-5)
+    assert list(policy.act_batch(obs, mask=masks)) == expected["actions"]

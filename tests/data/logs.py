@@ -93,3 +93,24 @@ def assert_matches(data, rows):
         assert episode.terminated == expected[-1]["terminated"]
         assert episode.truncated == expected[-1]["truncated"]
         assert episode.final_observation["x"].tolist() == expected[-1]["next_obs"]["x"]
+
+
+def plain_frame(rows=40):
+    """Four episodes of ten steps and a return of 15, in columns that any tool can write."""
+    steps = np.arange(rows)
+    return pd.DataFrame(
+        {
+            "episode": steps // 10,
+            "obs": steps / 8 + 1 / 16,
+            "action": steps % 2,
+            "reward": 1.5,
+            "done": steps % 10 == 9,
+            "action_mask": "[1, 1, 0]",
+        }
+    )
+
+
+def assert_is_plain_frame(data):
+    assert data.returns.tolist() == [15] * 4
+    assert np.concatenate([x.observations for x in data]).tolist() == plain_frame()["obs"].tolist()
+    assert all(x.terminated and x.masks.tolist() == [[1, 1, 0]] * 10 for x in data)

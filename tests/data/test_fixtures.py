@@ -14,7 +14,8 @@ FIXTURES = Path(__file__).parents[3] / "shared" / "fixtures"
 TRUTHS = [x for x in sorted(FIXTURES.rglob("truth.json")) if not x.with_suffix(".npz").exists()]
 
 pytestmark = [
-    pytest.mark.filterwarnings("error::UserWarning"),
+    # One log has two rows, in which some actions are never legal.
+    pytest.mark.filterwarnings("error::UserWarning", "ignore:the episodes .* never allow"),
     pytest.mark.parametrize("path", TRUTHS, ids=lambda path: path.parent.name),
 ]
 

@@ -46,9 +46,13 @@ class SourceLocation(NamedTuple):
     first_row: int = 0
     lines: np.ndarray | None = None
     """The line of each row, in a text file."""
+    locate: Locate | None = None
+    """What names a row, in a chunk that was gathered from all over a log."""
 
     def of(self, row: int) -> str:
         """Name a row of the chunk for a message."""
+        if self.locate is not None:
+            return self.locate(row)
         line = "" if self.lines is None else f" (line {self.lines[row]})"
         return f"{self.source}, row {self.first_row + row}{line}"
 

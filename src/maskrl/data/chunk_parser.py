@@ -362,10 +362,14 @@ def _numbers_or_none(values: Any) -> np.ndarray | None:
     return to_numpy(column) if isinstance(column, pa.Array) else numeric(column)
 
 
+class UnevenColumns(DataError):
+    """A chunk's columns differ in length, so no row of it can be trusted."""
+
+
 def check_length(array: np.ndarray, count: int, name: str) -> None:
     """Refuse a column that does not have a row for each of `count` actions."""
     if len(array) != count:
-        raise DataError(
+        raise UnevenColumns(
             f"The column {name} has {len(array)} rows, and there are {count} actions. Give every "
             "column a row for each step."
         )

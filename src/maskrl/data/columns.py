@@ -20,7 +20,7 @@ from maskrl.errors import DataError
 from maskrl.safe_pickle import MOST_NESTING
 from maskrl.spec.spaces import describe, numeric
 
-_FLOAT32_LIMIT = 3e38
+_FLOAT32_LIMIT = np.float64(3e38)
 _MASK_OR_ENDING = re.compile(r"action_mask|TimeLimit")
 """What must not be lost with a cell that cannot be read."""
 
@@ -108,7 +108,7 @@ def check_finite(tree: Tree, name: str, errors: RowErrors) -> None:
     for keys, array in trees.arrays_of(tree):
         if array.dtype.kind != "f" or not array.size:
             continue
-        if not -_FLOAT32_LIMIT < array.min() <= array.max() < _FLOAT32_LIMIT:
+        if not -_FLOAT32_LIMIT < float(array.min()) <= float(array.max()) < _FLOAT32_LIMIT:
             _report_non_finite(array, trees.dotted(name, keys), errors)
 
 

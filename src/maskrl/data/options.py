@@ -9,7 +9,16 @@ import numpy as np
 
 from maskrl.data import trees
 from maskrl.data.cells import parse_cell
-from maskrl.data.chunk import Chunk, ErrorPolicy, RowErrors, RowOrigins, Schema, Warn, naming_source
+from maskrl.data.chunk import (
+    Chunk,
+    ErrorPolicy,
+    RowErrors,
+    RowOrigins,
+    Schema,
+    SourceLocation,
+    Warn,
+    naming_source,
+)
 from maskrl.data.column_mapping import (
     OPTION_NAMES,
     NamesByRole,
@@ -110,7 +119,11 @@ class _OptionTable:
 
         chosen_rows = np.flatnonzero(arrays["action"])
         times_chosen = np.bincount(decision[chosen_rows], minlength=len(starts))
-        errors = RowErrors(self._error_policy, lambda row: self._origins.of(first_rows[row]))
+
+        def locate(decision: int) -> str:
+            return self._origins.of(first_rows[decision])
+
+        errors = RowErrors(self._error_policy, locate)
         errors.add(
             np.flatnonzero(times_chosen > 1),
             str(self._names_by_role["action"]),
@@ -128,8 +141,8 @@ class _OptionTable:
         if len(none_chosen):
             warn(
                 f"In {len(none_chosen):,} decisions no option is chosen, the first at "
-                f"{self._origins.of(first_rows[none_chosen[0]])}. So a last action after the "
-                'candidates means "none of them".'
+                f'{locate(none_chosen[0])}. So a last action after the candidates means "none of '
+                'them".'
             )
 
         taken_rows = first_rows.copy()
@@ -147,10 +160,9 @@ class _OptionTable:
         columns["obs"] = self._observations(arrays, position, first_rows, warn)
         columns["action"] = actions
         columns["action_mask"] = masks
-        location = _DecisionLocation(self._origins, first_rows)
         return Chunk(
             columns,
-            location,  # type: ignore[arg-type]
+            SourceLocation("the table of options", locate=locate),
             f"{self._format} of options",
             Schema(candidates="obs.candidates"),
             bad_rows=np.flatnonzero(is_bad),
@@ -255,21 +267,6 @@ class _OptionTable:
         return np.nan_to_num(
             np.hstack([trees.by_row(x) for x in arrays.values()], dtype=np.float32)
         )
-
-
-class _DecisionLocation:
-    """The place of each decision, which is that of its first option."""
-
-    first_row = 0
-    lines = None
-
-    def __init__(self, origins: RowOrigins, first_rows: np.ndarray) -> None:
-        self._origins = origins
-        self._first_rows = first_rows
-        self.source = "the table of options"
-
-    def of(self, row: int) -> str:
-        return self._origins.of(self._first_rows[row])
 
 
 def _flags(name: str, column: Any, errors: RowErrors) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from maskrl.data import trees
 from maskrl.data.chunk import RowOrigins, Warn
-from maskrl.data.row_order import Times, in_time_order, in_time_order_without_ids
+from maskrl.data.row_order import Times, in_time_order, in_time_order_without_ids, repeated_moments
 from maskrl.data.trees import Tree
 from maskrl.errors import DataError, say
 
@@ -77,7 +77,7 @@ class _EpisodeSplitter:
         columns = self._columns
         has_steps = "t" in columns
         self._drop_second_half()
-        self._sort_by_time()
+        is_timed = self._sort_by_time()
         if self._has_ids:
             self._drop_duplicates(is_rllib)
         rows, is_first = self._rows, self._is_first  # From here on, only the marks change.
@@ -93,7 +93,8 @@ class _EpisodeSplitter:
         if not self._has_ids:  # One file's last episode may be unfinished.
             is_first |= is_jump & np.isin(rows, self._origins.source_starts())
             is_first |= columns["after_gap"][rows]
-        if not (has_steps or "next_obs" in columns or "start" in columns or is_rllib):
+        is_in_order = has_steps or is_rllib or (is_timed and self._has_ids)
+        if not (is_in_order or "next_obs" in columns or "start" in columns):
             self._split_or_warn_between_sources()
         is_bad = columns["bad"][rows]
         is_first[1:] |= is_bad[:-1]
@@ -103,14 +104,19 @@ class _EpisodeSplitter:
         starts = np.flatnonzero(is_first[~is_bad])
         return EpisodeIndex(valid_rows, np.append(starts, len(valid_rows)))
 
-    def _sort_by_time(self) -> None:
-        """Sort by `t`, or else by a column named like a time, unless the ends refute that."""
-        columns, rows = self._columns, self._rows
+    def _sort_by_time(self) -> bool:
+        """Sort by `t`, or else by a column named like a time, unless the ends refute that.
+
+        Returns whether a time orders the rows.
+        """
+        columns = self._columns
         times = self._times
         if times is None:
             if "clock" not in columns or np.isnan(columns["clock"][~columns["bad"]]).any():
-                return
+                return False
             times = Times(columns["clock"], is_clock=True)
+        self._drop_overlaps(times)
+        rows = self._rows
         if self._has_ids:
             order = in_time_order(rows, self._is_first, times, self._is_end)
         else:
@@ -118,7 +124,7 @@ class _EpisodeSplitter:
 
         if self._times is None and not np.array_equal(order.rows, rows):
             if self._has_ids and len(self._after_ends(order.rows)) > len(self._after_ends(rows)):
-                return
+                return False
             say("the rows were sorted by their column of times.")
         self._rows = order.rows
         if len(order.doubtful_ties):
@@ -127,6 +133,7 @@ class _EpisodeSplitter:
                 f"another of their episode, such as {self._origins.of(order.doubtful_ties[0])}. "
                 "Those may be in the wrong order. Add a column t that counts the steps."
             )
+        return True
 
     def _sources(self) -> np.ndarray:
         """Return the number of the file or record that each position is from."""
@@ -171,6 +178,19 @@ class _EpisodeSplitter:
                 )
         elif np.array_equal(episode[:half], episode[half:]) and episode.max() > 0:
             self._drop(self._rows >= half, "The log's second half repeats its first.")
+
+    def _drop_overlaps(self, times: Times) -> None:
+        """Notice rows that are logged again with their date. Without ids they may be two runs'."""
+        later, earlier = repeated_moments(self._rows, self._is_first, times)
+        copies = later[self._equal_rows(self._rows[later], self._rows[earlier])]
+        if self._has_ids and len(copies):
+            is_duplicate = np.isin(np.arange(len(self._rows)), copies)
+            self._drop(is_duplicate, "They repeat rows of their episode, with the same time.")
+        elif len(copies) >= _MIN_PASTED_ROWS:
+            self._warn(
+                f"{len(copies):,} rows repeat earlier ones with the same time, the first at "
+                f"{self._origins.of(self._rows[copies].min())}. If exports overlap, remove those."
+            )
 
     def _drop_duplicates(self, is_rllib: bool) -> None:
         """Outside RLlib's logs, a copy may be chance if ids are reused for other episodes too."""
@@ -228,12 +248,15 @@ class _EpisodeSplitter:
 
     def _are_equal(self, rows: np.ndarray, other_rows: np.ndarray) -> bool:
         blocks = [slice(x, x + _COMPARED_ROWS) for x in range(0, len(rows), _COMPARED_ROWS)]
-        return all(
-            np.array_equal(array[rows[block]], array[other_rows[block]])
-            for block in blocks
-            for role in ("t", "action", "reward", "obs")
-            for _, array in trees.arrays_of(self._columns.get(role))
-        )
+        return all(self._equal_rows(rows[block], other_rows[block]).all() for block in blocks)
+
+    def _equal_rows(self, rows: np.ndarray, other_rows: np.ndarray) -> np.ndarray:
+        """Return whether each row says the same as its counterpart."""
+        is_equal = np.ones(len(rows), bool)
+        for role in ("t", "action", "reward", "obs"):
+            for _, array in trees.arrays_of(self._columns.get(role)):
+                is_equal &= (array[rows] == array[other_rows]).all(tuple(range(1, array.ndim)))
+        return is_equal
 
     def _split_by_steps(self) -> None:
         """Begin an episode where the step count restarts, and warn where it skips."""

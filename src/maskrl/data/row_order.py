@@ -81,6 +81,28 @@ def in_time_order_without_ids(
     return RowOrder(rows, rows[:0])
 
 
+def repeated_moments(
+    rows: np.ndarray, is_first: np.ndarray, times: Times
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return positions at which a group's time has been before, and those at which it was.
+
+    Exports of periods that overlap have these. In a shuffled file they prove nothing.
+    """
+    t = times.values[rows]
+    forwards, backwards = directions(t, ~is_first[1:])
+    is_shuffled = min(forwards, backwards) > _SHUFFLED * (forwards + backwards)
+    if is_shuffled or not (forwards and backwards) or t.max() < ABSOLUTE_TIME:
+        return rows[:0], rows[:0]
+
+    positions = np.arange(len(rows))
+    begins_tie = is_first | np.append(True, t[1:] != t[:-1])
+    rank_in_tie = positions - np.maximum.accumulate(positions * begins_tie)
+    keys = np.stack([rank_in_tie, t, is_first.cumsum()])
+    order = np.lexsort(keys)
+    is_repeat = (keys[:, order[1:]] == keys[:, order[:-1]]).all(0)
+    return order[1:][is_repeat], order[:-1][is_repeat]
+
+
 def directions(t: np.ndarray, continues: np.ndarray) -> tuple[int, int]:
     """Return how often time goes forwards from one row to the next, and how often backwards."""
     return int(((t[1:] > t[:-1]) & continues).sum()), int(((t[1:] < t[:-1]) & continues).sum())

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from maskrl.data import trees
 from maskrl.data.chunk import Chunk, ErrorPolicy, RowErrors, RowOrigins, Schema, SourceLocation
-from maskrl.data.chunk_parser import ChunkParser, check_length
+from maskrl.data.chunk_parser import ChunkParser, UnevenColumns, check_length
 from maskrl.data.column_mapping import Roles
 from maskrl.data.columns import as_list, length_of
 from maskrl.data.labels import LabelCoder
@@ -25,7 +25,7 @@ _OPTIONAL_ROLES = ("next_obs", "logits")
 _UNCOMPARED_ROLES = ("bad", "after_gap", "is_sampled", "logits", "clock", "start")
 """The roles that need not be in a chunk as they were in those before it."""
 _WHOLE_NUMBER = re.compile(r"(0|-?[1-9]\d{0,30})(\.0)?")
-_SCIENTIFIC = re.compile(r"\d[.,]\d+E\+\d\d", re.I)
+_SCIENTIFIC = re.compile(r"\d[.,](?P<decimals>\d+)E\+(?P<exponent>\d\d)", re.I)
 
 
 class IdEncoder:
@@ -41,7 +41,8 @@ class IdEncoder:
         for value in self.ids:
             if isinstance(value, float) and abs(value) > 2**53:
                 return value
-            if isinstance(value, str) and _SCIENTIFIC.fullmatch(value):
+            number = isinstance(value, str) and _SCIENTIFIC.fullmatch(value)
+            if number and int(number["exponent"]) > min(len(number["decimals"]), 15):
                 return value
         return None
 
@@ -132,14 +133,19 @@ class TableBuilder:
             labels=self.labels,
             errors=errors,
         )
-        columns = parser.parse()
+        try:
+            columns = parser.parse()
+            columns["episode"] = _id_codes(self.episodes, "episode", roles, count, errors)
+            columns["agent"] = _id_codes(self.agents, "agent", roles, count, errors)
+            is_usable = all(columns[x] is not None for x in columns.keys() - _OPTIONAL_ROLES)
+        except UnevenColumns as error:
+            self._error_policy.report(chunk.location.source, str(error))
+            is_usable = False
         self.names = parser.names
-        columns["episode"] = _id_codes(self.episodes, "episode", roles, count, errors)
-        columns["agent"] = _id_codes(self.agents, "agent", roles, count, errors)
-
-        if any(columns[role] is None for role in columns.keys() - _OPTIONAL_ROLES):
+        if not is_usable:
             self._error_policy.skipped_rows += count if rows is None else len(rows)
             return
+
         bad_rows = list(errors.rows)
         is_like_earlier = self._matches_earlier_chunks(columns, errors)
         columns["bad"] = np.zeros(count, bool)

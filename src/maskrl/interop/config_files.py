@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from maskrl.data.formats.text import open_text
 from maskrl.errors import SettingsError
 
 MOST_DEPTH = 64
@@ -24,8 +25,8 @@ def read_config(path: Path) -> dict[str, Any]:
     if suffix not in (".toml", ".yaml", ".yml", ".json"):
         raise SettingsError(f"{path} is not named .toml, .yaml or .json. Rename it to its format.")
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))  # PowerShell writes UTF-16.
+        with open_text(path) as file:
+            text = file.read()
         if suffix == ".toml":
             values = tomllib.loads(text)
         elif suffix == ".json":

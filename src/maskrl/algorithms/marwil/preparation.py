@@ -20,6 +20,8 @@ _MIN_VARIANCE = 1e-12
 _REWARD_OUTLIERS = RewardOutliers(weight=30, share=0.001, rows=5)
 """Every epoch meets an outlier again, so a lighter one does harm than in PPO. And a log shows at
 once whether a large reward recurs."""
+_MIN_ROWS_FOR_OUTLIERS = 50
+"""Fewer rows do not show what is usual."""
 
 
 @torch.no_grad()
@@ -68,6 +70,8 @@ def with_rewards_pulled_in(
     window: Rollout, gamma: float, return_squares: float, warn_of: OddValueWarnings
 ) -> Rollout:
     """Return the window without rewards that outweigh a log with this sum of squared returns."""
+    if len(window) < _MIN_ROWS_FOR_OUTLIERS:
+        return window
     rewards = pull_in_rewards(window, gamma, return_squares, _REWARD_OUTLIERS)
     warn_of.rewards(window, rewards)
     return replace(window, rewards=rewards)

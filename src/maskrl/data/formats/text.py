@@ -1,40 +1,29 @@
 """Opening text in the encodings that people's tools write."""
 
-import math
 from functools import partial
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import TextIO
 
-import charset_normalizer
+import chardet
 
-_ENCODINGS = [
-    "utf_32", "utf_16", "utf_32_le", "utf_32_be", "utf_16_le", "utf_16_be", "utf_8", "cp1252",
-]  # fmt: skip
-_BLOCK_BYTES = 2**16
+_ENCODINGS = (
+    "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be",
+    "cp1252",
+)  # fmt: skip
+_SAMPLE_BYTES = 2**16
 
 
 def open_text(path: Path) -> TextIO:
     """Open a text file. A byte that is not of its encoding spoils its own cell, and no more."""
-    matches = charset_normalizer.from_bytes(
-        _sample(path), cp_isolation=_ENCODINGS, threshold=math.inf
-    )
-    # A log is mostly digits and commas, and in no language. So the reading with most ASCII wins.
-    best = max(matches, key=_ascii_share, default=None)
-    encoding = "utf_8_sig" if best is None or best.encoding in ("utf_8", "ascii") else best.encoding
-    return path.open(encoding=encoding, errors="surrogateescape")
-
-
-def _ascii_share(match: charset_normalizer.CharsetMatch) -> float:
-    text = str(match)
-    return len(text.replace("\0", "").encode("ascii", "ignore")) / max(len(text), 1)
+    found = chardet.detect(_sample(path), include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    return path.open(encoding=found["encoding"] or "utf-8", errors="surrogateescape")
 
 
 def _sample(path: Path) -> bytes:
-    """Return the first block that is not plain ASCII, or else the first. No character is cut."""
+    """Return a file's start, and the part where it stops being ASCII. A log may be gigabytes."""
     with path.open("rb") as file:
-        first = file.read(_BLOCK_BYTES)
-        later = iter(partial(file.read, _BLOCK_BYTES), b"")
-        block = next((x for x in later if not x.isascii()), first) if first.isascii() else first
-        while not block[-1:].isascii() and len(block) < 2 * _BLOCK_BYTES and (more := file.read(4)):
-            block += more
-        return block
+        blocks = iter(partial(file.read, _SAMPLE_BYTES), b"")
+        first = next(blocks, b"")
+        later = dropwhile(bytes.isascii, blocks) if first.isascii() else blocks
+        return first + b"".join(islice(later, 2))

@@ -14,7 +14,8 @@ _CODECS = {
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\x04\x22\x4d\x18": "lz4",
 }
-_PIECE_BYTES = 2**20
+_PIECE_BYTES = 2**13
+"""Small, since the piece in which a damaged file ends is lost."""
 
 # A file may unpack to this many bytes, or to this many times its own size. One line repeated
 # without end reaches about 300 times under gzip, and one character 1,000.

@@ -114,8 +114,12 @@ def _leaf_value(space: Space, feed: Feed, row: int, keys: Keys) -> Any:
     name = tensor_name(keys, "obs")
     if name not in feed:
         return None
-    leaf = pick(space, keys, "obs")
-    return leaf.labels[feed[name][row]] if isinstance(leaf, Labels) else feed[name][row]
+    return _as_value(pick(space, keys, "obs"), feed[name][row])
+
+
+def _as_value(leaf: Space, numbers: Any) -> Any:
+    """Return a leaf as the policy has it. A graph has a label's position in its place."""
+    return leaf.labels[numbers] if isinstance(leaf, Labels) else numbers
 
 
 def _difference(
@@ -131,7 +135,7 @@ def _difference(
         return f"no action, and the policy {expected}"
 
     leaf_names = zip(actions.leaves, graph.action_names, strict=True)
-    by_keys = {leaf.keys: outputs[name] for leaf, name in leaf_names}
+    by_keys = {leaf.keys: _as_value(leaf.space, outputs[name]) for leaf, name in leaf_names}
     actual = assemble(actions.space, by_keys.__getitem__)
     discrete, continuous = actions.encode(actual)
     expected_discrete, expected_continuous = actions.encode(expected)
