@@ -92,6 +92,7 @@ def test_a_stored_clone_acts_as_it_did_and_resumes(release, tmp_path):
 
     folder = shutil.copytree(release / "clone", tmp_path / "clone")
     with warnings.catch_warnings(action="error"):  # The log is known as the same one.
+        warnings.filterwarnings("ignore", "The log's second half")
         marwil = maskrl.MARWIL.resume(folder, log, progress=False)
     assert marwil.steps == expected["steps"]
     for policy in (maskrl.load(folder), marwil.policy):

@@ -75,6 +75,19 @@ def test_a_clone_of_a_controller_reads_the_mask_where_it_was(where, mask, tmp_pa
     assert maskrl.evaluate(clone, Pick(where), episodes=20).mean_return == 5
 
 
+def test_a_recordings_mask_key_cannot_become_a_feature(tmp_path):
+    maskrl.record("random", Pick("obs"), tmp_path, episodes=2)
+    with pytest.raises(maskrl.MaskError, match=r"has its masks from obs\.action_mask"):
+        maskrl.BC(tmp_path, mask=lambda obs, info: obs["action_mask"])
+
+
+def test_an_empty_dict_among_the_observations_reads_back(tmp_path):
+    space = spaces.Dict(x=spaces.Discrete(3), extra=spaces.Dict())
+    maskrl.record("random", Fixed(space, spaces.Discrete(2)), tmp_path, episodes=5)
+    data = maskrl.read_dataset(tmp_path)
+    assert data.observation_space == space and data[0].observations["extra"] == {}
+
+
 @pytest.mark.parametrize("mode", [None, "NextStep", "SameStep", "Disabled"])
 def test_arrays_reused_in_place_are_copied(mode, tmp_path):
     env = gym.vector.SyncVectorEnv([Counter] * 2, autoreset_mode=mode) if mode else Counter()

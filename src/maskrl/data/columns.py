@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from maskrl.data import trees
 from maskrl.data.cells import parse_cell
@@ -21,6 +22,7 @@ from maskrl.safe_pickle import MOST_NESTING
 from maskrl.spec.spaces import describe, numeric
 
 _FLOAT32_LIMIT = np.float64(3e38)
+_DICT_OR_PACKED = r"^\s*(\{|\[\{|OrderedDict\(|BCJN)"
 _MASK_OR_ENDING = re.compile(r"action_mask|TimeLimit")
 """What must not be lost with a cell that cannot be read."""
 
@@ -147,8 +149,10 @@ def _report_non_finite(array: np.ndarray, name: str, errors: RowErrors) -> None:
 
 def _may_hold_dicts(column: Any) -> bool:
     if isinstance(column, pa.Array):
+        if is_text(column):
+            return bool(pc.any(pc.match_substring_regex(column, _DICT_OR_PACKED)).as_py())
         is_list_of_dicts = is_list(column) and pa.types.is_struct(column.type.value_type)
-        return is_text(column) or is_list_of_dicts or "binary" in str(column.type)
+        return is_list_of_dicts or "binary" in str(column.type)
     return not isinstance(column, np.ndarray) or column.dtype.kind in "OUS"
 
 

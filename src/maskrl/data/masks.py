@@ -58,7 +58,9 @@ def locate_mask(
     info_keys = _info_keys(roles)
     has_column = "mask" in roles
     if mask is not None:
-        return _locate_argument(mask, schema.observation_space, has_column, info_keys)
+        located = _locate_argument(mask, schema.observation_space, has_column, info_keys)
+        _check_recording_has_features(schema, located.source)
+        return located
 
     declared = schema.mask_source
     if declared is not None and not declared.masked:
@@ -147,6 +149,18 @@ def _locate_argument(
             'a column of its own, pass columns={"mask": "NAME"}.'
         )
     return located
+
+
+def _check_recording_has_features(schema: Schema, source: MaskSource) -> None:
+    """Refuse a `mask=` that would make a feature of the key that `record` took out as the mask."""
+    recorded = schema.mask_source
+    if not (schema.recorded and recorded and recorded.place == "obs"):
+        return
+    if (source.place, source.keys) != ("obs", recorded.keys):
+        raise MaskError(
+            f"This recording has its masks from {trees.dotted('obs', recorded.keys)}, and that key "
+            "is not among its features. Leave mask= out, or record again with this mask=."
+        )
 
 
 def _parse_argument(mask: Any, space: Space | None) -> MaskSource:

@@ -71,6 +71,9 @@ class _Conformer:
         subtrees = {str(key): child for key, child in (branches(tree) or {}).items()}
         subspaces = children(space)
         expected = {str(key) for key in subspaces or ()}
+        for key, subspace in (subspaces or {}).items():
+            if _is_hollow(subspace):  # A table has no column for it.
+                subtrees.setdefault(str(key), {})
         mask_path = tuple(map(str, self.mask_keys or ()))
         missing = {key for key in expected - subtrees.keys() if (*keys, key) != mask_path}
         if subspaces is None or missing or subtrees.keys() - expected:
@@ -115,6 +118,12 @@ class _Conformer:
                 present.sort(key=lambda leaf: leaf[0])
             yield _FlatLayout(present, one_hot=False, lacks_mask=bool(skip))
             yield _FlatLayout(present, one_hot=True, lacks_mask=bool(skip))
+
+
+def _is_hollow(space: Space) -> bool:
+    """Return whether a space is a Dict or Tuple with no leaf at any depth."""
+    subspaces = children(space)
+    return subspaces is not None and all(map(_is_hollow, subspaces.values()))
 
 
 def _conform_mask(mask: Tree, space: Space) -> Tree:
