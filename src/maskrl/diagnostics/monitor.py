@@ -10,7 +10,7 @@ from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.multi_agent.group import AgentSlot
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
 from maskrl.envs.watch.bounds import Bounds, describe_feature
-from maskrl.envs.watch.watch import Watch
+from maskrl.envs.watch.watch import FirstStepsWatch
 from maskrl.errors import MaskRLError, SpaceError
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.rollout.callbacks import Callback
@@ -117,7 +117,7 @@ class EnvMonitor(Callback):
         """The longest episode, whether or not it has ended."""
         self.first_observations: set[int] = set()
         """Hashes of the episodes' first observations."""
-        self.watches: dict[str, Watch] = {}
+        self.watches: dict[str, FirstStepsWatch] = {}
         """What training would look for too, by the player's name."""
         self.doubts: dict[str, Doubt] = {}
         """The first of each kind that the watches have reported."""

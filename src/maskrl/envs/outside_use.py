@@ -2,7 +2,7 @@
 
 An environment's attributes cannot tell that: a curriculum changes them too. So `step` and `reset`
 themselves are watched. That is done on their classes, which leaves an instance as it was for
-`pickle` and `copy`, and is undone when the watch stops.
+`pickle` and `copy`, and is undone when the detector stops.
 """
 
 import operator
@@ -22,7 +22,7 @@ _METHODS = ("step", "reset")
 
 @dataclass(eq=False)
 class _Record:
-    """What a watch has seen. It is apart from the watch, which may then become garbage."""
+    """What a detector has seen. It is apart from the detector, which may then become garbage."""
 
     used: set[int] = field(default_factory=set)
     results: dict[int, Any] = field(default_factory=dict)
@@ -30,14 +30,14 @@ class _Record:
 
 
 _RECORDS: dict[int, dict[_Record, int]] = {}
-"""By the `id` of a watched object: the records of its watches, and which copy it is to each."""
+"""By the `id` of a watched object: the records of its detectors, and which copy it is to each."""
 _WATCH_COUNTS = Counter[tuple[type, str]]()
-"""How many watches need each method of a class."""
+"""How many detectors need each method of a class."""
 _LOCK = threading.RLock()
 
 
-class EnvWatch:
-    """A watch on the copies of an environment, for calls of `step` and `reset`."""
+class UseDetector:
+    """A detector of calls of `step` and `reset` on the copies of an environment."""
 
     def __init__(self, env_set: EnvSet) -> None:
         self._env_set = env_set
@@ -49,8 +49,8 @@ class EnvWatch:
         weakref.finalize(self, self._undo.close)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a watch has not been started."""
-        return EnvWatch, (self._env_set,)
+        """A copy of a detector has not been started."""
+        return UseDetector, (self._env_set,)
 
     @property
     def used(self) -> set[int]:
@@ -133,7 +133,7 @@ class _WatchedMethod:
 
 
 class _WatchedCall:
-    """A watched object's `step` or `reset`, which tells the watches when it is called."""
+    """A watched object's `step` or `reset`, which tells the detectors when it is called."""
 
     def __init__(self, function: Callable[..., Any], key: int) -> None:
         update_wrapper(self, function, updated=())
@@ -186,6 +186,6 @@ def _release_method(owner: type, name: str) -> None:
 
 def _release_attribute(layer: Any, name: str) -> None:
     current = vars(layer).get(name)
-    is_last_watch = len(_RECORDS.get(id(layer), ())) <= 1
-    if is_last_watch and isinstance(current, _WatchedCall):
+    is_last_detector = len(_RECORDS.get(id(layer), ())) <= 1
+    if is_last_detector and isinstance(current, _WatchedCall):
         vars(layer)[name] = current.function

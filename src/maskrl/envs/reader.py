@@ -14,7 +14,7 @@ from maskrl.envs.action_space_guard import ActionSpaceGuard
 from maskrl.envs.gym_compat import is_reset_signature_error, reset
 from maskrl.envs.make import layers, unwrapped
 from maskrl.envs.mask_detection import FirstReset, masks_differ
-from maskrl.envs.watch.watch import Watch
+from maskrl.envs.watch.watch import FirstStepsWatch
 from maskrl.envs.watch.wrappers import Who, WrapperTrace
 from maskrl.errors import (
     EnvError,
@@ -108,7 +108,7 @@ class ObsReader(ABC):
     slots: list[Any]
     is_watched = False
     """Whether `watch` has been called."""
-    _watch: Watch | None = None
+    _watch: FirstStepsWatch | None = None
     """None once the first decisions are past."""
 
     @abstractmethod
@@ -129,11 +129,11 @@ class ObsReader(ABC):
 
     def watch(
         self, spec: PolicySpec, first_reset: FirstReset, report: Callable[[Doubt], None]
-    ) -> Watch:
+    ) -> FirstStepsWatch:
         """Look for likely mistakes in the first decisions from now on, and `report` them."""
         self.is_watched = True
         self._report = report  # type: ignore[method-assign, assignment]
-        self._watch = Watch(spec, first_reset, report)
+        self._watch = FirstStepsWatch(spec, first_reset, report)
         return self._watch
 
     def show_to_watch(self, slot: Slot, features: np.ndarray, flat_mask: np.ndarray) -> None:

@@ -12,7 +12,7 @@ from maskrl.envs import failure_trace
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.make import EnvSet, layers
 from maskrl.envs.multi_agent.global_state import GlobalState
-from maskrl.envs.outside_use import EnvWatch
+from maskrl.envs.outside_use import UseDetector
 from maskrl.envs.reader import Reading, Slot
 from maskrl.envs.runner import EnvHooks
 from maskrl.envs.seeding import GlobalRandomness, episode_seeds
@@ -52,7 +52,7 @@ class LocalCollector(Collector):
         self._seeds = episode_seeds(episodes_seed)
         self._rng = np.random.default_rng(actions_seed)
         self._randomness = GlobalRandomness(next(self._seeds))
-        self._watch = EnvWatch(env_set)
+        self._use_detector = UseDetector(env_set)
         self._when_lent: Readings | None = None
         """The waiting decisions as they read when the environments were lent, while they are."""
         self._is_learning = False
@@ -61,7 +61,7 @@ class LocalCollector(Collector):
         self._has_reported: set[bool] = set()
         """The values of `_is_learning` at which a restart has been reported."""
         with self._randomness.in_force():
-            self._start(_WatchedHooks(callbacks, self._watch))
+            self._start(_DetectingHooks(callbacks, self._use_detector))
 
     @property
     @abstractmethod
@@ -101,13 +101,13 @@ class LocalCollector(Collector):
         return [_apply(function, env) for env in self._env_set.reachable_copies()]
 
     def close(self) -> None:
-        self._watch.stop()
+        self._use_detector.stop()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        if self._watch.is_blind and self._env_set.borrowed:
-            self._watch.used.add(0)
-        if self._watch.used:
+        if self._use_detector.is_blind and self._env_set.borrowed:
+            self._use_detector.used.add(0)
+        if self._use_detector.used:
             self._take_back()
         self._is_learning = True
         try:
@@ -117,7 +117,7 @@ class LocalCollector(Collector):
                 self.lend()
             raise
         finally:
-            if self._watch.used:
+            if self._use_detector.used:
                 self._report_use()
             self._is_learning = False
         self.lend()
@@ -128,7 +128,7 @@ class LocalCollector(Collector):
             self._must_restart = True  # Until it is known what the user's code finds.
             with self._randomness.in_force():
                 self._when_lent = self._read_again()
-            self._watch.start()
+            self._use_detector.start()
             self._must_restart = False
 
     def restart_episodes(self) -> None:
@@ -159,7 +159,7 @@ class LocalCollector(Collector):
 
     def _take_back(self) -> None:
         """See to it that no waiting decision is stale, whatever the user's code has done."""
-        self._watch.stop()
+        self._use_detector.stop()
         before = self._when_lent
         self._when_lent = None
         must_restart = self._must_restart
@@ -168,7 +168,7 @@ class LocalCollector(Collector):
         self._must_restart = True
         with self._randomness.in_force():
             if before is None or must_restart:
-                self._watch.used.clear()
+                self._use_detector.used.clear()
                 self._restart()
             else:
                 restarted = self._restart_used()
@@ -178,11 +178,11 @@ class LocalCollector(Collector):
 
     def _restart_used(self) -> set[int]:
         """Restart the copies that someone else has stepped or reset. Returns all that were."""
-        used = set(self._watch.used)
+        used = set(self._use_detector.used)
         if not used:
             return used
         self._report_use()
-        self._watch.used.clear()
+        self._use_detector.used.clear()
         return self._restart_copies(used)
 
     def _report_use(self) -> None:
@@ -198,22 +198,22 @@ class LocalCollector(Collector):
                 stacklevel=1,
             )
         else:
-            was = "may have been" if self._watch.is_blind else "was"
+            was = "may have been" if self._use_detector.is_blind else "was"
             say(f"the environment {was} stepped or reset meanwhile, so its episode restarts.")
 
 
-class _WatchedHooks:
+class _DetectingHooks:
     """The user's callbacks, with the environments watched while `on_step` runs."""
 
-    def __init__(self, callbacks: Callbacks, watch: EnvWatch) -> None:
+    def __init__(self, callbacks: Callbacks, use_detector: UseDetector) -> None:
         self.wants_steps = callbacks.wants_steps
         self._callbacks = callbacks
-        self._watch = watch
+        self._use_detector = use_detector
 
     def step(self, step: Step) -> None:
-        self._watch.start()
+        self._use_detector.start()
         self._callbacks.step(step)
-        self._watch.pause()
+        self._use_detector.pause()
 
     def episode_end(self, episode: EpisodeEnd) -> dict[str, float]:
         return self._callbacks.episode_end(episode)

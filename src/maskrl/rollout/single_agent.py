@@ -11,7 +11,7 @@ from gymnasium.vector import SyncVectorEnv
 from maskrl.buffers.rollout import Rollout
 from maskrl.engine.base import ActionBuffer
 from maskrl.envs.make import unwrapped
-from maskrl.envs.outside_use import EnvWatch
+from maskrl.envs.outside_use import UseDetector
 from maskrl.envs.ownership import make_runner
 from maskrl.envs.reader import Reading, Slot
 from maskrl.envs.runner import EnvHooks, EpisodeResult
@@ -135,7 +135,7 @@ class SingleAgentCollector(LocalCollector):
         actions = buffer.actions
         decode = model.spec.actions.decode
         rnn_state_size = model.network.rnn_state_size
-        used_by_callback = self._watch.used
+        used_by_callback = self._use_detector.used
 
         # A runner may refill the same arrays at each step. A batch of only those stays valid.
         batch_is_arrays = not (rnn_state_size or runner.spec.constraints)
@@ -184,7 +184,7 @@ class SingleAgentCollector(LocalCollector):
         self.step_multiple = copies * (self._config.rollout_steps or default_rollout_steps(copies))
         self._runner = make_runner(self._env_set, self._seeds, hooks)
         self._runner.training = True
-        self._originals = EnvWatch(self._env_set)
+        self._originals = UseDetector(self._env_set)
         with self._keeping_originals():
             self._runner.start(partial(self._policies.spec_for, SINGLE_AGENT))
 

@@ -1,4 +1,4 @@
-"""`Watch`: the checks on a reader's first decisions, which end by themselves."""
+"""`FirstStepsWatch`: the checks on a reader's first decisions, which end by themselves."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ _MANY = 128
 """The number of decisions from which a pattern that they all share is unlikely to be luck."""
 
 
-class Watch:
+class FirstStepsWatch:
     """An observer of the first decisions that one spec reads, which reports its doubts.
 
     It only looks at what happens anyway: it takes no step and draws no random number.

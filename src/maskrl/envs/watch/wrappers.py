@@ -17,7 +17,7 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from maskrl.envs.watch.layers import all_layers, changed_action, name_of, space_of
-from maskrl.envs.watch.watch import Watch
+from maskrl.envs.watch.watch import FirstStepsWatch
 from maskrl.errors import MaskError
 from maskrl.spec.doubt import Doubt
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
@@ -102,7 +102,7 @@ class WrapperTrace:
         self.innermost_obs: dict[Who, np.ndarray] = {}
         """The latest observation of the environment itself, if that is a flat array."""
         self._has_agents = has_agents
-        self._watches: dict[Who, Watch] = {}
+        self._watches: dict[Who, FirstStepsWatch] = {}
         self._due: set[Who] = set()
         """Those whose decisions have been watched since the last step."""
         self._was_due = False
@@ -118,7 +118,7 @@ class WrapperTrace:
         """A wrapper that copies its environment in mid-step gets a copy that is not followed."""
         return type(None), ()
 
-    def expect(self, who: Who, watch: Watch) -> None:
+    def expect(self, who: Who, watch: FirstStepsWatch) -> None:
         """Follow the next step, and the reset that may come after it, for this decider's watch."""
         if self._has_wrappers and watch.wants_trace:
             self._watches[who] = watch
