@@ -80,6 +80,96 @@ def test_a_changed_mask_is_followed_and_episodes_go_on(kind, where):
         assert clocks(ppo) == [16] * count
 
 
+class Ladder(gym.Env):
+    """Only the action `rung` is legal, and each step returns a new mask. `pay` is the reward."""
+
+    observation_space, action_space = box(1, high=999), spaces.Discrete(5)
+    rung, pay = 0, 1.0
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.float32([self.pay]), {"action_mask": np.arange(5) == self.rung}
+
+    def step(self, action):
+        assert action == self.rung
+        self.t += 1
+        mask = np.arange(5) == self.rung
+        return np.float32([self.pay]), self.pay, False, False, {"action_mask": mask}
+
+
+class TailLadder(gym.Env):
+    observation_space, action_space = box(6, high=999), spaces.Discrete(5)
+    rung, pay = 0, 1.0
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.float32([self.pay, *self._legal()]), {}
+
+    def step(self, action):
+        assert action == self.rung
+        self.t += 1
+        return np.float32([self.pay, *self._legal()]), self.pay, False, False, {}
+
+    def _legal(self):
+        return np.arange(5) == self.rung
+
+
+class Ladders(Ladder):
+    possible_agents = agents = ("a",)
+
+    def reset(self, *, seed=None, options=None):
+        return tuple({"a": x} for x in super().reset())
+
+    def step(self, actions):
+        return tuple({"a": x} for x in super().step(actions["a"]))
+
+
+LADDERS = {
+    "instance": lambda: (Ladder(), {}),
+    "copies": lambda: (lambda: gym.Wrapper(Ladder()), {"num_envs": 2}),
+    "vector": lambda: (SyncVectorEnv([Ladder] * 2), {"num_envs": 2}),
+    "tail": lambda: (TailLadder(), {"mask": "tail"}),
+    "agents": lambda: (Ladders(), {}),
+}
+
+
+@pytest.mark.parametrize("kind", LADDERS)
+def test_a_new_array_restarts_an_episode_only_if_what_it_was_computed_from_changes(kind):
+    def raise_by_one(name):
+        def change(env):
+            setattr(env.unwrapped, name, (getattr(env.unwrapped, name) + 1) % 5)
+
+        return on_update(lambda ppo: ppo.foreach_env(change))
+
+    def run(name):
+        env, settings = LADDERS[kind]()
+        with trainer(env, rollout_steps=4, callbacks=raise_by_one(name), **settings) as ppo:
+            return set(clocks(ppo.learn(12 * settings.get("num_envs", 1))))
+
+    assert run("pay") == {12}
+    with pytest.warns(UserWarning, match="rung changed in mid-episode") as heard:
+        assert run("rung") == {4}
+    assert len(heard) == 1
+
+
+def test_a_method_beside_the_new_array_lets_episodes_go_on():
+    class Asked(Ladder):
+        def action_masks(self):
+            return np.arange(5) == self.rung
+
+    env = Asked()
+    ppo = trainer(env, rollout_steps=4).learn(4)
+    env.rung = 3
+    assert clocks(ppo.learn(4)) == [8]
+
+
+def test_a_change_before_the_first_step_is_followed_without_a_word():
+    env = Ladder()
+    ppo = trainer(env, rollout_steps=4)
+    env.rung = 3
+    assert clocks(ppo.learn(4)) == [4]
+
+
 def test_copies_that_hand_out_one_array_keep_their_own_masks():
     shared = np.zeros(6, np.int8)
 

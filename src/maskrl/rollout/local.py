@@ -11,6 +11,8 @@ import numpy as np
 from maskrl.envs import failure_trace
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.make import EnvSet, layers
+from maskrl.envs.mask_code import MaskCode
+from maskrl.envs.mask_inputs import MaskInputs, Snapshot, changed_names
 from maskrl.envs.multi_agent.global_state import GlobalState
 from maskrl.envs.outside_use import UseDetector
 from maskrl.envs.reader import Reading, Slot
@@ -19,6 +21,7 @@ from maskrl.envs.seeding import GlobalRandomness, episode_seeds
 from maskrl.errors import SettingsError, say
 from maskrl.rollout.callbacks import Callbacks
 from maskrl.rollout.collector import Collector, CollectorConfig, PolicySource
+from maskrl.spec.masks.source import MaskSource
 
 Readings = dict[Slot, list[Reading]]
 """Each waiting decision, as read from each place that gives its mask."""
@@ -30,7 +33,8 @@ class LocalCollector(Collector):
     Its episodes go on from one rollout to the next. Wherever the user's code runs in between, the
     environments are *lent* to it, and the masks that wait for the next step may become stale. So on
     taking them back, a copy that was stepped or reset starts a new episode, and the masks of the
-    others are read again.
+    others are read again. Where a mask may have changed and cannot be asked for, that copy starts
+    a new episode too.
     """
 
     global_state: GlobalState | None = None
@@ -55,6 +59,10 @@ class LocalCollector(Collector):
         self._use_detector = UseDetector(env_set)
         self._when_lent: Readings | None = None
         """The waiting decisions as they read when the environments were lent, while they are."""
+        self._inputs_when_lent: dict[tuple[int, MaskSource], tuple[MaskInputs, Snapshot]] = {}
+        """What the masks of those decisions were computed from, by copy and mask."""
+        self._mask_code: dict[Any, MaskCode] = {}
+        self._has_reported_stale_mask = False
         self._is_learning = False
         self._is_stepping = False
         self._must_restart = False
@@ -83,6 +91,10 @@ class LocalCollector(Collector):
     @abstractmethod
     def _read_again(self) -> Readings:
         """Return the decisions that wait for the next step, as they read now."""
+
+    @abstractmethod
+    def _mask_source_of(self, slot: Any) -> MaskSource:
+        """Return where the slot's mask is read from."""
 
     @abstractmethod
     def _replace_decisions(self, readings: dict[Slot, Reading]) -> None:
@@ -128,6 +140,7 @@ class LocalCollector(Collector):
             self._must_restart = True  # Until it is known what the user's code finds.
             with self._randomness.in_force():
                 self._when_lent = self._read_again()
+            self._keep_mask_inputs(self._when_lent)
             self._use_detector.start()
             self._must_restart = False
 
@@ -173,8 +186,40 @@ class LocalCollector(Collector):
             else:
                 restarted = self._restart_used()
                 kept = {slot: x for slot, x in before.items() if slot.index not in restarted}
-                self._replace_decisions(_with_changed_masks(kept, self._read_again()))
+                changed = _with_changed_masks(kept, self._read_again())
+                self._replace_decisions(changed)
+                self._restart_stale(up_to_date=restarted | {slot.index for slot in changed})
         self._must_restart = False
+
+    def _keep_mask_inputs(self, waiting: Readings) -> None:
+        envs = {(slot.index, self._mask_source_of(slot)): slot.env for slot in waiting}
+        self._inputs_when_lent = {}
+        for (index, source), env in envs.items():
+            inputs = MaskInputs(env, source, self._mask_code)
+            self._inputs_when_lent[index, source] = inputs, inputs.snapshot()
+
+    def _restart_stale(self, up_to_date: set[int]) -> None:
+        """Restart the copies whose masks were computed from something that has changed since."""
+        stale = set()
+        for (index, source), (inputs, before) in self._inputs_when_lent.items():
+            names = [] if index in up_to_date else changed_names(before, inputs.snapshot())
+            if names:
+                stale.add(index)
+                self._report_stale_mask(source, names)
+        if stale:
+            self._restart_copies(stale)
+
+    def _report_stale_mask(self, source: MaskSource, names: list[str]) -> None:
+        if self._has_reported_stale_mask or not self.steps_taken():
+            return
+        self._has_reported_stale_mask = True
+        warnings.warn(
+            f"The environment's {', '.join(names)} changed in mid-episode, and {source.name} may "
+            "depend on that but cannot be asked for again. So the episode restarts, as it will "
+            "each time, and counts in no metric. For episodes to go on, also give the mask from a "
+            "method action_masks(), or let the change apply from the next reset.",
+            stacklevel=1,
+        )
 
     def _restart_used(self) -> set[int]:
         """Restart the copies that someone else has stepped or reset. Returns all that were."""

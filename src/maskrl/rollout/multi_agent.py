@@ -12,7 +12,7 @@ from maskrl.envs.make import EnvSet
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.multi_agent.adapters import AgentID, MultiAgentAdapter
 from maskrl.envs.multi_agent.global_state import GlobalState
-from maskrl.envs.multi_agent.group import AgentGroup
+from maskrl.envs.multi_agent.group import AgentGroup, AgentSlot
 from maskrl.envs.multi_agent.runner import MultiAgentEnvRunner, MultiAgentEpisodeResult
 from maskrl.envs.multi_agent.turnover import EARLIER_AGENTS
 from maskrl.envs.reader import Reading, Slot
@@ -31,6 +31,7 @@ from maskrl.rollout.collector import (
 )
 from maskrl.rollout.local import LocalCollector, Readings
 from maskrl.rollout.players import ActFn, act_fn_for, keep_rnn_states, obs_batch_of
+from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec
 
 MIN_ROLLOUT_STEPS = 32
@@ -234,6 +235,9 @@ class MultiAgentCollector(LocalCollector):
 
     def _read_again(self) -> Readings:
         return self._runner.read_again()
+
+    def _mask_source_of(self, slot: AgentSlot) -> MaskSource:
+        return slot.group.spec.source
 
     def _replace_decisions(self, readings: dict[Slot, Reading]) -> None:
         self._runner.replace_decisions(readings)

@@ -26,6 +26,7 @@ from maskrl.rollout.collector import (
 )
 from maskrl.rollout.local import LocalCollector, Readings
 from maskrl.rollout.players import keep_rnn_states, obs_batch_of
+from maskrl.spec.masks.source import MaskSource
 
 _PROGRESS_EVERY = 16
 """Decisions between reports of progress."""
@@ -212,6 +213,9 @@ class SingleAgentCollector(LocalCollector):
                     runner.spec.read(original[0], original[-1], features, flat_mask)
                     of_slot.append(Reading(of_slot[0].features, flat_mask))
         return readings
+
+    def _mask_source_of(self, slot: Slot) -> MaskSource:
+        return self._runner.spec.source
 
     def _replace_decisions(self, readings: dict[Slot, Reading]) -> None:
         for slot, reading in readings.items():
