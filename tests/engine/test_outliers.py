@@ -96,3 +96,18 @@ def test_sound_features_get_the_plain_statistics(kind):
     assert not outliers
     assert normalizer.mean[0] == pytest.approx(data.mean())
     assert normalizer.variance[0] == pytest.approx(data.var())
+
+
+def test_a_new_range_in_part_of_each_rollout_is_followed_late_in_a_run():
+    data = normal(306)
+    data[300:, : ROWS // 4] *= 1000
+    normalizer, _ = fit(data)
+    assert data.std() / 3 < np.sqrt(normalizer.variance[0]) <= data.std()
+
+
+def test_a_marker_in_every_rollout_does_not_let_one_blow_up_in():
+    data = normal(40)
+    data[:, -100:] = -9999
+    data[30, :150] = np.geomspace(1e4, 1e30, 150)
+    normalizer, _ = fit(data)
+    assert normalizer.variance[0] < 1.5

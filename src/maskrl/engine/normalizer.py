@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from gymnasium import spaces
 
-from maskrl.engine.outliers import Moments, Outlier, pull_in_outliers
+from maskrl.engine.outliers import Moments, Outlier, has_many_outliers, pull_in_outliers
 from maskrl.errors import Locate, nowhere
 from maskrl.kernels.normalize import moments, normalize
 from maskrl.spec.features import FeatureSpec
@@ -43,6 +43,8 @@ class Normalizer:
         self.count = 0
         self.mean = np.zeros(features.width)
         self.variance = np.ones(features.width)
+        self._streaks: dict[int, int] = {}
+        """By column, how many of the latest batches in a row have had many outliers."""
 
     @property
     def is_unfitted(self) -> bool:
@@ -83,14 +85,20 @@ class Normalizer:
         moments(features, batch_mean, batch_variance)
 
         outliers = []
+        streaks = {}
         for column in self._suspect_columns(len(features), batch_mean, batch_variance):
             std = np.sqrt(self.variance[column]) if self.count else 0.0
             values = features[:, column].astype(float)
-            outlier = pull_in_outliers(values, Moments(self.count, self.mean[column], std), column)
+            streak = self._streaks.get(column, 0)
+            before = Moments(self.count, self.mean[column], std)
+            outlier = pull_in_outliers(values, before, column, streak)
+            if has_many_outliers(features[:, column], values):
+                streaks[column] = streak + 1
             batch_mean[column] = values.mean()
             batch_variance[column] = values.var()
             if outlier is not None:
                 outliers.append(outlier)
+        self._streaks = streaks
 
         count = self.count + len(features)
         share = len(features) / count

@@ -11,6 +11,8 @@ import numpy as np
 
 _RARE_SHARE = 0.01
 """Values are outliers for as long as they are no more than this share of all rows so far."""
+_LASTING = 3
+"""After this many batches in a row that each had more than that share, only the batch counts."""
 _GAP = 10.0
 """An outlier is this many times as far from the median as the usual values reach."""
 _FAR = 30.0
@@ -48,12 +50,21 @@ class Moments(NamedTuple):
 NO_MOMENTS = Moments(rows=0, mean=0.0, std=0.0)
 
 
-def pull_in_outliers(values: np.ndarray, before: Moments, column: int) -> Outlier | None:
+def has_many_outliers(values: np.ndarray, pulled_in: np.ndarray) -> bool:
+    """Whether more than the rare share of a batch was changed, apart from one marker."""
+    _, counts = np.unique(values[values != pulled_in], return_counts=True)
+    return bool(counts.sum() - counts.max(initial=0) > _RARE_SHARE * len(values))
+
+
+def pull_in_outliers(
+    values: np.ndarray, before: Moments, column: int, streak: int = 0
+) -> Outlier | None:
     """Change a batch of one feature's values in place, to what its statistics should count.
 
     - The farthest value is left out, however often it occurs. It may be a marker for "missing".
     - Other outliers are pulled in. If they keep coming, the statistics grow to meet them.
     - If most of the batch is in a new range, the feature has moved, and nothing is changed.
+    - So it has if a part stays there. `streak` counts the batches in a row with many outliers.
 
     Returns the farthest value, if it is a likely mistake.
     """
@@ -62,7 +73,8 @@ def pull_in_outliers(values: np.ndarray, before: Moments, column: int) -> Outlie
     if _is_stuck(distances, median, before):
         return _pull_in_stuck(values, before, column)
 
-    may_be_outliers = min(max(int(_RARE_SHARE * (before.rows + len(values))), 1), len(values) // 2)
+    rows = len(values) if streak >= _LASTING else before.rows + len(values)
+    may_be_outliers = min(max(int(_RARE_SHARE * rows), 1), len(values) // 2)
     usual = _usual_distance(distances, may_be_outliers)
     row = int(distances.argmax())
     farthest = distances[row]
