@@ -5,6 +5,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import FlattenObservation, FrameStackObservation, NormalizeObservation
 
 import maskrl
+from tests.envs.watch.watched import Doors
 from tests.toys import Fixed, Pick, box, trainer
 
 ONLY_TWO = np.array([0, 0, 1], np.int8)
@@ -234,3 +235,11 @@ def test_a_mask_function_that_raises_at_the_first_reset_gets_a_place():
     with pytest.raises(KeyError) as raised:
         trainer(Pick, mask=lambda obs, info: info["nope"])
     assert "the mask function in environment 0, step 0" in raised.value.__notes__[0]
+
+
+def test_a_mask_that_a_dict_space_leaves_out_is_named(capsys):
+    env = Doors("obs")
+    env.observation_space = spaces.Dict(x=env.observation_space["x"])
+    with pytest.warns(UserWarning, match=r'observation space lacks obs\["action_mask"\]'):
+        trainer(env)
+    assert 'obs["action_mask"] is not in the observation space' in capsys.readouterr().err

@@ -94,10 +94,13 @@ def check_reachable(source: MaskSource, first_reset: FirstReset) -> None:
         )
 
 
-def describe_detection(spec: PolicySpec) -> str:
+def describe_detection(spec: PolicySpec, first_reset: FirstReset) -> str:
     """Return one line that tells the user what detection found."""
     if spec.source.masked:
         return f"found the action mask in {spec.source.name}."
+    undeclared = _undeclared_mask(first_reset)
+    if undeclared is not None:
+        return f"{undeclared} is not in the observation space, so it is not used as a mask."
     if spec.structure.rules:
         return "no action mask found; the rules alone say what is legal."
     line = "no action mask found; training plain PPO, unmasked."
@@ -126,14 +129,13 @@ def with_joint_masks(spec: PolicySpec, first_reset: FirstReset, trained: bool) -
 
 def overlooked_mask(first_reset: FirstReset, spec: PolicySpec) -> Doubt | None:
     """Return a doubt about what may be a mask, but is not sure enough to stop detection."""
-    declared = nodes(first_reset.observation_space, children)
-    for keys in nodes(first_reset.obs, _mapping_or_none):
-        if keys[-1] in STANDARD_NAMES and len(keys) > 1 and keys not in declared:
-            return Doubt(
-                "overlooked mask",
-                f"No mask is in use, since the observation space lacks {label('obs', keys)}.",
-                'Declare it there, or pass mask="none".',
-            )
+    undeclared = _undeclared_mask(first_reset)
+    if undeclared is not None:
+        return Doubt(
+            "overlooked mask",
+            f"No mask is in use, since the observation space lacks {undeclared}.",
+            'Declare it there, or pass mask="none".',
+        )
     if spec.structure.rules:  # They may read it themselves.
         return None
     arguments = _MaskDetector(first_reset, spec.binary_mask).vocabulary_masks()
@@ -144,6 +146,15 @@ def overlooked_mask(first_reset: FirstReset, spec: PolicySpec) -> Doubt | None:
         "No mask is in use, but the environment has something that looks like one.",
         f'Pass {" or ".join(arguments)} if that marks what is legal, or else mask="none".',
     )
+
+
+def _undeclared_mask(first_reset: FirstReset) -> str | None:
+    """Return the name of a mask that the observation has, and its space does not."""
+    declared = nodes(first_reset.observation_space, children)
+    for keys in nodes(first_reset.obs, _mapping_or_none):
+        if keys[-1] in STANDARD_NAMES and keys not in declared:
+            return label("obs", keys)
+    return None
 
 
 def _refuse_undeclared_dict(first_reset: FirstReset) -> None:

@@ -159,7 +159,7 @@ class EnvPolicyFactory(PolicyFactory):
         )
         spec = with_joint_masks(spec, first_reset, trained=False)
         if code.mask is None:
-            self._say_once(name, describe_detection(spec))
+            self._say_once(name, describe_detection(spec, first_reset))
         check_structure(settings, spec, partial(self._say_once, name))
         return spec
 
@@ -176,7 +176,7 @@ class EnvPolicyFactory(PolicyFactory):
         model = policy._model
         model.set_spec(self._with_given_on_empty_mask(name, model.spec))
         if code.mask is None:
-            self._say_once(name, describe_detection(model.spec))
+            self._say_once(name, describe_detection(model.spec, first_reset))
         return policy
 
     def _add_frozen(self, name: str, first_reset: FirstReset) -> PolicySpec:
