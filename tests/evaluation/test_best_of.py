@@ -15,3 +15,15 @@ def test_best_of_returns_actions_that_earn_its_score_again(mode):
     obs, _ = env.reset(seed=7)
     assert maskrl.best_of(policy, Pick, 1, seed=7).actions[0] == policy.act(obs)
     assert sum(env.step(action)[1] for action in best.actions) == best.total_reward
+
+
+def test_deterministic_decides_the_first_attempt():
+    policy = trainer(Pick).policy
+
+    def first_attempts(**keywords):
+        return [maskrl.best_of(policy, Pick, 1, seed=x, **keywords).actions for x in range(3)]
+
+    assert first_attempts() == first_attempts(deterministic=True)
+    assert first_attempts() != first_attempts(deterministic=False)
+    with pytest.warns(UserWarning, match="first attempt only"):
+        maskrl.best_of(policy, Pick, 2, deterministic=True)

@@ -1,6 +1,7 @@
 """Contests are fair: both sides choose in the same way, from the same seats and openings."""
 
 import numpy as np
+import pettingzoo
 import pytest
 from gymnasium import spaces
 
@@ -150,3 +151,10 @@ def test_a_side_is_held_against_the_other_sides_mean_and_not_its_best(seats):
 
     result = maskrl.evaluate(player, Bids("abcd"), opponent=player, seats=seats, episodes=2)
     assert result.draws == 2
+
+
+@pytest.mark.filterwarnings("error::UserWarning:maskrl")
+def test_draws_in_a_game_that_always_ends_by_truncation_get_no_warning():
+    game = pettingzoo.make("aec", "classic/rps-v2", max_cycles=1)
+    result = maskrl.evaluate("random", game, opponent="random", episodes=30)
+    assert result.draws and result.wins

@@ -1,6 +1,7 @@
 """`best_of`: play one episode many times, and keep the best attempt."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -25,7 +26,7 @@ class BestEpisode:
     total_reward: float
     metrics: dict[str, float]
     scores: list[float]
-    """The score of every attempt. The first is the greedy one."""
+    """The score of every attempt. The first is the greedy one, unless all were sampled."""
 
 
 def best_of(
@@ -46,6 +47,7 @@ def best_of(
         policy: Any kind of player, as for `evaluate`.
         metric, mode: What is best: the return or a metric from `callbacks`, and which way.
         **keywords: `mask`, `rule`, `max_steps` and others as for `evaluate`. No opponent.
+            With `deterministic=False` the first attempt is sampled too.
     """
     if mode not in ("max", "min"):
         raise SettingsError(f'mode is {mode!r}. Give "max" or "min".')
@@ -55,13 +57,19 @@ def best_of(
     eval_config = replace(eval_config, reset_seed=seed, on_decisions=DeterminismCheck())
     action_log = _ActionLog()
     eval_config.callbacks.add(action_log)
-    greedy_config = replace(eval_config, episodes=1, deterministic=True)
+    if eval_config.deterministic and attempt_count > 1:
+        warnings.warn(
+            "deterministic=True holds for the first attempt only, since greedy attempts would all "
+            "be the same. Leave it out, or pass n=1.",
+            stacklevel=2,
+        )
+    first_config = replace(eval_config, episodes=1)
     sampling_config = replace(eval_config, episodes=attempt_count - 1, deterministic=False)
 
     attempts: list[dict[str, float]] = []
     with closing(make_envs(env, env_config, None)) as env_set:
         check_repeatable(env_set)
-        for config in (greedy_config, sampling_config):
+        for config in (first_config, sampling_config):
             result = play(policy, env_set, config)
             for metrics, total_reward in zip(result.episode_metrics, result.returns, strict=True):
                 attempts.append(metrics | {"return": total_reward})

@@ -230,8 +230,9 @@ def _parse_seats(argument: Any, agents: list[AgentID]) -> list[Seat]:
 
 
 def _warn_of_undecided_games(results: list[MultiAgentEpisodeResult]) -> None:
-    undecided = [x for x in results if x.truncated and not any(x.returns.values())]
-    if undecided:
+    """If a truncated game has a payoff, that is how this game ends, and the others are draws."""
+    undecided = [result for result in results if result.truncated]
+    if undecided and not any(any(result.returns.values()) for result in undecided):
         warnings.warn(
             f"{len(undecided)} of {len(results)} games were truncated with no payoff, and count "
             "as draws.",
