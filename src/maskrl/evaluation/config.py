@@ -13,6 +13,7 @@ from maskrl.errors import EnvError
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.evaluation.replays import Tracer
 from maskrl.rollout.callbacks import Callbacks
+from maskrl.spec.doubt import Doubt
 from maskrl.spec.masks.parser import BinaryMask
 from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.spec import ActionStructure
@@ -53,6 +54,8 @@ class EvalConfig:
     on_empty_mask: Any = None
     on_decisions: DecisionHook | None = None
     """A hook that is called whenever a player has picked its actions."""
+    on_doubt: Callable[[Doubt], None] | None = None
+    """Who is told of likely mistakes in the first decisions. Without one, they are not watched."""
     reset_seed: int | None = None
     """One seed for every episode, in place of a seed each."""
     global_seed: int | None = None

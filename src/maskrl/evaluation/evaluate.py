@@ -19,6 +19,7 @@ from maskrl.interop.load import load_player
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
 from maskrl.rollout.callbacks import Callbacks, CallbacksArgument
+from maskrl.spec.doubt import Doubt
 from maskrl.spec.masks.parser import BinaryMask
 from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rules import RuleArgument, as_rules
@@ -98,7 +99,7 @@ def evaluate(
         joint_mask=joint_mask,
     )
     random_opening = whole_number("random_opening", random_opening, 0)
-    eval_config = replace(eval_config, random_opening=random_opening)
+    eval_config = replace(eval_config, random_opening=random_opening, on_doubt=_MaskWarnings())
     with closing(make_envs(env, env_config, None)) as env_set:
         if baseline is None:
             result = play(policy, env_set, eval_config, opponent, seats)
@@ -107,6 +108,18 @@ def evaluate(
         if not env_set.borrowed:  # The user's instance may keep statistics or films of episodes.
             warn_if_greedy_is_worse(policy, env_set, eval_config, result, play)
         return result
+
+
+class _MaskWarnings:
+    """Warnings of whatever may get an illegal action past the mask, one of each kind."""
+
+    def __init__(self) -> None:
+        self._kinds_left = {"changed action", "hidden mask", "action space"}
+
+    def __call__(self, doubt: Doubt) -> None:
+        if doubt.kind in self._kinds_left:
+            self._kinds_left.remove(doubt.kind)
+            warnings.warn(str(doubt), stacklevel=1)
 
 
 def make_eval_config(

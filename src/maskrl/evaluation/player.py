@@ -85,6 +85,8 @@ class EvalPlayer:
         else:
             spec = spec_for_script(config.mask, config.binary_mask, config.structure, first_reset)
 
-        if config.on_empty_mask is None:
-            return spec
-        return spec.with_on_empty_mask(config.on_empty_mask)
+        if config.on_empty_mask is not None:
+            spec = spec.with_on_empty_mask(config.on_empty_mask)
+        if config.on_doubt is not None and spec.source.masked:
+            first_reset.watch(spec, first_reset, config.on_doubt)
+        return spec

@@ -110,6 +110,42 @@ def test_training_and_the_checker_name_a_wrapper_that_defeats_the_mask(env, word
     assert words in maskrl.check_env(env, steps=60).problems[0].cause
 
 
+@pytest.mark.parametrize(
+    ("wrap", "words"),
+    [
+        (lambda: pettingzoo.utils.wrappers.FrameSkipV1(tictactoe(), 2), "FrameSkipV1 repeated"),
+        (lambda: pytest.importorskip("supersuit").frame_skip_v0(tictactoe(), 2), "repeated"),
+        (
+            lambda: pytest.importorskip("supersuit").sticky_actions_v0(tictactoe(), 0.5),
+            "StickyActionsModifier turned",
+        ),
+    ],
+)
+def test_a_move_that_is_played_again_in_a_later_turn_is_named(wrap, words):
+    env = wrap()
+    (message,) = warnings_of(env, steps=1, rollout_steps=32, eval_episodes=1)
+    assert words in message
+    with pytest.warns(UserWarning, match=words) as heard:
+        maskrl.evaluate("random", env, opponent="random", episodes=10)
+    assert sum(words in str(x.message) for x in heard) == 1
+
+
+def test_evaluation_names_sticky_actions_that_training_did_not_have():
+    with pytest.warns(UserWarning, match="StickyAction turned"):
+        maskrl.evaluate(trainer(Doors).policy, wrappers.StickyAction(Doors(), 0.5), episodes=10)
+
+
+def test_a_wrapper_that_delays_the_mask_is_named():
+    delays = pytest.warns(UserWarning, match=r'DelayObservation delays obs\["action_mask"\]')
+    with delays, pytest.raises(maskrl.EmptyMaskError):
+        trainer(wrappers.DelayObservation(Doors("obs"), 1)).learn(1)
+    assert warnings_of(wrappers.DelayObservation(Doors("info"), 1), steps=1, rollout_steps=8) == []
+
+    env = pettingzoo.utils.wrappers.DelayObservationParallelV1(TwoHalls("obs"), 1)
+    with pytest.raises(maskrl.EmptyMaskError, match="DelayObservationParallelV1 delays"):
+        warnings_of(env)
+
+
 def test_a_wrapper_in_another_process_is_named():
     def make():
         return AsyncVectorEnv([lambda: wrappers.RecordEpisodeStatistics(flipped(Doors()))])

@@ -19,6 +19,7 @@ from maskrl.envs.reader import (
     seeded_reset,
 )
 from maskrl.envs.runner import EnvHooks
+from maskrl.envs.watch.layers import all_layers, delayed_mask
 from maskrl.errors import EmptyMaskError, EnvError, MaskRLError, note_raised_by_step
 
 MAX_IDLE_STEPS = 10_000
@@ -195,6 +196,10 @@ class MultiAgentEnvRunner:
         except Exception as error:
             waiting = [agent for agent in env_slot.due if agent not in actions]
             if waiting and (isinstance(error, KeyError) or not actions):
+                source = env_slot.slots[waiting[0]].group.spec.source
+                delayed = delayed_mask(all_layers(env_slot.env), waiting[0], source)
+                if delayed is not None:
+                    raise EmptyMaskError(str(delayed))._at(env_slot.place) from error
                 raise EmptyMaskError(
                     f"the mask of agent {waiting[0]!r} allows no action, so it was taken to be "
                     f"waiting and got none, but step raised {error!r}.\nEnd its episode there, "

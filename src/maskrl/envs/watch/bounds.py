@@ -6,7 +6,6 @@ import numpy as np
 
 from maskrl.spec.doubt import Doubt
 from maskrl.spec.features import FeatureLeaf, FeatureSpec
-from maskrl.spec.spaces import label
 
 _TOLERANCE = 1e-6
 """How far a value may lie outside its bound, relative to it, to allow for rounding."""
@@ -45,8 +44,7 @@ def describe_feature(
 ) -> tuple[FeatureLeaf, str]:
     """Return the leaf that a column is in, and words such as `obs[2] is 7`."""
     leaf = next(x for x in features.leaves if x.columns.start <= column < x.columns.stop)
-    index = tuple(map(int, np.unravel_index(column - leaf.columns.start, leaf.shape)))
-    return leaf, f"{label('obs', leaf.keys, index)} is {row[column]:g}"
+    return leaf, f"{features.name_of(column)} is {row[column]:g}"
 
 
 def _widened(bound: Any, direction: int) -> np.ndarray:

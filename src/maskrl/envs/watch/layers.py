@@ -31,7 +31,8 @@ def all_layers(env: Any) -> list[Any]:
 
 
 def name_of(layer: Any) -> str:
-    return type(layer).__name__
+    """Return a layer's class name, or that of its modifier: SuperSuit's wrappers share a class."""
+    return str(getattr(layer, "__dict__", {}).get("modifier_class", type(layer)).__name__)
 
 
 def space_of(layer: Any, kind: str, agent: Any) -> Space | None:
@@ -71,6 +72,22 @@ def hidden_mask(first_reset: FirstReset) -> Doubt | None:
                     'PettingZoo; or see that info["action_mask"] has it after reset and step; or '
                     'pass mask="none".',
                 )
+    return None
+
+
+def delayed_mask(layers: list[Any], agent: Any, source: MaskSource) -> Doubt | None:
+    """Return a doubt if one of the wrappers delays the observations that hold the mask."""
+    for layer in layers:
+        if not name_of(layer).startswith("DelayObs"):
+            continue
+        keys = nodes(space_of(layer, "observation", agent), children)
+        if source.place == "tail" or (source.place == "obs" and source.keys in keys):
+            return Doubt(
+                "hidden mask",
+                f"{name_of(layer)} delays {source.name} with the rest of the observation, so the "
+                "mask is blank at first and out of date after that.",
+                "Take that wrapper off, or give the mask in info, which it does not delay.",
+            )
     return None
 
 

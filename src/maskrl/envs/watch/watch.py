@@ -8,7 +8,13 @@ import numpy as np
 
 from maskrl.envs.mask_detection import FirstReset, overlooked_mask
 from maskrl.envs.watch.bounds import Bounds
-from maskrl.envs.watch.layers import action_changed_in_spare, hidden_mask, name_of
+from maskrl.envs.watch.layers import (
+    action_changed_in_spare,
+    all_layers,
+    delayed_mask,
+    hidden_mask,
+    name_of,
+)
 from maskrl.envs.watch.tail import TailFlags
 from maskrl.spec.doubt import Doubt
 from maskrl.spec.masks.source import MaskSource
@@ -44,6 +50,8 @@ class FirstStepsWatch:
         self._may_be_rows = bool(spec.joint.columns)
         """Whether every joint mask so far could also be padded rows."""
         self._rows_doubt: Doubt | None = None
+        self._may_be_delayed = spec.source.place in ("obs", "tail")
+        """Whether a wrapper that delays observations has yet to be looked for."""
 
         doubt = None
         lacks_mask = spec.source.place == "absent" and spec.actions.width > 0
@@ -92,6 +100,11 @@ class FirstStepsWatch:
         if self._may_be_rows and flat_mask[self.spec.actions.width :].any():
             self._rows_doubt = self.spec.joint.doubt_about(flat_mask[None], self.spec.source.name)
             self._may_be_rows = self._rows_doubt is not None
+        if self._may_be_delayed and not flat_mask.any():
+            self._may_be_delayed = False
+            delayed = delayed_mask(all_layers(slot.env), slot.agent, self.spec.source)
+            if delayed is not None:
+                self.report(delayed)
         self.tail.add(slot, slot.obs[-1] if self._is_stacked else slot.obs)
         if innermost_obs is not None:
             self._inner_tail.add(slot, innermost_obs)

@@ -213,6 +213,7 @@ class WrapperTrace:
         if changers or repeaters:
             watch.has_seen_changed_action = True
             shown = shown or _attribute_mask(layer, who, watch.spec.source)
+            shown = shown or _observed_mask(layer, who, watch.spec)
         if shown is None or not layer.forbids(who, shown, action, watch.spec):
             return
         layer.forbidden.add(who)
@@ -331,6 +332,14 @@ def _attribute_mask(layer: _Layer, who: Who, source: MaskSource) -> _Shown | Non
         value = value(who) if has_agents and accepts(value, 1) else value()
     is_by_agent = has_agents and isinstance(value, Mapping) and who in value
     return _Shown(source, value[who] if is_by_agent or layer.interface == "vector" else value)
+
+
+def _observed_mask(layer: _Layer, who: Who, spec: PolicySpec) -> _Shown | None:
+    """Return a turn-based layer's mask, for a move that a wrapper makes without looking."""
+    if layer.interface != "turns":
+        return None
+    obs = type(layer.env).observe(layer.env, who)  # Past its stand-in, which would keep the mask.
+    return _mask_in(obs, layer.env.infos.get(who), spec)
 
 
 def _lost_mask(wrapper: str, action: Any, mask: str) -> Doubt:
