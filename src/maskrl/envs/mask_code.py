@@ -5,7 +5,7 @@ import dis
 import inspect
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from tokenize import TokenError
 from types import CodeType, FunctionType
 from typing import Any
@@ -23,13 +23,13 @@ class MaskCode:
     """
 
     def __init__(self, classes: tuple[type, ...], key: Any) -> None:
-        owners = list(dict.fromkeys(x for cls in classes for x in cls.__mro__[:-1]))
+        self.owners = list(dict.fromkeys(x for cls in classes for x in cls.__mro__[:-1]))
+        """The classes with their bases."""
         self.names: set[str] = set()
-        self.class_attributes: list[Mapping[str, Any]] = [vars(owner) for owner in owners]
-        self.global_variables: dict[str, Mapping[str, Any]] = {}
-        """Those of the names that are global, each with the variables of its module."""
+        self.global_readers: dict[str, FunctionType] = {}
+        """Those of the names that are global, each with a function that reads it."""
         self._methods: dict[str, list[FunctionType]] = {}
-        for owner in owners:
+        for owner in self.owners:
             for name in vars(owner):
                 attribute = getattr(owner, name, None)
                 function = attribute.fget if isinstance(attribute, property) else attribute
@@ -50,7 +50,7 @@ class MaskCode:
     def _follow(self, function: FunctionType, names: set[str]) -> None:
         """Add names that a function reads, and all that the methods and functions among them do."""
         for name in names & _globals_in(function.__code__):
-            self.global_variables[name] = function.__globals__
+            self.global_readers[name] = function
         new_names = names - self.names - set(_NOT_FOLLOWED)
         self.names |= new_names
         for name in new_names:

@@ -44,9 +44,9 @@ class MaskInputs:
         if self._code is None:
             return {}
         names = self._code.names
-        namespaces = [*self._code.class_attributes]
-        for name, module in self._code.global_variables.items():
-            namespaces.append({name: module.get(name)})
+        namespaces: list[Mapping[str, Any]] = [vars(owner) for owner in self._code.owners]
+        for name, function in self._code.global_readers.items():
+            namespaces.append({name: function.__globals__.get(name)})
         for layer in self._layers:
             attributes = getattr(layer, "__dict__", {})
             namespaces.append(attributes)
