@@ -7,6 +7,7 @@ import numpy as np
 
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.reader import DecisionBatch, ObsReader
+from maskrl.envs.watch.wrappers import has_wrappers_to_follow
 from maskrl.policy.policy import Policy
 from maskrl.policy.scripted import ScriptedPolicy, random_legal
 from maskrl.rollout.players import (
@@ -87,6 +88,10 @@ class EvalPlayer:
 
         if config.on_empty_mask is not None:
             spec = spec.with_on_empty_mask(config.on_empty_mask)
-        if config.on_doubt is not None and spec.source.masked:
+        if (
+            config.on_doubt is not None
+            and spec.source.masked
+            and has_wrappers_to_follow(first_reset)
+        ):
             first_reset.watch(spec, first_reset, config.on_doubt)
         return spec

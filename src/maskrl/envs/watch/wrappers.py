@@ -16,6 +16,7 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
+from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.watch.layers import all_layers, changed_action, name_of, space_of
 from maskrl.envs.watch.watch import FirstStepsWatch
 from maskrl.errors import MaskError
@@ -27,6 +28,12 @@ from maskrl.validation import accepts
 
 _HARMLESS = (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.TimeLimit)
 """The wrappers of `gym.make`, which are not worth following."""
+_HARMLESS_IN_PETTINGZOO = (
+    "AssertOutOfBoundsWrapper",
+    "OrderEnforcingWrapper",
+    "TerminateIllegalWrapper",
+)
+"""Nor are those that PettingZoo's own games come in."""
 _STANDARD_SOURCES = [
     *(MaskSource("obs", (name,)) for name in STANDARD_NAMES),
     *(MaskSource("info", (name,)) for name in STANDARD_NAMES),
@@ -233,6 +240,14 @@ class WrapperTrace:
             watch.report(_lost_mask(name_of(around[0].env), given, mask))
 
 
+def has_wrappers_to_follow(first_reset: FirstReset) -> bool:
+    """Whether the environment has a wrapper, in this process, that may change actions or masks."""
+    if first_reset.is_remote:
+        return False
+    *around, _ = first_reset.layers + all_layers(first_reset.layers[-1])[1:]
+    return not all(map(_is_harmless, around))
+
+
 def _stand_in(
     trace: WrapperTrace | None, index: int, env: Any, name: str, *arguments: Any, **keywords: Any
 ) -> Any:
@@ -255,7 +270,11 @@ def _stand_in(
 
 def _is_harmless(env: Any) -> bool:
     is_plain_vector = isinstance(env, VectorEnv) and env.unwrapped is env
-    return is_plain_vector or type(env) in _HARMLESS
+    is_pettingzoos = type(env).__module__.startswith("pettingzoo.")
+    is_stock = type(env) in _HARMLESS or (
+        is_pettingzoos and name_of(env) in _HARMLESS_IN_PETTINGZOO
+    )
+    return is_plain_vector or is_stock
 
 
 def _interface_of(env: Any, has_agents: bool) -> _Interface:
