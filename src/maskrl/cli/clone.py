@@ -25,7 +25,7 @@ from maskrl.errors import SettingsError
     "--resume", is_flag=True, help="Continue the run in the folder that follows, or in --out."
 )
 @trainer_options
-@shared_options([*FOR_READING, "encoder", "callback", "rule", "policies", "device"])
+@shared_options([*FOR_READING, "encoder", "network", "callback", "rule", "policies", "device"])
 @setting_options(MARWILSettings)
 def clone(
     logs: tuple[str, ...], resume: bool, config: Path | None, as_json: bool, **flags: Any

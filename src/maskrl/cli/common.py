@@ -35,6 +35,9 @@ _OPTIONS = {
     "encoder": click.option(
         "--encoder", metavar="MODULE:NAME", help="A torch.nn.Module or a factory of one."
     ),
+    "network": click.option(
+        "--network", metavar="MODULE:NAME", help="The same, for a module that gives the logits."
+    ),
     "callback": click.option(
         "--callback",
         "callbacks",
@@ -110,6 +113,7 @@ def parse_flags(values: Mapping[str, Any]) -> dict[str, Any]:
     """Turn flags' values into the library's arguments, importing what they name as module:name."""
     parsers: dict[str, Callable[[Any], Any]] = {
         "encoder": _import,
+        "network": _import,
         "callbacks": _import_each,
         "rule": _parse_rules,
         "mask": _parse_mask,

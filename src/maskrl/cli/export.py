@@ -13,7 +13,7 @@ from maskrl.errors import SettingsError
 @click.argument("folder", type=Path, metavar="DIR")
 @click.argument("file", type=Path)
 @click.option("--policy", "name", metavar="NAME", help="Of a team. Default: each, to its own file.")
-@shared_options(["encoder", "rule", "vec-normalize", "json"])
+@shared_options(["encoder", "network", "rule", "vec-normalize", "json"])
 def export(folder: Path, file: Path, name: str | None, as_json: bool, **flags: Any) -> None:
     """Write a policy as one ONNX file, with normalisation, masks and the greedy choice inside."""
     with command_output(as_json) as report:

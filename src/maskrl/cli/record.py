@@ -17,7 +17,16 @@ from maskrl.cli.settings import playing_options
 from maskrl.cli.values import env_config_of
 from maskrl.errors import SettingsError
 
-_LOAD_ARGUMENTS = ("encoder", "rule", "mask", "policies", "frozen", "device", "vec_normalize")
+_LOAD_ARGUMENTS = (
+    "encoder",
+    "network",
+    "rule",
+    "mask",
+    "policies",
+    "frozen",
+    "device",
+    "vec_normalize",
+)
 """The flags that go to `load` if the player is a saved policy, and otherwise to `record`."""
 
 

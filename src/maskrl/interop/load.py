@@ -13,7 +13,7 @@ from maskrl.interop.detection import DetectedFormat, checkpoint_inside, detect_f
 from maskrl.interop.imported import ImportedCheckpoint
 from maskrl.interop.rllib.checkpoint import read_rllib
 from maskrl.interop.sb3 import read_sb3
-from maskrl.networks.encoders import EncoderArgument
+from maskrl.networks.user_module import ModuleArgument
 from maskrl.policy import checkpoint
 from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.mapping import PoliciesArgument
@@ -36,7 +36,8 @@ class CheckpointContents(NamedTuple):
 def load(
     path: str | PathLike[str],
     *,
-    encoder: PerPolicy[EncoderArgument] = None,
+    encoder: PerPolicy[ModuleArgument] = None,
+    network: PerPolicy[ModuleArgument] = None,
     rule: PerPolicy[RuleArgument] = None,
     mask: PerPolicy[MaskArgument] = None,
     policies: PoliciesArgument = None,
@@ -65,6 +66,7 @@ def load(
     description, arrays, _ = read_checkpoint(folder, vec_normalize)
     code = UserCode(
         encoder=encoder,
+        network=network,
         rule=rule,
         mask=mask,
         device=device,

@@ -16,9 +16,11 @@ from torch.nn import functional
 
 from maskrl.errors import SettingsError
 from maskrl.networks.anchoring import anchor_rnn
-from maskrl.networks.encoders import EncoderArgument, ImageEncoder, UserEncoder
+from maskrl.networks.encoders import ImageEncoder, UserEncoder
 from maskrl.networks.heads import AutoregressiveHead, SetEncoder, item_width_for
 from maskrl.networks.recurrent import RecurrentCore
+from maskrl.networks.user_module import ModuleArgument, UserModule
+from maskrl.networks.user_network import OutputColumns, UserNetwork, output_layers
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.spec import PolicySpec
 
@@ -39,13 +41,16 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 """The activation functions, by their names in an `Architecture`."""
 
+_USER_LOG_STD_LIMIT = 80.0
+"""How far from 0 the log stds of the user's network may be. Beyond, float32 overflows."""
+
 _CACHE_LINE_FLOATS = 16
 """The multiple of floats at which each parameter starts in the flat buffers."""
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The settings that, with a `PolicySpec` and an encoder, fix a network but for its weights."""
+    """The settings that, with a `PolicySpec` and the user's module, fix all but the weights."""
 
     hidden: tuple[int, ...]
     """The width of each hidden layer."""
@@ -63,6 +68,8 @@ class Architecture:
     features. Policies in format 1 take the likeliest single option."""
     unseen_extras: tuple[int, ...] = ()
     """The options after the candidates that a clone's log never allowed, counted from 0."""
+    has_user_network: bool = False
+    """Whether the user's module gives the logits. `hidden` is then for a critic, if it has none."""
 
     # What imported checkpoints may need.
     critic_hidden: tuple[int, ...] | None = None
@@ -83,6 +90,8 @@ class Architecture:
             del fields["unseen_extras"]
         if not self.fixed_obs_filter:
             del fields["fixed_obs_filter"]
+        if not self.has_user_network:
+            del fields["has_user_network"]
         return fields
 
     @classmethod
@@ -127,7 +136,7 @@ class Trunk(nn.Module):
 
     Attributes:
         items: The encoder of the candidates, if there are any.
-        encoder: The user's encoder, or else the one for images, if there are any.
+        encoder: The user's encoder or network, or else the encoder of images, if there are any.
         layers: The hidden layers. The first reads the encoder's output, the plain features and
             the summary of the candidates.
         memory: The LSTM after the hidden layers, if there is one.
@@ -141,7 +150,7 @@ class Trunk(nn.Module):
     table_starts: Tensor
 
     def __init__(
-        self, spec: PolicySpec, architecture: Architecture, encoder: EncoderArgument
+        self, spec: PolicySpec, architecture: Architecture, module: ModuleArgument
     ) -> None:
         super().__init__()
         features = spec.features
@@ -157,9 +166,12 @@ class Trunk(nn.Module):
         self._plain_columns = features.dense_columns
         self._category_columns = features.category_columns
         images = [leaf for leaf in features.leaves if leaf.kind == "image"]
-        if encoder is not None:
-            # The user's encoder reads the whole observation, which leaves only a mask as input.
-            self.encoder = UserEncoder(encoder, features)
+        if module is not None:
+            if architecture.has_user_network:
+                self.encoder = UserNetwork(module, spec, raw_pixels=not architecture.normalize_obs)
+            else:
+                self.encoder = UserEncoder(module, features, spec.actions.space)
+            # The user's module reads the whole observation, which leaves only a mask as input.
             self._plain_columns = features.mask_columns
             self._category_columns = slice(0, 0)
         elif images:
@@ -221,12 +233,15 @@ class Trunk(nn.Module):
 class ActorCritic(nn.Module):
     """All of a policy's layers: one or two trunks, the action head and the value layer.
 
+    With `network=`, the actor's trunk is the user's module alone, and the layers after it only
+    pick from its outputs.
+
     Attributes:
         actor: The actor's trunk.
         head: The layers that give a logit for every option, then a mean for every continuous part.
         log_std: The log of each continuous part's standard deviation.
         spread: The layer that makes the standard deviation depend on the observation, which only
-            imported checkpoints have.
+            imported checkpoints and the user's network may have.
         critic: The critic's trunk, or None if it shares the actor's.
         value: The layer from the critic's trunk to the value.
         extras: For each discrete part, how many options at its end the greedy choice weighs
@@ -235,9 +250,15 @@ class ActorCritic(nn.Module):
         weights, gradients: The flat buffers behind all trainable parameters, after `flatten`.
     """
 
+    head: Linear | AutoregressiveHead | OutputColumns
+    critic: Trunk | None
+    value: Linear | OutputColumns
+    spread: Linear | OutputColumns | None
+
     def __init__(
-        self, spec: PolicySpec, architecture: Architecture, encoder: EncoderArgument
+        self, spec: PolicySpec, architecture: Architecture, module: ModuleArgument
     ) -> None:
+        """`module` is the user's encoder or network, if there is one."""
         super().__init__()
         actions = spec.actions
         self._discrete_count = actions.discrete_count
@@ -250,17 +271,36 @@ class ActorCritic(nn.Module):
             parts = spec.candidates.leaf.parts
             self.extras[parts] = [spec.candidates.extras] * (parts.stop - parts.start)
 
+        self.log_std = nn.Parameter(torch.zeros(actions.continuous_count))
+        if architecture.has_user_network:
+            self._add_layers_around(module, spec, architecture)
+        else:
+            self._add_layers(module, spec, architecture)
+        self.weights = torch.empty(0)
+        self.gradients = torch.empty(0)
+
+        # Dropout and batch statistics would make an update score an action differently from how
+        # it was drawn. Recurrent layers stay in training mode, the only one cuDNN differentiates.
+        self.eval()
+        for layer in self.modules():
+            if isinstance(layer, nn.RNNBase):
+                layer.dropout = 0.0
+                layer.train()
+                anchor_rnn(layer)
+
+    def _add_layers(
+        self, encoder: ModuleArgument, spec: PolicySpec, architecture: Architecture
+    ) -> None:
+        actions = spec.actions
         self.actor = Trunk(spec, architecture, encoder)
-        self.head: Linear | AutoregressiveHead
         if architecture.autoregressive or spec.candidates is not None:
             self.head = AutoregressiveHead(
                 spec, self.actor.width, architecture.decoder_size, architecture.unseen_extras
             )
         else:
             self.head = Linear(self.actor.width, actions.width + actions.continuous_count)
-        self.log_std = nn.Parameter(torch.zeros(actions.continuous_count))
 
-        self.critic: Trunk | None = None
+        self.critic = None
         if not architecture.share_encoder:
             critic_architecture = architecture
             if architecture.critic_hidden is not None:
@@ -268,20 +308,46 @@ class ActorCritic(nn.Module):
             self.critic = Trunk(spec, critic_architecture, encoder)
         self.value = Linear((self.critic or self.actor).width, 1)
 
-        self.spread: Linear | None = None
+        self.spread = None
         if self._log_std_limit:
             self.spread = Linear(self.actor.width, actions.continuous_count)
-        self.weights = torch.empty(0)
-        self.gradients = torch.empty(0)
 
-        # Dropout and batch statistics would make an update score an action differently from how
-        # it was drawn. Recurrent layers stay in training mode, the only one cuDNN differentiates.
-        self.eval()
-        for module in self.modules():
-            if isinstance(module, nn.RNNBase):
-                module.dropout = 0.0
-                module.train()
-                anchor_rnn(module)
+    def _add_layers_around(
+        self, network: ModuleArgument, spec: PolicySpec, architecture: Architecture
+    ) -> None:
+        """Add the user's network, and a critic unless it gives a value."""
+        self.actor = Trunk(spec, replace(architecture, hidden=()), network)
+        user_network = self.user_module
+        assert isinstance(user_network, UserNetwork)
+        self.head, self.spread = output_layers(user_network, spec.actions, spec.actions.leaves)
+        self._log_std_limit = _USER_LOG_STD_LIMIT
+        if user_network.gives_value:
+            self.critic = None
+            self.value = OutputColumns([user_network.logit_count])
+        else:
+            self.critic = Trunk(spec, architecture, None)
+            self.value = Linear(self.critic.width, 1)
+
+    @property
+    def user_module(self) -> UserModule | None:
+        """The actor's copy of the user's encoder or network, if there is one."""
+        encoder = self.actor.encoder
+        return encoder if isinstance(encoder, UserModule) else None
+
+    def critic_prefixes(self) -> list[str]:
+        """Return how the names start of the parameters that serve the value alone."""
+        prefixes = ["critic.", "value."]
+        if isinstance(self.user_module, UserNetwork):
+            use = self.user_module.parameter_use()
+            prefixes += [f"actor.encoder.{name}" for name in use.value - use.logits]
+        return prefixes
+
+    def has_separate_critic(self) -> bool:
+        """Return whether the value can learn without a change to the actor."""
+        if isinstance(self.user_module, UserNetwork):
+            use = self.user_module.parameter_use()
+            return use.value.isdisjoint(use.logits)
+        return self.critic is not None
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Return the head's outputs and the (rows,) values, each row at the start of an episode."""
@@ -323,7 +389,7 @@ class ActorCritic(nn.Module):
 
         An autoregressive head's are those along the given action, or else the one of all zeros.
         """
-        if isinstance(self.head, Linear):
+        if not isinstance(self.head, AutoregressiveHead):
             return self.head(actor.hidden)
         if discrete is None or continuous is None:
             discrete = actor.hidden.new_zeros(len(actor.hidden), self._discrete_count).long()
@@ -353,7 +419,7 @@ class ActorCritic(nn.Module):
     def initialise(self, log_std: float) -> None:
         """Draw orthogonal weights, with a head so small that the first policy is nearly uniform.
 
-        The user's encoder, the candidates' encoder, the LSTM and an autoregressive head keep the
+        The user's module, the candidates' encoder, the LSTM and an autoregressive head keep the
         weights that they were made with.
         """
         for trunk in self.trunks():
@@ -367,7 +433,8 @@ class ActorCritic(nn.Module):
                 trunk.table.normal_(std=0.2 / math.sqrt(len(trunk.table_starts)))
         if isinstance(self.head, Linear):
             nn.init.orthogonal_(self.head.weight, 0.01)
-        nn.init.orthogonal_(self.value.weight)
+        if isinstance(self.value, Linear):
+            nn.init.orthogonal_(self.value.weight)
         self.log_std.fill_(log_std)
 
     def flatten(self) -> None:

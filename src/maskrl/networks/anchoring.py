@@ -4,12 +4,13 @@ One that has moved out goes on working, but never changes again.
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from maskrl.networks.torch_defaults import with_torch_defaults
 
@@ -31,11 +32,26 @@ def copy_module(module: nn.Module, memo: dict[int, Any] | None = None) -> nn.Mod
     A plain one of a TorchScript module passes its gradients on to the original, or is frozen if
     gradients were off.
     """
-    other = copy.deepcopy(module, memo)
+    with _DetachedCopies():
+        other = copy.deepcopy(module, memo)
     for parameter in other.parameters():
         if not parameter.is_leaf:
             parameter.detach_().requires_grad_()
     return other
+
+
+class _DetachedCopies(TorchFunctionMode):
+    """A context in which a tensor that is part of a graph can be copied, without that graph.
+
+    Modules often keep one from their last call, as RLlib's do for `value_function`.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
 
 
 class Anchor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from maskrl.errors import NonFiniteNetworkError
 from maskrl.networks.actor_critic import ActorCritic
 from maskrl.networks.torch_defaults import with_torch_defaults
+from maskrl.networks.user_network import UserNetwork
 
 _DIVERGED = "Training may have diverged: lower lr, and keep normalize_obs and normalize_reward on."
 _IN_ENCODER = "Look there for a log, root or division that can meet 0 or a negative number."
@@ -31,7 +32,7 @@ def non_finite_output(network: ActorCritic, inputs: np.ndarray) -> NonFiniteNetw
         if _is_finite(output):
             return
         where = "output of" if _is_finite(args) else "input to"
-        layer = f"{_display_name(name)} ({type(module).__name__})"
+        layer = f"{_display_name(network, name)} ({type(module).__name__})"
         faults.append(_Fault(name, f"The {where} layer {layer} is NaN or Inf"))
         if isinstance(output, Tensor) and len(output) == len(inputs):
             bad_positions = (~output.isfinite()).nonzero()
@@ -50,7 +51,8 @@ def non_finite_output(network: ActorCritic, inputs: np.ndarray) -> NonFiniteNetw
     if not faults:
         # It did not recur: the encoder depends on more than its input, or the std overflowed.
         suspect = "encoder" if network.actor.encoder is not None else "head or log_std"
-        faults.append(_Fault(suspect, f"The output of the network's {suspect} was NaN or Inf"))
+        shown = "module" if isinstance(network.user_module, UserNetwork) else suspect
+        faults.append(_Fault(suspect, f"The output of the network's {shown} was NaN or Inf"))
 
     fault = faults[0]
     return NonFiniteNetworkError(
@@ -67,7 +69,7 @@ def non_finite_gradient(network: ActorCritic, inputs: np.ndarray) -> NonFiniteNe
     # Gradients flow backwards, so the last such parameter is nearest to the cause.
     name = bad_names[-1] if bad_names else "the network"
     return NonFiniteNetworkError(
-        f"The gradient of {_display_name(name)} is NaN or Inf. {_remedy(name)}"
+        f"The gradient of {_display_name(network, name)} is NaN or Inf. {_remedy(name)}"
     )
 
 
@@ -90,6 +92,9 @@ def _remedy(layer_name: str) -> str:
     return _IN_ENCODER if "encoder" in layer_name else _DIVERGED
 
 
-def _display_name(layer_name: str) -> str:
-    """Return the name without the level that `UserEncoder` adds, which the user never wrote."""
+def _display_name(network: ActorCritic, layer_name: str) -> str:
+    """Return the name without the levels around the user's module, which they never wrote."""
+    if isinstance(network.user_module, UserNetwork):
+        layer_name = layer_name.replace("actor.encoder.module", "actor.encoder")
+        return layer_name.replace("actor.encoder", "network")
     return layer_name.replace("encoder.module", "encoder")

@@ -15,11 +15,14 @@ from maskrl.engine.select import select_engine
 from maskrl.errors import CheckpointError, SettingsError, nowhere
 from maskrl.kernels.jit import IS_COMPILING
 from maskrl.networks.actor_critic import ActorCritic, Architecture
-from maskrl.networks.encoders import EncoderArgument, UserEncoder
 from maskrl.networks.torch_defaults import with_torch_defaults
+from maskrl.networks.user_module import ModuleArgument
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spec import PolicySpec
+
+MODULE_KEYS = {"encoder": "encoder", "network": "user_network"}
+"""The arguments that take a module, and where a description has the name of its class."""
 
 
 class Weights(NamedTuple):
@@ -42,24 +45,24 @@ class Model:
         self,
         spec: PolicySpec,
         architecture: Architecture,
-        encoder: EncoderArgument = None,
+        module: ModuleArgument = None,
         *,
         device: str | torch.device = "cpu",
         fast: bool = True,
         seed: int | None = None,
         log_std: float = 0.0,
     ) -> None:
-        """Without a seed the weights are left blank, to be loaded."""
+        """`module` is the user's encoder or network. Without a seed, the weights are left blank."""
         self.spec = spec
         """How the policy reads a decision. Only `set_spec` changes it."""
         self.architecture = architecture
         self.device = _usable(device)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed or 0)
-            self.network = ActorCritic(spec, architecture, encoder)
+            self.network = ActorCritic(spec, architecture, module)
             if seed is not None:
                 self.network.initialise(log_std)
-        self.normalizer = _new_normalizer(spec, architecture, has_encoder=encoder is not None)
+        self.normalizer = _new_normalizer(spec, architecture, has_module=module is not None)
         self.value_scale = 1.0
         """The critic's outputs times this are in the environment's units of reward."""
         self._place(self.device, fast)
@@ -69,20 +72,15 @@ class Model:
         cls,
         description: Mapping[str, Any],
         state: Mapping[str, np.ndarray],
-        encoder: EncoderArgument,
+        encoder: ModuleArgument,
         rule: RuleArgument = None,
         *,
+        network: ModuleArgument = None,
         device: str | torch.device = "cpu",
         fast: bool = True,
     ) -> "Model":
         """Build a model again from its `describe` and `state_dict`, and the user's code."""
-        if description["encoder"] is not None and encoder is None:
-            raise CheckpointError(
-                f"This policy was trained with a custom encoder ({description['encoder']}), and a "
-                "checkpoint holds no code. Pass it as encoder=, or --encoder on the command line."
-            )
-        if description["encoder"] is None and encoder is not None:
-            raise CheckpointError("This policy has no custom encoder. Leave encoder= out.")
+        _check_modules_given(description, encoder, network)
         architecture = Architecture.from_json(description["network"])
         spec = PolicySpec.from_json(description["spec"], rule)
         for name, meaning in _output_meanings(spec).items():
@@ -92,13 +90,17 @@ class Model:
                     f"This policy was trained with the {name} {description[name]}, but its rules "
                     f"now give {meaning}. Pass only rules that it was trained with or that narrow."
                 )
-        model = cls(spec, architecture, encoder, device=device, fast=fast)
+        model = cls(
+            spec, architecture, network if encoder is None else encoder, device=device, fast=fast
+        )
         model.load_state_dict(state)
         return model
 
     @property
-    def has_user_encoder(self) -> bool:
-        return isinstance(self.network.actor.encoder, UserEncoder)
+    def module_argument(self) -> str | None:
+        """What the user's module was passed as: "encoder" or "network". None without one."""
+        user_module = self.network.user_module
+        return None if user_module is None else user_module.argument
 
     def set_spec(self, spec: PolicySpec) -> None:
         """Read decisions by another spec from now on. It has to be one that these weights serve."""
@@ -162,13 +164,15 @@ class Model:
 
     def describe(self) -> dict[str, Any]:
         """Describe the model as JSON. With `state_dict`, only the user's code is then missing."""
-        encoder = self.network.actor.encoder
-        return {
+        description: dict[str, Any] = {
             "spec": self.spec.to_json(),
             "network": self.architecture.to_json(self.spec),
-            "encoder": type(encoder.module).__name__ if isinstance(encoder, UserEncoder) else None,
+            "encoder": None,
             **_output_meanings(self.spec),
         }
+        if (user_module := self.network.user_module) is not None:
+            description[MODULE_KEYS[user_module.argument]] = type(user_module.module).__name__
+        return description
 
     def state_dict(self) -> StateDict:
         """Copy the weights and statistics."""
@@ -213,8 +217,8 @@ class Model:
             wanted = current[name].shape if name in current else "absent"
             if saved == wanted:
                 continue
-            if self.has_user_encoder:
-                remedy = "Pass the encoder that the policy was trained with."
+            if self.module_argument:
+                remedy = f"Pass the {self.module_argument} that the policy was trained with."
             else:
                 remedy = "The checkpoint was edited or damaged; use a sound copy."
             raise CheckpointError(
@@ -222,13 +226,29 @@ class Model:
             )
 
 
-def _new_normalizer(spec: PolicySpec, architecture: Architecture, has_encoder: bool) -> Normalizer:
+def _check_modules_given(
+    description: Mapping[str, Any], encoder: ModuleArgument, network: ModuleArgument
+) -> None:
+    """Refuse to rebuild a policy without the module that it had, or with one that it had not."""
+    given = {"encoder": encoder, "network": network}
+    for name, key in MODULE_KEYS.items():
+        if description.get(key) is not None and given[name] is None:
+            raise CheckpointError(
+                f"This policy was trained with a custom {name} ({description[key]}), and a "
+                f"checkpoint holds no code. Pass it as {name}=, or --{name} on the command line."
+            )
+    for name, key in MODULE_KEYS.items():
+        if description.get(key) is None and given[name] is not None:
+            raise CheckpointError(f"This policy has no custom {name}. Leave {name}= out.")
+
+
+def _new_normalizer(spec: PolicySpec, architecture: Architecture, has_module: bool) -> Normalizer:
     if architecture.fixed_obs_filter:
         return FixedNormalizer(spec.features)
     kinds: tuple[str, ...] = ()
     if architecture.normalize_obs:
-        # A custom encoder may use whole numbers as indices, so they reach it unchanged.
-        kinds = ("real",) if has_encoder else ("real", "count")
+        # The user's module may use whole numbers as indices, so they reach it unchanged.
+        kinds = ("real",) if has_module else ("real", "count")
     if spec.candidates is None:
         return Normalizer(spec.features, kinds)
     return CandidateNormalizer(spec.features, kinds, spec.candidates.features)

@@ -9,8 +9,8 @@ from typing import Any
 
 from maskrl.engine.select import device_or_cpu
 from maskrl.networks.anchoring import copy_module
-from maskrl.networks.encoders import UserEncoder
-from maskrl.policy.model import Model
+from maskrl.networks.user_module import UserModule
+from maskrl.policy.model import MODULE_KEYS, Model
 from maskrl.spec import rules
 from maskrl.spec.masks.source import MaskSource
 
@@ -18,11 +18,11 @@ from maskrl.spec.masks.source import MaskSource
 def pack_model(model: Model) -> dict[str, Any]:
     """Return the model's checkpoint, with what a checkpoint leaves out."""
     source = model.spec.source
-    encoders = [x for x in model.network.modules() if isinstance(x, UserEncoder)]
+    modules = [x for x in model.network.modules() if isinstance(x, UserModule)]
     return {
         "description": model.describe(),
         "arrays": model.state_dict(),
-        "encoders": [copy_module(x.module).to("cpu") for x in encoders],
+        "encoders": [copy_module(x.module).to("cpu") for x in modules],  # Or the one network.
         "rules": [x for x in model.spec.structure.rules if not isinstance(x, rules.ReadyRule)],
         "mask_function": source.function,
         "mask_twins": [twin.to_json() for twin in source.twins],
@@ -32,11 +32,14 @@ def pack_model(model: Model) -> dict[str, Any]:
 
 
 def unpack_model(packed: Mapping[str, Any]) -> Model:
-    encoders = iter(packed["encoders"])  # The actor's, and then any of the critic's own.
+    modules = iter(packed["encoders"])  # The actor's, and then any of the critic's own.
+    factory = (lambda: next(modules)) if packed["encoders"] else None
+    is_network = MODULE_KEYS["network"] in packed["description"]
     model = Model.from_checkpoint(
         packed["description"],
         packed["arrays"],
-        encoder=(lambda: next(encoders)) if packed["encoders"] else None,
+        encoder=None if is_network else factory,
+        network=factory if is_network else None,
         rule=packed["rules"],
         device=device_or_cpu(packed["device"]),
         fast=packed["fast"],

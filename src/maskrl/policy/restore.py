@@ -10,7 +10,7 @@ from maskrl.errors import MaskRLError, SettingsError
 from maskrl.policy.checkpoint import StateDict, strip_prefix
 from maskrl.policy.group import Member, PolicyGroup
 from maskrl.policy.mapping import PoliciesArgument, PolicyMapping
-from maskrl.policy.model import Model
+from maskrl.policy.model import MODULE_KEYS, Model
 from maskrl.policy.policy import Policy
 from maskrl.policy.scripted import ScriptedPolicy, random_legal, script_for
 from maskrl.policy.team import Team
@@ -18,17 +18,18 @@ from maskrl.policy.weight_budget import WeightBudget
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec
 
-_PER_POLICY = ("encoder", "rule", "mask")
+_PER_POLICY = ("encoder", "network", "rule", "mask")
 
 
 @dataclass(frozen=True)
 class UserCode:
     """The arguments that a checkpoint cannot hold, so that the user passes them each time.
 
-    `encoder`, `rule` and `mask` are for all policies, or are dicts by a policy's name.
+    `encoder`, `network`, `rule` and `mask` are for all policies, or are dicts by a policy's name.
     """
 
     encoder: Any = None
+    network: Any = None
     rule: Any = None
     mask: Any = None
     device: str | torch.device = "cpu"
@@ -113,7 +114,13 @@ def _restore_policy(
 ) -> Policy:
     with WeightBudget(arrays):
         model = Model.from_checkpoint(
-            description, arrays, code.encoder, code.rule, device=code.device, fast=fast
+            description,
+            arrays,
+            code.encoder,
+            code.rule,
+            network=code.network,
+            device=code.device,
+            fast=fast,
         )
     model.set_spec(_with_mask(model.spec, code))
     return Policy(model)
@@ -127,7 +134,11 @@ def _with_mask(spec: PolicySpec, code: UserCode) -> PolicySpec:
 
 def _code_for(entry: Mapping[str, Any], entries: list[Any], code: UserCode) -> UserCode:
     """Return a member's share. What is given for all goes to those that had such, if any did."""
-    for key, had_one in [("encoder", _had_encoder), ("rule", _had_rules)]:
+    for key, had_one in [
+        ("encoder", _had_encoder),
+        ("network", _had_network),
+        ("rule", _had_rules),
+    ]:
         is_for_all = not isinstance(getattr(code, key), dict)
         if is_for_all and not had_one(entry) and any(map(had_one, entries)):
             code = replace(code, **{key: None})  # type: ignore[arg-type]
@@ -140,6 +151,10 @@ def _saved_spec(entry: Mapping[str, Any]) -> Any:
 
 def _had_encoder(entry: Mapping[str, Any]) -> bool:
     return bool(entry.get("policy", {}).get("encoder"))
+
+
+def _had_network(entry: Mapping[str, Any]) -> bool:
+    return MODULE_KEYS["network"] in entry.get("policy", {})
 
 
 def _had_rules(entry: Mapping[str, Any]) -> bool:

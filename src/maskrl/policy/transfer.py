@@ -14,7 +14,6 @@ from gymnasium import Space, spaces
 
 from maskrl.errors import SpaceError
 from maskrl.networks.actor_critic import Linear
-from maskrl.networks.encoders import UserEncoder
 from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
@@ -61,9 +60,11 @@ def transfer_weights(
 
     if not new.actions.matches(old.actions):
         has_plain_head = isinstance(model.network.head, Linear) and model.network.spread is None
-        if not has_plain_head or old.mask_as_input or old.structure.tables:
+        has_user_network = model.architecture.has_user_network
+        if not (has_plain_head or has_user_network) or old.mask_as_input or old.structure.tables:
             raise _mismatch("action", old.actions.space, action_space)
-        _transfer_head(arrays, old.actions, new.actions, may_widen="action" in old.inferred)
+        transfer = _transfer_columns if has_user_network else _transfer_head
+        transfer(arrays, old.actions, new.actions, may_widen="action" in old.inferred)
         # A mask with an entry for each option has shown the size of the only discrete part.
         size_is_known = (
             old.source.masked and not old.source.listed and old.actions.discrete_count == 1
@@ -80,14 +81,14 @@ def transfer_weights(
         )
     _widen_embeddings(arrays, old, new)
 
-    encoder = model.network.actor.encoder
-    user_module = encoder.module if isinstance(encoder, UserEncoder) else None
+    user_module = model.network.user_module
+    module = None if user_module is None else user_module.module
     placement.setdefault("device", model.device)
     placement.setdefault("fast", model.fast)
     architecture = model.architecture
     if not keep_greedy:
         architecture = replace(architecture, pools_candidates=True, unseen_extras=())
-    new_model = Model(new, architecture, user_module, **placement)
+    new_model = Model(new, architecture, module, **placement)
     new_model.load_state_dict(arrays)
     return Policy(new_model)
 
@@ -314,6 +315,37 @@ def _transfer_head(arrays: StateDict, old: ActionSpec, new: ActionSpec, may_wide
     arrays["network.head.weight"] = new_rows[:, :-1]
     arrays["network.head.bias"] = new_rows[:, -1]
     arrays["network.log_std"] = np.array(log_stds, np.float32)
+
+
+def _transfer_columns(arrays: StateDict, old: ActionSpec, new: ActionSpec, may_widen: bool) -> None:
+    """Do as `_transfer_head` for the layers after the user's network, which has no new options."""
+    options: list[int] = []
+    numbers: list[int] = []
+    for is_discrete, old_part, new_part in _matching_parts(old, new):
+        if is_discrete:
+            options += range(old.offsets[old_part], old.offsets[old_part + 1])
+            old_range = old.starts[old_part], old.sizes[old_part]
+            fits = old_range == (new.starts[new_part], new.sizes[new_part])
+        else:
+            numbers.append(old_part)
+            old_bounds = old.low[old_part], old.high[old_part]
+            fits = may_widen or old_bounds == (new.low[new_part], new.high[new_part])
+        if not fits:
+            raise _mismatch("action", old.space, new.space)
+
+    outputs = options + [old.width + number for number in numbers]
+    for name in arrays:
+        if name.startswith("network.head."):
+            arrays[name] = arrays[name][outputs]
+        elif name.startswith(("network.spread.", "network.log_std")):
+            arrays[name] = arrays[name][numbers]
+
+    # The Gaussian is over stored units, whose centre and scale follow the bounds.
+    ratio = old.scale[numbers] / new.scale
+    arrays["network.head.weight"][new.width :] *= ratio
+    arrays["network.head.bias"][new.width :] *= ratio
+    arrays["network.head.bias"][new.width :] += (old.centre[numbers] - new.centre) / new.scale
+    arrays["network.log_std"] += np.log(ratio)
 
 
 def _matching_parts(old: ActionSpec, new: ActionSpec) -> Iterator[tuple[bool, int, int]]:

@@ -12,6 +12,7 @@ import torch
 
 from maskrl.networks.actor_critic import Linear
 from maskrl.networks.heads import NEVER_LOGIT
+from maskrl.networks.user_network import OutputColumns
 from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.model import Model
 
@@ -27,7 +28,7 @@ def hold_down(model: Model, was_legal: np.ndarray) -> list[int]:
     or a word at another position of a sequence.
     """
     head = model.network.head
-    if isinstance(head, Linear):
+    if isinstance(head, Linear | OutputColumns):
         unseen = np.flatnonzero(~was_legal).tolist()
         head.bias[unseen] = NEVER_LOGIT
         return unseen

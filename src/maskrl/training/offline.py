@@ -16,7 +16,7 @@ from maskrl.envs.env_record import EnvConfigArgument, record_env
 from maskrl.envs.make import takes_config
 from maskrl.errors import SettingsError, say
 from maskrl.interop.load import load_player
-from maskrl.networks.encoders import EncoderArgument
+from maskrl.networks.user_module import ModuleArgument
 from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.mapping import PoliciesArgument
 from maskrl.policy.restore import UserCode
@@ -77,7 +77,8 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         skip_bad: bool = False,
         normalized_actions: bool | None = None,
         rule: PerPolicy[RuleArgument] = None,
-        encoder: PerPolicy[EncoderArgument] = None,
+        encoder: PerPolicy[ModuleArgument] = None,
+        network: PerPolicy[ModuleArgument] = None,
         policies: PoliciesArgument = None,
         init: Any = None,
         device: str | torch.device = "cpu",
@@ -89,7 +90,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
     ) -> None:
         self._begin_new(settings, seed, out, callbacks, progress)
         dataset = self._read(data, env, env_config, mask, columns, skip_bad, normalized_actions)
-        code = UserCode(encoder, rule, mask, device, policies)
+        code = UserCode(encoder, network, rule, mask, device, policies)
         self._factory = LogPolicyFactory(self._settings, settings, code, self._seed, init=init)
         self._records["has_eval_env"] = eval_env is not None
         self._records["is_regrouped"] = policies is not None
@@ -115,7 +116,8 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         skip_bad: bool = False,
         normalized_actions: bool | None = None,
         rule: PerPolicy[RuleArgument] = None,
-        encoder: PerPolicy[EncoderArgument] = None,
+        encoder: PerPolicy[ModuleArgument] = None,
+        network: PerPolicy[ModuleArgument] = None,
         policies: PoliciesArgument = None,
         device: str | torch.device = "cpu",
         out: str | os.PathLike[str] | None = None,
@@ -126,9 +128,9 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         """Continue the run in `path` with its weights, optimiser, best epoch and step count.
 
         `data` is the log again, and is read as it was before. A registered id is reopened by
-        itself. Code is not stored, so any other environment, an encoder, mask and rule functions
-        and callbacks are passed again. `settings` replace the run's, except those that shape the
-        networks. With `out`, the run goes on in that folder and `path` stays as it is.
+        itself. Code is not stored, so any other environment, an encoder or network, mask and rule
+        functions and callbacks are passed again. `settings` replace the run's, except those that
+        shape the networks. With `out`, the run goes on in that folder and `path` stays as it is.
 
         If the run was interrupted, `learn()` then finishes the epochs that were asked for.
         """
@@ -167,7 +169,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
                 ),
             )
 
-        code = UserCode(encoder, rule, mask, device, policies)
+        code = UserCode(encoder, network, rule, mask, device, policies)
         restored = saved.policy(code, self._settings.fast)
         self._factory = LogPolicyFactory(self._settings, settings, code, self._seed, restored)
         with self._closing_on_error():

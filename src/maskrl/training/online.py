@@ -18,7 +18,7 @@ from maskrl.envs.env_record import EnvConfigArgument, record_env
 from maskrl.envs.make import EnvSet, make_envs, takes_config
 from maskrl.errors import SettingsError, say
 from maskrl.interop.load import load_frozen_players, load_player
-from maskrl.networks.encoders import EncoderArgument
+from maskrl.networks.user_module import ModuleArgument
 from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.mapping import PoliciesArgument
 from maskrl.policy.restore import UserCode
@@ -78,7 +78,8 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         eval_opponent: Any = None,
         mask: PerPolicy[MaskArgument] = None,
         rule: PerPolicy[RuleArgument] = None,
-        encoder: PerPolicy[EncoderArgument] = None,
+        encoder: PerPolicy[ModuleArgument] = None,
+        network: PerPolicy[ModuleArgument] = None,
         policies: PoliciesArgument = None,
         frozen: Mapping[str, Any] | None = None,
         init: Any = None,
@@ -91,7 +92,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         progress: bool = True,
         **settings: Any,
     ) -> None:
-        code = UserCode(encoder, rule, mask, device, policies, load_frozen_players(frozen))
+        code = UserCode(encoder, network, rule, mask, device, policies, load_frozen_players(frozen))
         self._begin_new(settings, seed, out, callbacks, progress)
         self._factory = EnvPolicyFactory(self._settings, settings, code, self._seed, init=init)
         self._arguments = _EnvArguments(env, env_config, eval_env, eval_opponent, workers, cluster)
@@ -113,7 +114,8 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         eval_opponent: Any = None,
         mask: PerPolicy[MaskArgument] = None,
         rule: PerPolicy[RuleArgument] = None,
-        encoder: PerPolicy[EncoderArgument] = None,
+        encoder: PerPolicy[ModuleArgument] = None,
+        network: PerPolicy[ModuleArgument] = None,
         policies: PoliciesArgument = None,
         frozen: Mapping[str, Any] | None = None,
         workers: int | None = None,
@@ -127,11 +129,11 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         """Continue the run in `path` with its weights, optimiser, statistics and step count.
 
         A registered id is reopened by itself. Code is not stored, so any other environment, an
-        encoder, mask and rule functions and callbacks are passed again. `settings` replace the
-        run's, except those that shape the networks. With `out`, the run goes on in that folder
-        and `path` stays as it is.
+        encoder or network, mask and rule functions and callbacks are passed again. `settings`
+        replace the run's, except those that shape the networks. With `out`, the run goes on in
+        that folder and `path` stays as it is.
         """
-        code = UserCode(encoder, rule, mask, device, policies, load_frozen_players(frozen))
+        code = UserCode(encoder, network, rule, mask, device, policies, load_frozen_players(frozen))
         saved = SavedRun(path, cls._algorithm)
         self = cls._begin_resumed(saved, settings, out, callbacks, progress)
         env, env_config = saved.env("env", env, env_config, "env= or --env")

@@ -84,7 +84,7 @@ class Adam:
         if differing:
             raise CheckpointError(
                 f"The run trained other parameters than this network does ({min(differing)}). "
-                "Pass the encoder as it was, with the same layers frozen."
+                "Pass the encoder or network as it was, with the same layers frozen."
             )
         for name, moment in self._moments_by_name.items():
             moment.copy_(torch.from_numpy(state[name].copy()))

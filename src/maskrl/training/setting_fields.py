@@ -21,6 +21,7 @@ ARGUMENTS = [
     "mask",
     "rule",
     "encoder",
+    "network",
     "device",
     "seed",
     "out",

@@ -228,7 +228,8 @@ class _Launcher(NamedTuple):
             self.env_calls,
         )
         try:
-            return dumps_for_worker(build, self.policies.code.encoder)
+            code = self.policies.code
+            return dumps_for_worker(build, code.encoder, code.network)
         except Exception as error:
             raise unsendable_error(self._unpicklable_argument(), error) from error
 

@@ -12,26 +12,29 @@ from torch import Tensor, nn
 from maskrl.policy.policy import Policy
 
 
-def dumps_for_worker(message: Any, encoder: Any) -> bytes:
-    """Pickle the message with each `Policy` in it on the CPU, and likewise the user's `encoder=`.
+def dumps_for_worker(message: Any, *arguments: Any) -> bytes:
+    """Pickle the message with each `Policy` in it on the CPU, and likewise the user's modules.
 
+    `arguments` are the values of `encoder=` and `network=`.
     Other tensors stay where they are, since an environment may use a GPU of its own accord.
     """
-    encoders = list(encoder.values()) if isinstance(encoder, Mapping) else [encoder]
+    modules: list[Any] = []
+    for argument in arguments:
+        modules += argument.values() if isinstance(argument, Mapping) else [argument]
     file = BytesIO()
-    _MessagePickler(file, encoders).dump(message)
+    _MessagePickler(file, modules).dump(message)
     return file.getvalue()
 
 
 class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A pickler that moves policies, and these encoders, to the CPU."""
+    """A pickler that moves policies, and these modules or factories, to the CPU."""
 
-    def __init__(self, file: BytesIO, encoders: list[Any]) -> None:
+    def __init__(self, file: BytesIO, modules: list[Any]) -> None:
         super().__init__(file)
-        self._encoder_ids = set(map(id, encoders))
+        self._module_ids = set(map(id, modules))
 
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._encoder_ids:
+        if id(value) in self._module_ids:
             file = BytesIO()
             _CPUPickler(file).dump(value)
             return pickle.loads, (file.getvalue(),)

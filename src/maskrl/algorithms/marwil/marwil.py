@@ -60,7 +60,8 @@ class MARWIL(OfflineTrainer[MARWILSettings]):
         columns, skip_bad, normalized_actions: As for `read_dataset`.
         policies: With several agents, which policy learns from each. Default: as logged.
         init: A policy or team to go on from, or its folder.
-        env_config, eval_opponent, rule, encoder, device, seed, out, progress: As for `PPO`.
+        env_config, eval_opponent, rule, encoder, network: As for `PPO`.
+        device, seed, out, progress: As for `PPO`.
         callbacks: As for `PPO`. `on_update` follows each epoch; the rest run in evaluations.
         **settings: `beta` and the others in docs/settings.md, or `maskrl clone --help`.
     """
@@ -136,7 +137,7 @@ class MARWILLearner:
         default_size = min(max(buffer.training_steps // 32, 16), 256)
         self._minibatch_size = settings.minibatch_size or default_size
         # BC's critic is there for fine-tuning, and must not pull on layers that the actor uses.
-        has_own_critic = model.network.critic is not None
+        has_own_critic = model.network.has_separate_critic()
         trains_critic = buffer.has_rewards and (settings.beta > 0 or has_own_critic)
         value_coef = settings.value_coef if trains_critic else 0.0
         self._coefficients = MARWILCoefficients(value_coef, settings.entropy_coef)

@@ -52,7 +52,8 @@ def init_from_log(
     _unscale_constant_features(model)
 
     model.value_scale = math.sqrt(squares[0] / count) or 1.0
-    network.value.weight.mul_(0.1)
+    if isinstance(network.value, Linear):
+        network.value.weight.mul_(0.1)
     network.value.bias.fill_(means[0] / model.value_scale)
 
     log_std = np.where(actions.squashed, 0, np.log(variances[1:]) / 2)

@@ -54,7 +54,7 @@ class FineTuningLearner:
         described = ppo.extra_metrics(rollout, targets, steps)
 
         if steps < warmup_steps:
-            with ppo.optimizer.training_only("critic.", "value."):
+            with ppo.optimizer.training_only(*ppo.model.network.critic_prefixes()):
                 metrics = ppo.optimize(minibatches, targets, steps, rng)
             if end <= warmup_steps:
                 return metrics | {"init_kl": 0.0} | described

@@ -74,9 +74,11 @@ class PPO(OnlineTrainer[PPOSettings]):
             `(obs, chosen) -> mask or None`, one of `maskrl.rules`, or a list of these.
         encoder: A `torch.nn.Module` or a factory of one, from batched observations without their
             mask to `(batch, d)`.
+        network: The same, but to the logits or to `(logits, value)`, in place of all our layers.
+            The logits are masked afterwards.
         policies: Which policy each agent follows: one name for all, `"{agent}"` for one each, a
             dict from agent to name, or a function. Left out, agents with equal spaces share one.
-            `mask`, `rule` and `encoder` may be dicts by these names.
+            `mask`, `rule`, `encoder` and `network` may be dicts by these names.
         frozen: Players that do not learn, by a policy's name: a `Policy`, its folder, `"random"`
             or a controller.
         init: A `Policy` or `Team` to fine-tune, or its folder, or a dict of these by a policy's

@@ -36,7 +36,7 @@ def check_against_policy(session: Any, graph: Graph, policy: Policy) -> None:
             if difference is not None:
                 raise CheckpointError(
                     f"Nothing was written, since in a batch of {rows} the graph gives "
-                    f"{difference}. If the encoder branches on its input or takes len() of it, use "
+                    f"{difference}. If your module branches on its input or takes len() of it, use "
                     "tensor operations and x.shape[0]."
                 )
 

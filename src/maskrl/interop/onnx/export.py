@@ -192,6 +192,6 @@ def _untraceable(error: BaseException) -> CheckpointError:
     reason = " ".join(str(error).split())[:300]
     return CheckpointError(
         f"The network cannot be put in a graph for any batch size ({type(error).__name__}: "
-        f"{reason}).\nIf the encoder branches on its input or takes len() of it, use tensor "
+        f"{reason}).\nIf your module branches on its input or takes len() of it, use tensor "
         "operations and x.shape[0]."
     )

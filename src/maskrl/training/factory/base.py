@@ -9,7 +9,7 @@ from maskrl.errors import RuleError, SettingsError
 from maskrl.networks.actor_critic import Architecture
 from maskrl.policy.group import PolicyGroup
 from maskrl.policy.mapping import PolicyMapping
-from maskrl.policy.model import Model
+from maskrl.policy.model import MODULE_KEYS, Model
 from maskrl.policy.policy import Policy
 from maskrl.policy.restore import UserCode
 from maskrl.policy.team import Team, group_of
@@ -17,6 +17,7 @@ from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.rules import Rule
 from maskrl.spec.spec import ActionStructure, PolicySpec
 from maskrl.training.factory.initial import InitialPolicies
+from maskrl.training.factory.user_network import architecture_around_network, check_network
 from maskrl.training.settings import Settings
 
 
@@ -80,8 +81,12 @@ class PolicyFactory:
             return None
         given = self._given | set((self.settings.per_policy or {}).get(name, ()))
         _check_settings_fit(start._model, self.settings.for_policy(name), given)
-        if self.code.for_policy(name).encoder is not None and not start._model.has_user_encoder:
-            raise SettingsError("The policy in init has no custom encoder. Leave encoder= out.")
+        for argument in MODULE_KEYS:
+            is_given = getattr(self.code.for_policy(name), argument) is not None
+            if is_given and start._model.module_argument != argument:
+                raise SettingsError(
+                    f"The policy in init has no custom {argument}. Leave {argument}= out."
+                )
         return start
 
     def _with_given_on_empty_mask(self, name: str, spec: PolicySpec) -> PolicySpec:
@@ -94,15 +99,21 @@ class PolicyFactory:
         settings = self.settings.for_policy(name)
         code = self.code.for_policy(name)
         seed = self.seed_of(name)
+        if code.network is None:
+            architecture = _new_architecture(settings, spec, has_encoder=code.encoder is not None)
+        else:
+            architecture = architecture_around_network(settings, code)
         model = Model(
             spec,
-            _new_architecture(settings, spec, has_encoder=code.encoder is not None),
-            code.encoder,
+            architecture,
+            code.encoder if code.network is None else code.network,
             seed=seed % 2**63,
             device=code.device,
             fast=settings.fast,
             log_std=settings.initial_log_std,
         )
+        if code.network is not None:
+            check_network(model, settings)
         return Policy(model, seed)
 
 

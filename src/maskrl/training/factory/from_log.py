@@ -117,7 +117,7 @@ class LogPolicyFactory(PolicyFactory):
                 settings, binary_mask=table.recorded["binary_mask"], **recorded_settings
             )
 
-        if settings.candidates is None and table.candidates is not None:
+        if settings.candidates is None and code.network is None:
             settings = replace(settings, candidates=table.candidates)
 
         source = table.source

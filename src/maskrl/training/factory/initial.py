@@ -71,7 +71,7 @@ class InitialPolicies:
 
 def _loaded(init: Any, code: UserCode) -> Policy | Team:
     if isinstance(init, str | PathLike):
-        return load(init, encoder=code.encoder, rule=code.rule)
+        return load(init, encoder=code.encoder, network=code.network, rule=code.rule)
     if not isinstance(init, Policy | Team):
         raise SettingsError(
             f"init is {describe(init)}. Give a trainer's .policy, a saved folder, or a dict of "

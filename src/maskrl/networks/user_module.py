@@ -1,0 +1,198 @@
+"""The user's own PyTorch module: building it, trying it out, and feeding it observations."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from maskrl.errors import SettingsError
+from maskrl.networks.anchoring import Anchor, copy_module
+from maskrl.spec.features import FeatureLeaf, FeatureSpec
+from maskrl.spec.spaces import describe, label
+from maskrl.validation import accepts
+
+ModuleArgument = nn.Module | Callable[..., nn.Module] | None
+"""What `encoder=` and `network=` take: a module, or a factory of one."""
+
+_RLLIB_CALLS = {
+    "ModelV2": 'model({"obs": obs})[0], model.value_function()',
+    "RLModule": 'model.forward_train({"obs": obs})["action_dist_inputs"]',
+}
+"""RLlib's base classes, and how to get the outputs of each."""
+
+
+class TrialError(SettingsError):
+    """The user's module raised when it was given an observation."""
+
+
+class UserModule(nn.Module):
+    """A copy of the user's module, fed with tensors shaped like the observation less its mask.
+
+    A subclass says what the module must return.
+    """
+
+    argument: ClassVar[str]
+    """The name of the argument that the module was passed as."""
+
+    _anchor = Anchor(())
+    """Empty until the trial batches have given lazy layers their weights."""
+
+    def __init__(
+        self,
+        given: ModuleArgument,
+        features: FeatureSpec,
+        action_space: Space,
+        raw_pixels: bool = False,
+    ) -> None:
+        super().__init__()
+        name = self.argument
+        if not features.leaves:
+            raise SettingsError(f"{name}= has nothing to read: the observation is only a mask.")
+        spaces = {
+            "observation space without its mask": features.space,
+            "action space": action_space,
+        }
+        self.module = _build_module(name, given, spaces).eval()
+        self._features = features
+        self._raw_pixels = raw_pixels
+        self._takes_bare_tensor = False
+        if any(x.requires_grad and x.dtype != torch.float32 for x in self.module.parameters()):
+            raise SettingsError(f"The {name}'s weights must be float32. Call .float() on it.")
+        try:
+            self._run_trial_batches()
+        except SettingsError as error:
+            # {"observations": x, "action_mask": m} is so common that a module may take x alone.
+            if not (len(features.leaves) == 1 and features.leaves[0].keys):
+                raise
+            self._switch_to_bare_tensor(error)
+        self._anchor = Anchor(self.module.parameters())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Map (rows, features) to the module's output, (rows, d)."""
+        return self._as_rows(self._call(inputs), inputs.shape[0])
+
+    def _as_rows(self, output: Any, rows: int) -> Tensor:
+        """Return what the module has returned as one (rows, d) tensor, or raise."""
+        raise NotImplementedError
+
+    def _call(self, inputs: Tensor) -> Any:
+        tensors = {}
+        for leaf in self._features.leaves:
+            value = inputs[:, leaf.columns].reshape(inputs.shape[0], *leaf.shape)
+            if leaf.kind == "category":
+                start = torch.from_numpy(self._features.least[leaf.columns]).to(inputs.device)
+                value = (value + start.reshape(leaf.shape)).long()
+            elif leaf.kind == "image" and self._raw_pixels:
+                value = (value * 255).round()
+            # A copy, so that a module which works in place cannot spoil the stored rollout.
+            tensors[leaf.keys] = value.clone(memory_format=torch.contiguous_format)
+        if self._takes_bare_tensor:
+            (obs,) = tensors.values()
+        else:
+            obs = self._features.tree(tensors)
+        with self._anchor:
+            return self.module(obs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        other = memo[id(self)] = object.__new__(type(self))
+        copy_module(self.module, memo)  # The next line finds this copy in the memo.
+        other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in super().__getstate__().items() if name != "_anchor"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._anchor = Anchor(self.module.parameters())
+
+    def _switch_to_bare_tensor(self, with_container: SettingsError) -> None:
+        """Pass the only leaf without its container from here on, or raise if that fails too."""
+        self._takes_bare_tensor = True
+        try:
+            self._run_trial_batches()
+        except TrialError as error:
+            if not isinstance(with_container, TrialError):
+                raise with_container from None
+            alone = f"{type(error.__cause__).__name__}: {error.__cause__}"
+            raise TrialError(f"{with_container}\nGiven that tensor alone, it raised {alone}") from (
+                with_container.__cause__
+            )
+
+    def _run_trial_batches(self) -> None:
+        """Raise if the module cannot read the observation. This also sizes its lazy layers."""
+        try:
+            with torch.no_grad():
+                for rows in (3, 1):
+                    self(torch.zeros(rows, self._features.width))
+        except SettingsError:
+            raise
+        except Exception as error:
+            batch = ", ".join(_describe_leaf(leaf, rows=3) for leaf in self._features.leaves)
+            raise TrialError(
+                f"The {self.argument} failed on a trial batch of 3, or then of 1 ({batch}): "
+                f"{type(error).__name__}: {error}\nMake its forward take that. It gets no mask, "
+                "since maskrl does the masking."
+            ) from error
+
+
+def describe_output(output: Any) -> str:
+    """Describe what a module has returned, for an error."""
+    if isinstance(output, Tensor):
+        return f"{output.dtype} of shape {tuple(output.shape)}"
+    return describe(output)
+
+
+def _describe_leaf(leaf: FeatureLeaf, rows: int) -> str:
+    dtype = "int64" if leaf.kind == "category" else "float32"
+    return f"{label('obs', leaf.keys)} as {dtype} of shape {(rows, *leaf.shape)}"
+
+
+def _build_module(name: str, given: ModuleArgument, spaces: Mapping[str, Space]) -> nn.Module:
+    """Return a copy, on the CPU, of the user's module or of the one that their factory makes."""
+    module: Any = given
+    _refuse_rllib_model(name, module)
+    if callable(given) and not isinstance(given, nn.Module):
+        module = _call_factory(name, given, spaces)
+        _refuse_rllib_model(name, module)
+    if not isinstance(module, nn.Module):
+        raise SettingsError(
+            f"{name}= gave {describe(module)}. Give a torch.nn.Module or a factory of one."
+        )
+    # Also a factory's result is copied, since it may return the same module each time.
+    return copy_module(module).to("cpu")
+
+
+def _refuse_rllib_model(name: str, given: Any) -> None:
+    given_class = given if isinstance(given, type) else type(given)
+    for base in given_class.__mro__:
+        if base.__module__.startswith("ray.") and base.__name__ in _RLLIB_CALLS:
+            raise SettingsError(
+                f"{name}= got {given_class.__name__}, an RLlib {base.__name__}, which is not "
+                "called with observations alone. Pass network= a wrapper: a torch.nn.Module whose "
+                f"forward(obs) returns {_RLLIB_CALLS[base.__name__]}. docs/training.md shows one, "
+                'under "An RLlib model".'
+            )
+
+
+def _call_factory(name: str, factory: Callable[..., Any], spaces: Mapping[str, Space]) -> Any:
+    """Call the factory with as few of the spaces as it allows."""
+    count = next((n for n in range(len(spaces) + 1) if accepts(factory, n)), None)
+    if count is None:
+        raise SettingsError(
+            f"The {name} factory takes {inspect.signature(factory)}. Give one that takes nothing, "
+            f"or only the {', or that and the '.join(spaces)}: lambda space: MyModule(...)."
+        )
+    arguments = list(spaces.values())[:count]
+    try:
+        return factory(*arguments)
+    except Exception as error:
+        passed = " and ".join(f"the space {space}" for space in arguments) or "nothing"
+        raise SettingsError(
+            f"The {name} factory raised {type(error).__name__}: {error}\n"
+            f"It was called with {passed}."
+        ) from error
