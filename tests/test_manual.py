@@ -44,7 +44,7 @@ def test_the_code_on_a_page_runs_and_its_policy_plays(page, tmp_path, monkeypatc
     if "team" in names:
         env, player = "classic/tictactoe-v3", names["team"]
     player.save("saved")
-    reloaded = maskrl.load("saved", encoder=names.get("encoder"))
+    reloaded = maskrl.load("saved", network=names.get("Net"))
     first, second = (maskrl.evaluate(x, env, episodes=3) for x in (player, reloaded))
     assert list(first.returns) == list(second.returns) and min(first.lengths) > 0
 

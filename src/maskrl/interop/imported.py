@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
+from maskrl.errors import CheckpointError
+from maskrl.interop.network_import import policy_around_network
 from maskrl.interop.obs_filter import ObsFilter
 from maskrl.interop.pickle_access import UnsupportedCheckpoint, as_checkpoint_errors
 from maskrl.policy import size_limits
@@ -15,12 +17,18 @@ from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.group import PolicyGroup
 from maskrl.policy.mapping import PolicyMapping
 from maskrl.policy.policy import Policy
+from maskrl.policy.restore import UserCode
 from maskrl.policy.team import Team
 from maskrl.spec import spaces
 from maskrl.spec.masks.source import MaskSource
 
 _MOST_LISTED = 200
 """How many parameters a refusal lists."""
+_WITH_OWN_CODE = (
+    "Or, if the model keeps no state between steps, pass its code as network= (--network): a "
+    "torch.nn.Module from observations to logits, whose parameters have the names below. "
+    "docs/networks.md shows how."
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class ImportedPolicy:
     obs_filter: ObsFilter = field(default_factory=dict)
     rescales_actions: bool = False
     """Whether the model's outputs for a bounded Box run from -1 to 1."""
+    custom_distribution: str | None = None
+    """The name of the class that turned the outputs into actions, if it was not the usual one."""
 
     def __post_init__(self) -> None:
         spec = {
@@ -49,13 +59,22 @@ class ImportedPolicy:
         }
         size_limits.check_spaces([spec], size_limits.numbers_in(self.parameters))
 
+    def build(self, code: UserCode) -> Policy:
+        if code.network is None:
+            return self.to_policy()
+        try:
+            return policy_around_network(self, code.network, code.mask)
+        except CheckpointError as error:
+            raise error._at(str(self.path)) from None
+
     def to_policy(self) -> Policy:
         """Build the policy. If the model is not one that is known, the error lists its weights."""
         with as_checkpoint_errors(self.path, "a saved policy"):
             try:
                 return self.rebuild(self)
             except UnsupportedCheckpoint as error:
-                raise UnsupportedCheckpoint(f"{error}\n{self.list_parameters()}") from None
+                lines = [str(error), _WITH_OWN_CODE, self.list_parameters()]
+                raise UnsupportedCheckpoint("\n".join(lines)) from None
 
     def list_parameters(self) -> str:
         """Return a line for each parameter, with its name and shape."""
@@ -75,8 +94,11 @@ class ImportedCheckpoint:
     mapping: str | None = None
     """Which policy each agent follows, if that is known."""
 
-    def build(self) -> Policy | Team:
+    def build(self, code: UserCode) -> Policy | Team:
+        """Build each policy: around its `network=` if it has one, and else from its weights."""
         if isinstance(self.policies, ImportedPolicy):
-            return self.policies.to_policy()
-        members = {name: policy.to_policy() for name, policy in self.policies.items()}
+            code.check_one_agent("this policy")
+            return self.policies.build(code)
+        code.check_names(self.policies)
+        members = {name: x.build(code.for_policy(name)) for name, x in self.policies.items()}
         return Team(PolicyGroup(dict(members), PolicyMapping(self.mapping)))

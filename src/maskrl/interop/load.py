@@ -48,12 +48,14 @@ def load(
     """Open what was saved, or the latest of a run: a `Policy`, or for several agents a `Team`.
 
     Nothing that the files name is run or imported, so code that was used in training is passed in
-    again. For a team, `encoder`, `rule` and `mask` may be dicts by a policy's name.
+    again. For a team, `encoder`, `network`, `rule` and `mask` may be dicts by a policy's name.
 
     Args:
         path: The folder given to `save`, or as `out=` to a trainer; an RLlib algorithm's folder or
             one module's, or a zip of either; or the zip of MaskablePPO.
         encoder: The custom encoder, if the policy was trained with one.
+        network: The user's network, if the policy was trained with one. From another tool's
+            checkpoint, a copy of it is filled by parameter name.
         rule: The rule functions, if it was trained with any, and any rules to add.
         mask: The mask function, if it was trained with one; or another place to read the mask.
         policies: Which policy each agent follows, if not as in training.
@@ -63,7 +65,6 @@ def load(
             "none" for no statistics. Default: the one beside the zip, if it was trained under one.
     """
     folder = Path(path).expanduser()
-    description, arrays, _ = read_checkpoint(folder, vec_normalize)
     code = UserCode(
         encoder=encoder,
         network=network,
@@ -73,14 +74,15 @@ def load(
         policies=policies,
         frozen=load_frozen_players(frozen),
     )
+    description, arrays, _ = read_checkpoint(folder, vec_normalize, code)
     with checkpoint.reporting_damage(folder, "policy"):
         return restore(description, arrays, code)
 
 
 def read_checkpoint(
-    path: Path, vec_normalize: str | PathLike[str] | None = None
+    path: Path, vec_normalize: str | PathLike[str] | None = None, code: UserCode | None = None
 ) -> CheckpointContents:
-    """Read a checkpoint of any format. This needs none of the user's code."""
+    """Read a checkpoint of any format. Only another tool's custom model needs the user's code."""
     detected = detect_format(path)
     if detected.tool is None:
         inside = checkpoint_inside(path)
@@ -102,7 +104,7 @@ def read_checkpoint(
         run_info = {"format": f"maskrl, format {description['format']}"}
     else:
         imported = read_imported(detected, vec_normalize)
-        description, arrays = group_of(imported.build()).to_checkpoint()
+        description, arrays = group_of(imported.build(code or UserCode())).to_checkpoint()
         run_info = imported.run_info
     return CheckpointContents(description, arrays, run_info)
 

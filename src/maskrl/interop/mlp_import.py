@@ -276,7 +276,7 @@ class ImportedMLP:
             means, unread = np.split(unread, [size])
             if self._head_gives_std:
                 std_rows[parts], unread = np.split(unread, [size])
-            factor, shift = _change_of_units(actions, leaf, self.rescales_actions)
+            factor, shift = change_of_units(actions, leaf, self.rescales_actions)
             mean_rows[parts] = means * factor[:, None]
             mean_rows[parts, -1] += shift
             log_std[parts] += np.log(factor.clip(1e-30))
@@ -300,7 +300,7 @@ def _with_identity_head(layers: list[DenseLayer]) -> list[DenseLayer]:
     return [*layers, DenseLayer(np.eye(len(bias)), 0 * bias)]
 
 
-def _change_of_units(
+def change_of_units(
     actions: ActionSpec, leaf: ActionLeaf, rescales_actions: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the factor and the shift that take the tool's outputs for a Box to our units."""

@@ -178,7 +178,9 @@ class Trunk(nn.Module):
             self.encoder = ImageEncoder(images)
 
         with torch.no_grad():
-            encoded, _ = self._encode(torch.zeros(2, spec.width))
+            trial_inputs = torch.zeros(2, spec.width)
+            trial_inputs[:, features.mask_columns] = 1
+            encoded, _ = self._encode(trial_inputs)
         widths = [encoded.shape[1], *architecture.hidden]
         self.layers = nn.ModuleList(Linear(before, after) for before, after in pairwise(widths))
         self.width = widths[-1] + architecture.memory_size
@@ -321,6 +323,8 @@ class ActorCritic(nn.Module):
         assert isinstance(user_network, UserNetwork)
         self.head, self.spread = output_layers(user_network, spec.actions, spec.actions.leaves)
         self._log_std_limit = _USER_LOG_STD_LIMIT
+        # Beside the module's own log stds, this holds only a change of units.
+        self.log_std.requires_grad_(not user_network.gives_log_stds)
         if user_network.gives_value:
             self.critic = None
             self.value = OutputColumns([user_network.logit_count])
@@ -435,7 +439,8 @@ class ActorCritic(nn.Module):
             nn.init.orthogonal_(self.head.weight, 0.01)
         if isinstance(self.value, Linear):
             nn.init.orthogonal_(self.value.weight)
-        self.log_std.fill_(log_std)
+        if self.log_std.requires_grad:
+            self.log_std.fill_(log_std)
 
     def flatten(self) -> None:
         """Make every trainable parameter a view of `weights`, and its gradient of `gradients`."""

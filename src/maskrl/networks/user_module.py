@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 import torch
@@ -18,11 +19,22 @@ from maskrl.validation import accepts
 ModuleArgument = nn.Module | Callable[..., nn.Module] | None
 """What `encoder=` and `network=` take: a module, or a factory of one."""
 
-_RLLIB_CALLS = {
-    "ModelV2": 'model({"obs": obs})[0], model.value_function()',
-    "RLModule": 'model.forward_train({"obs": obs})["action_dist_inputs"]',
+_FOREIGN_MODELS = {
+    ("ray", "ModelV2"): (
+        "an RLlib ModelV2",
+        'self.model({"obs": obs})[0], self.model.value_function()',
+    ),
+    ("ray", "RLModule"): (
+        "an RLlib RLModule",
+        'self.model.forward_inference({"obs": obs})["action_dist_inputs"], '
+        'self.model.compute_values({"obs": obs})',
+    ),
+    ("stable_baselines3", "BasePolicy"): (
+        "a Stable-Baselines3 policy",
+        "the outputs of its action_net and value_net",
+    ),
 }
-"""RLlib's base classes, and how to get the outputs of each."""
+"""Other tools' base classes by package and name: what each is, and how to get its outputs."""
 
 
 class TrialError(SettingsError):
@@ -50,25 +62,14 @@ class UserModule(nn.Module):
     ) -> None:
         super().__init__()
         name = self.argument
-        if not features.leaves:
-            raise SettingsError(f"{name}= has nothing to read: the observation is only a mask.")
-        spaces = {
-            "observation space without its mask": features.space,
-            "action space": action_space,
-        }
-        self.module = _build_module(name, given, spaces).eval()
+        self.module = build_module(name, given, features, action_space).eval()
         self._features = features
         self._raw_pixels = raw_pixels
         self._takes_bare_tensor = False
         if any(x.requires_grad and x.dtype != torch.float32 for x in self.module.parameters()):
             raise SettingsError(f"The {name}'s weights must be float32. Call .float() on it.")
-        try:
-            self._run_trial_batches()
-        except SettingsError as error:
-            # {"observations": x, "action_mask": m} is so common that a module may take x alone.
-            if not (len(features.leaves) == 1 and features.leaves[0].keys):
-                raise
-            self._switch_to_bare_tensor(error)
+        with _explaining_foreign_model(name, type(self.module)):
+            self._find_form_of_input()
         self._anchor = Anchor(self.module.parameters())
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -95,7 +96,20 @@ class UserModule(nn.Module):
         else:
             obs = self._features.tree(tensors)
         with self._anchor:
-            return self.module(obs)
+            return self._call_module(obs, inputs)
+
+    def _call_module(self, obs: Any, inputs: Tensor) -> Any:
+        """Call the module on `obs`, which was made from `inputs`."""
+        return self.module(obs)
+
+    def trial_inputs(self, rows: int) -> Tensor:
+        """Return rows of zeros on the CPU, in which any copy of the mask allows everything."""
+        inputs = torch.zeros(rows, self._features.width)
+        inputs[:, self._features.mask_columns] = 1
+        return inputs
+
+    def _trial_advice(self) -> str:
+        return "Make its forward take that. It gets no mask, since maskrl does the masking."
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         other = memo[id(self)] = object.__new__(type(self))
@@ -109,6 +123,16 @@ class UserModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._anchor = Anchor(self.module.parameters())
+
+    def _find_form_of_input(self) -> None:
+        try:
+            self._run_trial_batches()
+        except SettingsError as error:
+            # {"observations": x, "action_mask": m} is so common that a module may take x alone.
+            leaves = self._features.leaves
+            if not (len(leaves) == 1 and leaves[0].keys):
+                raise
+            self._switch_to_bare_tensor(error)
 
     def _switch_to_bare_tensor(self, with_container: SettingsError) -> None:
         """Pass the only leaf without its container from here on, or raise if that fails too."""
@@ -128,15 +152,14 @@ class UserModule(nn.Module):
         try:
             with torch.no_grad():
                 for rows in (3, 1):
-                    self(torch.zeros(rows, self._features.width))
+                    self(self.trial_inputs(rows))
         except SettingsError:
             raise
         except Exception as error:
             batch = ", ".join(_describe_leaf(leaf, rows=3) for leaf in self._features.leaves)
             raise TrialError(
                 f"The {self.argument} failed on a trial batch of 3, or then of 1 ({batch}): "
-                f"{type(error).__name__}: {error}\nMake its forward take that. It gets no mask, "
-                "since maskrl does the masking."
+                f"{type(error).__name__}: {error}\n{self._trial_advice()}"
             ) from error
 
 
@@ -152,13 +175,20 @@ def _describe_leaf(leaf: FeatureLeaf, rows: int) -> str:
     return f"{label('obs', leaf.keys)} as {dtype} of shape {(rows, *leaf.shape)}"
 
 
-def _build_module(name: str, given: ModuleArgument, spaces: Mapping[str, Space]) -> nn.Module:
+def build_module(
+    name: str, given: ModuleArgument, features: FeatureSpec, action_space: Space
+) -> nn.Module:
     """Return a copy, on the CPU, of the user's module or of the one that their factory makes."""
+    if not features.leaves:
+        raise SettingsError(f"{name}= has nothing to read: the observation is only a mask.")
     module: Any = given
-    _refuse_rllib_model(name, module)
     if callable(given) and not isinstance(given, nn.Module):
-        module = _call_factory(name, given, spaces)
-        _refuse_rllib_model(name, module)
+        spaces = {
+            "observation space without its mask": features.space,
+            "action space": action_space,
+        }
+        with _explaining_foreign_model(name, given):
+            module = _call_factory(name, given, spaces)
     if not isinstance(module, nn.Module):
         raise SettingsError(
             f"{name}= gave {describe(module)}. Give a torch.nn.Module or a factory of one."
@@ -167,16 +197,23 @@ def _build_module(name: str, given: ModuleArgument, spaces: Mapping[str, Space])
     return copy_module(module).to("cpu")
 
 
-def _refuse_rllib_model(name: str, given: Any) -> None:
-    given_class = given if isinstance(given, type) else type(given)
-    for base in given_class.__mro__:
-        if base.__module__.startswith("ray.") and base.__name__ in _RLLIB_CALLS:
-            raise SettingsError(
-                f"{name}= got {given_class.__name__}, an RLlib {base.__name__}, which is not "
-                "called with observations alone. Pass network= a wrapper: a torch.nn.Module whose "
-                f"forward(obs) returns {_RLLIB_CALLS[base.__name__]}. docs/training.md shows one, "
-                'under "An RLlib model".'
-            )
+@contextmanager
+def _explaining_foreign_model(name: str, given_class: Any) -> Iterator[None]:
+    """If what fails within is another tool's model, replace the error by one with the remedy."""
+    try:
+        yield
+    except SettingsError as error:
+        for base in getattr(given_class, "__mro__", ()):
+            package, _, _ = base.__module__.partition(".")
+            if (package, base.__name__) in _FOREIGN_MODELS:
+                kind, outputs = _FOREIGN_MODELS[package, base.__name__]
+                raise SettingsError(
+                    f"{name}= got {given_class.__name__}, {kind}, which does not map observations "
+                    "to logits as it is. Pass network= a wrapper: a torch.nn.Module that holds it "
+                    f"as self.model, and whose forward(obs) returns {outputs}. docs/networks.md "
+                    "shows one."
+                ) from error
+        raise
 
 
 def _call_factory(name: str, factory: Callable[..., Any], spaces: Mapping[str, Space]) -> Any:

@@ -1,5 +1,6 @@
 """`network=`: a module of the user's that gives the logits, and perhaps the value."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -42,6 +43,7 @@ class UserNetwork(UserModule):
     def __init__(self, network: ModuleArgument, spec: PolicySpec, raw_pixels: bool) -> None:
         self._actions = spec.actions
         self._is_action_inferred = "action" in spec.inferred
+        self._reads_mask = spec.mask_as_input
         super().__init__(network, spec.features, spec.actions.space, raw_pixels)
 
     @property
@@ -64,9 +66,22 @@ class UserNetwork(UserModule):
 
         if not trainable:
             return ParameterUse(set(), set())
-        inputs = next(iter(trainable.values())).new_zeros(3, self._features.width)
+        inputs = self.trial_inputs(3).to(next(iter(trainable.values())).device)
         logits, value = _split(self._call(inputs))
         return ParameterUse(used_by(logits), used_by(value))
+
+    def _call_module(self, obs: Any, inputs: Tensor) -> Any:
+        if self._reads_mask:
+            return self.module(obs, inputs[:, self._features.mask_columns].clone())
+        return self.module(obs)
+
+    def _trial_advice(self) -> str:
+        if self._reads_mask:
+            return "Make its forward(obs, mask) take that, and the mask as flat float32."
+        return (
+            f"{super()._trial_advice()} If it reads the mask as a feature, write "
+            "forward(obs, mask), and give a trainer mask_as_input=True."
+        )
 
     def _as_rows(self, output: Any, rows: int) -> Tensor:
         logits, value = _split(output)
@@ -133,6 +148,15 @@ class OutputColumns(nn.Module):
     def forward(self, outputs: Tensor) -> Tensor:
         picked = outputs.index_select(1, self.columns)
         return picked.clamp(min=self._floor) * self.weight + self.bias
+
+
+def asks_for_mask(module: nn.Module) -> bool:
+    """Return whether the module's forward has a parameter `mask` with no default."""
+    if isinstance(module, torch.jit.ScriptModule):  # Its forward has no Python signature.
+        arguments = module.forward.schema.arguments
+        return any(x.name == "mask" and not x.has_default_value() for x in arguments)
+    mask = inspect.signature(module.forward).parameters.get("mask")
+    return mask is not None and mask.default is inspect.Parameter.empty
 
 
 def output_layers(

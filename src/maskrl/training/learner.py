@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from maskrl.buffers.minibatches import MinibatchSampler
 from maskrl.engine.base import Minibatch
@@ -40,6 +41,8 @@ class Backup(NamedTuple):
 
     weights: Weights
     value_scale: float
+    value_layer: dict[str, Tensor]
+    """Fine-tuning rescales this layer, which after the user's network is not among `weights`."""
     learner: StateDict
 
 
@@ -78,16 +81,21 @@ class LearnerGroup:
 
     def back_up(self) -> dict[str, Backup]:
         models = self._group.trainable()
-        return {
-            name: Backup(models[name].get_weights(), models[name].value_scale, learner.state_dict())
-            for name, learner in self.by_name.items()
-        }
+        backups = {}
+        for name, learner in self.by_name.items():
+            model = models[name]
+            value_layer = {key: x.clone() for key, x in model.network.value.state_dict().items()}
+            backups[name] = Backup(
+                model.get_weights(), model.value_scale, value_layer, learner.state_dict()
+            )
+        return backups
 
     def roll_back(self, backups: Mapping[str, Backup]) -> None:
         models = self._group.trainable()
         for name, backup in backups.items():
             models[name].set_weights(backup.weights)
             models[name].value_scale = backup.value_scale
+            models[name].network.value.load_state_dict(backup.value_layer)
             self.by_name[name].load_state_dict(backup.learner)
 
     def to_checkpoint(self) -> tuple[dict[str, Any], StateDict]:

@@ -20,6 +20,7 @@ from maskrl.cli.main import main
 from maskrl.interop.onnx.export import _paths_for
 from maskrl.interop.onnx.graph import Graph
 from maskrl.spec.constraints.decoding import Constraint
+from tests.networks.test_user_network import MasksItself
 from tests.team_toys import Picks
 from tests.toys import Fixed, Pick, box, observations, roughened, trainer
 
@@ -74,6 +75,13 @@ def test_nested_observations_and_a_hybrid_action(autoregressive, tmp_path):
         wanted = policy.act(obs, mask=mask)
         for name, key in [("action.kind", "kind"), ("bits", "bits"), ("size", "size")]:
             np.testing.assert_allclose(result[name][0], wanted[key], atol=1e-4)
+
+
+def test_a_network_that_masks_by_itself(tmp_path):
+    policy = trainer(Pick, network=MasksItself(-np.inf), mask_as_input=True).learn(1).policy
+    batch = observations(Pick(), 20)[0]
+    feed = {key: np.array([obs[key] for obs in batch]) for key in batch[0]}
+    assert exported(policy, tmp_path)(**feed)["action"].tolist() == policy.act_batch(batch).tolist()
 
 
 def test_memory_goes_in_and_out_with_a_custom_encoder_and_a_tail_mask(tmp_path):

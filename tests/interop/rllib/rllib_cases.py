@@ -22,6 +22,9 @@ FEATURES = spaces.Box(-1, 1, (4,))
 MASKED = spaces.Dict(observations=FEATURES, action_mask=spaces.Box(0, 1, (5,)))
 NESTED = spaces.Dict([("z", spaces.Discrete(3)), ("a", FEATURES)])
 RANGE = spaces.Box(np.float32([0, -3]), np.float32([10, -1]))
+PARAMETRIC = spaces.Dict(
+    cart=FEATURES, avail_actions=spaces.Box(-1, 1, (5, 2)), action_mask=MASKED["action_mask"]
+)
 FIVE = spaces.Discrete(5)
 SHIP = spaces.Dict([("thrust", RANGE), ("rotate", spaces.Discrete(3))])
 
@@ -56,6 +59,8 @@ CASES = {
     "filter-flattened": Case("PPO", NESTED, FIVE, {}, has_filter=True),
     "old-filter": Case("PPO", NESTED, FIVE, {}, has_filter=True),
 }
+CUSTOM = {"old-parametric": Case("PPO", PARAMETRIC, FIVE, {})}
+"""The cases that open only with `network=`."""
 REFUSED = ["use_lstm", "OwnModule"]
 
 
@@ -79,6 +84,7 @@ def rllib_config(name, case):
     from ray.rllib.algorithms import bc, marwil, ppo
     from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
     from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+    from ray.rllib.examples._old_api_stack.models import parametric_actions_model
     from ray.rllib.examples._old_api_stack.models.action_mask_model import TorchActionMaskModel
     from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
 
@@ -98,6 +104,8 @@ def rllib_config(name, case):
             enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False
         )
         model["custom_model"] = TorchActionMaskModel if is_masked else None
+        if case.observation_space is PARAMETRIC:
+            model["custom_model"] = parametric_actions_model.TorchParametricActionsModel
         config.env_runners(observation_filter="MeanStdFilter" if case.has_filter else "NoFilter")
         return config.training(model=model)
 
@@ -172,9 +180,9 @@ def rllib_outputs(config, module, observation_space, action_space, obs_filter=No
     return rows
 
 
-def write_case(name, folder):
-    algorithm, observation_space, action_space, *_ = CASES[name]
-    config = rllib_config(name, CASES[name])
+def write_case(name, case, folder):
+    algorithm, observation_space, action_space, *_ = case
+    config = rllib_config(name, case)
     if algorithm != "PPO":
         import pyarrow as pa
         import pyarrow.parquet
@@ -190,7 +198,7 @@ def write_case(name, folder):
     else:
         module = trainer.learner_group._learner.module["default_policy"]
         add_noise(module)
-    obs_filter = fitted_filter(trainer, name.startswith("old")) if CASES[name].has_filter else None
+    obs_filter = fitted_filter(trainer, name.startswith("old")) if case.has_filter else None
     trainer.save(str(folder))
     folder.with_suffix(".truth").write_bytes(
         pickle.dumps(rllib_outputs(config, module, observation_space, action_space, obs_filter))
@@ -234,8 +242,8 @@ def write_refused(name, folder):
 def write_all(root):
     torch.manual_seed(0)
     with ray_on_loopback(cpus=2):
-        for name in CASES:
-            write_case(name, root / name)
+        for name, case in (CASES | CUSTOM).items():
+            write_case(name, case, root / name)
         write_team(root / "one", ["shared_policy"])
         write_team(root / "two", ["left", "right"])
         for name in REFUSED:

@@ -11,7 +11,8 @@ from click.testing import CliRunner
 import maskrl
 from maskrl.cli.main import main
 from maskrl.interop.rllib.checkpoint import read_rllib
-from tests.interop.rllib.rllib_cases import CASES, RANGE, REFUSED, RandomEnv, write_all
+from tests.interop.rllib.rllib_cases import CASES, CUSTOM, RANGE, REFUSED, RandomEnv, write_all
+from tests.interop.rllib.wrapped_models import Wrapper, network_for
 
 pytestmark = pytest.mark.xdist_group("rllib")
 MODULES = Path("learner_group", "learner", "rl_module")
@@ -75,6 +76,42 @@ def test_a_checkpoint_computes_what_rllib_does_also_once_saved_and_can_be_traine
     ppo = maskrl.PPO(env, init=root / name, rollout_steps=32, warmup_steps=0, progress=False)
     check(ppo.policy, truth, is_rescaled)
     assert ppo.learn(1).metrics["kl"] < 0.1
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["masked", "flattened", "filter", "box-free", "old-masked", "old-box", "old-128", *CUSTOM],
+)
+def test_a_model_that_is_passed_as_network_computes_what_rllib_does(name, root, tmp_path):
+    case = (CASES | CUSTOM)[name]
+    network = network_for(name, case)
+    truth = truth_of(root / name)
+    is_rescaled = name != "box-free"
+    maskrl.load(root / name, network=network).save(tmp_path)
+    check(maskrl.load(tmp_path, network=network), truth, is_rescaled)
+
+    env = RandomEnv({"spaces": (case.observation_space, case.action_space)})
+    settings = {"rollout_steps": 16, "warmup_steps": 0, "progress": False}
+    ppo = maskrl.PPO(env, init=root / name, network=network, **settings)
+    check(ppo.policy, truth, is_rescaled)
+    assert ppo.learn(1).metrics["kl"] < 0.1
+
+
+def test_a_network_fills_one_policy_of_a_team_and_needs_no_prefix(root):
+    masking_model = network_for("old-masked", CASES["old-masked"]).model
+    inner = Wrapper(masking_model.internal_model)
+    check(maskrl.load(root / "old-masked", network=inner), truth_of(root / "old-masked"))
+
+    network = network_for("team", CASES["masked"]._replace(model_config={}))
+    team = maskrl.load(root / "two", network={"left": network})
+    for name, truth in truth_of(root / "two").items():
+        check(team[name], truth)
+    assert [team[name]._model.module_argument for name in team] == ["network", None]
+
+
+def test_a_filter_of_one_hot_codes_cannot_reach_a_network(root):
+    with pytest.raises(maskrl.CheckpointError, match=r'one-hot code of obs\["z"\]'):
+        maskrl.load(root / "old-filter", network=network_for("old-filter", CASES["old-filter"]))
 
 
 def test_one_policy_needs_no_mapping_and_several_do(root):

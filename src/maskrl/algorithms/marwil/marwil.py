@@ -173,7 +173,7 @@ class MARWILLearner:
                 lr = settings.scheduled(steps)["lr"]
                 gradient_norm = self.optimizer.step(lr, settings.max_grad_norm)
                 check_step_is_finite(model, minibatch, gradient_norm, metrics)
-                if model.spec.actions.continuous_count:
+                if model.spec.actions.continuous_count and model.network.log_std.requires_grad:
                     log_std.clamp_(min=settings.min_log_std)
 
                 gradient_norms.append(gradient_norm)

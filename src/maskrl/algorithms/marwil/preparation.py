@@ -57,7 +57,8 @@ def init_from_log(
     network.value.bias.fill_(means[0] / model.value_scale)
 
     log_std = np.where(actions.squashed, 0, np.log(variances[1:]) / 2)
-    network.log_std.copy_(torch.from_numpy(log_std.clip(settings.min_log_std)))
+    if network.log_std.requires_grad:  # If not, the user's network gives the log stds.
+        network.log_std.copy_(torch.from_numpy(log_std.clip(settings.min_log_std)))
     if isinstance(network.head, Linear):
         action_means = np.where(actions.squashed, 0, means[1:])
         network.head.bias[actions.width :] = torch.from_numpy(action_means)

@@ -204,6 +204,7 @@ def read_old_stack_policy(folder: AnyPath) -> ImportedPolicy:
 
     observation_space = _old_stack_space(saved_spec["observation_space"])
     is_default = not config["model"].get("custom_model")
+    distribution = config["model"].get("custom_action_dist")
     return ImportedPolicy(
         path=Path(str(folder)),
         parameters=plain_value(state["weights"]),
@@ -213,6 +214,7 @@ def read_old_stack_policy(folder: AnyPath) -> ImportedPolicy:
         rebuild=partial(_rebuild_model, policy_class, config),
         obs_filter=_old_stack_filter(folder, state, config, observation_space),
         rescales_actions=bool(config.get("normalize_actions", True)),
+        custom_distribution=name_of(distribution) if distribution else None,
     )
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Mapping
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from maskrl.errors import SettingsError
+from maskrl.interop.detection import detect_format
 from maskrl.interop.load import load
 from maskrl.policy.mapping import PolicyMapping
 from maskrl.policy.policy import Policy
@@ -71,7 +73,10 @@ class InitialPolicies:
 
 def _loaded(init: Any, code: UserCode) -> Policy | Team:
     if isinstance(init, str | PathLike):
-        return load(init, encoder=code.encoder, network=code.network, rule=code.rule)
+        # Another tool's checkpoint does not say what part of the observation a network is spared.
+        is_foreign = detect_format(Path(init).expanduser()).tool != "maskrl"
+        mask = code.mask if is_foreign and code.network is not None else None
+        return load(init, encoder=code.encoder, network=code.network, rule=code.rule, mask=mask)
     if not isinstance(init, Policy | Team):
         raise SettingsError(
             f"init is {describe(init)}. Give a trainer's .policy, a saved folder, or a dict of "

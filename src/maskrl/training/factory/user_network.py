@@ -1,9 +1,13 @@
-"""Which settings go with `network=`, whose module takes the place of our layers."""
+"""What a new policy with `network=` must satisfy: the settings beside it, and the module itself."""
 
 import warnings
 
+import torch
+from torch import Tensor, nn
+
 from maskrl.errors import SettingsError
 from maskrl.networks.actor_critic import Architecture
+from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.networks.user_network import UserNetwork
 from maskrl.policy.model import Model
 from maskrl.policy.restore import UserCode
@@ -13,9 +17,11 @@ _NEED_OUR_LAYERS = {
     "memory": "it is given one observation at a time, and no state",
     "candidates": "it scores all options itself, and gets their features with the observation",
     "autoregressive": "it gives all logits at once. Rules narrow the parts without that setting",
-    "mask_as_input": "it is given observations without their mask",
 }
 """The settings that the user's network cannot serve, each with the reason."""
+
+_PROBE_ROWS = 4
+_BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 
 
 def architecture_around_network(settings: Settings, code: UserCode) -> Architecture:
@@ -40,7 +46,7 @@ def architecture_around_network(settings: Settings, code: UserCode) -> Architect
 
 
 def check_network(model: Model, settings: Settings) -> None:
-    """Refuse a network that cannot learn, and name the settings that its outputs leave idle."""
+    """Refuse a network that cannot learn, and warn of likely mistakes in one that can."""
     network = model.network.user_module
     assert isinstance(network, UserNetwork)
     if not network.parameter_use().logits:
@@ -48,6 +54,8 @@ def check_network(model: Model, settings: Settings) -> None:
             "No gradient reaches the network's parameters from its logits, so it cannot learn. "
             "Look for detach(), no_grad, requires_grad=False, or layers in a plain list."
         )
+    _check_outputs(model, network)
+    _warn_of_unfitted_batch_norm(network)
     if settings.share_encoder and not network.gives_value:
         raise SettingsError(
             "share_encoder=True, but the network gives no value, and a critic cannot reach its "
@@ -58,3 +66,63 @@ def check_network(model: Model, settings: Settings) -> None:
             "hidden has no effect, since network= gives both the logits and the value.",
             stacklevel=1,
         )
+
+
+@with_torch_defaults
+@torch.no_grad()
+def _check_outputs(model: Model, network: UserNetwork) -> None:
+    """Refuse outputs that are no function of the observation, which an update scores again."""
+    inputs = _probe_inputs(model, network)
+    with torch.random.fork_rng(devices=[]):
+        outputs = network(inputs)
+        again = network(inputs)
+        first_alone = network(inputs[:1])
+    if not _are_close(outputs, again):
+        raise SettingsError(
+            "The network gave two different outputs for the same observations, so an update could "
+            "not score an action as it was drawn. Remove what it samples or remembers, and pass "
+            "training=self.training to functional dropout."
+        )
+    if not _are_close(outputs[:1], first_alone):
+        raise SettingsError(
+            "The network's output for an observation depends on the others in its batch, so an "
+            "update could not score an action as it was drawn. Look for batch statistics, a sum or "
+            "softmax over axis 0, or an attention or RNN layer without batch_first=True."
+        )
+    logits = outputs[:, : network.logit_count]
+    sums = logits.sum(1)
+    if (logits >= 0).all() and _are_close(sums, torch.ones_like(sums)):
+        warnings.warn(
+            "The network's outputs look like probabilities, and are taken for logits, so the "
+            "policy can never be sure of an action. Remove its last softmax.",
+            stacklevel=1,
+        )
+
+
+def _probe_inputs(model: Model, network: UserNetwork) -> Tensor:
+    """Return a few rows that differ, and are small enough to serve as indices too."""
+    features = model.spec.features
+    inputs = network.trial_inputs(_PROBE_ROWS)
+    uniforms = torch.rand(inputs.shape, generator=torch.Generator().manual_seed(0))
+    has_two_values = torch.from_numpy(features.most > features.least)
+    bits = uniforms.round() * has_two_values
+    for leaf in features.leaves:
+        values = uniforms if leaf.kind in ("real", "image") else bits
+        inputs[:, leaf.columns] = values[:, leaf.columns]
+    return inputs.to(model.device)
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    """Compare loosely, since the rounding of a product depends on the size of the batch."""
+    return torch.allclose(first, second, rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
+def _warn_of_unfitted_batch_norm(network: UserNetwork) -> None:
+    for name, layer in network.module.named_modules():
+        if isinstance(layer, _BATCH_NORMS) and layer.num_batches_tracked == 0:
+            warnings.warn(
+                f"The network stays in eval mode, so its layer {name} ({type(layer).__name__}) "
+                "gathers no statistics and normalises nothing. Use LayerNorm or GroupNorm.",
+                stacklevel=1,
+            )
+            return
