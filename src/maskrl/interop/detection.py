@@ -34,11 +34,12 @@ def detect_format(path: Path) -> DetectedFormat:
         return DetectedFormat("RLlib", path)
     file = path if path.exists() else Path(f"{path}.zip")
     names = _entries_of(file)
-    if "policy.pth" in names:
+    if "policy.pth" in names or {"data", "parameter_list"} <= set(names):  # Versions 3 and 2.
         return DetectedFormat("Stable-Baselines3", file)
     if rllib_folders_in(names) or is_single_file_checkpoint(file):
         return DetectedFormat("RLlib", file)
-    if file.is_file() and file.suffix == ".zip":
+    # A zip of anything else may hold logs. The reader says what is wrong with a damaged one.
+    if file.is_file() and file.suffix == ".zip" and (not names or "data" in names):
         return DetectedFormat("Stable-Baselines3", file)
     return DetectedFormat(None, path)
 

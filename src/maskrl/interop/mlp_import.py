@@ -98,6 +98,8 @@ class ImportedMLP:
     """The log standard deviations, if they do not depend on the observation."""
     log_std_limit: float = WIDEST_LOG_STD
     """How far from 0 the head's log standard deviations may be."""
+    noise_log_std: np.ndarray | None = None
+    """Under gSDE, the log standard deviation of the noise on each of the head's weights."""
     rescales_actions: bool = False
     """Whether a bounded Box's outputs run from -1 to 1."""
     obs_filter: ObsFilter = field(default_factory=dict)
@@ -178,6 +180,7 @@ class ImportedMLP:
             activations=activations if len(set(activations)) > 1 else (),
             spread_limit=self.log_std_limit if self._head_gives_std else 0.0,
             fixed_obs_filter=bool(self.obs_filter),
+            weight_noise=self.noise_log_std is not None,
         )
 
     @property
@@ -286,6 +289,8 @@ class ImportedMLP:
         if self._head_gives_std:
             arrays["spread.weight"] = std_rows[:, :-1]
             arrays["spread.bias"] = std_rows[:, -1]
+        elif self.noise_log_std is not None:
+            arrays["spread.weight"] = self.noise_log_std
         return arrays
 
 

@@ -36,8 +36,8 @@ def leaf_filter(mean: Any, std: Any, clip: float) -> LeafFilter:
     return LeafFilter(mean, std, float(clip))
 
 
-def split_by_leaf(whole: LeafFilter, space: Space) -> ObsFilter:
-    """Split the filter of an observation that was flattened in the order of its sorted keys."""
+def split_by_leaf(whole: LeafFilter, space: Space, order: list[Keys]) -> ObsFilter:
+    """Split the filter of an observation that was flattened with its leaves in this order."""
     widths = {keys: flat_width(leaf) for keys, leaf in leaves(space, "obs")}
     if sum(widths.values()) != len(whole.mean):
         raise CheckpointError(
@@ -46,7 +46,7 @@ def split_by_leaf(whole: LeafFilter, space: Space) -> ObsFilter:
         )
     by_leaf = {}
     start = 0
-    for keys in sorted(widths):
+    for keys in order:
         columns = slice(start, start + widths[keys])
         by_leaf[keys] = LeafFilter(whole.mean[columns], whole.std[columns], whole.clip)
         start = columns.stop

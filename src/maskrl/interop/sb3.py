@@ -4,7 +4,7 @@ import base64
 import json
 import re
 import zipfile
-from functools import cache, partial
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from maskrl import safe_pickle
 from maskrl.errors import CheckpointError
 from maskrl.interop import vec_normalize
 from maskrl.interop.archives import open_zip, read_file
@@ -27,8 +26,8 @@ from maskrl.interop.pickle_access import (
     space_of,
     unsupported,
 )
+from maskrl.interop.torch_files import read_tensors
 from maskrl.policy.policy import Policy
-from maskrl.policy.size_limits import check_size, numbers_in
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
 from maskrl.spec.spaces import leaves
 from maskrl.spec.spec import PolicySpec
@@ -38,6 +37,7 @@ _MASKED_POLICY = re.compile(r"sb3_contrib\.[\w.]+\.Mask(able|ed)(MultiInput)?Act
 _UNMASKED_POLICIES = {
     "stable_baselines3.common.policies.ActorCriticPolicy",
     "stable_baselines3.common.policies.MultiInputActorCriticPolicy",
+    "imitation.policies.base.FeedForward32Policy",  # The first, with other default sizes.
 }
 _FLATTENING_EXTRACTORS = {
     "stable_baselines3.common.torch_layers.FlattenExtractor",
@@ -46,17 +46,8 @@ _FLATTENING_EXTRACTORS = {
 _OTHER_ALGORITHM = re.compile(
     r"(?:stable_baselines3|sb3_contrib)\.(dqn|qrdqn|sac|td3|tqc|crossq|ars)\."
 )
-_STORAGE_TYPES = {
-    "torch.FloatStorage": "<f4",
-    "torch.DoubleStorage": "<f8",
-    "torch.HalfStorage": "<f2",
-    "torch.LongStorage": "<i8",
-    "torch.IntStorage": "<i4",
-    "torch.ByteStorage": "u1",
-    "torch.BoolStorage": "?",
-}
-_MOST_NAMES_PER_WEIGHT = 3
-"""A shared extractor is saved as itself, as the actor's and as the critic's."""
+_EXPLN_OFFSET = 1e-6
+"""What `use_expln` adds to a positive parameter."""
 
 
 def read_sb3(path: Path, statistics: str | PathLike[str] | None = None) -> ImportedCheckpoint:
@@ -75,7 +66,7 @@ def read_sb3(path: Path, statistics: str | PathLike[str] | None = None) -> Impor
         is_masked = "mask" in policy_class.lower()
         policy = ImportedPolicy(
             path=path,
-            parameters=_read_tensors(read_file(zipfile.Path(archive, "policy.pth"))),
+            parameters=read_tensors(read_file(zipfile.Path(archive, "policy.pth"))),
             observation_space=observation_space,
             action_space=space_of(_attribute(attributes, "action_space")),
             mask_source=_mask_source(observation_space) if is_masked else MaskSource("absent"),
@@ -116,16 +107,32 @@ def _rebuild(attributes: dict[str, Any], policy_class: str, saved: ImportedPolic
     if not (_MASKED_POLICY.fullmatch(policy_class) or policy_class in _UNMASKED_POLICIES):
         raise unsupported(f"the policy class {policy_class}")
     policy_kwargs = _attribute(attributes, "policy_kwargs") or {}
-    _check_supported(attributes, policy_kwargs)
-    return _imported_mlp(saved, policy_kwargs.get("activation_fn", "tanh")).to_policy()
+    _check_supported(policy_kwargs)
+    mlp = _imported_mlp(saved, policy_kwargs.get("activation_fn", "tanh"))
+    if attributes.get("use_sde"):
+        mlp.noise_log_std = _noise_log_std(mlp, policy_kwargs.get("use_expln", False))
+        mlp.log_std = np.zeros(mlp.spec.actions.continuous_count)
+    return mlp.to_policy()
 
 
-def _check_supported(attributes: dict[str, Any], policy_kwargs: dict[str, Any]) -> None:
+def _check_supported(policy_kwargs: dict[str, Any]) -> None:
     extractor = policy_kwargs.get("features_extractor_class")
     if extractor is not None and name_of(extractor) not in _FLATTENING_EXTRACTORS:
         raise unsupported(f"the features extractor {name_of(extractor)}")
-    if attributes.get("use_sde"):
-        raise unsupported("state-dependent exploration (use_sde)")
+    if policy_kwargs.get("squash_output"):
+        raise unsupported("actions that tanh squashes (squash_output)")
+
+
+def _noise_log_std(mlp: ImportedMLP, use_expln: bool) -> np.ndarray:
+    """Return gSDE's log standard deviations: (continuous parts, last hidden layer's width)."""
+    if len(mlp.actor) == 1:
+        raise unsupported("state-dependent exploration (use_sde) with no hidden layer")
+    log_std = np.asarray(mlp.log_std, float).T
+    if use_expln:  # Above 0, the standard deviation is then 1 + log(1 + x) and not exp(x).
+        above_zero = np.log1p(np.log1p(log_std.clip(0) + _EXPLN_OFFSET))
+        log_std = np.where(log_std > 0, above_zero, log_std)
+    # Without full_std, all parts share one row.
+    return np.broadcast_to(log_std, mlp.actor[-1].weight.shape)
 
 
 def _mask_source(observation_space: Space) -> MaskSource:
@@ -196,36 +203,3 @@ def _attribute(attributes: dict[str, Any], name: str) -> Any:
     if isinstance(value, dict) and ":serialized:" in value:
         return load_with_stand_ins(base64.b64decode(value[":serialized:"]))
     return value
-
-
-def _read_tensors(content: bytes) -> dict[str, np.ndarray]:
-    """Read what `torch.save` wrote: a zip with a pickle that refers to a file for each storage."""
-    with open_zip(content) as archive:
-        folder, _, _ = archive.namelist()[0].partition("/")
-        read_entry = cache(lambda name: read_file(zipfile.Path(archive, f"{folder}/{name}")))
-        unpickler = safe_pickle.SafeUnpickler(read_entry("data.pkl"), allow_any_name=True)
-        unpickler.persistent_load = lambda pid: pid  # type: ignore[method-assign]
-        try:
-            state_dict = unpickler.load()
-        except Exception as error:
-            raise ValueError(f"the pickle of its weights is malformed: {error!r}") from None
-
-        tensors = {}
-        for name, tensor in state_dict.items():
-            if name_of(tensor) != "torch._utils._rebuild_tensor_v2":
-                raise unsupported(f"{name_of(tensor)} among its weights")
-            storage_id, offset, shape, strides = tensor.args[:4]
-            _, storage_class, storage_key, *_ = storage_id
-            if name_of(storage_class) not in _STORAGE_TYPES:
-                raise unsupported(f"weights in a {name_of(storage_class)} ({name})")
-            dtype = np.dtype(_STORAGE_TYPES[name_of(storage_class)])
-            tensors[name] = np.ndarray(
-                shape,
-                dtype=dtype,
-                buffer=read_entry(f"data/{name_of(storage_key)}"),
-                offset=dtype.itemsize * int(offset),
-                strides=[dtype.itemsize * int(stride) for stride in strides],
-            )
-    # Tensors are views, and may repeat a few stored numbers without end.
-    check_size("tensors", numbers_in(tensors) // _MOST_NAMES_PER_WEIGHT, len(content) // 4)
-    return tensors

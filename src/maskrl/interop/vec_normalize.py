@@ -33,7 +33,9 @@ def pickles_beside(zip_path: Path) -> list[Path]:
         files = [file for file in sorted(folder.glob("*")) if _is_statistics(file)]
         if files:
             return files
-    return []
+    # RL Zoo keeps one pickle for all of a run's zips, in a folder with the run's arguments.
+    in_folders = sorted(zip_path.parent.glob("*/vecnormalize.pkl"))
+    return [file for file in in_folders if file.with_name("args.yml").is_file()]
 
 
 def find_statistics(zip_path: Path) -> Path:

@@ -46,6 +46,8 @@ _USER_LOG_STD_LIMIT = 80.0
 
 _CACHE_LINE_FLOATS = 16
 """The multiple of floats at which each parameter starts in the flat buffers."""
+_LEAST_NOISE_VARIANCE = 1e-6
+"""What Stable-Baselines3 adds to a variance under gSDE."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,9 @@ class Architecture:
     """The most that the observation can add to or take from `log_std`; 0 for a constant std."""
     fixed_obs_filter: bool = False
     """Whether observations are standardised by another tool's statistics, which never change."""
+    weight_noise: bool = False
+    """Whether the standard deviation is that of noise on the head's weights, as under gSDE
+    (Raffin et al., 2021). The weights of `spread` are then the noise's log standard deviations."""
 
     def to_json(self, spec: PolicySpec) -> dict[str, Any]:
         """Return the fields to save. Those that format 1 lacks are left out unless they matter."""
@@ -92,6 +97,8 @@ class Architecture:
             del fields["fixed_obs_filter"]
         if not self.has_user_network:
             del fields["has_user_network"]
+        if not self.weight_noise:
+            del fields["weight_noise"]
         return fields
 
     @classmethod
@@ -265,6 +272,7 @@ class ActorCritic(nn.Module):
         actions = spec.actions
         self._discrete_count = actions.discrete_count
         self._log_std_limit = architecture.spread_limit
+        self._has_weight_noise = architecture.weight_noise
         trunk_count = 1 if architecture.share_encoder else 2
         self.rnn_state_size = trunk_count * 2 * architecture.memory_size
 
@@ -311,7 +319,7 @@ class ActorCritic(nn.Module):
         self.value = Linear((self.critic or self.actor).width, 1)
 
         self.spread = None
-        if self._log_std_limit:
+        if self._log_std_limit or self._has_weight_noise:
             self.spread = Linear(self.actor.width, actions.continuous_count)
 
     def _add_layers_around(
@@ -416,6 +424,9 @@ class ActorCritic(nn.Module):
         """Return the log stds: (continuous parts,), or (rows, continuous parts) with `spread`."""
         if self.spread is None:
             return self.log_std
+        if self._has_weight_noise:
+            variances = functional.linear(actor.hidden**2, (2 * self.spread.weight).exp())
+            return self.log_std + self.spread.bias + (variances + _LEAST_NOISE_VARIANCE).log() / 2
         limit = self._log_std_limit
         return self.log_std + self.spread(actor.hidden).clamp(-limit, limit)
 

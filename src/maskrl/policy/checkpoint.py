@@ -65,7 +65,13 @@ def _needs_format_2(member: Mapping[str, Any]) -> bool:
     spec = member["spec"]
     if any(has_labels(spec[x]) for x in ("observation_space", "action_space")):
         return True
-    added_fields = {"pools_candidates", "unseen_extras", "fixed_obs_filter", "has_user_network"}
+    added_fields = {
+        "pools_candidates",
+        "unseen_extras",
+        "fixed_obs_filter",
+        "has_user_network",
+        "weight_noise",
+    }
     return not added_fields.isdisjoint(member.get("network", ()))
 
 

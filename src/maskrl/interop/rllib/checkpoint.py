@@ -26,7 +26,7 @@ from maskrl.interop.pickle_access import (
     space_of,
     unsupported,
 )
-from maskrl.interop.rllib.models import (
+from maskrl.interop.rllib.policies import (
     CONSTRUCTOR_FILE,
     ConnectorConfig,
     read_new_stack_policy,
@@ -249,7 +249,8 @@ def _read_connectors(root: AnyPath | None) -> _Connectors:
                 raise unsupported(f"a custom {pipeline}")
             continue
         args, kwargs = read_pickle(file)["ctor_args_and_kwargs"]
-        for connector_class, _, connector_kwargs in kwargs["connectors"]:
+        pieces = kwargs["connectors"] if "connectors" in kwargs else _pieces_in(file.parent)
+        for connector_class, _, connector_kwargs in pieces:
             name = _built_in_name(connector_class)
             if name == "FlattenObservations" and _flattens_everything(connector_kwargs):
                 env_space = space_of(args[0])
@@ -267,6 +268,23 @@ def _read_connectors(root: AnyPath | None) -> _Connectors:
         filters_flattened=filters_flattened,
     )
     return _Connectors(connector_config, filter_states, filter_space)
+
+
+def _pieces_in(pipeline: AnyPath) -> list[tuple[Any, Any, dict[str, Any]]]:
+    """Return each connector's class and arguments, for a pipeline of Ray 2.37 or earlier.
+
+    That does not store their order. A filter that reads a Box comes after any flattening.
+    """
+    early = []
+    late = []
+    for folder in sorted(pipeline.iterdir(), key=str):
+        if folder.is_dir():
+            constructor = read_pickle(folder / CONSTRUCTOR_FILE)
+            args, kwargs = constructor["ctor_args_and_kwargs"]
+            is_filter = _built_in_name(constructor["class"]) == "MeanStdFilter"
+            is_early = is_filter and not isinstance(space_of(args[0]), spaces.Box)
+            (early if is_early else late).append((constructor["class"], args, kwargs))
+    return early + late  # By name, FlattenObservations is before MeanStdFilter.
 
 
 def _built_in_name(pickled_class: Any) -> str | None:

@@ -10,25 +10,26 @@ from maskrl.interop.mlp_import import is_integer_box
 from maskrl.interop.obs_filter import LeafFilter, ObsFilter, leaf_filter, split_by_leaf
 from maskrl.interop.pickle_access import fields_of, unsupported
 from maskrl.safe_pickle import plain_value
-from maskrl.spec.spaces import leaves
+from maskrl.spec.spaces import Keys, leaves
 
 _STD_FLOOR = 1e-6
 """What RLlib adds to a standard deviation before it divides by it."""
 
 
-def read_filter(state: dict[str, Any], space: Space, is_flattened: bool) -> ObsFilter:
+def read_filter(state: dict[str, Any], space: Space, flat_order: list[Keys] | None) -> ObsFilter:
     """Return the filter in a connector's state, or in the attributes of a pickled filter.
 
     Args:
         space: The environment's observation space.
-        is_flattened: Whether the filter saw one vector of floats, and not each leaf by itself.
+        flat_order: The order of the leaves in the one vector of floats that the filter saw, or
+            None if it saw each leaf by itself.
     """
     running = state["running_stats"]
     if not isinstance(running, list):
         running = [running]
-    if is_flattened:
+    if flat_order is not None:
         (whole,) = running
-        return split_by_leaf(_leaf_filter(state, whole), space)
+        return split_by_leaf(_leaf_filter(state, whole), space, flat_order)
 
     obs_filter = {}
     subspaces = dict(leaves(space, "obs"))
@@ -37,7 +38,7 @@ def read_filter(state: dict[str, Any], space: Space, is_flattened: bool) -> ObsF
         if is_integer_box(leaf) or isinstance(leaf, spaces.MultiBinary):
             raise unsupported("MeanStdFilter on whole numbers, whose result RLlib cuts to integers")
         if isinstance(leaf, spaces.Box):
-            obs_filter[keys] = split_by_leaf(_leaf_filter(state, statistics), leaf)[()]
+            obs_filter[keys] = split_by_leaf(_leaf_filter(state, statistics), leaf, [()])[()]
     return obs_filter
 
 

@@ -1,143 +1,46 @@
-"""Reads one RLlib policy's weights: an RLModule of the new API stack, or a model of the old."""
+"""Rebuilds RLlib's own models, the default ones and its masking examples, from their weights."""
 
 import re
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import msgpack
 import numpy as np
-from gymnasium import Space, spaces
+import torch
+from gymnasium import spaces
 
-from maskrl.data.formats import rllib_episodes
-from maskrl.errors import CheckpointError, say
-from maskrl.interop.archives import AnyPath, read_file
 from maskrl.interop.imported import ImportedPolicy
 from maskrl.interop.mlp_import import (
     WIDEST_LOG_STD,
     CheckpointWeights,
+    DenseLayer,
     ImportedMLP,
     is_integer_box,
 )
-from maskrl.interop.obs_filter import LeafFilter, ObsFilter
-from maskrl.interop.pickle_access import (
-    as_checkpoint_errors,
-    fields_of,
-    load_with_stand_ins,
-    name_of,
-    other_algorithm,
-    space_of,
-    unsupported,
-)
-from maskrl.interop.rllib.filters import read_filter
+from maskrl.interop.pickle_access import fields_of, name_of, unsupported
 from maskrl.policy.policy import Policy
-from maskrl.safe_pickle import plain_value
-from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
+from maskrl.policy.size_limits import MOST_UNSTORED, numbers_in
 from maskrl.spec.spaces import Keys, leaves
 from maskrl.spec.spec import PolicySpec
 
-CONSTRUCTOR_FILE = "class_and_ctor_args.pkl"
-"""The file in which each part of a new-stack checkpoint has its class and its arguments."""
-
-_DEFAULT_MODULE = re.compile(
+DEFAULT_MODULE = re.compile(
     r"ray\.rllib\.algorithms\.[\w.]+\.(Default)?(A?PPO|IMPALA|BC|MARWIL)TorchRLModule"
 )
+"""The class names of the new stack's default modules."""
 _DEFAULT_CATALOG = re.compile(r"None|ray\.rllib\.algorithms\.[\w.]+Catalog")
 _MASKING_EXAMPLE = re.compile(
     r"ray\.rllib\.examples\.[\w.]+\.(ActionMaskingTorchRLModule|TorchActionMaskModel)"
 )
 """RLlib's action masking examples, for the new stack and the old."""
 _OLD_STACK_POLICY = re.compile(r"(A?PPO|IMPALA|Impala|MARWIL|BC|A[23]C|PG)TorchPolicy")
-_OTHER_ALGORITHM = re.compile(
-    r"(?:^|ray\.rllib\..*\.)(?:Default)?(DQN|SimpleQ|R2D2|R?N*SAC|CQL|IQL|TQC|DDPG|TD3|QMix|DreamerV3)"
-)
-"""The start of the name of a module or policy class whose algorithm is not read."""
-_OLD_STACK_CONNECTORS = {
-    "ClipActions",
-    "ClipRewardAgent",
-    "ConcurrentMeanStdObservationFilterAgent",
-    "ConvertToNumpy",
-    "ImmutableActions",
-    "MeanStdObservationFilterAgent",
-    "NormalizeActions",
-    "ObsPreprocessor",
-    "StateBuffer",
-    "ViewRequirementAgent",
-}
-"""The connectors that the old stack adds by itself, without the suffix "Connector"."""
+_FOR_TRAINING_ONLY = ("_curiosity_", "_old_encoder.", "_old_pi.")
+"""How the names begin of weights that take no part in acting or in the value."""
 
 
-class ConnectorConfig(NamedTuple):
-    """What an algorithm's connectors do to its modules' observations and actions."""
-
-    rescales_actions: bool | None = None
-    """RLlib's `normalize_actions`; None for a module that was saved by itself."""
-    env_space: Space | None = None
-    """The environment's observation space, if a connector flattens or filters it."""
-    filter_state: dict[str, Any] | None = None
-    """The state of a MeanStdFilter, if there is one."""
-    filters_flattened: bool = False
-    """Whether that filter comes after the flattening."""
-
-
-def read_pickle(file: AnyPath) -> Any:
-    """Read one of RLlib's pickles, with stand-ins for its code."""
-    with as_checkpoint_errors(file, "one of RLlib's pickles"):
-        return load_with_stand_ins(read_file(file))
-
-
-def read_state(folder: AnyPath, stem: str) -> Any:
-    """Read the state of a part of a new-stack checkpoint, in whichever form it was saved."""
-    file = folder / f"{stem}.msgpack"
-    if file.is_file():
-        with as_checkpoint_errors(file, "RLlib's msgpack"):
-            return msgpack.unpackb(
-                read_file(file), object_hook=rllib_episodes.decode_array, strict_map_key=False
-            )
-    file = folder / f"{stem}.pt"  # The older name of the same pickle.
-    if not file.is_file():
-        file = folder / f"{stem}.pkl"
-    return plain_value(read_pickle(file))
-
-
-# The new API stack.
-
-
-def read_new_stack_policy(folder: AnyPath, connectors: ConnectorConfig) -> ImportedPolicy:
-    """Read the folder of one RLModule."""
-    constructor = read_pickle(folder / CONSTRUCTOR_FILE)
-    module_class = name_of(constructor["class"])
-    _check_algorithm(module_class)
-    _, kwargs = constructor["ctor_args_and_kwargs"]
-    observation_space = connectors.env_space or space_of(kwargs["observation_space"])
-    action_space = space_of(kwargs["action_space"])
-
-    obs_filter: ObsFilter = {}
-    if connectors.filter_state is not None:
-        state = connectors.filter_state
-        obs_filter = read_filter(state, observation_space, connectors.filters_flattened)
-    has_numbers = any(isinstance(x, spaces.Box) for _, x in leaves(action_space, "action"))
-    if connectors.rescales_actions is None and has_numbers:
-        say("a lone module does not tell normalize_actions, so RLlib's default, True, is taken.")
-    is_default = bool(_DEFAULT_MODULE.fullmatch(module_class))
-    return ImportedPolicy(
-        path=Path(str(folder)),
-        parameters=read_state(folder, "module_state"),
-        observation_space=observation_space,
-        action_space=action_space,
-        mask_source=_mask_source(observation_space, is_default),
-        rebuild=partial(_rebuild_module, module_class, kwargs),
-        obs_filter=obs_filter,
-        rescales_actions=connectors.rescales_actions is not False,
-    )
-
-
-def _rebuild_module(module_class: str, kwargs: dict[str, Any], saved: ImportedPolicy) -> Policy:
-    if not (_MASKING_EXAMPLE.fullmatch(module_class) or _DEFAULT_MODULE.fullmatch(module_class)):
+def rebuild_module(module_class: str, kwargs: dict[str, Any], saved: ImportedPolicy) -> Policy:
+    """Build the policy of an RLModule, given its class and its constructor's arguments."""
+    if not (_MASKING_EXAMPLE.fullmatch(module_class) or DEFAULT_MODULE.fullmatch(module_class)):
         raise unsupported(f"the module {module_class}")
-    catalog = name_of(kwargs.get("catalog_class"))
-    if not _DEFAULT_CATALOG.fullmatch(catalog):
-        raise unsupported(f"the catalog {catalog}")
+    _check_catalog(kwargs.get("catalog_class"))
     model_config = fields_of(kwargs["model_config"])
     _check_feed_forward(model_config)
     return _new_stack_mlp(saved, model_config).to_policy()
@@ -145,7 +48,7 @@ def _rebuild_module(module_class: str, kwargs: dict[str, Any], saved: ImportedPo
 
 def _new_stack_mlp(saved: ImportedPolicy, model_config: dict[str, Any]) -> ImportedMLP:
     spec = _policy_spec(saved)
-    weights = CheckpointWeights(saved.parameters)
+    weights = _weights_of(saved)
 
     # A head that clips its log standard deviations stores the limit beside its weights.
     clip_constants = [name for name in weights.unused_names() if name.endswith("clip_param_const")]
@@ -159,7 +62,8 @@ def _new_stack_mlp(saved: ImportedPolicy, model_config: dict[str, Any]) -> Impor
     actor_encoder = weights.take_layers("encoder.actor_encoder.net.mlp", activation)
     critic_encoder = weights.take_layers("encoder.critic_encoder.net.mlp", activation)
 
-    head_activation = model_config.get("head_fcnet_activation", "relu")
+    earlier_name = model_config.get("post_fcnet_activation", "relu")  # Up to Ray 2.37.
+    head_activation = model_config.get("head_fcnet_activation", earlier_name)
     actor_head = weights.take_layers("pi.net.mlp", head_activation)
     actor_head += weights.take_layers("_pi_head.net.mlp", head_activation)
     critic_head = weights.take_layers("vf.net.mlp", head_activation)
@@ -186,85 +90,10 @@ def _new_stack_mlp(saved: ImportedPolicy, model_config: dict[str, Any]) -> Impor
     )
 
 
-# The old API stack.
-
-
-def read_old_stack_policy(folder: AnyPath) -> ImportedPolicy:
-    """Read the folder of one policy with a ModelV2."""
-    state = read_pickle(folder / "policy_state.pkl")
-    saved_spec = state["policy_spec"]
-    config = fields_of(saved_spec["config"])
-    policy_class = name_of(saved_spec["policy_class"])
-    _check_algorithm(policy_class)
-    if config.get("framework", config.get("framework_str")) in ("tf", "tf2", "tfe"):
-        raise unsupported(f"TensorFlow ({policy_class})")
-    if config["model"].get("custom_preprocessor"):
-        name = name_of(config["model"]["custom_preprocessor"])
-        raise unsupported(f"the custom_preprocessor {name}")
-
-    observation_space = _old_stack_space(saved_spec["observation_space"])
-    is_default = not config["model"].get("custom_model")
-    distribution = config["model"].get("custom_action_dist")
-    return ImportedPolicy(
-        path=Path(str(folder)),
-        parameters=plain_value(state["weights"]),
-        observation_space=observation_space,
-        action_space=_old_stack_space(saved_spec["action_space"]),
-        mask_source=_mask_source(observation_space, is_default),
-        rebuild=partial(_rebuild_model, policy_class, config),
-        obs_filter=_old_stack_filter(folder, state, config, observation_space),
-        rescales_actions=bool(config.get("normalize_actions", True)),
-        custom_distribution=name_of(distribution) if distribution else None,
-    )
-
-
-def _old_stack_filter(
-    folder: AnyPath, state: dict[str, Any], config: dict[str, Any], space: Space
-) -> ObsFilter:
-    """Return what the preprocessor and then the observation filter do to the leaves."""
-    has_preprocessor = not config.get("_disable_preprocessor_api")
-    obs_filter = {}
-    filter_state = _old_stack_filter_state(folder, state, config)
-    if filter_state is not None:
-        is_flattened = has_preprocessor and not isinstance(space, spaces.Box | spaces.MultiBinary)
-        obs_filter = dict(read_filter(filter_state, space, is_flattened))
-
-    for keys, leaf in leaves(space, "obs"):
-        if has_preprocessor and leaf.shape == (128,):
-            # The preprocessor takes this shape for an Atari's memory, and gives x / 128 - 1.
-            mean, std, clip = obs_filter.get(keys, (np.zeros(128), np.ones(128), np.inf))
-            obs_filter[keys] = LeafFilter(128 * (mean + 1), 128 * std, clip)
-    return obs_filter
-
-
-def _old_stack_filter_state(
-    folder: AnyPath, state: dict[str, Any], config: dict[str, Any]
-) -> dict[str, Any] | None:
-    """Return the state of the policy's MeanStdFilter, if it has one. Refuses unknown connectors."""
-    filter_state = None
-    for _, connectors in (state.get("connector_configs") or {}).values():
-        for full_name, connector_state in connectors:
-            name = full_name.removesuffix("Connector")
-            if name not in _OLD_STACK_CONNECTORS:
-                raise unsupported(f"the connector {name}")
-            if "MeanStd" in name:
-                filter_state = connector_state
-    name = name_of(config.get("observation_filter", "NoFilter"))
-    if filter_state is not None or name == "NoFilter":
-        return filter_state
-    if name not in ("MeanStdFilter", "ConcurrentMeanStdFilter"):
-        raise unsupported(f"the observation filter {name}")
-
-    # Without connectors, the statistics are the worker's and not the policy's.
-    file = folder.parent.parent / "algorithm_state.pkl"
-    if not file.is_file():
-        raise CheckpointError(
-            f"the statistics of its {name} are in algorithm_state.pkl. Give the whole checkpoint."
-        )
-    return fields_of(read_pickle(file)["worker"]["filters"][folder.name])
-
-
-def _rebuild_model(policy_class: str, config: dict[str, Any], saved: ImportedPolicy) -> Policy:
+def rebuild_model(
+    policy_class: str, config: dict[str, Any], input_order: list[Keys], saved: ImportedPolicy
+) -> Policy:
+    """Build a policy of the old stack, whose preprocessor joins the leaves in `input_order`."""
     model_config = config["model"]
     is_masked = bool(_MASKING_EXAMPLE.fullmatch(name_of(model_config.get("custom_model"))))
     for name in ("custom_model", "custom_action_dist"):
@@ -276,17 +105,40 @@ def _rebuild_model(policy_class: str, config: dict[str, Any], saved: ImportedPol
     _check_feed_forward(model_config)
     if is_masked and model_config["custom_model_config"].get("no_masking"):
         raise unsupported("no_masking")
-    return _old_stack_mlp(saved, config, is_masked).to_policy()
+
+    if "pi.net.mlp.0.weight" in saved.parameters:  # An RLModule, as PPO's is in Ray 2.6 and 2.7.
+        _check_default_module(config)
+        mlp = _new_stack_mlp(saved, model_config)
+    elif "logits_layer._model.0.weight" in saved.parameters:
+        return _complex_input_mlp(saved, model_config).to_policy()
+    else:
+        mlp = _old_stack_mlp(saved, model_config, is_masked)
+    if not is_masked:
+        mlp.input_order = input_order
+    return mlp.to_policy()
 
 
-def _old_stack_mlp(saved: ImportedPolicy, config: dict[str, Any], is_masked: bool) -> ImportedMLP:
+def _check_default_module(config: dict[str, Any]) -> None:
+    module_spec = fields_of(config.get("rl_module_spec", config.get("_rl_module_spec")))
+    by_policy = module_spec.get("module_specs")
+    member_specs = by_policy.values() if isinstance(by_policy, dict) else [by_policy]
+    for fields in [module_spec, *map(fields_of, member_specs)]:
+        module_class = fields.get("module_class")
+        if module_class is not None and not DEFAULT_MODULE.fullmatch(name_of(module_class)):
+            raise unsupported(f"the module {name_of(module_class)}")
+        _check_catalog(fields.get("catalog_class"))
+
+
+def _check_catalog(catalog_class: Any) -> None:
+    if not _DEFAULT_CATALOG.fullmatch(name_of(catalog_class)):
+        raise unsupported(f"the catalog {name_of(catalog_class)}")
+
+
+def _old_stack_mlp(
+    saved: ImportedPolicy, model_config: dict[str, Any], is_masked: bool
+) -> ImportedMLP:
     spec = _policy_spec(saved)
-    weights = CheckpointWeights(saved.parameters)
-    complex_layers = ("flatten", "one_hot", "post_fc_stack")
-    if any(name.startswith(complex_layers) for name in weights.unused_names()):
-        raise unsupported("the old stack's ComplexInputNetwork")
-
-    model_config = config["model"]
+    weights = _weights_of(saved)
     if model_config.get("fcnet_hiddens"):
         activation = model_config.get("fcnet_activation")
     else:
@@ -310,36 +162,62 @@ def _old_stack_mlp(saved: ImportedPolicy, config: dict[str, Any], is_masked: boo
     )
 
 
-def _old_stack_space(saved: dict[str, Any]) -> Space:
-    """Rebuild a space from RLlib's description, as it was before any preprocessor."""
-    description = saved.get("original_space", saved)["space"]
-    space = rllib_episodes.decode_space(plain_value(description))
-    if space is None:
-        raise unsupported(f"a space of the kind {description['space']}")
-    return space
+def _complex_input_mlp(saved: ImportedPolicy, model_config: dict[str, Any]) -> ImportedMLP:
+    """Convert a `ComplexInputNetwork`: layers for each leaf, and then layers on their outputs."""
+    spec = _policy_spec(saved)
+    weights = _weights_of(saved)
+    if any(name.startswith("cnn") for name in weights.unused_names()):
+        raise unsupported("images")
+
+    input_order = _flattening_order(spec.features.leaves)
+    activation = model_config.get("fcnet_activation")
+    branches = [
+        weights.take_layers(f"flatten.{index}._hidden_layers", activation)
+        or weights.take_layers(f"one_hot.{index}._hidden_layers", activation)
+        for index in range(len(input_order))
+    ]
+    stored = numbers_in(saved.parameters)
+    trunk = [_side_by_side(layers, stored) for layers in zip(*branches, strict=True)]
+    post_activation = model_config.get("post_fcnet_activation", "relu")
+    trunk += weights.take_layers("post_fc_stack._hidden_layers", post_activation)
+    actor_head = weights.take_layers("logits_layer")
+    critic_head = weights.take_layers("value_layer")
+
+    # Each branch is saved under a second name too, and has a critic that is never called.
+    for name in weights.unused_names():
+        if name.startswith(("flatten_", "one_hot_")) or "._value_branch" in name:
+            weights.take(name)
+    weights.check_all_used()
+    return ImportedMLP(
+        spec=spec,
+        input_order=input_order,
+        output_order=_flattening_order(spec.actions.leaves),
+        actor=trunk + actor_head,
+        critic=trunk + critic_head,
+        rescales_actions=saved.rescales_actions,
+        obs_filter=saved.obs_filter,
+    )
 
 
-# Both stacks.
+def _side_by_side(layers: Sequence[DenseLayer], stored: int) -> DenseLayer:
+    """Join layers that each read their own inputs into one, whose weight is block diagonal."""
+    output_count, input_count = map(sum, zip(*(x.weight.shape for x in layers), strict=True))
+    if output_count * input_count > stored + MOST_UNSTORED:
+        raise unsupported(f"a ComplexInputNetwork of {len(layers)} branches, too wide to join")
+    weight = torch.block_diag(*(torch.tensor(layer.weight) for layer in layers)).numpy()
+    bias = np.concatenate([layer.bias for layer in layers])
+    return DenseLayer(weight, bias, layers[0].activation)
+
+
+def _weights_of(saved: ImportedPolicy) -> CheckpointWeights:
+    arrays = saved.parameters.items()
+    return CheckpointWeights({k: x for k, x in arrays if not k.startswith(_FOR_TRAINING_ONLY)})
 
 
 def _check_feed_forward(model_config: dict[str, Any]) -> None:
     for name in ("use_lstm", "use_attention", "no_final_linear"):
         if model_config.get(name):
             raise unsupported(name)
-
-
-def _check_algorithm(class_name: str) -> None:
-    if match := _OTHER_ALGORITHM.match(class_name):
-        raise other_algorithm(match[1])
-
-
-def _mask_source(observation_space: Space, is_default_model: bool) -> MaskSource:
-    """Return where a model finds its mask. RLlib's default models use none."""
-    if isinstance(observation_space, spaces.Dict) and not is_default_model:
-        for name in STANDARD_NAMES:
-            if name in observation_space.spaces:
-                return MaskSource("obs", (name,))
-    return MaskSource("absent")
 
 
 def _policy_spec(saved: ImportedPolicy) -> PolicySpec:
