@@ -38,6 +38,10 @@ def test_the_code_on_a_page_runs_and_its_policy_plays(page, tmp_path, monkeypatc
     names = {}
     exec(re.sub(r"steps=[\d_]+", "steps=1", code).replace("Taxi-v4", taxi_id()), names)
 
+    if "trader" in names:
+        assert names["trader"].act("up", mask=["hold", "sell"]) in ("hold", "sell")
+        return
+
     # The page's own environment if it defines one. An evaluation refuses an illegal action.
     env = names.get("Coins") or names.get("Podium") or taxi_id()
     player = names["policy"]

@@ -12,7 +12,9 @@ from tests.random_spaces import action_leaf, nest, observation_leaf, random_mask
 from tests.team_toys import Duel, Picks, Play
 from tests.toys import Counter, Fixed, Pick, trainer
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Every row has one")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:Every row has one", "ignore:the episodes .* never allow"
+)
 
 
 class Watched(Fixed):

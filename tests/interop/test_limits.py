@@ -34,7 +34,7 @@ def test_sizes_far_beyond_the_arrays_are_refused(kind, section, changes, tmp_pat
     document.get("policy", document)[section] |= changes
     (folder / f"{kind}.json").write_text(json.dumps(document))
     with pytest.raises(maskrl.CheckpointError, match=r"would take [\d,]+ numbers, but its arrays"):
-        maskrl.load(folder) if kind == "policy" else maskrl.PPO.resume(folder, Pick)
+        maskrl.load(folder) if kind == "policy" else maskrl.PPO.resume(folder, Pick, eval_env=Pick)
 
 
 def aliased(first, form):

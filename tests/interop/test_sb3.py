@@ -1,4 +1,5 @@
 import base64
+import io
 import json
 import pickle
 import zipfile
@@ -84,6 +85,35 @@ def test_plain_ppo_gives_its_own_actions_and_densities(action_space, tmp_path):
             torch.tensor(obs[None]), torch.tensor(action[None]).float()
         )
         assert policy.log_prob(obs, action) == pytest.approx(log_prob.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"use_expln": True}, {"full_std": False}])
+def test_state_dependent_exploration_keeps_its_densities_also_once_saved(keywords, tmp_path):
+    env = Fixed(box(3), box(2, low=-1, high=5))
+    model = PPO("MlpPolicy", env, use_sde=True, policy_kwargs=keywords, device="cpu")
+    maskrl.load(saved(model, tmp_path)).save(tmp_path / "ours")
+    policy = maskrl.load(tmp_path / "ours")
+    for obs in observations(env, 5)[0]:
+        action = env.action_space.sample()
+        _, log_prob, _ = model.policy.evaluate_actions(
+            *map(torch.tensor, (obs[None], action[None]))
+        )
+        assert policy.log_prob(obs, action) == pytest.approx(log_prob.item(), abs=1e-4)
+    ppo = maskrl.PPO(env, init=policy, rollout_steps=64, warmup_steps=0, progress=False)
+    assert ppo.learn(1).metrics["kl"] < 0.1
+
+
+def test_weights_in_the_format_before_pytorch_1_6_are_read(tmp_path):
+    model = MaskablePPO("MlpPolicy", Pick("method"))
+    path = saved(model, tmp_path)
+    weights = io.BytesIO()
+    torch.save(model.policy.state_dict(), weights, _use_new_zipfile_serialization=False)
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(tmp_path / "old.zip", "w") as target:
+        target.writestr("data", source.read("data"))
+        target.writestr("policy.pth", weights.getvalue())
+    obs = observations(Pick("method"), 5)[0]
+    new, old = (maskrl.load(x).value(obs) for x in (path, tmp_path / "old.zip"))
+    np.testing.assert_array_equal(old, new)
 
 
 @pytest.mark.parametrize("where", ["method", "info", "obs"])

@@ -84,6 +84,14 @@ def test_among_several_pickles_the_one_named_like_the_zip_is_taken(tmp_path):
         maskrl.load(shutil.copy(path, tmp_path / "rl_model_1000_steps.zip"))
 
 
+def test_every_zip_of_an_rl_zoo_run_takes_the_runs_pickle(tmp_path):
+    model, wrapper, path = trained(FAR, tmp_path)
+    (tmp_path / "Walker-v0").mkdir()
+    (tmp_path / "Walker-v0" / "args.yml").touch()
+    wrapper.save(tmp_path / "Walker-v0" / "vecnormalize.pkl")
+    check(maskrl.load(path.rename(tmp_path / "best_model.zip")), model, wrapper)
+
+
 def test_a_pickle_beside_a_zip_that_was_trained_without_it_is_not_used(tmp_path):
     _, wrapper, _ = trained(FAR, tmp_path)
     wrapper.save(tmp_path / "vec_normalize.pkl")

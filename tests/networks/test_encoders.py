@@ -108,7 +108,7 @@ def test_frozen_layers_stay_as_they_are_while_the_others_move(fast):
         (nn.Flatten(0), r"shape \(batch, d\)"),
         (nn.Sequential(nn.Linear(6, 4), Gram()), "the same d for every batch"),
         (lambda: 3, "torch.nn.Module"),
-        (lambda a, b: Net(), "takes nothing"),
+        (lambda a, b, c: Net(), "takes nothing"),
     ],
 )
 def test_an_unfit_encoder_is_refused_at_construction(encoder, words):

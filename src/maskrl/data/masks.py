@@ -58,9 +58,9 @@ def locate_mask(
     info_keys = _info_keys(roles)
     has_column = "mask" in roles
     if mask is not None:
-        located = _locate_argument(mask, schema.observation_space, has_column, info_keys)
-        _check_recording_has_features(schema, located.source)
-        return located
+        named = _locate_argument(mask, schema.observation_space, has_column, info_keys)
+        _check_recording_has_features(schema, named.source)
+        return named
 
     declared = schema.mask_source
     if declared is not None and not declared.masked:

@@ -166,7 +166,8 @@ class _EpisodeSplitter:
         first_half = np.arange(half)
         if is_odd or half < _MIN_PASTED_ROWS or not self._are_equal(first_half, half + first_half):
             return
-        if self._are_equal(first_half[:1].repeat(half), first_half):
+        is_constant = self._are_equal(first_half[:1].repeat(half), first_half)
+        if is_constant or not np.array_equal(self._is_end[:half], self._is_end[half:]):
             return
         episode = self._columns["episode"]
         if not self._has_ids:

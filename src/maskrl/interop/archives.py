@@ -3,6 +3,7 @@
 import zipfile
 from io import BytesIO
 from pathlib import Path
+from typing import cast
 
 from maskrl.errors import CheckpointError
 
@@ -31,6 +32,11 @@ def open_zip(source: Path | bytes) -> zipfile.ZipFile:
             "If you trust it, unpack it, or zip it without compression."
         )
     return archive
+
+
+def parent_of(path: AnyPath) -> AnyPath:
+    """Return `path.parent`, whose type zipfile's stubs lose."""
+    return cast(AnyPath, path.parent)
 
 
 def read_file(file: AnyPath) -> bytes:

@@ -39,7 +39,9 @@ def detect_format(path: Path) -> DetectedFormat:
     if rllib_folders_in(names) or is_single_file_checkpoint(file):
         return DetectedFormat("RLlib", file)
     # A zip of anything else may hold logs. The reader says what is wrong with a damaged one.
-    if file.is_file() and file.suffix == ".zip" and (not names or "data" in names):
+    # One that is cut short may show the entries of a PyTorch file within it.
+    is_damaged = not names or any(x == "data" or x.endswith("/data.pkl") for x in names)
+    if file.is_file() and file.suffix == ".zip" and is_damaged:
         return DetectedFormat("Stable-Baselines3", file)
     return DetectedFormat(None, path)
 

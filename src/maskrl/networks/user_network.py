@@ -153,7 +153,7 @@ class OutputColumns(nn.Module):
 def asks_for_mask(module: nn.Module) -> bool:
     """Return whether the module's forward has a parameter `mask` with no default."""
     if isinstance(module, torch.jit.ScriptModule):  # Its forward has no Python signature.
-        arguments = module.forward.schema.arguments
+        arguments = module.forward.schema.arguments  # type: ignore[attr-defined]
         return any(x.name == "mask" and not x.has_default_value() for x in arguments)
     mask = inspect.signature(module.forward).parameters.get("mask")
     return mask is not None and mask.default is inspect.Parameter.empty

@@ -8,6 +8,7 @@ This needs no maskrl, so that it can also run beside an older Ray:
 
 import pickle
 import sys
+from collections import OrderedDict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +56,7 @@ CASES = {
     ),
     "old-128": Case("PPO", spaces.Box(0, 1, (128,)), FIVE, {"fcnet_activation": "relu"}),
     "old-box": Case("PPO", NESTED, RANGE, {"vf_share_layers": True}),
+    "old-complex": Case("PPO", NESTED, FIVE, {"post_fcnet_hiddens": [6]}),
     "filter": Case("PPO", FEATURES, FIVE, {}, has_filter=True),
     "filter-flattened": Case("PPO", NESTED, FIVE, {}, has_filter=True),
     "old-filter": Case("PPO", NESTED, FIVE, {}, has_filter=True),
@@ -74,6 +76,8 @@ class RandomEnv(gym.Env):
         obs = self.observation_space.sample()
         if isinstance(obs, dict) and "action_mask" in obs:
             obs["action_mask"] = np.float32(np.random.permutation(5) != 0)
+        if self.observation_space == NESTED:  # The old stack sorts any other dict, and fails.
+            obs = OrderedDict(obs)
         return obs, {}
 
     def step(self, action):
@@ -107,6 +111,7 @@ def rllib_config(name, case):
         if case.observation_space is PARAMETRIC:
             model["custom_model"] = parametric_actions_model.TorchParametricActionsModel
         config.env_runners(observation_filter="MeanStdFilter" if case.has_filter else "NoFilter")
+        config.experimental(_disable_preprocessor_api=name == "old-complex")
         return config.training(model=model)
 
     def connectors(*_):
@@ -149,10 +154,10 @@ def rllib_outputs(config, module, observation_space, action_space, obs_filter=No
     env = RandomEnv({"spaces": (observation_space, action_space)})
     for _ in range(8):
         obs = seen = env.reset()[0]
-        if hasattr(module, "dist_class") and observation_space.shape:
-            seen = np.float32(
-                ModelCatalog.get_preprocessor_for_space(observation_space).transform(obs)
-            )
+        if hasattr(module, "dist_class"):
+            if not (config._disable_preprocessor_api or config.model["custom_model"]):
+                preprocessor = ModelCatalog.get_preprocessor_for_space(observation_space)
+                seen = np.float32(preprocessor.transform(obs))
         elif observation_space is NESTED:
             seen = flatten_inputs_to_1d_tensor(obs, dict(NESTED), batch_axis=False)
         if obs_filter is not None:

@@ -18,7 +18,9 @@ class Wrapper(nn.Module):
 
     def forward(self, obs):
         if self.flattens:
-            obs = torch.cat([obs["a"], nn.functional.one_hot(obs["z"], 3)], 1)
+            parts = [obs["a"], nn.functional.one_hot(obs["z"], 3)]
+            is_old_stack = hasattr(self.model, "value_function")  # It keeps the space's order.
+            obs = torch.cat(parts[::-1] if is_old_stack else parts, 1)
         elif self.has_mask:
             rows = next(iter(obs.values())).shape[0]
             obs = obs | {"action_mask": torch.ones(rows, 5)}

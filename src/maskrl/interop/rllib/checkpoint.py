@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from gymnasium import Space, spaces
 
 from maskrl.errors import CheckpointError, say
-from maskrl.interop.archives import AnyPath, open_zip, read_file
+from maskrl.interop.archives import AnyPath, open_zip, parent_of, read_file
 from maskrl.interop.detection import is_single_file_checkpoint, rllib_folders_in
 from maskrl.interop.imported import ImportedCheckpoint
 from maskrl.interop.pickle_access import (
@@ -172,7 +172,7 @@ def _algorithm_folder(path: AnyPath) -> AnyPath | None:
             return folder
         if isinstance(folder, zipfile.Path) and not folder.at:
             break
-        folder = folder.parent
+        folder = parent_of(folder)
     return None
 
 
@@ -184,7 +184,7 @@ def _modules_folder(path: AnyPath, root: AnyPath | None) -> AnyPath | None:
             return folder
     saved_class = name_of(read_pickle(path / CONSTRUCTOR_FILE)["class"])
     is_connector = saved_class.startswith(("ray.rllib.connectors.", "ray.rllib.env."))
-    if is_connector or path.parent.name.endswith("_connector"):
+    if is_connector or parent_of(path).name.endswith("_connector"):
         raise CheckpointError(
             f"it holds a checkpoint's connectors ({saved_class.split('.')[-1]}), and no weights. "
             f"Give the checkpoint's root{f', {root}' if root else ''}."
@@ -220,8 +220,6 @@ def _read_metadata(path: AnyPath) -> _RLlibMetadata:
 
 def _read_algorithm_config(root: AnyPath) -> dict[str, Any]:
     """Return the algorithm's config, with stand-ins for its code."""
-    if (root / "policies").is_dir():
-        return fields_of(read_pickle(root / "algorithm_state.pkl")["config"])
     args, kwargs = read_pickle(root / CONSTRUCTOR_FILE)["ctor_args_and_kwargs"]
     return fields_of(args[0] if args else kwargs["config"])
 
@@ -238,7 +236,7 @@ def _read_connectors(root: AnyPath | None) -> _Connectors:
 
     config = _read_algorithm_config(root)
     env_space = None
-    filter_states = {}
+    filter_states: dict[Any, Any] = {}
     filter_space = None
     filters_flattened = False
     for pipeline in ("env_to_module_connector", "module_to_env_connector"):
@@ -249,7 +247,7 @@ def _read_connectors(root: AnyPath | None) -> _Connectors:
                 raise unsupported(f"a custom {pipeline}")
             continue
         args, kwargs = read_pickle(file)["ctor_args_and_kwargs"]
-        pieces = kwargs["connectors"] if "connectors" in kwargs else _pieces_in(file.parent)
+        pieces = kwargs["connectors"] if "connectors" in kwargs else _pieces_in(parent_of(file))
         for connector_class, _, connector_kwargs in pieces:
             name = _built_in_name(connector_class)
             if name == "FlattenObservations" and _flattens_everything(connector_kwargs):
@@ -257,7 +255,7 @@ def _read_connectors(root: AnyPath | None) -> _Connectors:
                 if connector_kwargs.get("multi_agent"):
                     env_space = _space_of_every_agent(env_space)
             elif name == "MeanStdFilter" and not filter_states:
-                filter_states = read_state(file.parent / name, "state")
+                filter_states = read_state(parent_of(file) / name, "state")
                 filter_space = space_of(args[0])
                 filters_flattened = env_space is not None
             elif name not in _DEFAULT_CONNECTORS:
@@ -275,9 +273,10 @@ def _pieces_in(pipeline: AnyPath) -> list[tuple[Any, Any, dict[str, Any]]]:
 
     That does not store their order. A filter that reads a Box comes after any flattening.
     """
-    early = []
-    late = []
-    for folder in sorted(pipeline.iterdir(), key=str):
+    early: list[tuple[Any, Any, dict[str, Any]]] = []
+    late: list[tuple[Any, Any, dict[str, Any]]] = []
+    for name in sorted(child.name for child in pipeline.iterdir()):
+        folder = pipeline / name
         if folder.is_dir():
             constructor = read_pickle(folder / CONSTRUCTOR_FILE)
             args, kwargs = constructor["ctor_args_and_kwargs"]

@@ -83,7 +83,8 @@ def _changes(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str
 def _changed_fields(section: Any) -> dict[str, Any]:
     """Return what was set in a section that is an object, such as a `DefaultModelConfig`."""
     fields = getattr(section, "__dict__", {})
-    return _changes(fields, vars(type(section)())) if is_dataclass(section) else fields
+    section_class = type(section)
+    return _changes(fields, vars(section_class())) if is_dataclass(section_class) else fields
 
 
 def only_experiment(config: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 
 from maskrl.data.formats import rllib_episodes
 from maskrl.errors import CheckpointError, say
-from maskrl.interop.archives import AnyPath, read_file
+from maskrl.interop.archives import AnyPath, parent_of, read_file
 from maskrl.interop.imported import ImportedPolicy
 from maskrl.interop.obs_filter import LeafFilter, ObsFilter
 from maskrl.interop.pickle_access import (
@@ -218,7 +218,7 @@ def _old_stack_filter_state(
         raise unsupported(f"the observation filter {name}")
 
     # Without connectors, the statistics are the worker's and not the policy's.
-    file = folder.parent.parent / "algorithm_state.pkl"
+    file = parent_of(parent_of(folder)) / "algorithm_state.pkl"
     if not file.is_file():
         raise CheckpointError(
             f"the statistics of its {name} are in algorithm_state.pkl. Give the whole checkpoint."
