@@ -59,7 +59,7 @@ class A2CLearner:
             for minibatch in minibatches.epoch(rng):
                 metrics = model.engine.backpropagate(minibatch, targets, a2c_loss)
                 lr = settings.scheduled(steps)["lr"]
-                gradient_norm = self.optimizer.step(lr, settings.max_grad_norm)
+                gradient_norm = self.optimizer.step(minibatch, lr, settings.max_grad_norm)
                 check_step_is_finite(model, minibatch, gradient_norm, metrics)
             check_weights_are_finite(model, minibatches)
         return metrics

@@ -15,6 +15,7 @@ from maskrl.errors import MaskRLError, SpaceError
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.rollout.callbacks import Callback
 from maskrl.spec.doubt import Doubt
+from maskrl.spec.masks.lists import as_flat
 from maskrl.spec.spaces import label, pick
 from maskrl.spec.spec import PolicySpec
 
@@ -146,12 +147,13 @@ class EnvMonitor(Callback):
             self.legal_counts[player.name] = np.zeros(spec.actions.width)
         if not (self._records or reader.is_watched):
             self._start_watch(player, reader, due)
-        is_legal = due.flat_mask[:, : spec.actions.width]
+        flat_masks = as_flat(due.masks, spec.actions)
+        is_legal = flat_masks[:, : spec.actions.width]
         self.legal_counts[player.name] += is_legal.sum(0)
         self.counts.decisions += len(is_legal)
         self.counts.options += is_legal.size
         self.counts.legal_options += int(is_legal.sum())
-        for position, row, flat_mask in zip(due.slots, due.features, due.flat_mask, strict=True):
+        for position, row, flat_mask in zip(due.slots, due.features, flat_masks, strict=True):
             slot = reader.slots[position]
             self._keep_fault(self.bounds_checks[player.name].fault(row), "observation", slot)
             self._tally_decision(slot, spec, row, flat_mask)
@@ -206,7 +208,7 @@ class EnvMonitor(Callback):
     def _start_watch(self, player: EvalPlayer, reader: ObsReader, due: DecisionBatch) -> None:
         """Watch a reader from its first decisions on, which it has read already."""
         self.watches[player.name] = reader.watch(reader.spec, player.first_reset, self._keep_doubt)
-        for position, row, flat_mask in zip(due.slots, due.features, due.flat_mask, strict=True):
+        for position, row, flat_mask in zip(due.slots, due.features, due.masks, strict=True):
             reader.show_to_watch(reader.slots[position], row, flat_mask)
 
     def _keep_doubt(self, doubt: Doubt) -> None:

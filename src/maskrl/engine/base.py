@@ -1,7 +1,7 @@
 """`Engine`: all that acting and learning ask of a network, and the records that they pass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -54,6 +54,17 @@ class ActionSample:
     """The recurrent state after these decisions."""
     empty_masks: int = 0
     """How many of the decisions had an empty mask, which `on_empty_mask` filled."""
+
+    @classmethod
+    def concatenate(cls, samples: Sequence["ActionSample"]) -> "ActionSample":
+        rnn_states = [x.rnn_states for x in samples if x.rnn_states is not None]
+        return cls(
+            np.concatenate([x.discrete for x in samples]),
+            np.concatenate([x.continuous for x in samples]),
+            np.concatenate([x.log_probs for x in samples]),
+            np.concatenate(rnn_states) if rnn_states else None,
+            sum(x.empty_masks for x in samples),
+        )
 
 
 class ActionBuffer:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from maskrl.errors import Locate, MaskRLError
-from maskrl.kernels.legal_sets import SLACK, count_legal, list_columns, pack
+from maskrl.kernels.legal_sets import SLACK, add_up, count_legal, list_columns, pack
+from maskrl.kernels.option_lists import OptionLists, store
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.constraints.decoding import DecodingState
 
@@ -94,10 +95,18 @@ class LegalSets:
 
     def append_decoded(self, decoding: DecodingState) -> None:
         """Add what the parts of a finished decoding were picked from."""
-        if self.bounds is None:
-            self.bounds = self.bounds_of(np.arange(len(self.counts)))
-        self.bounds[self.rows : self.rows + decoding.size] = decoding.bounds
+        self._keep_bounds(decoding.bounds)
         self._append_valid(decoding.legal.astype(np.float32))
+
+    def append_lists(self, lists: OptionLists, bounds: np.ndarray) -> None:
+        """Do as `append_decoded` for the decoding kernel. `bounds` has a row for each decision."""
+        count = len(bounds)
+        self._check_room(count)
+        while not store(lists, count, self.rows, self.starts, self.counts, self.words):
+            self.words = np.concatenate([self.words, self.words])
+        if bounds.size:
+            self._keep_bounds(bounds)
+        self.rows += count
 
     def reserve(self, capacity: int) -> None:
         """Make room for this many rows in all."""
@@ -153,25 +162,32 @@ class LegalSets:
         mask[row_of_each_column(segments), columns] = True
         return mask[:, : actions.width]
 
-    def tally(self, count: int) -> tuple[np.ndarray, float]:
-        """Count how often each option is legal in the first `count` rows.
+    def tally(self, count: int, totals: np.ndarray) -> float:
+        """Add to each option's total how often it is legal in the first `count` rows.
 
-        Also returns the mean entropy of a policy that is uniform over what is legal there.
+        Returns the mean entropy of a policy that is uniform over what is legal there.
         """
-        actions = self.actions
-        totals = np.zeros(actions.width + actions.continuous_count, np.int64)
         entropy = 0.0
         blocks = int(self.counts[:count].sum()) // _MAX_TALLIED + 1
         for rows in np.array_split(np.arange(count), min(blocks, count)):
             segments, columns = self.columns(rows)
-            totals += np.bincount(columns, minlength=len(totals))
+            add_up(columns, totals)
             entropy += float(np.log(np.diff(segments[:, :-1])).sum())
-        return totals[: actions.width], entropy / count
+        return entropy / count
+
+    def _keep_bounds(self, bounds: np.ndarray) -> None:
+        """Store the bounds of the rows that are about to be appended."""
+        if self.bounds is None:
+            self.bounds = self.bounds_of(np.arange(len(self.counts)))
+        self.bounds[self.rows : self.rows + len(bounds)] = bounds
+
+    def _check_room(self, count: int) -> None:
+        if self.rows + count > len(self.counts):
+            raise IndexError("more rows than the store was made for")
 
     def _append_valid(self, flat_mask: np.ndarray) -> int:
         """Add rows up to the first that is malformed or has an empty part. Returns how many."""
-        if self.rows + len(flat_mask) > len(self.counts):
-            raise IndexError("more rows than the store was made for")
+        self._check_room(len(flat_mask))
         offsets = self.actions.offsets
         while True:
             added = pack(flat_mask, offsets, self.rows, self.starts, self.counts, self.words)

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from maskrl.engine.outliers import Moments, Outlier, has_many_outliers, pull_in_outliers
 from maskrl.errors import Locate, nowhere
-from maskrl.kernels.normalize import moments, normalize
+from maskrl.kernels.normalize import moments, normalize, normalize_items
 from maskrl.spec.features import FeatureSpec
 
 # Saved weights rely on both of these, so a change needs a new format.
@@ -57,7 +57,9 @@ class Normalizer:
         first_category = self._features.category_columns.start
         invalid_row = normalize(features, self._constants, first_category, inputs)
         if invalid_row >= 0:
-            raise self._features.error_for(features[invalid_row])._at(locate(invalid_row))
+            raise self._features.error_for(features[invalid_row, : len(self.mean)])._at(
+                locate(invalid_row)
+            )
         return inputs
 
     def constants(self) -> np.ndarray:
@@ -157,10 +159,10 @@ class CandidateNormalizer(Normalizer):
         return super().is_unfitted or self._items.is_unfitted
 
     def apply(self, features: np.ndarray, locate: Locate = nowhere) -> np.ndarray:
-        others, items = self._split(features)
-        block_width = features.shape[1] - others.shape[1]
-        block = self._items.apply(items).reshape(len(features), block_width)
-        return np.hstack([super().apply(others, locate), block])
+        inputs = super().apply(features, locate)
+        # The candidates were checked when they were read.
+        normalize_items(features, len(self.mean), self._items.constants(), inputs)
+        return inputs
 
     def constants(self) -> np.ndarray:
         """Return the constants, with the columns of one candidate at the end."""

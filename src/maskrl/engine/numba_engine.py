@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor
 
 from maskrl.engine.base import (
     ActionBuffer,
@@ -20,25 +20,21 @@ from maskrl.engine.base import (
 )
 from maskrl.engine.legal_sets import LegalSets, row_of_each_column
 from maskrl.engine.normalizer import Normalizer
-from maskrl.engine.numba_trunk import (
-    MLPLayout,
-    aligned_empty,
-    array_trunk,
-    has_mlp_kernel,
-    layer_weights,
-)
+from maskrl.engine.numba_decoding import KernelSampler, max_rows_of
+from maskrl.engine.numba_heads import DecoderHead, HeadBackward, LinearHead, Parameter
+from maskrl.engine.numba_rules import has_kernels_for
+from maskrl.engine.numba_trunk import ArrayTrunk, MLPLayout, TrunkPass, has_mlp_kernel
 from maskrl.engine.obs_batch import ObsBatch, RNNStates
+from maskrl.engine.scratch import Room, Scratch, fresh
 from maskrl.engine.threads import BackgroundThread, Result
 from maskrl.engine.torch_engine import TorchEngine
 from maskrl.errors import NonFiniteNetworkError
-from maskrl.kernels import fused_actor, masked_head, mlp
+from maskrl.kernels import fused_actor, masked_head, mlp, squashed_gaussian
 from maskrl.networks.actor_critic import ActorCritic, Linear
+from maskrl.networks.heads import AutoregressiveHead
 from maskrl.networks.nan_trace import non_finite_output
 from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.spec.actions import ActionSpec
-
-DENSE_SHARE = 0.15
-"""With more of the options legal than this, one matrix product beats a dot product for each."""
 
 WORTH_A_THREAD = 4_000_000
 """From this many multiplications in the critic's forward pass, a second thread saves time."""
@@ -46,15 +42,8 @@ WORTH_A_THREAD = 4_000_000
 _act: Callable[..., bool] = fused_actor.act  # mypy cannot count unpacked arguments.
 
 
-class _Parameter(NamedTuple):
-    """A parameter and its gradient, as arrays that share their memory with PyTorch's."""
-
-    value: ndarray
-    gradient: ndarray
-
-    @classmethod
-    def of(cls, parameter: Tensor) -> "_Parameter":
-        return cls(parameter.detach().numpy(), cast(Tensor, parameter.grad).numpy())
+_NO_NUMBERS = np.empty(0, np.float32)
+"""The `log_std` with which the scoring kernels leave the continuous parts alone."""
 
 
 class _SparseSoftmax(NamedTuple):
@@ -69,27 +58,37 @@ class _SparseSoftmax(NamedTuple):
 class NumbaEngine(TorchEngine):
     """The fast engine. It equals `TorchEngine` up to rounding, and leaves the rare calls to it."""
 
-    def __init__(self, network: ActorCritic, normalizer: Normalizer, actions: ActionSpec) -> None:
-        super().__init__(network, normalizer)
-        self._actions = actions
-        self._actor = array_trunk(network, network.actor)
-        self._critic = None if network.critic is None else array_trunk(network, network.critic)
-        head = cast(Linear, network.head)
-        self._weight = _Parameter.of(head.weight)
-        self._bias = _Parameter.of(head.bias)
-        self._log_std = _Parameter.of(network.log_std)
-        self._value_weight = _Parameter.of(network.value.weight)
-        self._value_bias = _Parameter.of(network.value.bias)
-        self._scratch_arrays: dict[str, ndarray] = {}
+    def __init__(
+        self, network: ActorCritic, normalizer: Normalizer, actions: ActionSpec, cost_per_logit: int
+    ) -> None:
+        super().__init__(network, normalizer, cost_per_logit)
+        self._actor = ArrayTrunk(network, network.actor)
+        self._critic = None if network.critic is None else ArrayTrunk(network, network.critic)
+        self._head: LinearHead | DecoderHead
+        if isinstance(network.head, AutoregressiveHead):
+            self._head = DecoderHead(network, network.head)
+        else:
+            self._head = LinearHead(network, cast(Linear, network.head))
+        self._log_std = Parameter.of(network.log_std)
+        self._value_weight = Parameter.of(network.value.weight)
+        self._value_bias = Parameter.of(network.value.bias)
+        self._actor_room = Scratch()
+        self._critic_room = Scratch()
+        self._head_room = Scratch()
+        self._idle_samplers: WeakKeyDictionary[ActionSpec, list[KernelSampler]]
+        self._idle_samplers = WeakKeyDictionary()
+        """By a spec's own `actions`. One engine may serve several specs, and several threads."""
 
+        self._has_only_kernels = all(map(has_mlp_kernel, network.trunks()))
         self._fused: tuple[object, ...] | None = None
         """The arguments of `fused_actor.act` that never change, if it can run the actor."""
-        if has_mlp_kernel(network.actor):
+        is_plain = has_mlp_kernel(network.actor) and not network.rnn_state_size
+        if is_plain and isinstance(self._head, LinearHead):
             self._fused = (
                 normalizer.constants(),
                 *MLPLayout.of(network, network.actor),
-                self._weight.value,
-                self._bias.value,
+                self._head.weight.value,
+                self._head.bias.value,
                 self._log_std.value,
                 actions.offsets,
             )
@@ -98,25 +97,28 @@ class NumbaEngine(TorchEngine):
         """Runs the critic beside the actor. The results are the same to the bit."""
         self._critic_weights = 0
         if network.critic is not None and has_mlp_kernel(network.critic):
-            self._critic_weights = layer_weights(network.critic)
+            weights = network.critic.named_parameters()
+            self._critic_weights = sum(x.numel() for name, x in weights if name != "table")
 
-    # Sampling. The fused kernel only says whether all went well. If not, the general path runs,
-    # and repairs the mask or names the fault.
+    # Sampling. Kernels only say whether all went well. If not, a more general path runs, and
+    # repairs the mask or names the fault.
 
     def sample(
         self, obs: ObsBatch, noise: ndarray | None, legal: LegalSets | None = None
     ) -> ActionSample:
-        if self._fused is None or obs.spec.constraints:
+        if obs.spec.constraints or obs.masks.dtype.kind == "O" or type(self._head) is DecoderHead:
+            return self._sample_in_turn(obs, noise, legal)
+        if self._fused is None:
             return super().sample(obs, noise, legal)
         count = len(obs.features)
-        sample = self._empty_sample(count)
+        sample = _empty_sample(obs.spec.actions, count)
         if legal is None:
             sets = fused_actor.NO_LEGAL_SETS
         else:
             sets = legal.rows, legal.starts, legal.counts, legal.words
         is_done = _act(
             obs.features,
-            obs.flat_mask,
+            obs.masks,
             *self._fused,
             *sets,
             0,
@@ -133,12 +135,12 @@ class NumbaEngine(TorchEngine):
 
     def sample_into(self, obs: ObsBatch, buffer: ActionBuffer) -> RNNStates:
         """Write in place, since slicing the buffer would cost more than the network does."""
-        if self._fused is None or obs.spec.constraints:
+        if self._fused is None or obs.spec.constraints or obs.masks.dtype.kind == "O":
             return super().sample_into(obs, buffer)
         legal = buffer.legal
         is_done = _act(
             obs.features,
-            obs.flat_mask,
+            obs.masks,
             *self._fused,
             legal.rows,
             legal.starts,
@@ -158,16 +160,19 @@ class NumbaEngine(TorchEngine):
     def _sample_independent(
         self, inputs: ndarray, legal: LegalSets, noise: ndarray | None, rnn_states: RNNStates
     ) -> ActionSample:
-        sample = self._empty_sample(len(inputs))
+        if not isinstance(self._head, LinearHead):
+            return super()._sample_independent(inputs, legal, noise, rnn_states)
+        sample = _empty_sample(legal.actions, len(inputs))
+        trunk, sample.rnn_states = self._read_for_acting(inputs, rnn_states)
         is_finite = masked_head.sample(
-            self._actor(inputs),
-            self._weight.value,
-            self._bias.value,
+            trunk.hidden,
+            self._head.weight.value,
+            self._head.bias.value,
             self._log_std.value,
             legal.starts,
             legal.counts,
             legal.words,
-            self._actions.offsets,
+            legal.actions.offsets,
             legal.rows - len(inputs),
             masked_head.NO_NOISE if noise is None else noise,
             sample.discrete,
@@ -178,29 +183,79 @@ class NumbaEngine(TorchEngine):
             raise non_finite_output(self._network, inputs)
         return sample
 
-    def _empty_sample(self, count: int) -> ActionSample:
-        return ActionSample(
-            np.empty((count, self._actions.discrete_count), np.int64),
-            np.empty((count, self._actions.continuous_count), np.float32),
-            np.empty(count, np.float32),
-        )
+    def _sample_in_turn(
+        self, obs: ObsBatch, noise: ndarray | None, legal: LegalSets | None
+    ) -> ActionSample:
+        """Pick one part after another, by the decoding kernel."""
+        spec = obs.spec
+        idle = self._idle_samplers.get(spec.actions)
+        if idle is None:
+            if not has_kernels_for(spec):
+                return super().sample(obs, noise, legal)
+            idle = self._idle_samplers[spec.actions] = []
+        if len(obs.features) > max_rows_of(spec):
+            return self._sample_in_blocks(obs, noise, legal)
+
+        try:
+            sampler = idle.pop()
+        except IndexError:
+            sampler = KernelSampler(spec, self._network, self._head)
+        inputs = self._normalizer.apply(obs.features, obs.locate)
+        trunk, rnn_states = self._read_for_acting(inputs, obs.rnn_states)
+        sample = sampler.sample(obs, trunk, noise, legal)
+        idle.append(sampler)
+        if sample is None:
+            return super().sample(obs, noise, legal)
+        sample.rnn_states = rnn_states
+        return sample
+
+    def _sample_in_blocks(
+        self, obs: ObsBatch, noise: ndarray | None, legal: LegalSets | None
+    ) -> ActionSample:
+        samples = []
+        size = max_rows_of(obs.spec)
+        for first in range(0, len(obs.features), size):
+            rows = slice(first, first + size)
+            block = obs.take(rows)
+            samples.append(self.sample(block, None if noise is None else noise[rows], legal))
+        return ActionSample.concatenate(samples)
+
+    def _read_for_acting(self, inputs: ndarray, states: RNNStates) -> tuple[TrunkPass, RNNStates]:
+        """Run the actor's trunk. Also returns the next recurrent state, the critic's included."""
+        if not self._network.rnn_state_size:
+            return self._actor(inputs), None
+        next_states = np.empty((len(inputs), self._network.rnn_state_size), np.float32)
+        if self._critic is not None:
+            self._critic(inputs, fresh, states, None, next_states)
+        return self._actor(inputs, fresh, states, None, next_states), next_states
 
     # Scoring
 
     def log_probs(self, batch: Minibatch) -> ndarray:
-        softmax = self._softmax(self._actor(batch.inputs), batch.inputs, batch.legal, batch.rows)
-        log_probs, _ = self._score(softmax, batch)
-        return log_probs
+        log_probs = []
+        for part in batch.split(self._head.max_rows):
+            trunk = self._actor(part.inputs, fresh, part.rnn_states, part.lengths)
+            softmax, _ = self._softmax(trunk, part, fresh)
+            log_probs.append(self._score(softmax, part)[0])
+        return np.concatenate(log_probs)
 
     def probs(self, inputs: ndarray, legal: LegalSets) -> ndarray:
-        softmax = self._softmax(self._actor(inputs), inputs, legal, np.arange(legal.rows))
-        probs = np.zeros((len(inputs), len(self._bias.value)), np.float32)
+        if not isinstance(self._head, LinearHead):
+            return super().probs(inputs, legal)
+        no_action = np.empty((0, 0))
+        batch = Minibatch(inputs, legal, np.arange(legal.rows), no_action, no_action)
+        softmax, _ = self._softmax(self._actor(inputs), batch, fresh)
+        probs = np.zeros((len(inputs), len(self._head.bias.value)), np.float32)
         probs[row_of_each_column(softmax.segments), softmax.columns] = softmax.probs
-        return probs[:, : self._actions.width]
+        return probs[:, : legal.actions.width]
 
     def _run_critic(self, inputs: ndarray, rnn_states: RNNStates) -> ndarray:
         trunk = self._critic or self._actor
-        return self._value_head(trunk(inputs))
+        return self._value_head(trunk(inputs, fresh, rnn_states).hidden)
+
+    def next_rnn_states(self, inputs: ndarray, rnn_states: ndarray) -> ndarray:
+        _, after = self._read_for_acting(inputs, rnn_states)
+        return rnn_states if after is None else after
 
     def _value_head(self, hidden: ndarray) -> ndarray:
         values = np.empty(len(hidden), np.float32)
@@ -208,35 +263,49 @@ class NumbaEngine(TorchEngine):
         return values
 
     def _softmax(
-        self, hidden: ndarray, inputs: ndarray, legal: LegalSets, rows: ndarray
-    ) -> _SparseSoftmax:
-        segments, columns = legal.columns(rows)
+        self, trunk: TrunkPass, batch: Minibatch, room: Room
+    ) -> tuple[_SparseSoftmax, HeadBackward]:
+        segments, columns = batch.legal.columns(batch.rows)
         outputs = np.empty(len(columns), np.float32)
         probs = np.empty(len(columns), np.float32)
-        is_dense = self._is_dense(segments, columns)
-        linear = masked_head.dense_linear if is_dense else masked_head.sparse_linear
-        linear(hidden, self._weight.value, self._bias.value, segments, columns, outputs)
+        backward = self._head(trunk, batch, segments, columns, outputs, room)
         if not masked_head.softmax(outputs, segments, probs):
-            raise non_finite_output(self._network, inputs)
-        return _SparseSoftmax(outputs, probs, segments, columns)
+            raise non_finite_output(self._network, batch.inputs)
+        return _SparseSoftmax(outputs, probs, segments, columns), backward
 
     def _score(self, softmax: _SparseSoftmax, batch: Minibatch) -> tuple[ndarray, ndarray]:
         """Compute each action's log-probability, and the entropy."""
         log_probs = np.empty(len(batch.rows), np.float32)
         entropies = np.empty(len(batch.rows), np.float32)
-        masked_head.score(
-            *softmax,
-            self._actions.offsets,
-            self._log_std.value,
-            batch.discrete,
-            batch.continuous,
-            log_probs,
-            entropies,
-        )
+        kernels = masked_head.score, squashed_gaussian.score
+        self._on_distribution(*kernels, softmax, batch, log_probs, entropies)
         return log_probs, entropies
 
-    def _is_dense(self, segments: ndarray, columns: ndarray) -> bool:
-        return len(columns) > DENSE_SHARE * len(segments) * len(self._bias.value)
+    def _on_distribution(
+        self,
+        kernel: Callable[..., None],
+        for_bounded: Callable[..., None],
+        softmax: _SparseSoftmax,
+        batch: Minibatch,
+        *arrays: Any,
+    ) -> None:
+        """Call a scoring kernel. If rules have bounded continuous parts, the second takes those."""
+        legal = batch.legal
+        log_std = self._log_std.value
+        is_bounded = legal.bounds is not None and len(log_std)
+        action = batch.discrete, batch.continuous
+        kernel(
+            *softmax,
+            legal.actions.offsets,
+            _NO_NUMBERS if is_bounded else log_std,
+            *action,
+            *arrays,
+        )
+        if is_bounded:
+            bounds = legal.bounds_of(batch.rows)
+            for_bounded(
+                softmax.outputs, softmax.segments, log_std, bounds, batch.continuous, *arrays
+            )
 
     # Gradients
 
@@ -248,61 +317,49 @@ class NumbaEngine(TorchEngine):
         derivative: LossDerivative | None = None,
     ) -> dict[str, float]:
         """Run the network by kernels both ways. Autograd differentiates at most the loss."""
-        critic = self._critic
-        critic_result = None if critic is None else self._start(critic.forward, batch.inputs)
-        hidden = self._actor.forward(batch.inputs)
-        softmax = self._softmax(hidden, batch.inputs, batch.legal, batch.rows)
-        log_probs, entropies = self._score(softmax, batch)
-        critic_hidden = hidden if critic_result is None else critic_result()
-        policy_outputs = PolicyOutputs(log_probs, entropies, self._value_head(critic_hidden))
+        derivative = derivative or partial(_differentiate, loss)
+        if len(batch.rows) <= self._head.max_rows:
+            return self._backpropagate(batch, targets, derivative, share=1)
+        means: dict[str, float] = {}
+        for part in batch.split(self._head.max_rows):
+            share = len(part.rows) / len(batch.rows)
+            for name, mean in self._backpropagate(part, targets, derivative, share).items():
+                means[name] = means.get(name, 0.0) + share * mean
+        return means
 
-        batch_targets = targets.take(batch.rows, 0)
-        if derivative is None:
-            d_policy_outputs, metrics = _differentiate(loss, policy_outputs, batch_targets)
-        else:
-            d_policy_outputs, metrics = derivative(policy_outputs, batch_targets)
+    def _backpropagate(
+        self, batch: Minibatch, targets: ndarray, derivative: LossDerivative, share: float
+    ) -> dict[str, float]:
+        """Add this share of the loss's gradient on a batch."""
+        inputs, sequences = batch.inputs, (batch.rnn_states, batch.lengths)
+        critic_result = None
+        if self._critic is not None:
+            critic_result = self._start(self._critic, inputs, self._critic_room, *sequences)
+        actor = self._actor(inputs, self._actor_room, *sequences)
+        softmax, head_backward = self._softmax(actor, batch, self._head_room)
+        log_probs, entropies = self._score(softmax, batch)
+        critic = actor if critic_result is None else critic_result()
+        policy_outputs = PolicyOutputs(log_probs, entropies, self._value_head(critic.hidden))
+
+        d_outputs, metrics = derivative(policy_outputs, targets.take(batch.rows, 0))
+        if share != 1:
+            d_outputs = PolicyOutputs(*(gradient * np.float32(share) for gradient in d_outputs))
 
         critic_done = None
-        if critic is not None:
-            d_critic = self._scratch("d_critic", critic_hidden)
-            self._value_backward(critic_hidden, d_policy_outputs.values, d_critic, accumulate=False)
-            critic_done = self._start(critic.backward, d_critic)
-        d_hidden = self._head_backward(hidden, softmax, batch, d_policy_outputs)
-        if critic is None:
-            self._value_backward(hidden, d_policy_outputs.values, d_hidden, accumulate=True)
-        self._actor.backward(d_hidden)
+        if critic is not actor:
+            d_critic = self._critic_room("d_hidden", critic.hidden.shape)
+            self._value_backward(critic.hidden, d_outputs.values, d_critic, accumulate=False)
+            critic_done = self._start(critic.backward, d_critic, None)
+        kernels = masked_head.score_backward, squashed_gaussian.score_backward
+        self._on_distribution(*kernels, softmax, batch, *d_outputs[:2], self._log_std.gradient)
+        d_hidden = self._actor_room("d_hidden", actor.hidden.shape)
+        d_items = head_backward(d_hidden)
+        if critic is actor:
+            self._value_backward(actor.hidden, d_outputs.values, d_hidden, accumulate=True)
+        actor.backward(d_hidden, d_items)
         if critic_done is not None:
             critic_done()
         return metrics
-
-    def _head_backward(
-        self,
-        hidden: ndarray,
-        softmax: _SparseSoftmax,
-        batch: Minibatch,
-        d_policy_outputs: PolicyOutputs[ndarray],
-    ) -> ndarray:
-        """Backpropagate through the distribution and the last layer. Returns `d_hidden`."""
-        masked_head.score_backward(
-            *softmax,
-            self._actions.offsets,
-            self._log_std.value,
-            batch.discrete,
-            batch.continuous,
-            d_policy_outputs.log_probs,
-            d_policy_outputs.entropies,
-            self._log_std.gradient,
-        )
-        d_outputs, _, segments, columns = softmax
-        d_hidden = self._scratch("d_hidden", hidden)
-        if self._is_dense(segments, columns):
-            backward = masked_head.dense_linear_backward
-        else:
-            backward = masked_head.sparse_linear_backward
-        weight, d_weight = self._weight
-        d_bias = self._bias.gradient
-        backward(hidden, weight, segments, columns, d_outputs, d_hidden, d_weight, d_bias)
-        return d_hidden
 
     def _value_backward(
         self, hidden: ndarray, d_values: ndarray, d_hidden: ndarray, accumulate: bool
@@ -311,27 +368,22 @@ class NumbaEngine(TorchEngine):
         d_bias = self._value_bias.gradient
         mlp.value_backward(hidden, weight, d_values, accumulate, d_hidden, d_weight, d_bias)
 
-    def _scratch(self, name: str, like: ndarray) -> ndarray:
-        """Return room that is kept between minibatches, since fresh arrays cost page faults."""
-        array = self._scratch_arrays.get(name)
-        if array is None or len(array) < len(like):
-            array = self._scratch_arrays[name] = aligned_empty(*like.shape)
-        return array[: len(like)]
-
-    def _start(self, work: Callable[[ndarray], Result], rows: ndarray) -> Callable[[], Result]:
+    def _start(
+        self, work: Callable[..., Result], rows: ndarray, *more: Any
+    ) -> Callable[[], Result]:
         """Return a function that gives the work's result. It runs in the background if it pays."""
         if self._background is None or len(rows) * self._critic_weights < WORTH_A_THREAD:
-            return partial(work, rows)
-        return self._background.submit(partial(work, rows))
+            return partial(work, rows, *more)
+        return self._background.submit(partial(work, rows, *more))
 
     # Speed
 
     def torch_threads(self, wanted: int | None, available: int) -> int:
-        return super().torch_threads(wanted, available) if self._fused is None else 1
+        return 1 if self._has_only_kernels else super().torch_threads(wanted, available)
 
     @contextmanager
     def own_threads(self, count: int) -> Iterator[None]:
-        if count == 1 or self._fused is None:
+        if count == 1 or not self._has_only_kernels:
             yield
             return
         with closing(BackgroundThread()) as thread:
@@ -342,13 +394,22 @@ class NumbaEngine(TorchEngine):
                 self._background = None
 
     def warm_up(self, obs: ObsBatch, noise: ndarray) -> None:
-        legal = LegalSets(self._actions, 2)
-        inputs = self._normalizer.apply(obs.features)
+        """Rules are left for the first real decision, since a made-up one may break them."""
+        if obs.spec.constraints:
+            return
+        legal = LegalSets(obs.spec.actions, 2)
         with suppress(NonFiniteNetworkError):  # An encoder need not make sense of zeros.
-            if not obs.spec.constraints:
-                self.sample(obs, noise, legal)
-            legal.append(obs.flat_mask, obs.repair, obs.locate)
-            self._sample_independent(inputs, legal, noise, None)
+            self.sample(obs, noise, legal)
+            if self._fused is not None:  # The path that it falls back on.
+                super().sample(obs, noise, legal)
+
+
+def _empty_sample(actions: ActionSpec, count: int) -> ActionSample:
+    return ActionSample(
+        np.empty((count, actions.discrete_count), np.int64),
+        np.empty((count, actions.continuous_count), np.float32),
+        np.empty(count, np.float32),
+    )
 
 
 @with_torch_defaults

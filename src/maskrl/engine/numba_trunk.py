@@ -1,15 +1,45 @@
-"""A trunk's forward and backward pass on NumPy arrays: by kernels for an MLP, else by autograd."""
+"""A trunk's forward and backward pass on NumPy arrays.
 
-from typing import NamedTuple, Protocol, cast
+An MLP, the candidates' encoder and the LSTM have kernels. Other layers run under autograd.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from numpy import ndarray
+from torch import Tensor, nn
 
+from maskrl.engine.obs_batch import RNNStates
+from maskrl.engine.scratch import Room, fresh
 from maskrl.engine.torch_engine import HEAVY
-from maskrl.kernels import mlp
+from maskrl.kernels import lstm, mlp, set_encoder
+from maskrl.kernels.linear import Layers
 from maskrl.networks.actor_critic import ActorCritic, Linear, Trunk
+from maskrl.networks.heads import SetEncoder
 from maskrl.networks.torch_defaults import with_torch_defaults
+
+Backward = Callable[[ndarray, ndarray | None], None]
+"""A function that adds to the parameters' gradients, given those at a trunk's output and at its
+items, if anything read them. It may overwrite both."""
+
+
+class Candidates(NamedTuple):
+    """A batch's items, laid out as `kernels.set_encoder` describes."""
+
+    items: ndarray
+    item_rows: ndarray
+
+
+class TrunkPass(NamedTuple):
+    """What a trunk has made of a batch."""
+
+    hidden: ndarray
+    candidates: Candidates | None
+    backward: Backward
+    """It may be called only after a pass with kept room."""
 
 
 class MLPLayout(NamedTuple):
@@ -22,105 +52,207 @@ class MLPLayout(NamedTuple):
 
     @classmethod
     def of(cls, network: ActorCritic, trunk: Trunk) -> "MLPLayout":
-        layers = [
-            [layer.weight.storage_offset(), layer.bias.storage_offset(), *layer.weight.T.shape]
-            for layer in cast(list[Linear], list(trunk.layers))
-        ]
         embeddings = trunk.table_starts.numpy()
         if trunk.table is not None:
             embeddings = trunk.table.storage_offset() + trunk.table.shape[1] * embeddings
+        layers = [(x.weight, x.bias) for x in cast(list[Linear], list(trunk.layers))]
         return cls(
             weights=network.weights.numpy(),
-            layers=np.array(layers, np.int64),
+            layers=layers_of(network, layers).table,
             embeddings=embeddings,
             is_tanh=trunk.activations[0] == "tanh",
         )
 
 
-class ArrayTrunk(Protocol):
-    """A trunk that takes and gives NumPy arrays."""
-
-    def __call__(self, inputs: ndarray) -> ndarray:
-        """Compute the output. Keeps no state, so threads may share it."""
-
-    def forward(self, inputs: ndarray) -> ndarray:
-        """Compute the output, keeping what `backward` needs."""
-
-    def backward(self, d_output: ndarray) -> None:
-        """Fill in the parameters' gradients, which must be zero. May overwrite `d_output`."""
+def layers_of(network: ActorCritic, layers: Sequence[tuple[Tensor, Tensor | None]]) -> Layers:
+    """Find these weights and biases in the network's flat buffers."""
+    table = [
+        [weight.storage_offset(), 0 if bias is None else bias.storage_offset(), *weight.T.shape]
+        for weight, bias in layers
+    ]
+    return Layers(network.weights.numpy(), network.gradients.numpy(), np.array(table, np.int64))
 
 
 def has_mlp_kernel(trunk: Trunk) -> bool:
-    """Whether `kernels.mlp` can run this trunk, and is the faster way to."""
+    """Whether kernels can run this trunk up to its LSTM, and are the faster way to."""
     is_mlp = trunk.encoder is None and set(trunk.activations) in ({"tanh"}, {"relu"})
-    return is_mlp and layer_weights(trunk) <= HEAVY
+    return is_mlp and sum(x.numel() for x in trunk.layers.parameters()) <= HEAVY
 
 
-def layer_weights(trunk: Trunk) -> int:
-    """Count the weights of a trunk's hidden layers."""
-    return sum(parameter.numel() for parameter in trunk.layers.parameters())
+class ArrayTrunk:
+    """A trunk that takes and gives NumPy arrays."""
+
+    def __init__(self, network: ActorCritic, trunk: Trunk) -> None:
+        self._feed_forward: Callable[[ndarray, Room], TrunkPass]
+        if not has_mlp_kernel(trunk):
+            self._feed_forward = _AutogradLayers(trunk)
+        elif trunk.items is None:
+            self._feed_forward = _MLP(network, trunk)
+        else:
+            self._feed_forward = _MLPOverCandidates(network, trunk, trunk.items)
+        self._memory = None if trunk.memory is None else _Memory(network, trunk, trunk.memory.lstm)
+
+    def __call__(
+        self,
+        inputs: ndarray,
+        room: Room = fresh,
+        rnn_states: RNNStates = None,
+        lengths: ndarray | None = None,
+        next_rnn_states: RNNStates = None,
+    ) -> TrunkPass:
+        """Run all layers. This trunk's columns of `next_rnn_states` are filled, if it is given."""
+        below = self._feed_forward(inputs, room)
+        if self._memory is None:
+            return below
+        return self._memory(below, room, rnn_states, lengths, next_rnn_states)
 
 
-def array_trunk(network: ActorCritic, trunk: Trunk) -> ArrayTrunk:
-    return _KernelTrunk(network, trunk) if has_mlp_kernel(trunk) else _AutogradTrunk(trunk)
-
-
-def aligned_empty(rows: int, width: int) -> ndarray:
-    """Allocate floats that start on a cache line, as PyTorch's do and NumPy's do not."""
-    return torch.empty(rows, width, dtype=torch.float32, device="cpu").numpy()
-
-
-class _AutogradTrunk:
-    """Any trunk, run by PyTorch."""
+class _AutogradLayers:
+    """Any layers before the LSTM, run by PyTorch."""
 
     def __init__(self, trunk: Trunk) -> None:
         self._trunk = trunk
-        self._output = torch.empty(0)
 
     @with_torch_defaults
-    def __call__(self, inputs: ndarray) -> ndarray:
-        with torch.no_grad():
-            return self._trunk(torch.from_numpy(inputs)).contiguous().numpy()
+    def __call__(self, inputs: ndarray, room: Room) -> TrunkPass:
+        with torch.set_grad_enabled(room is not fresh):
+            hidden, items = self._trunk.feed_forward(torch.from_numpy(inputs))
+            candidates = None
+            if items is not None:
+                rows, slots, _ = items.shape
+                items = items.flatten(0, 1)
+                item_rows = np.arange(rows * slots, dtype=np.int32).reshape(rows, slots)
+                candidates = Candidates(items.detach().contiguous().numpy(), item_rows)
 
-    @with_torch_defaults
-    def forward(self, inputs: ndarray) -> ndarray:
-        with torch.enable_grad():
-            self._output = self._trunk(torch.from_numpy(inputs))
-        return self._output.detach().contiguous().numpy()
+        @with_torch_defaults
+        def backward(d_hidden: ndarray, d_items: ndarray | None) -> None:
+            if items is not None and d_items is not None:
+                gradients = torch.from_numpy(d_hidden), torch.from_numpy(d_items)
+                torch.autograd.backward((hidden, items), gradients)
+            elif hidden.requires_grad:
+                hidden.backward(torch.from_numpy(d_hidden))
 
-    @with_torch_defaults
-    def backward(self, d_output: ndarray) -> None:
-        if self._output.requires_grad:
-            self._output.backward(torch.from_numpy(d_output))
-        self._output = torch.empty(0)
+        return TrunkPass(hidden.detach().contiguous().numpy(), candidates, backward)
 
 
-class _KernelTrunk:
+class _MLP:
     """An MLP, run by one kernel each way on views of the PyTorch weights."""
 
     def __init__(self, network: ActorCritic, trunk: Trunk) -> None:
         self._layout = MLPLayout.of(network, trunk)
         self._gradients = network.gradients.numpy()
-        self._depth = len(trunk.layers)
-        self._width = trunk.width
-        self._widest = int(self._layout.layers[:, 3].max())
-        self._inputs = aligned_empty(0, 0)
-        self._activations = aligned_empty(self._depth + 1, 0)
+        widths = self._layout.layers[:, 3].tolist()
+        self._depth = len(widths)
+        self._width = widths[-1]
+        self._widest = max(widths)
 
-    def __call__(self, inputs: ndarray) -> ndarray:
-        activations = np.empty((self._depth, len(inputs) * self._widest), np.float32)
-        return self._run(inputs, activations)
+    def __call__(self, inputs: ndarray, room: Room) -> TrunkPass:
+        activations, hidden = self._forward(inputs, room)
 
-    def forward(self, inputs: ndarray) -> ndarray:
-        size = len(inputs) * self._widest
-        if size > self._activations.shape[1]:
-            self._activations = aligned_empty(self._depth + 1, size)
-        self._inputs = inputs
-        return self._run(inputs, self._activations)
+        def backward(d_hidden: ndarray, d_items: ndarray | None) -> None:
+            mlp.backward(inputs, *self._layout, activations, d_hidden, self._gradients)
 
-    def backward(self, d_output: ndarray) -> None:
-        mlp.backward(self._inputs, *self._layout, self._activations, d_output, self._gradients)
+        return TrunkPass(hidden, None, backward)
 
-    def _run(self, inputs: ndarray, activations: ndarray) -> ndarray:
+    def _forward(self, inputs: ndarray, room: Room) -> tuple[ndarray, ndarray]:
+        """Return all layers' activations as `kernels.mlp` keeps them, and the last one's."""
+        rows = len(inputs)
+        activations = room("activations", (self._depth + 1, rows * self._widest))
         mlp.forward(inputs, *self._layout, activations)
-        return activations[self._depth - 1, : len(inputs) * self._width].reshape(-1, self._width)
+        hidden = activations[self._depth - 1, : rows * self._width]
+        return activations, hidden.reshape(rows, self._width)
+
+
+class _MLPOverCandidates(_MLP):
+    """The candidates' encoder, and then an MLP that reads their summary."""
+
+    def __init__(self, network: ActorCritic, trunk: Trunk, encoder: SetEncoder) -> None:
+        super().__init__(network, trunk)
+        linears = [x for x in encoder.embed if isinstance(x, nn.Linear)]
+        self._layers = layers_of(network, [(x.weight, x.bias) for x in linears])
+        self._item_width, self._item_features = linears[0].weight.shape
+        self._first_column = encoder.first_column
+        self._summary_width = 2 * self._item_width + 1
+        self._plain_count = encoder.first_column - len(trunk.table_starts)
+
+    def __call__(self, inputs: ndarray, room: Room) -> TrunkPass:
+        rows, width = inputs.shape
+        slots = (width - self._first_column) // (self._item_features + 1)
+        item_rows = np.empty((rows, slots), np.int32)
+        count = set_encoder.number_items(inputs, self._first_column, item_rows)
+        tape = set_encoder.Tape(
+            room("item features", (count, self._item_features)),
+            room("item hidden", (count, self._item_width)),
+            room("items", (count, self._item_width)),
+        )
+        encoded = room("encoded", (rows, self._first_column + self._summary_width))
+        set_encoder.forward(self._layers, inputs, self._plain_count, item_rows, tape, encoded)
+        activations, hidden = self._forward(encoded, room)
+
+        def backward(d_hidden: ndarray, d_items: ndarray | None) -> None:
+            mlp.backward(encoded, *self._layout, activations, d_hidden, self._gradients)
+            d_encoded = room("d_encoded", (rows, self._plain_count + self._summary_width))
+            mlp.input_gradient(self._layout.weights, self._layout.layers, activations, d_encoded)
+            if d_items is None:
+                d_items = room("d_items", tape.items.shape)
+                d_items.fill(0)
+            set_encoder.backward(
+                self._layers, self._plain_count, item_rows, tape, encoded, d_encoded, d_items
+            )
+
+        return TrunkPass(hidden, Candidates(tape.items, item_rows), backward)
+
+
+class _Memory:
+    """The LSTM, run by one kernel each way."""
+
+    def __init__(self, network: ActorCritic, trunk: Trunk, module: nn.LSTM) -> None:
+        self._layers = layers_of(network, recurrent_layers(module))
+        self._size = module.hidden_size
+        self._state_size = network.rnn_state_size
+        self._first_state = 0 if trunk is network.actor else 2 * self._size
+
+    def __call__(
+        self,
+        below: TrunkPass,
+        room: Room,
+        states: RNNStates,
+        lengths: ndarray | None,
+        next_states: RNNStates,
+    ) -> TrunkPass:
+        inputs = below.hidden
+        rows, width = inputs.shape
+        if states is None:
+            states = np.zeros((rows, self._state_size), np.float32)
+        if next_states is None:
+            next_states = room("next states", states.shape)
+        steps = _single_steps(rows) if lengths is None else lengths
+        tape = lstm.Tape(
+            room("gates", (rows, 4 * self._size)),
+            room("hidden before", (rows, self._size)),
+            room("cell before", (rows, self._size)),
+            room("squashed cell", (rows, self._size)),
+        )
+        hidden = room("with memory", (rows, width + self._size))
+        lstm.forward(
+            self._layers, inputs, steps, states, self._first_state, tape, next_states, hidden
+        )
+
+        def backward(d_hidden: ndarray, d_items: ndarray | None) -> None:
+            d_inputs = room("d_before_memory", inputs.shape)
+            lstm.backward(self._layers, inputs, steps, tape, d_hidden, d_inputs)
+            below.backward(d_inputs, d_items)
+
+        return TrunkPass(hidden, below.candidates, backward)
+
+
+@lru_cache(8)
+def _single_steps(rows: int) -> ndarray:
+    """Return the lengths of as many sequences of one row each."""
+    return np.ones(rows, np.int64)
+
+
+def recurrent_layers(module: nn.RNNBase) -> list[tuple[Tensor, Tensor | None]]:
+    """Return an LSTM's or a GRU's layer for the input, and its layer for the state."""
+    from_input, from_hidden, input_bias, hidden_bias = module.parameters()
+    return [(from_input, input_bias), (from_hidden, hidden_bias)]

@@ -9,6 +9,7 @@ import numpy as np
 from maskrl.engine.legal_sets import LegalSets
 from maskrl.errors import Locate, MaskRLError
 from maskrl.spec.constraints.decoding import DecodingState
+from maskrl.spec.masks.lists import as_flat
 from maskrl.spec.spec import PolicySpec
 
 RNNStates = np.ndarray | None
@@ -42,7 +43,8 @@ class ObsBatch:
 
     spec: PolicySpec
     features: np.ndarray
-    flat_mask: np.ndarray
+    masks: np.ndarray
+    """Flat masks, or a batch of listed ones."""
     observations: Sequence[Any]
     """The observations as the environment gave them, for rule functions."""
     repair: Callable[[np.ndarray], None]
@@ -50,26 +52,38 @@ class ObsBatch:
     locate: Locate
     rnn_states: RNNStates = None
 
-    def take(self, rows: Sequence[int]) -> "ObsBatch":
+    @property
+    def flat_mask(self) -> np.ndarray:
+        """The masks, which from now on are flat."""
+        self.masks = as_flat(self.masks, self.spec.actions)
+        return self.masks
+
+    def take(self, rows: list[int] | slice) -> "ObsBatch":
         """Make a batch of these rows alone."""
+        numbers = range(len(self.features))[rows] if isinstance(rows, slice) else rows
         return replace(
             self,
             features=self.features[rows],
-            flat_mask=self.flat_mask[rows],
-            observations=[self.observations[row] for row in rows] if self.observations else (),
-            locate=lambda row: self.locate(rows[row]),
+            masks=self.masks[rows],
+            observations=[self.observations[row] for row in numbers] if self.observations else (),
+            locate=lambda row: self.locate(numbers[row]),
             rnn_states=None if self.rnn_states is None else self.rnn_states[rows],
         )
 
-    def decoding(self) -> tuple[DecodingState, int]:
-        """Begin to pick these actions one part at a time. Also counts the masks repaired."""
-        spec = self.spec
-        invalid_rows = spec.mask_validator.invalid_rows(self.flat_mask)
+    def repair_masks(self) -> int:
+        """Fill the masks that are empty, or raise what is wrong. Returns how many were filled."""
+        invalid_rows = self.spec.mask_validator.invalid_rows(self.flat_mask)
         for row in invalid_rows:
             try:
                 self.repair(self.flat_mask[row])
             except MaskRLError as error:
                 raise error._at(self.locate(row)) from None
+        return len(invalid_rows)
+
+    def decoding(self) -> tuple[DecodingState, int]:
+        """Begin to pick these actions one part at a time. Also counts the masks repaired."""
+        spec = self.spec
+        empty_masks = self.repair_masks()
         decoding = DecodingState(
             spec.actions,
             spec.order,
@@ -79,7 +93,7 @@ class ObsBatch:
             self.observations,
             self.locate,
         )
-        return decoding, len(invalid_rows)
+        return decoding, empty_masks
 
     def follow(self, discrete: np.ndarray, continuous: np.ndarray) -> LegalActions:
         """Apply masks and rules along given actions, which must be in the action space.

@@ -9,7 +9,7 @@ from maskrl.engine.base import Engine
 from maskrl.engine.normalizer import Normalizer
 from maskrl.engine.torch_engine import TorchEngine
 from maskrl.networks.actor_critic import ActorCritic, Linear
-from maskrl.networks.heads import item_width_for
+from maskrl.networks.heads import AutoregressiveHead, item_width_for
 from maskrl.spec.spec import PolicySpec
 
 
@@ -17,13 +17,12 @@ def select_engine(
     network: ActorCritic, normalizer: Normalizer, spec: PolicySpec, decoder_size: int, fast: bool
 ) -> Engine:
     """Build the fastest engine that can run this network. Without `fast`, the one in PyTorch."""
-    if fast and _has_kernels(network, spec) and _products_compile():
+    cost_per_logit = 1 if spec.candidates is None else item_width_for(decoder_size)
+    if fast and _has_kernels(network) and _products_compile():
         from maskrl.engine.numba_engine import NumbaEngine
 
-        return NumbaEngine(network, normalizer, spec.actions)
-    if spec.candidates is not None:
-        return TorchEngine(network, normalizer, cost_per_logit=item_width_for(decoder_size))
-    return TorchEngine(network, normalizer)
+        return NumbaEngine(network, normalizer, spec.actions, cost_per_logit)
+    return TorchEngine(network, normalizer, cost_per_logit)
 
 
 def device_or_cpu(device: str) -> str:
@@ -39,10 +38,11 @@ def device_or_cpu(device: str) -> str:
     return device
 
 
-def _has_kernels(network: ActorCritic, spec: PolicySpec) -> bool:
-    """Whether `NumbaEngine` can run this network: independent parts, no rules and no memory."""
-    has_linear_head = isinstance(network.head, Linear) and network.spread is None
-    return has_linear_head and not network.rnn_state_size and not spec.structure.rules
+def _has_kernels(network: ActorCritic) -> bool:
+    """Whether `NumbaEngine` can run this network: its last layers are ours, and none is frozen."""
+    has_own_head = isinstance(network.head, Linear | AutoregressiveHead) and network.spread is None
+    parameters = network.named_parameters()
+    return has_own_head and all(x.requires_grad or ".encoder." in name for name, x in parameters)
 
 
 @cache

@@ -7,6 +7,7 @@ from gymnasium import Space, spaces
 
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.doubt import Doubt
+from maskrl.spec.masks.lists import as_editable
 
 _ALWAYS_COMPARED = 256
 """For this many decisions, the space is compared every time."""
@@ -32,7 +33,7 @@ class ActionSpaceGuard:
         """Rule out the options that `space` lacks. Returns in how many decisions to look again."""
         self._count += 1
         if not self._is_unchanged(copy, space):
-            is_followed = self._rule_out(ActionSpec(space), flat_mask)
+            is_followed = self._rule_out(ActionSpec(space), as_editable(flat_mask, self._actions))
             if not self.has_changed:
                 self.has_changed = True
                 report(_doubt(space, is_followed))

@@ -124,7 +124,8 @@ def with_joint_masks(spec: PolicySpec, first_reset: FirstReset, trained: bool) -
         if source.function is not None:
             note_raised_by(error, "the mask function", first_reset.place)
         raise
-    return spec
+    # Later lists for each part may happen to be square, and must not then be read as actions.
+    return spec.without_joint_masks() if spec.joint.has_seen_list_for_each else spec
 
 
 def overlooked_mask(first_reset: FirstReset, spec: PolicySpec) -> Doubt | None:

@@ -26,6 +26,7 @@ from maskrl.errors import (
 )
 from maskrl.spec.doubt import Doubt
 from maskrl.spec.fast_read import reader_into
+from maskrl.spec.masks.lists import as_editable
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
 from maskrl.spec.spaces import describe, numeric
 from maskrl.spec.spec import PolicySpec
@@ -91,14 +92,15 @@ class DecisionBatch(NamedTuple):
     slots: np.ndarray
     """Positions in `ObsReader.slots`."""
     features: np.ndarray
-    flat_mask: np.ndarray
+    masks: np.ndarray
+    """Flat masks, or a batch of listed ones, which `as_flat` converts."""
 
 
 class Reading(NamedTuple):
     """One slot's decision, in arrays of its own."""
 
     features: np.ndarray
-    flat_mask: np.ndarray
+    mask: np.ndarray
 
 
 class ObsReader(ABC):
@@ -161,7 +163,8 @@ class ObsReader(ABC):
         """Return each slot's decision as it reads now, from each place that gives its mask."""
         readings: dict[Slot, list[Reading]] = {slot: [] for slot in slots}
         for spec in (self.spec, *self._twin_specs):
-            for slot, features, flat_mask in zip(slots, *spec.allocate(len(slots)), strict=True):
+            room = self.spec.allocate_for_sampling(len(slots))
+            for slot, features, flat_mask in zip(slots, *room, strict=True):
                 try:
                     env_mask = self._env_mask(slot, spec.source)
                     spec.read(slot.obs, slot.info, features, flat_mask, env_mask)
@@ -172,7 +175,7 @@ class ObsReader(ABC):
         return readings
 
     def write_row(self, row: int, reading: Reading) -> None:
-        self._rows.features[row], self._rows.flat_mask[row] = reading
+        self._rows.features[row], self._rows.masks[row] = reading
 
     def _set_spec(self, spec: PolicySpec) -> None:
         self.spec = spec
@@ -183,7 +186,7 @@ class ObsReader(ABC):
         self._until_space_check = 1
 
     def _allocate_rows(self, count: int) -> None:
-        features, flat_mask = self.spec.allocate(count)
+        features, flat_mask = self.spec.allocate_for_sampling(count)
         self._rows = DecisionBatch(np.arange(count), features, flat_mask)
         self._row_readers = [
             reader_into(self.spec, features[row], flat_mask[row]) for row in range(count)
@@ -209,9 +212,9 @@ class ObsReader(ABC):
             raise
         self._until_space_check -= 1
         if not self._until_space_check:
-            self._until_space_check = self._keep_in_action_space(slot, self._rows.flat_mask[row])
+            self._until_space_check = self._keep_in_action_space(slot, self._rows.masks[row])
         if self._watch is not None:
-            self.show_to_watch(slot, self._rows.features[row], self._rows.flat_mask[row])
+            self.show_to_watch(slot, self._rows.features[row], self._rows.masks[row])
 
     def _keep_in_action_space(self, slot: Slot, flat_mask: np.ndarray) -> int:
         """Narrow a mask to the current action space. Returns when to do so next; 0 for never."""
@@ -222,13 +225,15 @@ class ObsReader(ABC):
             declared = getattr(type(unwrapped(slot.env)), "action_space", None)
             self._space_guard = ActionSpaceGuard(self.spec.actions, isinstance(declared, property))
         if self._space_guard.has_changed and not self.spec.source.masked:
-            flat_mask.fill(1)  # No mask has overwritten what was ruled out last time.
+            as_editable(flat_mask, self.spec.actions).fill(
+                1
+            )  # No mask has overwritten what was ruled out last time.
             self.spec.read(slot.obs, slot.info, self.spec.allocate(1)[0][0], flat_mask)
         return self._space_guard.narrow(slot.index, space, flat_mask, self._report)
 
     def _final_features(self, slot: Slot, obs: Any, info: Any, env_mask: Any = None) -> np.ndarray:
         """Return the features to bootstrap from. `env_mask` is one read before an autoreset."""
-        (features,), (flat_mask,) = self.spec.allocate(1)
+        (features,), (flat_mask,) = self.spec.allocate_for_sampling(1)
         try:
             if self.spec.features_need_mask:
                 if env_mask is None:
@@ -267,7 +272,7 @@ class ObsReader(ABC):
         (features,), (flat_mask,) = self.spec.allocate(1)
         for twin in self._twin_specs:
             twin.read(slot.obs, slot.info, features, flat_mask, self._env_mask(slot, twin.source))
-            if not np.array_equal(flat_mask, self._rows.flat_mask[row], equal_nan=True):
+            if not np.array_equal(flat_mask, self._rows.masks[row], equal_nan=True):
                 raise masks_differ([self.spec.source, twin.source])
 
 

@@ -77,7 +77,7 @@ class VectorEnvRunner(EnvRunner):
         if len(self._due) == len(self.slots):
             return self._rows
         slots = np.array([slot.index for slot in self._due])
-        return DecisionBatch(slots, self._rows.features[slots], self._rows.flat_mask[slots])
+        return DecisionBatch(slots, self._rows.features[slots], self._rows.masks[slots])
 
     def step(self, actions: list[Any]) -> tuple[list[float], list[EpisodeResult]]:
         acting = self._due

@@ -26,6 +26,7 @@ from maskrl.policy.mapping import PolicyMapping
 from maskrl.policy.team import Team
 from maskrl.rollout.callbacks import Callback, CallbacksArgument
 from maskrl.rollout.players import mapping_by_spaces
+from maskrl.spec.masks.lists import as_flat
 
 _FILE_STEM = "episodes"
 _FILE_NAME = re.compile(rf"{_FILE_STEM}(-\d+-\w*)?\.parquet")
@@ -159,7 +160,7 @@ class _Recorder(Callback):
         self, eval_player: EvalPlayer, reader: ObsReader, due: DecisionBatch, actions: list[Any]
     ) -> None:
         """Append each decision to its slot's trajectory. This is a `DecisionHook`."""
-        flat_masks = due.flat_mask.copy()
+        flat_masks = as_flat(due.masks, reader.spec.actions).copy()
         for row in reader.spec.mask_validator.invalid_rows(flat_masks):
             reader.spec.repair_mask(flat_masks[row])
         flat_masks = flat_masks.astype(np.int8)

@@ -25,6 +25,14 @@ def norm(gradients: ndarray) -> float:
 
 
 @kernel
+def norm_of_rows(gradients: ndarray, rows: ndarray) -> float:
+    total = 0.0
+    for row in rows:
+        total += norm(gradients[row]) ** 2
+    return math.sqrt(total)
+
+
+@kernel
 def step(
     weights: ndarray,
     gradients: ndarray,
@@ -49,3 +57,19 @@ def step(
         first[i] = mean if abs(mean) > _NEGLIGIBLE else zero
         second[i] = square if square > _NEGLIGIBLE else zero
         gradients[i] = zero
+
+
+@kernel
+def step_rows(
+    weights: ndarray,
+    gradients: ndarray,
+    first: ndarray,
+    second: ndarray,
+    rows: ndarray,
+    scale: float,
+    step_size: float,
+    correction: float,
+) -> None:
+    """Do as `step` to some rows of matrices."""
+    for row in rows:
+        step(weights[row], gradients[row], first[row], second[row], scale, step_size, correction)

@@ -5,6 +5,7 @@ the arithmetic. Here a tile of the result stays in vector registers while its su
 not find that form by itself, so the tile is spelt out in LLVM's portable vector types.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -47,6 +48,14 @@ def add_product(a: ndarray, b: ndarray, out: ndarray) -> None:
 def add_product_transposed(a: ndarray, b: ndarray, out: ndarray) -> None:
     """out += a @ b.T."""
     _add_panels(a[::1, ::1], b, np.bool_(True), out)
+
+
+@inner
+def add_dots(a: ndarray, b: ndarray, out: ndarray) -> None:
+    """out += a @ b.T by dot products. With few rows, that is quicker than to transpose `b`."""
+    for column in range(0, len(b), _LANES):
+        for row in range(len(out)):
+            _dots_tile(a, b, out, row, column)
 
 
 def check() -> None:
@@ -105,12 +114,7 @@ def _tile(rows: int, vectors: int, is_edge: bool) -> Any:
     Rows past the last repeat it. At an edge, lanes past the last column are left alone.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        a, b, out = (
-            context.make_array(kind)(context, builder, value)
-            for kind, value in zip(signature.args[:3], arguments, strict=False)
-        )
-        row, column = arguments[3:]
+    def generate(builder: Any, a: Any, b: Any, out: Any, row: Any, column: Any) -> None:
         height, width = cgutils.unpack_tuple(builder, out.shape)
         lanes = _Lanes(builder)
         index = row.type
@@ -134,10 +138,50 @@ def _tile(rows: int, vectors: int, is_edge: bool) -> Any:
             for (j, mask), total in zip(pairs, row_sums, strict=True):
                 lanes.store(builder.load(total), out, i, j, mask)
 
+    return _as_intrinsic(generate)
+
+
+def _generate_dots(builder: Any, a: Any, b: Any, out: Any, row: Any, column: Any) -> None:
+    """Add the dot products of `a[row]` with a vector's worth of rows from `b[column]` on."""
+    count, terms = cgutils.unpack_tuple(builder, b.shape)
+    lanes = _Lanes(builder)
+    index = row.type
+    last = builder.sub(count, index(1))
+    others = [builder.add(column, index(j)) for j in range(_LANES)]
+    others = [builder.select(builder.icmp_signed("<", j, last), j, last) for j in others]
+    sums = [cgutils.alloca_once_value(builder, lanes.ZEROS) for _ in others]
+
+    def add_terms(first: Any, mask: Any) -> None:
+        left = lanes.load(a, row, first, mask)
+        for j, total in zip(others, sums, strict=True):
+            right = lanes.load(b, j, first, mask)
+            builder.store(lanes.multiply_add(left, right, builder.load(total)), total)
+
+    whole = builder.and_(terms, index(-_LANES))
+    with cgutils.for_range_slice(builder, index(0), whole, index(_LANES)) as (first, _):
+        add_terms(first, None)
+    with builder.if_then(builder.icmp_signed("<", whole, terms)):
+        add_terms(whole, lanes.below(builder.sub(terms, whole)))
+
+    dots = lanes.totals([builder.load(total) for total in sums])
+    mask = lanes.below(builder.sub(count, column))
+    lanes.store(builder.fadd(lanes.load(out, row, column, mask), dots), out, row, column, mask)
+
+
+def _as_intrinsic(generate: Callable[..., None]) -> Any:
+    """Make a function of three float32 matrices, a row and a column, out of what emits its code."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        matrices = [
+            context.make_array(kind)(context, builder, value)
+            for kind, value in zip(signature.args[:3], arguments, strict=False)
+        ]
+        generate(builder, *matrices, *arguments[3:])
+
     def typed(_: Any, a: Any, b: Any, out: Any, row: Any, column: Any) -> Any:
         if {a.dtype, b.dtype, out.dtype} != {numba.float32}:
             return None
-        return numba.void(a, b, out, numba.intp, numba.intp), generate
+        return numba.void(a, b, out, numba.intp, numba.intp), lower
 
     return intrinsic(typed)
 
@@ -147,6 +191,7 @@ class _Lanes:
 
     _FLOATS = ir.VectorType(ir.FloatType(), _LANES)
     _ALIGNMENT = ir.IntType(32)(4)
+    ZEROS = _FLOATS(None)
 
     def __init__(self, builder: Any) -> None:
         self._builder = builder
@@ -162,9 +207,7 @@ class _Lanes:
         place = self._builder.bitcast(self.address(matrix, row, column), self._FLOATS.as_pointer())
         if mask is None:
             return self._builder.load(place, align=4)
-        return self._call(
-            "masked.load", self._FLOATS, place, self._ALIGNMENT, mask, self._FLOATS(None)
-        )
+        return self._call("masked.load", self._FLOATS, place, self._ALIGNMENT, mask, self.ZEROS)
 
     def store(self, vector: Any, matrix: Any, row: Any, column: Any, mask: Any) -> None:
         place = self._builder.bitcast(self.address(matrix, row, column), self._FLOATS.as_pointer())
@@ -188,6 +231,20 @@ class _Lanes:
     def multiply_add(self, left: Any, right: Any, total: Any) -> Any:
         return self._call("fmuladd", self._FLOATS, left, right, total)
 
+    def totals(self, vectors: list[Any]) -> Any:
+        """Sum each of as many vectors as there are lanes, into its own lane of one vector."""
+        builder = self._builder
+        selector = ir.VectorType(ir.IntType(32), _LANES)
+        even, odd = (selector(list(range(first, 2 * _LANES, 2))) for first in (0, 1))
+        while len(vectors) > 1:
+            vectors = [
+                builder.fadd(
+                    builder.shuffle_vector(*pair, even), builder.shuffle_vector(*pair, odd)
+                )
+                for pair in zip(vectors[::2], vectors[1::2], strict=True)
+            ]
+        return vectors[0]
+
     def _call(self, name: str, result: Any, *arguments: Any) -> Any:
         suffix = f"v{_LANES}f32.p0" if name.startswith("masked") else f"v{_LANES}f32"
         kind = ir.FunctionType(result, [x.type for x in arguments])
@@ -200,3 +257,4 @@ class _Lanes:
 _whole_tile = _tile(_ROWS, _VECTORS, is_edge=False)
 _row_tile = _tile(1, _VECTORS, is_edge=False)
 _edge_tile = _tile(_ROWS, _VECTORS // 2, is_edge=True)
+_dots_tile = _as_intrinsic(_generate_dots)

@@ -70,6 +70,14 @@ def inner(function: Function) -> Function:
     return _compiled(function, no_cpython_wrapper=True)
 
 
+def per_row(function: Function) -> Function:
+    """Compile an `inner` kernel that makes no array, and so need not count references to any.
+
+    Where a kernel is called for each row, that counting can cost more than its arithmetic.
+    """
+    return _compiled(function, no_cpython_wrapper=True, _nrt=False)
+
+
 def inlined(function: Function) -> Function:
     """Make a few lines part of each kernel that calls them."""
     return _compiled(function, inline="always")

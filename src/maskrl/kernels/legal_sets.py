@@ -30,11 +30,11 @@ def pack(
             length = (len(values) + 31) // 32
             if end + 2 * length > len(words):
                 return -1
-            ones, zeros = _count(values)
+            ones, zeros = count_flags(values)
             if ones == 0 or ones + zeros != len(values):
                 return row
             if ones < length:
-                _write_list(values, words[end:])
+                write_list(values, words[end:])
                 end += ones
             else:
                 _write_bits(values, words[end : end + length])
@@ -54,8 +54,16 @@ def count_legal(counts: np.ndarray, rows: np.ndarray) -> int:
     return total
 
 
+@kernel
+def add_up(columns: np.ndarray, totals: np.ndarray) -> None:
+    """Add one to the total of each of these columns, unless it has none."""
+    for column in columns:
+        if column < len(totals):
+            totals[column] += 1
+
+
 @inner
-def _count(values: np.ndarray) -> tuple[int, int]:
+def count_flags(values: np.ndarray) -> tuple[int, int]:
     """Count the ones and the zeros."""
     # Counting in float32 keeps the loop at full SIMD width, and is exact up to 2**24.
     ones, zeros = np.float32(0), np.float32(0)
@@ -66,7 +74,7 @@ def _count(values: np.ndarray) -> tuple[int, int]:
 
 
 @inner
-def _write_list(values: np.ndarray, out: np.ndarray) -> None:
+def write_list(values: np.ndarray, out: np.ndarray) -> None:
     """Write the positions of the ones, skipping blocks that have none."""
     bits = values.view(np.uint32)
     count = 0

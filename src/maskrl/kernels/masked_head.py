@@ -11,10 +11,12 @@ import numpy as np
 from numpy import ndarray
 
 from maskrl.kernels.gemm import add_product, add_product_transposed
-from maskrl.kernels.jit import inner, kernel, long_kernel
+from maskrl.kernels.jit import inner, kernel, long_kernel, per_row
 from maskrl.kernels.legal_sets import SLACK, list_columns
 from maskrl.kernels.simd_math import exp
 
+DENSE_SHARE = 0.15
+"""With more of the options legal than this, one matrix product beats a dot product for each."""
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 NO_NOISE = np.empty((0, 0), np.float32)
 """The `noise` with which `sample` picks the likeliest action."""
@@ -60,6 +62,15 @@ def sparse_linear_backward(
 
     Entries are taken by column, so that a weight too large for the cache is passed through once.
     """
+    d_hidden.fill(0)
+    if len(columns) < len(d_bias):  # Few columns come twice, and sorting would cost the most.
+        for row in range(len(segments)):
+            for k in _span(segments[row, 0], segments[row, -1]):
+                _add_entry(
+                    hidden, weight, row, columns[k], d_outputs[k], d_hidden, d_weight, d_bias
+                )
+        return
+
     # A counting sort of the entries by column.
     places = np.zeros(len(d_bias) + 1, np.int64)
     for option in columns:
@@ -73,17 +84,31 @@ def sparse_linear_backward(
             entries[places[columns[k]], 1] = k
             places[columns[k]] += 1
 
-    d_hidden.fill(0)
     for entry in range(len(entries)):
-        entry_row = entries[entry, 0]
+        entry_row = int(entries[entry, 0])
         position = entries[entry, 1]
-        option = columns[position]
         gradient = d_outputs[position]
-        d_bias[option] += gradient
-        for i in range(hidden.shape[1]):
-            d_hidden[entry_row, i] += gradient * weight[option, i]
-        for i in range(hidden.shape[1]):
-            d_weight[option, i] += gradient * hidden[entry_row, i]
+        _add_entry(
+            hidden, weight, entry_row, columns[position], gradient, d_hidden, d_weight, d_bias
+        )
+
+
+@per_row
+def _add_entry(
+    hidden: ndarray,
+    weight: ndarray,
+    row: int,
+    column: int,
+    gradient: np.float32,
+    d_hidden: ndarray,
+    d_weight: ndarray,
+    d_bias: ndarray,
+) -> None:
+    d_bias[column] += gradient
+    for i in range(hidden.shape[1]):
+        d_hidden[row, i] += gradient * weight[column, i]
+    for i in range(hidden.shape[1]):
+        d_weight[column, i] += gradient * hidden[row, i]
 
 
 @long_kernel
@@ -274,7 +299,7 @@ def sample(
         total = 0.0
         for part in range(parts):
             first, end = segments[row, part], segments[row, part + 1]
-            k = -1 if greedy else _inverse_cdf(probs, first, end, noise[row, part])
+            k = -1 if greedy else inverse_cdf(probs, first, end, noise[row, part])
             if k < 0:
                 k = first + np.argmax(outputs[first:end])
             discrete[row, part] = columns[k] - offsets[part]
@@ -290,7 +315,7 @@ def sample(
 
 
 @inner
-def _inverse_cdf(probs: ndarray, first: int, end: int, uniform: float) -> int:
+def inverse_cdf(probs: ndarray, first: int, end: int, uniform: float) -> int:
     """Find where the running sum passes `uniform`, or -1 if rounding leaves it short."""
     total = 0.0
     for k in range(first, end):

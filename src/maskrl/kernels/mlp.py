@@ -94,6 +94,18 @@ def backward(
 
 
 @kernel
+def input_gradient(
+    weights: ndarray, layers: ndarray, activations: ndarray, d_inputs: ndarray
+) -> None:
+    """Fill in the gradient at the first layer's own inputs, after `backward`."""
+    first_weight, _, fan_in, width = layers[0]
+    d_sums = activations[0, : len(d_inputs) * width].reshape(len(d_inputs), width)
+    weight = weights[first_weight:][: fan_in * width].reshape(fan_in, width)
+    d_inputs.fill(0)
+    add_product_transposed(d_sums, weight, d_inputs)
+
+
+@kernel
 def value_forward(hidden: ndarray, weight: ndarray, bias: ndarray, values: ndarray) -> None:
     """Fill `values` with the value head's outputs."""
     for row in range(len(hidden)):

@@ -8,14 +8,17 @@ from maskrl.kernels.jit import kernel
 
 @kernel
 def normalize(features: ndarray, constants: ndarray, first_category: int, out: ndarray) -> int:
-    """Fill `out` by `Normalizer.constants`. Returns the first invalid row, or -1 if none is."""
+    """Fill `out` by `Normalizer.constants`. Returns the first invalid row, or -1 if none is.
+
+    Any columns beyond those of the constants are left alone.
+    """
     least = constants[0]
     most = constants[1]
     shift = constants[2]
     scale = constants[3]
     clip = constants[4]
     for row in range(len(features)):
-        values = features[row]
+        values = features[row, : len(least)]
         inputs = out[row]
         is_valid = True
         for i in range(len(values)):
@@ -27,6 +30,22 @@ def normalize(features: ndarray, constants: ndarray, first_category: int, out: n
         if not is_valid:
             return row
     return -1
+
+
+@kernel
+def normalize_items(features: ndarray, first_column: int, constants: ndarray, out: ndarray) -> None:
+    """Standardise the candidates from `first_column` on, which all share these constants."""
+    shift = constants[2]
+    scale = constants[3]
+    clip = constants[4]
+    for row in range(len(features)):
+        values = features[row, first_column:].reshape(-1, len(shift))
+        inputs = out[row, first_column:].reshape(-1, len(shift))
+        for item in range(len(values)):
+            for i in range(len(shift)):
+                inputs[item, i] = min(
+                    max((values[item, i] - shift[i]) * scale[i], -clip[i]), clip[i]
+                )
 
 
 @kernel

@@ -1,11 +1,11 @@
-"""tanh and exp of whole arrays, in arithmetic that compiles to SIMD. The C library's do not."""
+"""tanh, the sigmoid and exp, in arithmetic that compiles to SIMD. The C library's do not."""
 
 import math
 
 import numpy as np
 from numpy import float32, ndarray
 
-from maskrl.kernels.jit import kernel
+from maskrl.kernels.jit import inner, kernel
 
 # A minimax fit of tanh(x) / x on [0, 9] as a ratio of polynomials in x * x, good to 2.2e-8.
 _TANH_LIMIT = float32(9)
@@ -22,19 +22,30 @@ _TAYLOR = tuple(float32(math.log(2) ** n / math.factorial(n)) for n in range(7, 
 """The Taylor coefficients of 2 ** x, the highest first."""
 
 
+@inner
+def tanh_of(value: float32) -> float32:
+    """Return tanh to within 4e-7. NaN stays NaN."""
+    x = _TANH_LIMIT if value > _TANH_LIMIT else value
+    x = -_TANH_LIMIT if x < -_TANH_LIMIT else x
+    square = x * x
+    numerator = _NUMERATOR[0]
+    denominator = _DENOMINATOR[0]
+    for k in range(1, 5):
+        numerator = numerator * square + _NUMERATOR[k]
+        denominator = denominator * square + _DENOMINATOR[k]
+    return x * numerator / denominator
+
+
+@inner
+def sigmoid_of(value: float32) -> float32:
+    return float32(0.5) * tanh_of(float32(0.5) * value) + float32(0.5)
+
+
 @kernel
 def tanh(values: ndarray) -> None:
-    """Apply tanh in place, to within 4e-7. NaN stays NaN."""
+    """Apply tanh in place."""
     for i in range(len(values)):
-        x = _TANH_LIMIT if values[i] > _TANH_LIMIT else values[i]
-        x = -_TANH_LIMIT if x < -_TANH_LIMIT else x
-        square = x * x
-        numerator = _NUMERATOR[0]
-        denominator = _DENOMINATOR[0]
-        for k in range(1, 5):
-            numerator = numerator * square + _NUMERATOR[k]
-            denominator = denominator * square + _DENOMINATOR[k]
-        values[i] = x * numerator / denominator
+        values[i] = tanh_of(values[i])
 
 
 @kernel

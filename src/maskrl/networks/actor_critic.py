@@ -17,7 +17,7 @@ from torch.nn import functional
 from maskrl.errors import SettingsError
 from maskrl.networks.anchoring import anchor_rnn
 from maskrl.networks.encoders import ImageEncoder, UserEncoder
-from maskrl.networks.heads import AutoregressiveHead, SetEncoder, item_width_for
+from maskrl.networks.heads import AutoregressiveHead, SetEncoder, TokenLayers, item_width_for
 from maskrl.networks.recurrent import RecurrentCore
 from maskrl.networks.user_module import ModuleArgument, UserModule
 from maskrl.networks.user_network import OutputColumns, UserNetwork, output_layers
@@ -43,6 +43,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 _USER_LOG_STD_LIMIT = 80.0
 """How far from 0 the log stds of the user's network may be. Beyond, float32 overflows."""
+
+_MOST_DENSE_ROWS = 8192
+"""With more rows than this, a weight that has one for each option is a `Table`."""
 
 _CACHE_LINE_FLOATS = 16
 """The multiple of floats at which each parameter starts in the flat buffers."""
@@ -124,6 +127,16 @@ class TrunkOutput(NamedTuple):
     """A vector for each candidate, if there are any: (rows, max_candidates, item_width)."""
     rnn_states: Tensor | None
     """The LSTM's state after each row, if there is one: (rows, 2 * memory_size)."""
+
+
+class Table(NamedTuple):
+    """A large weight with a row for each option, of which a minibatch reads only a few."""
+
+    weight: Tensor
+    parts: slice | None
+    """The action parts that share its rows, or None if it has rows for all parts in turn."""
+    is_embedding: bool
+    """Whether the rows that are read are those of the options picked, and not of all legal ones."""
 
 
 class Linear(nn.Module):
@@ -215,6 +228,13 @@ class Trunk(nn.Module):
         self, inputs: Tensor, rnn_states: Tensor | None, lengths: Tensor | None
     ) -> TrunkOutput:
         """Run all layers on (rows, spec.width). The other arguments are the `RecurrentCore`'s."""
+        hidden, items = self.feed_forward(inputs)
+        if self.memory is not None:
+            hidden, rnn_states = self.memory(hidden, rnn_states, lengths)
+        return TrunkOutput(hidden, items, rnn_states)
+
+    def feed_forward(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Run the layers before the LSTM. Also returns a vector for each candidate."""
         hidden, items = self._encode(inputs)
         for depth, layer in enumerate(self.layers):
             hidden = layer(hidden)
@@ -222,9 +242,7 @@ class Trunk(nn.Module):
                 table_rows = inputs[:, self._category_columns].long() + self.table_starts
                 hidden = hidden + functional.embedding(table_rows, self.table).sum(1)
             hidden = ACTIVATIONS[self.activations[depth]](hidden)
-        if self.memory is not None:
-            hidden, rnn_states = self.memory(hidden, rnn_states, lengths)
-        return TrunkOutput(hidden, items, rnn_states)
+        return hidden, items
 
     def _encode(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return what the first hidden layer reads, and a vector for each candidate."""
@@ -257,6 +275,7 @@ class ActorCritic(nn.Module):
             against all the candidates before them. 0 where it takes the likeliest option.
         rnn_state_size: The length of an `rnn_state`, which is the actor's and then the critic's.
         weights, gradients: The flat buffers behind all trainable parameters, after `flatten`.
+        dense_size: Where the `tables` begin in those. They come last.
     """
 
     head: Linear | AutoregressiveHead | OutputColumns
@@ -288,6 +307,7 @@ class ActorCritic(nn.Module):
             self._add_layers(module, spec, architecture)
         self.weights = torch.empty(0)
         self.gradients = torch.empty(0)
+        self.dense_size = 0
 
         # Dropout and batch statistics would make an update score an action differently from how
         # it was drawn. Recurrent layers stay in training mode, the only one cuDNN differentiates.
@@ -458,6 +478,7 @@ class ActorCritic(nn.Module):
         trainable = self._trainable()
         self.weights = self.log_std.new_zeros(sum(map(_padded_size, trainable.values())))
         self.gradients = torch.zeros_like(self.weights)
+        self.dense_size = len(self.weights) - sum(_padded_size(x.weight) for x in self.tables())
         weights = self.by_name(self.weights)
         gradients = self.by_name(self.gradients)
         for name, parameter in trainable.items():
@@ -482,8 +503,23 @@ class ActorCritic(nn.Module):
     def trunks(self) -> list[Trunk]:
         return [self.actor] if self.critic is None else [self.actor, self.critic]
 
+    def tables(self) -> list[Table]:
+        """Return the weights that are trained only in the rows that a minibatch has read."""
+        tables = []
+        if isinstance(self.head, Linear):
+            tables.append(Table(self.head.weight, None, is_embedding=False))
+        elif isinstance(self.head, AutoregressiveHead):
+            for parts, layers in self.head.part_groups:
+                if isinstance(layers, TokenLayers):
+                    tables.append(Table(layers.embedding.weight, parts, is_embedding=True))
+                    tables.append(Table(layers.out.weight, parts, is_embedding=False))
+        return [x for x in tables if len(x.weight) > _MOST_DENSE_ROWS and x.weight.requires_grad]
+
     def _trainable(self) -> dict[str, nn.Parameter]:
-        return {name: x for name, x in self.named_parameters() if x.requires_grad}
+        """Return the trainable parameters in the order of the flat buffers."""
+        tables = {id(table.weight) for table in self.tables()}
+        parameters = sorted(self.named_parameters(), key=lambda item: id(item[1]) in tables)
+        return {name: x for name, x in parameters if x.requires_grad}
 
 
 def _padded_size(parameter: Tensor) -> int:

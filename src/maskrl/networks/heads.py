@@ -37,7 +37,7 @@ class SetEncoder(nn.Module):
 
     def __init__(self, first_column: int, feature_count: int, item_width: int) -> None:
         super().__init__()
-        self._first_column = first_column
+        self.first_column = first_column
         self._feature_count = feature_count
         self.embed = nn.Sequential(
             nn.Linear(feature_count, item_width),
@@ -52,7 +52,7 @@ class SetEncoder(nn.Module):
         The items are (rows, max_candidates, item_width), and 0 for padding. The summary is
         (rows, 2 * item_width + 1): their mean, their maximum and the log of 1 + their count.
         """
-        candidates = inputs[:, self._first_column :].unflatten(1, (-1, self._feature_count + 1))
+        candidates = inputs[:, self.first_column :].unflatten(1, (-1, self._feature_count + 1))
         is_real = candidates[..., -1:]
         items = self.embed(candidates[..., :-1]) * is_real
         count = is_real.sum(1)
@@ -60,7 +60,7 @@ class SetEncoder(nn.Module):
         return items, torch.cat([mean, items.amax(1), count.log1p()], 1)
 
 
-class _TokenLayers(nn.Module):
+class TokenLayers(nn.Module):
     """The layers for discrete parts over one vocabulary of `size` options."""
 
     def __init__(self, size: int, width: int) -> None:
@@ -75,13 +75,13 @@ class _TokenLayers(nn.Module):
         return self.embedding(values)
 
 
-class _ContinuousLayers(nn.Module):
+class ContinuousLayers(nn.Module):
     """The layers for one continuous part, whose Box spans `low` to `high` in stored units."""
 
     def __init__(self, low: float, high: float, width: int) -> None:
         super().__init__()
-        self._low = low
-        self._high = high
+        self.low = low
+        self.high = high
         self.embedding = nn.Linear(1, width)
         self.out = _output_layer(width, 1)
 
@@ -90,11 +90,11 @@ class _ContinuousLayers(nn.Module):
 
     def embed(self, values: Tensor, items: Tensor | None) -> Tensor:
         # The environment gets the clipped value, and asinh tames the scale of an unbounded one.
-        clipped = values.clamp(self._low, self._high)
+        clipped = values.clamp(self.low, self.high)
         return self.embedding(clipped.asinh()[..., None])
 
 
-class _PointerLayers(nn.Module):
+class PointerLayers(nn.Module):
     """The layers for discrete parts that pick a candidate: a pointer (Vinyals et al. 2015).
 
     It scores every item against the state with the same weights. The options that come after the
@@ -132,7 +132,7 @@ class _PointerLayers(nn.Module):
         return torch.cat([items, self.extras.expand(items.shape[0], -1, -1)], 1)
 
 
-_PartLayers = _TokenLayers | _ContinuousLayers | _PointerLayers
+_PartLayers = TokenLayers | ContinuousLayers | PointerLayers
 """The layers between the decoder and some parts.
 
 `forward` maps (rows, parts, width) decoder states to (rows, parts, size) logits or means. `embed`
@@ -161,15 +161,15 @@ class AutoregressiveHead(nn.Module):
         self, spec: PolicySpec, input_width: int, width: int, unseen_extras: Sequence[int] = ()
     ) -> None:
         super().__init__()
-        self._order = spec.order
-        self._position_of_part = sorted(range(len(self._order)), key=self._order.__getitem__)
+        self.order = spec.order
+        self._position_of_part = sorted(range(len(self.order)), key=self.order.__getitem__)
         self._discrete_count = spec.actions.discrete_count
-        self._part_groups = _make_part_groups(spec, width, unseen_extras)
-        self._layers_of_part: list[_PartLayers] = []
-        for parts, layers in self._part_groups:
-            self._layers_of_part += [layers] * (parts.stop - parts.start)
+        self.part_groups = _make_part_groups(spec, width, unseen_extras)
+        self.layers_of_part: list[_PartLayers] = []
+        for parts, layers in self.part_groups:
+            self.layers_of_part += [layers] * (parts.stop - parts.start)
 
-        self.groups = nn.ModuleList(group.layers for group in self._part_groups)
+        self.groups = nn.ModuleList(group.layers for group in self.part_groups)
         self.context = nn.Linear(input_width, width)
         self.recurrent = nn.GRU(width, width, batch_first=True)
         self.mix = nn.Linear(width, width)
@@ -177,7 +177,7 @@ class AutoregressiveHead(nn.Module):
         # layers are several times slower to learn that positions answer to different features.
         self.gate = nn.Linear(width, width)
         nn.init.normal_(self.gate.weight, std=(8 / width) ** 0.5)
-        self.register_buffer("positions", _sinusoids(len(self._order), width), persistent=False)
+        self.register_buffer("positions", _sinusoids(len(self.order), width), persistent=False)
 
     def forward(
         self, hidden: Tensor, items: Tensor | None, discrete: Tensor, continuous: Tensor
@@ -195,23 +195,21 @@ class AutoregressiveHead(nn.Module):
         """
         context = self.context(hidden)[:, None]
         previous = context.new_zeros(())
-        if len(self._order) > 1:
+        if len(self.order) > 1:
             embedded = []
-            for parts, layers in self._part_groups:
+            for parts, layers in self.part_groups:
                 if parts.start < self._discrete_count:
                     values = discrete[:, parts]
                 else:
                     values = continuous[:, parts.start - self._discrete_count, None]
                 embedded.append(layers.embed(values, items))
             # Each position reads the part picked just before it, and the first reads zeros.
-            all_but_last = torch.cat(embedded, 1)[:, self._order[:-1]]
+            all_but_last = torch.cat(embedded, 1)[:, self.order[:-1]]
             previous = functional.pad(all_but_last, (0, 0, 1, 0))
 
         states, _ = self._advance(context, self.positions, previous, None)
         states = states[:, self._position_of_part]
-        outputs = [
-            layers(states[:, parts], items).flatten(1) for parts, layers in self._part_groups
-        ]
+        outputs = [layers(states[:, parts], items).flatten(1) for parts, layers in self.part_groups]
         return torch.cat(outputs, 1)
 
     def decode_parts(self, hidden: Tensor, items: Tensor | None) -> Generator[Tensor, Tensor, None]:
@@ -219,8 +217,8 @@ class AutoregressiveHead(nn.Module):
         context = self.context(hidden)[:, None]
         previous = hidden.new_zeros(())
         gru_state = None
-        for position, part in enumerate(self._order):
-            layers = self._layers_of_part[part]
+        for position, part in enumerate(self.order):
+            layers = self.layers_of_part[part]
             state, gru_state = self._advance(context, self.positions[position], previous, gru_state)
             values = yield layers(state, items)[:, 0]
             previous = layers.embed(values[:, None], items)
@@ -234,13 +232,13 @@ class AutoregressiveHead(nn.Module):
         """
         options = []
         unseen_extras: tuple[int, ...] = ()
-        for parts, layers in self._part_groups:
-            if isinstance(layers, _ContinuousLayers):
+        for parts, layers in self.part_groups:
+            if isinstance(layers, ContinuousLayers):
                 continue
             first, end = offsets[parts.start], offsets[parts.stop]
             by_part = was_legal[first:end].reshape(parts.stop - parts.start, -1)
             unseen = np.flatnonzero(~by_part.any(0))
-            if isinstance(layers, _PointerLayers):
+            if isinstance(layers, PointerLayers):
                 slots = by_part.shape[1] - len(layers.extras)
                 unseen = unseen[unseen >= slots]
                 layers.unseen = unseen_extras = tuple((unseen - slots).tolist())
@@ -256,7 +254,7 @@ class AutoregressiveHead(nn.Module):
 
         `context`, `positions` and `previous` broadcast to the states' (rows, positions, width).
         """
-        if len(self._order) == 1:
+        if len(self.order) == 1:
             return context.tanh(), None
         outputs, gru_state = self.recurrent(context + positions + previous, gru_state)
         return torch.tanh(self.mix(outputs) + context * self.gate(positions)), gru_state
@@ -272,18 +270,18 @@ def _make_part_groups(
     for leaf in discrete_leaves:
         sizes = actions.sizes[leaf.parts].tolist()
         if spec.candidates is not None and leaf is spec.candidates.leaf:
-            pointer = _PointerLayers(spec.candidates.extras, width, unseen_extras)
+            pointer = PointerLayers(spec.candidates.extras, width, unseen_extras)
             groups.append(_PartGroup(leaf.parts, pointer))
         elif len(set(sizes)) == 1 and len(sizes) >= MIN_SEQUENCE_PARTS:
-            groups.append(_PartGroup(leaf.parts, _TokenLayers(sizes[0], width)))
+            groups.append(_PartGroup(leaf.parts, TokenLayers(sizes[0], width)))
         else:
             for part, size in enumerate(sizes, leaf.parts.start):
-                groups.append(_PartGroup(slice(part, part + 1), _TokenLayers(size, width)))
+                groups.append(_PartGroup(slice(part, part + 1), TokenLayers(size, width)))
 
     for index in range(actions.continuous_count):
         part = actions.discrete_count + index
         low, high = actions.stored_range(index)
-        groups.append(_PartGroup(slice(part, part + 1), _ContinuousLayers(low, high, width)))
+        groups.append(_PartGroup(slice(part, part + 1), ContinuousLayers(low, high, width)))
     return groups
 
 

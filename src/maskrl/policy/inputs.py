@@ -25,7 +25,7 @@ def read_one(spec: PolicySpec, obs: Any, info: Any, mask: Any, on_empty_mask: An
         obs = spec.whole_observation(obs, mask)
     if spec.candidates is not None:
         spec = spec.with_max_candidates(spec.candidates.count_in_obs(obs))
-    features, flat_mask = spec.allocate(1)
+    features, flat_mask = spec.allocate_for_sampling(1)
     try:
         if mask is None:
             spec.read(obs, info, features[0], flat_mask[0])
@@ -75,7 +75,7 @@ def read_rows(
     try:
         if spec.candidates is not None and observations:
             spec = spec.with_max_candidates(spec.candidates.count_in_obs(observations[0]))
-        features, flat_mask = spec.allocate(len(observations))
+        features, flat_mask = spec.allocate_for_sampling(len(observations))
         for row, obs in enumerate(observations):
             if spec.candidates is not None and row:
                 spec.candidates.check_count(obs)

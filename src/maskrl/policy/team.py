@@ -196,7 +196,7 @@ def _read_due(
     )
     if on_empty_mask is not None:
         return agents, batch
-    is_waiting = batch.spec.mask_validator.empty_rows(batch.flat_mask)
+    is_waiting = batch.spec.mask_validator.empty_rows(batch.masks)
     if not is_waiting.any():
         return agents, batch
     rows = np.flatnonzero(~is_waiting).tolist()

@@ -21,6 +21,7 @@ from maskrl.envs.seeding import GlobalRandomness, episode_seeds
 from maskrl.errors import SettingsError, say
 from maskrl.rollout.callbacks import Callbacks
 from maskrl.rollout.collector import Collector, CollectorConfig, PolicySource
+from maskrl.spec.masks.lists import as_bytes
 from maskrl.spec.masks.source import MaskSource
 
 Readings = dict[Slot, list[Reading]]
@@ -273,7 +274,7 @@ def _with_changed_masks(before: Readings, now: Readings) -> dict[Slot, Reading]:
         slot: new
         for slot, readings in before.items()
         for old, new in zip(readings, now[slot], strict=False)
-        if not np.array_equal(old.flat_mask, new.flat_mask, equal_nan=True)
+        if as_bytes(old.mask) != as_bytes(new.mask)
     }
 
 

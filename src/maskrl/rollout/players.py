@@ -39,7 +39,7 @@ def obs_batch_of(reader: ObsReader, due: DecisionBatch, rnn_state_size: int = 0)
     def locate(row: int) -> str:
         return reader.slots[due.slots[row]].place
 
-    obs = ObsBatch(spec, due.features, due.flat_mask, observations, spec.repair_mask, locate)
+    obs = ObsBatch(spec, due.features, due.masks, observations, spec.repair_mask, locate)
     if rnn_state_size:
         blank = np.zeros(rnn_state_size, np.float32)
         states = [reader.slots[index].rnn_state for index in due.slots]

@@ -139,7 +139,8 @@ class SingleAgentCollector(LocalCollector):
         used_by_callback = self._use_detector.used
 
         # A runner may refill the same arrays at each step. A batch of only those stays valid.
-        batch_is_arrays = not (rnn_state_size or runner.spec.constraints)
+        has_lists = runner.decisions().masks.dtype == object
+        batch_is_arrays = not (rnn_state_size or runner.spec.constraints or has_lists)
         previous = None
 
         first = 0
@@ -208,7 +209,7 @@ class SingleAgentCollector(LocalCollector):
         for slot, of_slot in readings.items():
             original = self._originals.results.get(slot.index)
             if original is not None and runner.spec.source.place != "env":
-                (features,), (flat_mask,) = runner.spec.allocate(1)
+                (features,), (flat_mask,) = runner.spec.allocate_for_sampling(1)
                 with suppress(Exception):  # A vector wrapper may have given it another form.
                     runner.spec.read(original[0], original[-1], features, flat_mask)
                     of_slot.append(Reading(of_slot[0].features, flat_mask))

@@ -74,12 +74,14 @@ class Candidates:
         """Copy an observation's candidates into the end of its row of features."""
         count = self.max_candidates
         values = shaped(pick(obs, self.keys, "obs"), (count, self.features), self.name)
-        mask_by_part = flat_mask[self.mask_columns].reshape(-1, count + self.extras)
-        in_use = mask_by_part[:, :count].any(0)
+        mask = flat_mask[self.mask_columns]
+        if len(mask) > count + self.extras:
+            mask = mask.reshape(-1, count + self.extras).any(0)
+        in_use = mask[:count].nonzero()[0]
         block = row[-self.width :].reshape(count, -1)
-        block[:, :-1] = values
-        block[:, -1] = 1
-        block[~in_use] = 0
+        block.fill(0)
+        block[in_use, :-1] = values.take(in_use, 0)
+        block[in_use, -1] = 1
         if not np.isfinite(block).all():
             index = tuple(np.argwhere(~np.isfinite(block))[0])
             raise NonFiniteError(

@@ -16,6 +16,7 @@ from maskrl.spec.actions import ActionSpec
 from maskrl.spec.candidates import Candidates
 from maskrl.spec.constraints.compiled_rules import CompiledRules
 from maskrl.spec.features import FeatureSpec
+from maskrl.spec.masks import lists
 from maskrl.spec.masks.joint import JointMasks, Parts, UnexpectedJointMask
 from maskrl.spec.masks.parser import BinaryMask, MaskParser
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
@@ -175,6 +176,16 @@ class PolicySpec:
             )
         return self._variants[parts, trained]
 
+    def without_joint_masks(self) -> "PolicySpec":
+        """Return the spec that `joint_mask=False` would have made."""
+        return self._rebuilt(
+            self.observation_space,
+            self.actions.space,
+            structure=replace(self.structure, joint_mask=False),
+            mask_copy=self.mask_copy,
+            on_empty_mask=self.on_empty_mask,
+        )
+
     def with_max_candidates(self, max_candidates: int) -> "PolicySpec":
         """Return the spec for another number of candidates."""
         candidates = self.candidates
@@ -201,6 +212,16 @@ class PolicySpec:
         flat_mask = np.empty((count, self.mask_parser.width), np.float32)
         flat_mask.fill(1)
         return np.empty((count, self.width), np.float32), flat_mask
+
+    def allocate_for_sampling(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Do as `allocate`, but where masks are wide lists, with room for those as they are."""
+        if self.actions.width < lists.LEAST_OPTIONS:
+            return self.allocate(count)
+        source = self.source
+        is_sparse = source.listed if source.masked else bool(self.structure.rules)
+        if not is_sparse or self.joint.columns or self.features_need_mask or source.twins:
+            return self.allocate(count)
+        return np.empty((count, self.width), np.float32), lists.allocate_listed(count)
 
     def read(
         self, obs: Any, info: Any, features: np.ndarray, flat_mask: np.ndarray, from_env: Any = None

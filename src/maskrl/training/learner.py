@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
-from torch import Tensor
 
 from maskrl.buffers.minibatches import MinibatchSampler
 from maskrl.engine.base import Minibatch
@@ -13,7 +12,7 @@ from maskrl.errors import MaskRLError, NonFiniteNetworkError
 from maskrl.networks.nan_trace import non_finite_gradient
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.group import SINGLE_AGENT, PolicyGroup
-from maskrl.policy.model import Model, Weights
+from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics, merge_policy_metrics
 
 
@@ -34,16 +33,6 @@ class Learner(Protocol):
 
 MakeLearner = Callable[[str, Model, StateDict], Learner]
 """Builds a learner from a policy's name, its model, and any saved state that it is about to get."""
-
-
-class Backup(NamedTuple):
-    """A policy and its learner as they were before an update."""
-
-    weights: Weights
-    value_scale: float
-    value_layer: dict[str, Tensor]
-    """Fine-tuning rescales this layer, which after the user's network is not among `weights`."""
-    learner: StateDict
 
 
 class LearnerGroup:
@@ -79,24 +68,10 @@ class LearnerGroup:
                 raise error._at("" if name == SINGLE_AGENT else f"policy {name!r}") from None
         return merge_policy_metrics(metrics, include_each=len(self.by_name) > 1)
 
-    def back_up(self) -> dict[str, Backup]:
+    def back_up(self) -> list[Callable[[], None]]:
+        """Return for each policy a function that puts it and its learner back as they are now."""
         models = self._group.trainable()
-        backups = {}
-        for name, learner in self.by_name.items():
-            model = models[name]
-            value_layer = {key: x.clone() for key, x in model.network.value.state_dict().items()}
-            backups[name] = Backup(
-                model.get_weights(), model.value_scale, value_layer, learner.state_dict()
-            )
-        return backups
-
-    def roll_back(self, backups: Mapping[str, Backup]) -> None:
-        models = self._group.trainable()
-        for name, backup in backups.items():
-            models[name].set_weights(backup.weights)
-            models[name].value_scale = backup.value_scale
-            models[name].network.value.load_state_dict(backup.value_layer)
-            self.by_name[name].load_state_dict(backup.learner)
+        return [_back_up(models[name], learner) for name, learner in self.by_name.items()]
 
     def to_checkpoint(self) -> tuple[dict[str, Any], StateDict]:
         """Return the entries and arrays that `saved_learners` reads."""
@@ -106,6 +81,25 @@ class LearnerGroup:
         for index, learner in enumerate(self.by_name.values()):
             arrays |= add_prefix(f"learner.{index}", learner.state_dict())
         return {"learners": list(self.by_name)}, arrays
+
+
+def _back_up(model: Model, learner: Learner) -> Callable[[], None]:
+    """Copy everything, unless the learner has a `back_up` of its own that costs less."""
+    if hasattr(learner, "back_up"):
+        return learner.back_up()
+    weights = model.get_weights()
+    value_scale = model.value_scale
+    # Fine-tuning rescales this layer, which after the user's network is not among the weights.
+    value_layer = {key: x.clone() for key, x in model.network.value.state_dict().items()}
+    state = learner.state_dict()
+
+    def roll_back() -> None:
+        model.set_weights(weights)
+        model.value_scale = value_scale
+        model.network.value.load_state_dict(value_layer)
+        learner.load_state_dict(state)
+
+    return roll_back
 
 
 def saved_learners(document: Mapping[str, Any], arrays: StateDict) -> dict[str, StateDict]:
@@ -129,5 +123,6 @@ def check_weights_are_finite(model: Model, minibatches: MinibatchSampler) -> Non
     batch = minibatches.take(np.arange(1))
     model.engine.values(batch.inputs)
     log_probs = model.engine.log_probs(batch)
-    if not (np.isfinite(log_probs).all() and math.isfinite(model.network.weights.sum())):
+    dense_weights = model.network.weights[: model.network.dense_size]
+    if not (np.isfinite(log_probs).all() and math.isfinite(dense_weights.sum())):
         raise NonFiniteNetworkError("The update left weights that are NaN or Inf. Lower lr.")

@@ -8,6 +8,7 @@ import numpy as np
 
 from maskrl.buffers.minibatches import MinibatchSampler
 from maskrl.buffers.rollout import Rollout
+from maskrl.kernels.legal_sets import add_up
 from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics
@@ -46,16 +47,15 @@ class OptionCounts:
     def add(self, rollout: Rollout) -> Metrics:
         """Count a rollout. Returns the most entropy that its masks allow, if that is finite."""
         actions = rollout.legal.actions
-        legal, max_entropy = rollout.legal.tally(len(rollout))
-        chosen_options = (rollout.discrete + actions.offsets[:-1]).ravel()
-        chosen = np.bincount(chosen_options, minlength=actions.width)
-        self._counts = self._counts + np.stack([legal, chosen])
+        legal, chosen = self._counts
+        max_entropy = rollout.legal.tally(len(rollout), legal)
+        add_up((rollout.discrete + actions.offsets[:-1]).ravel().astype(np.uint32), chosen)
         return {} if actions.continuous_count else {"max_entropy": max_entropy}
 
     def state_dict(self) -> StateDict:
-        return {"usage": self._counts}
+        return {"usage": self._counts.copy()}
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """Counts start anew if a run is resumed with another number of candidates."""
         if "usage" in state and state["usage"].shape == self._counts.shape:
-            self._counts = state["usage"]
+            self._counts = state["usage"].copy()

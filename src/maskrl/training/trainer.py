@@ -274,7 +274,7 @@ class Trainer(ABC, Generic[AnySettings]):
         """Let each learner update. If that fails, the whole run is as it was before."""
         started = time.perf_counter()
         self._admit_late_policies()
-        backups = self._learners.back_up()
+        roll_backs = self._learners.back_up()
         counters_before = self._counters
         metrics_before = self._metrics
         rng_before = self._rng.bit_generator.state
@@ -286,7 +286,8 @@ class Trainer(ABC, Generic[AnySettings]):
             speed = {"steps_per_second": batch.counts["steps"] / seconds}
             self._metrics = self._counters | speed | batch.metrics | losses
         except BaseException as error:
-            self._learners.roll_back(backups)
+            for roll_back in roll_backs:
+                roll_back()
             self._counters = counters_before
             self._metrics = metrics_before
             self._rng.bit_generator.state = rng_before

@@ -171,7 +171,7 @@ class MARWILLearner:
                 metrics = model.engine.backpropagate(minibatch, targets, loss, derivative)
 
                 lr = settings.scheduled(steps)["lr"]
-                gradient_norm = self.optimizer.step(lr, settings.max_grad_norm)
+                gradient_norm = self.optimizer.step(minibatch, lr, settings.max_grad_norm)
                 check_step_is_finite(model, minibatch, gradient_norm, metrics)
                 if model.spec.actions.continuous_count and model.network.log_std.requires_grad:
                     log_std.clamp_(min=settings.min_log_std)

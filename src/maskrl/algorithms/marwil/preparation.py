@@ -36,9 +36,9 @@ def init_from_log(
     count = 0
     sums = np.zeros(1 + actions.continuous_count)
     squares = np.zeros(1 + actions.continuous_count)
-    was_legal = np.zeros(actions.width, bool)
+    times_legal = np.zeros(actions.width, np.int64)
     for window in windows:
-        was_legal |= window.legal.tally(len(window))[0] > 0
+        window.legal.tally(len(window), times_legal)
         warn_of.features(model.normalizer.update(window.features), window.locate)
         window = with_rewards_pulled_in(window, settings.gamma, squares[0], warn_of)
         numbers = _numbers_pulled_in(window, warn_of)
@@ -63,7 +63,7 @@ def init_from_log(
         action_means = np.where(actions.squashed, 0, means[1:])
         network.head.bias[actions.width :] = torch.from_numpy(action_means)
 
-    unseen = hold_down(model, was_legal)
+    unseen = hold_down(model, times_legal > 0)
     if unseen and not model.spec.structure.rules:  # A rule may well forbid an option for good.
         warn_of.unseen_options(actions, unseen)
 

@@ -8,8 +8,9 @@ Masks do not appear here. A rollout stores what was legal in each decision, and 
 all else out of the log-probabilities and entropies that the loss sees.
 """
 
+import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self
@@ -259,7 +260,9 @@ class PPOLearner:
                 kl_exceeded = metrics["kl"] > max_kl and len(history) > 1
                 if kl_exceeded:
                     break
-                gradient_norm = self.optimizer.step(scheduled["lr"], settings.max_grad_norm)
+                gradient_norm = self.optimizer.step(
+                    minibatch, scheduled["lr"], settings.max_grad_norm
+                )
                 check_step_is_finite(self.model, minibatch, gradient_norm, metrics)
                 gradient_norms.append(gradient_norm)
             if kl_exceeded:
@@ -279,6 +282,22 @@ class PPOLearner:
             unexplained = float((targets.returns - targets.old_values).var())
             metrics["explained_variance"] = 1 - unexplained / variance
         return metrics | self.settings.scheduled(steps) | self._option_counts.add(rollout)
+
+    def back_up(self) -> Callable[[], None]:
+        """Return a function that undoes an update, at a cost that follows the rows that it reads.
+
+        The counts of options stay, since those were played all the same.
+        """
+        statistics = self.model.get_statistics()
+        reward_normalizer = copy.deepcopy(self.reward_normalizer)
+        undo_steps = self.optimizer.back_up()
+
+        def roll_back() -> None:
+            self.model.set_statistics(statistics)
+            self.reward_normalizer = reward_normalizer
+            undo_steps()
+
+        return roll_back
 
     def state_dict(self) -> StateDict:
         rewards = self.reward_normalizer

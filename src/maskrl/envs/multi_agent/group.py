@@ -139,7 +139,7 @@ class AgentGroup(ObsReader):
             filled = self._rows
             self._allocate_rows(2 * row)
             self._rows.features[:row] = filled.features
-            self._rows.flat_mask[:row] = filled.flat_mask
+            self._rows.masks[:row] = filled.masks
         self._observe(slot, obs, info, row)
         self.slots.append(slot)
 

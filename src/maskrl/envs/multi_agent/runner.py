@@ -396,7 +396,7 @@ def _may_have_been_agent(env_slot: EnvSlot, agent: AgentID) -> bool:
 
 def _due_readings(group: AgentGroup) -> dict[AgentSlot, Reading]:
     due = group.decisions()
-    readings = map(Reading, due.features.copy(), due.flat_mask.copy())
+    readings = map(Reading, due.features.copy(), due.masks.copy())
     return dict(zip(group.slots, readings, strict=True))
 
 

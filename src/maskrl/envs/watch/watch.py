@@ -100,7 +100,7 @@ class FirstStepsWatch:
         if self._may_be_rows and flat_mask[self.spec.actions.width :].any():
             self._rows_doubt = self.spec.joint.doubt_about(flat_mask[None], self.spec.source.name)
             self._may_be_rows = self._rows_doubt is not None
-        if self._may_be_delayed and not flat_mask.any():
+        if self._may_be_delayed and _is_blank(flat_mask):
             self._may_be_delayed = False
             delayed = delayed_mask(all_layers(slot.env), slot.agent, self.spec.source)
             if delayed is not None:
@@ -146,3 +146,9 @@ class FirstStepsWatch:
             'be 0. If they are features, pass mask="none".'
         )
         self.report(Doubt(kind, cause, remedy))
+
+
+def _is_blank(mask: np.ndarray) -> bool:
+    """Whether a row of masks allows nothing. One that is still a list always allows something."""
+    flags = mask[0] if mask.dtype == object else mask
+    return flags.dtype == np.float32 and not flags.any()

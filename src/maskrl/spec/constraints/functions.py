@@ -26,10 +26,18 @@ class FunctionConstraint(Constraint):
             if decoding.picked_count:
                 latest = decoding.values(decoding.order[decoding.picked_count - 1]).tolist()
                 chosen[:] = [(*prefix, x) for prefix, x in zip(chosen, latest, strict=True)]
-            for row in np.flatnonzero(~decoding.settled[:, part]).tolist():
+            is_discrete = part < decoding.actions.discrete_count
+            shape = (int(decoding.actions.sizes[part]),) if is_discrete else None
+            for row, is_settled in enumerate(decoding.settled[:, part].tolist()):
+                if is_settled:
+                    continue
                 try:
                     result = function(decoding.observations[row], chosen[row])
-                    _apply_result(decoding, part, row, result, batch_shape=())
+                    if type(result) is np.ndarray and (result.shape, result.dtype) == (shape, bool):
+                        options = decoding.options(part)[row]  # The usual result needs no checks.
+                        options &= result
+                    else:
+                        _apply_result(decoding, part, row, result, batch_shape=())
                 except MaskRLError as error:
                     error._at(f"after choosing {chosen[row]}")
                     raise error._at(decoding.locate(row)) from None
@@ -78,12 +86,13 @@ def _apply_result(
                 f"the rule returned {describe(result)} for {actions.part_name(part)}. Return flags "
                 f"of shape {shape}, or None to allow all."
             )
-        if mask.dtype != bool and ((mask != 0) & (mask != 1)).any():
+        if mask.dtype != bool and np.count_nonzero(mask) != np.count_nonzero(mask == 1):
             raise RuleError(
                 f"the rule's mask for {actions.part_name(part)} holds other values than 0 and 1. "
                 "Return 1 for legal and 0 for illegal."
             )
-        decoding.options(part)[rows] &= (mask != 0) | decoding.settled[rows, part, None]
+        options = decoding.options(part)[rows]
+        options &= (mask != 0) | decoding.settled[rows, part, None]
         return
 
     if not actions.squashed[part - actions.discrete_count]:

@@ -82,15 +82,16 @@ class DFAConstraint(Constraint):
                 self.accept[:state_count] = False
 
         # Looking ahead needs only classes of tokens that act alike, and those are usually few.
-        self._class_transitions, classes = np.unique(self.transitions, axis=1, return_inverse=True)
-        classes = classes.ravel()
+        self.class_transitions, classes = np.unique(self.transitions, axis=1, return_inverse=True)
+        classes = self.classes = classes.ravel()
         self._tokens_by_class = np.argsort(classes, kind="stable")
         sorted_classes = classes[self._tokens_by_class]
         self._class_starts = np.searchsorted(sorted_classes, range(classes.max() + 1))
 
         all_legal = [np.ones((1, span.size), bool)] * len(span.parts)
-        viable_at_start = self._viable_states(all_legal)[0]
-        if not viable_at_start[0, 0]:
+        self.viable_unmasked = np.concatenate(self._viable_states(all_legal))
+        """By (position, state): whether acceptance is in reach if no mask interferes."""
+        if not self.viable_unmasked[0, 0]:
             raise RuleError(
                 f"The automaton accepts no sentence of length {len(span.parts)} for "
                 f"{span.name}. Check its transitions and accepting states, or allow shorter "
@@ -126,7 +127,7 @@ class DFAConstraint(Constraint):
         for mask in reversed(masks):
             by_class = mask[:, self._tokens_by_class]
             legal_classes = np.logical_or.reduceat(by_class, self._class_starts, axis=1)
-            leads_to_viable = viable[-1][:, self._class_transitions]  # (rows, states, classes)
+            leads_to_viable = viable[-1][:, self.class_transitions]  # (rows, states, classes)
             is_viable = (leads_to_viable & legal_classes[:, None]).any(2)
             is_viable[:, self.finished] = self.accept[self.finished]  # Padding is always legal.
             viable.append(is_viable)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,10 @@ class JointMasks:
         """The axes of the arrays that were seen before, by their keys, shape and dtype."""
         self._from_arrays: set[Parts] = set()
         """The joint masks that came as one array over all their parts, and not as a list."""
+        self._list_lengths: dict[Parts, set[int]] = {}
+        """For those that came as lists, the first two numbers of actions that they have had."""
+        self.has_seen_list_for_each = False
+        """Whether a mask has had a list for each of some parts that a joint mask could cover."""
         self.width = actions.width
         """The length of the whole flat mask."""
         for parts in covered:
@@ -112,6 +117,22 @@ class JointMasks:
             self._known_axes[form] = axes
         return True
 
+    def rules_out(self, parts: range, lists: Any) -> bool:
+        """Return whether as many lists as there are parts cannot be a list of legal actions.
+
+        They are then one for each part. Where they are square, `joint_mask` has to decide.
+        """
+        if self.is_joint or tuple(parts) in self.columns:
+            return False
+        if self.is_joint is False or math.prod(self._actions.sizes[parts].tolist()) > MAX_OPTIONS:
+            return not isinstance(lists[0], Mapping)
+        if any(np.isscalar(x) or isinstance(x, Mapping) for x in lists):
+            return False
+        if all(not isinstance(x, set | frozenset) and length_hint(x) == len(parts) for x in lists):
+            return False
+        self.has_seen_list_for_each = True
+        return True
+
     def write_indexed(self, part: int, array: np.ndarray, flat_mask: np.ndarray, name: str) -> bool:
         """Write `array` if it has a mask of `part` for each option of another part.
 
@@ -145,7 +166,15 @@ class JointMasks:
         return True
 
     def doubt_about(self, flat_masks: np.ndarray, name: str) -> Doubt | None:
-        """Return a doubt if a joint mask could be padded rows in all these decisions."""
+        """Return a doubt if a joint mask could have had a row for each part in all decisions."""
+        for parts, lengths in self._list_lengths.items():
+            if self.is_joint is None and lengths == {len(parts)}:
+                return Doubt(
+                    "padded rows",
+                    f"{name} is read as a list of {len(parts)} legal actions, but so far it could "
+                    "also be a list of legal values for each part.",
+                    "Set joint_mask=False if it is that, or joint_mask=True for whole actions.",
+                )
         for parts in self._from_arrays:
             if self.is_joint is None and self._could_be_padded_rows(parts, flat_masks):
                 shape = tuple(self._actions.sizes[self.as_read[parts]].tolist())
@@ -213,8 +242,12 @@ class JointMasks:
         if array is None or array.ndim != 2 or array.shape[1] != len(parts) or array.dtype == bool:
             raise MaskError(
                 f"{name} is {describe(entries)}. Give a list of legal actions, each with "
-                f"{len(parts)} values."
+                f"{len(parts)} values, or a list of legal values for each part. If the first mask "
+                "could be either, set joint_mask=False for the second."
             )
+        lengths = self._list_lengths.setdefault(tuple(sorted(parts)), set())
+        if len(lengths) < 2:
+            lengths.add(len(array))
         is_padding = ((array == -1) & (starts >= 0)).all(1)
         options = array[~is_padding] - starts
         outside = ~((options >= 0) & (options < sizes) & (np.floor(options) == options)).all(1)

@@ -11,6 +11,7 @@ from maskrl.errors import MaskError
 from maskrl.spec.actions import ActionLeaf, ActionSpec
 from maskrl.spec.constraints.compiled_rules import CompiledRules
 from maskrl.spec.labels import Labels
+from maskrl.spec.masks import lists
 from maskrl.spec.masks.joint import AmbiguousMask, JointMasks
 from maskrl.spec.spaces import Keys, as_numpy, children, describe, label, numeric, unstack
 
@@ -60,7 +61,10 @@ class MaskParser:
         """The shape of a mask that can be copied as it is, if there is one."""
 
     def write(self, mask: Any, flat_mask: np.ndarray, name: str, listed: bool = False) -> None:
-        """Copy `mask`, which messages call `name`, into one flat mask."""
+        """Copy `mask`, which messages call `name`, into one row of a batch of masks."""
+        if flat_mask.dtype.kind == "O":
+            flat_mask[0] = self._as_listed(mask, name, listed)
+            return
         if type(mask) is not np.ndarray:
             mask = as_numpy(mask)
         if (
@@ -92,12 +96,70 @@ class MaskParser:
             return is_joint_shaped and (array.dtype == bool or not is_list_shaped)
         return array.dtype == bool or (len(array) > 2 and bool(np.isin(array, (0, 1)).all()))
 
+    def _as_listed(self, mask: Any, name: str, listed: bool) -> np.ndarray:
+        """Return a listed mask, or a flat one for all that is not plainly lists of legal values."""
+        by_part: list[Any] = [None] * self._actions.discrete_count
+        if listed and mask is not None and self._find_lists(self._actions.space, (), mask, by_part):
+            columns = lists.read_listed(by_part, self._actions)
+            if columns is not None:
+                return columns
+        flat_mask = np.empty(self.width, np.float32)
+        self.write(mask, flat_mask, name, listed)
+        return flat_mask
+
+    def _find_lists(self, space: Space, keys: Keys, mask: Any, by_part: list[Any]) -> bool:
+        """Put each part's list into `by_part`. Returns False if the mask has another form."""
+        if mask is None:
+            return True
+        leaves = self._leaves_under(keys)
+        subspaces = children(space)
+        if not leaves or any(isinstance(leaf.space, Labels) for leaf in leaves):
+            return False
+        if subspaces is not None and isinstance(mask, Mapping):
+            return bool(mask) and all(
+                key in subspaces and self._find_lists(subspaces[key], (*keys, key), x, by_part)
+                for key, x in mask.items()
+            )
+        first, end = leaves[0].parts.start, leaves[-1].parts.stop
+        if subspaces is None and end - first == 1:
+            by_part[first] = mask
+            return True
+        if not self._has_list_for_each(keys, mask):
+            return False
+        by_part[first:end] = mask
+        return True
+
+    def _has_list_for_each(self, keys: Keys, mask: Any) -> bool:
+        """Return whether `mask` lists the legal values of each of several parts under `keys`."""
+        leaves = self._leaves_under(keys)
+        if not leaves or any(isinstance(x, str) for leaf in leaves for x in leaf.keys[len(keys) :]):
+            return False  # The keys of a Dict have no order that is sure.
+        parts = range(leaves[0].parts.start, leaves[-1].parts.stop)
+        return (
+            len(parts) > 1 and _is_sequence(mask, len(parts)) and self._joint.rules_out(parts, mask)
+        )
+
+    def _write_list_for_each(self, keys: Keys, mask: Any, flat_mask: np.ndarray, name: str) -> None:
+        actions = self._actions
+        first = self._leaves_under(keys)[0].parts.start
+        columns = lists.read_listed([*[None] * first, *mask], actions)
+        if columns is not None and all(values is not None for values in mask):
+            flat_mask[actions.offsets[first] : actions.offsets[first + len(mask)]] = 0
+            flat_mask[columns] = 1
+            return
+        for position, values in enumerate(mask):
+            if values is not None:
+                self._write_list(first + position, values, flat_mask, f"{name}[{position}]")
+
     def _write_node(
         self, space: Space, keys: Keys, mask: Any, flat_mask: np.ndarray, name: str, listed: bool
     ) -> None:
         """Write the mask of the subspace at `keys`. None leaves all of it legal."""
         if isinstance(space, Labels) and (flags := space.flags_of(mask, name)) is not mask:
             mask, listed = flags, False
+        if (listed or _has_sets(mask)) and self._has_list_for_each(keys, mask):
+            self._write_list_for_each(keys, mask, flat_mask, name)
+            return
         if mask is None or self._joint.write(space, keys, mask, flat_mask, name, listed):
             return
         may_be_padded = self._has_unequal_parts and not listed
@@ -180,7 +242,7 @@ class MaskParser:
         if array is None or array.shape != (end - first,):
             raise MaskError(
                 f"{name} is {describe(mask)}, but {self._actions.part_name(part)} has "
-                f"{end - first} options. Give one flag for each."
+                f"{end - first} options. Give one flag for each. {LIST_HINT}"
             )
         flat_mask[first:end] = array
 
@@ -340,6 +402,10 @@ def _has_rows_of_one_length(mask: Any) -> bool:
     if isinstance(mask, list | tuple):
         return len({length_hint(row, -1) for row in mask}) == 1
     return getattr(mask, "ndim", 0) == 2
+
+
+def _has_sets(mask: Any) -> bool:
+    return isinstance(mask, list | tuple) and any(isinstance(x, set | frozenset) for x in mask)
 
 
 def _is_sequence(value: Any, length: int) -> bool:

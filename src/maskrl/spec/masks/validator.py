@@ -7,6 +7,7 @@ import numpy as np
 from maskrl.errors import EmptyMaskError, MaskError, SettingsError, SpaceError
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.masks.joint import JointMasks
+from maskrl.spec.masks.lists import are_all_listed, as_flat
 from maskrl.spec.masks.parser import LIST_HINT
 
 WHEN_TRAINING = (
@@ -45,8 +46,9 @@ class MaskValidator:
 
     def empty_rows(self, flat_mask: np.ndarray) -> np.ndarray:
         """Return whether each row of a batch is well formed and allows no action."""
-        if not flat_mask.size:
+        if not flat_mask.size or are_all_listed(flat_mask):
             return np.zeros(len(flat_mask), bool)
+        flat_mask = as_flat(flat_mask, self._actions)
         is_empty: Any = self._empty_segments(flat_mask).any(1)
         if not is_empty.any():
             return is_empty

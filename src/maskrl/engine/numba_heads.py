@@ -1,0 +1,201 @@
+"""The action heads on NumPy arrays: their outputs at the legal options, and the way back."""
+
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+import numpy as np
+from numpy import ndarray
+from torch import Tensor, nn
+
+from maskrl.engine.base import Minibatch
+from maskrl.engine.numba_trunk import Candidates, TrunkPass, layers_of, recurrent_layers
+from maskrl.engine.scratch import Room
+from maskrl.kernels import decoder as decoder_kernels
+from maskrl.kernels import masked_head
+from maskrl.kernels.decoder import GRU, POINTS, Decoder
+from maskrl.kernels.linear import Layers
+from maskrl.kernels.pointer import Gradients, Pointer
+from maskrl.networks.actor_critic import ActorCritic, Linear
+from maskrl.networks.heads import (
+    NEVER_LOGIT,
+    AutoregressiveHead,
+    ContinuousLayers,
+    PointerLayers,
+)
+from maskrl.spec.actions import ActionSpec
+
+HeadBackward = Callable[[ndarray], ndarray | None]
+"""A function that goes on from gradients that have replaced a head's outputs.
+
+It fills the array that it is given with the gradient at the trunk's output, and returns the one at
+the items, if there are any.
+"""
+
+_TAPE_FLOATS = 2**22
+"""How many floats a decoder keeps for its backward pass, unless that leaves too few rows."""
+_LEAST_ROWS = 128
+
+
+class Parameter(NamedTuple):
+    """A parameter and its gradient, as arrays that share their memory with PyTorch's."""
+
+    value: ndarray
+    gradient: ndarray
+
+    @classmethod
+    def of(cls, parameter: Tensor) -> "Parameter":
+        return cls(parameter.detach().numpy(), cast(Tensor, parameter.grad).numpy())
+
+
+class LinearHead:
+    """One linear layer with an output for every option."""
+
+    max_rows = 2**62
+    """How many decisions to score at once."""
+
+    def __init__(self, network: ActorCritic, head: Linear) -> None:
+        self.weight = Parameter.of(head.weight)
+        self.bias = Parameter.of(head.bias)
+        self._layer = layers_of(network, [(head.weight, head.bias)])
+
+    def __call__(
+        self,
+        trunk: TrunkPass,
+        batch: Minibatch,
+        segments: ndarray,
+        columns: ndarray,
+        out: ndarray,
+        room: Room,
+    ) -> HeadBackward:
+        """Fill `out` with the outputs at `columns`, which are as `LegalSets.columns` gives them."""
+        hidden = trunk.hidden
+        weight, d_weight = self.weight
+        bias, d_bias = self.bias
+        if len(columns) > masked_head.DENSE_SHARE * len(segments) * len(bias):
+            forward, backward = masked_head.dense_linear, masked_head.dense_linear_backward
+        else:
+            forward, backward = masked_head.sparse_linear, masked_head.sparse_linear_backward
+        forward(hidden, weight, bias, segments, columns, out)
+        return lambda d_hidden: backward(
+            hidden, weight, segments, columns, out, d_hidden, d_weight, d_bias
+        )
+
+    def last_layers(self, actions: ActionSpec) -> tuple[Layers, ndarray]:
+        """Return the layer cut into one for each part, and which that is for each."""
+        first_weight, first_bias, fan_in, _ = self._layer.table[0].tolist()
+        edges = np.append(actions.offsets, actions.width + 1 + np.arange(actions.continuous_count))
+        table = [
+            [first_weight + first * fan_in, first_bias + first, fan_in, size]
+            for first, size in zip(edges, np.diff(edges), strict=False)
+        ]
+        return self._layer._replace(table=np.array(table, np.int64)), np.arange(len(table))
+
+
+class DecoderHead:
+    """An `AutoregressiveHead`."""
+
+    def __init__(self, network: ActorCritic, head: AutoregressiveHead) -> None:
+        layers = [
+            _weight_and_bias(head.context),
+            *recurrent_layers(head.recurrent),
+            _weight_and_bias(head.mix),
+            _weight_and_bias(head.gate),
+        ]
+        last_layers = []
+        ranges = []
+        self._pointer: PointerLayers | None = None
+        for parts, group in head.part_groups:
+            last_layer = POINTS if isinstance(group, PointerLayers) else len(layers)
+            last_layers += [last_layer] * (parts.stop - parts.start)
+            if isinstance(group, PointerLayers):
+                self._pointer = group
+                linears = group.key, group.query, group.score, group.embedding
+                own_layers = [*map(_weight_and_bias, linears), (group.extras, None)]
+                self._pointer_layers = layers_of(network, own_layers)
+            else:
+                layers += [_weight_and_bias(group.out), _weight_and_bias(group.embedding)]
+            if isinstance(group, ContinuousLayers):
+                ranges.append((group.low, group.high))
+
+        self._layers = layers_of(network, layers)
+        self._last_layers = np.array(last_layers, np.int64)
+        self._ranges = np.array(ranges, np.float32).reshape(-1, 2)
+        self._order = np.array(head.order, np.int64)
+        self._positions = head.positions.contiguous().numpy()
+        self._extra_logits: dict[tuple[int, ...], ndarray] = {}
+        self.max_rows = max(_TAPE_FLOATS // (9 * self._positions.size), _LEAST_ROWS)
+        """How many decisions to score at once."""
+
+    def __call__(
+        self,
+        trunk: TrunkPass,
+        batch: Minibatch,
+        segments: ndarray,
+        columns: ndarray,
+        out: ndarray,
+        room: Room,
+    ) -> HeadBackward:
+        """Do as `LinearHead`, along the batch's actions."""
+        rows = len(segments)
+        spans = np.empty((len(self._order), rows, 2), np.int64)
+        options = room("options", columns.shape).view(np.uint32)
+        decoder_kernels.list_options(segments, columns, batch.legal.actions.offsets, spans, options)
+        decoder, gru = self.with_room(room, len(self._order), rows)
+        pointer = self.pointer(trunk.candidates, room)
+        arrays = trunk.hidden, batch.discrete, batch.continuous, spans, options, out
+        decoder_kernels.forward(decoder, gru, pointer, *arrays)
+
+        def backward(d_hidden: ndarray) -> ndarray | None:
+            if pointer is None:
+                decoder_kernels.backward(decoder, gru, None, None, *arrays, d_hidden)
+                return None
+            gradients = room("d_pointer", (2, *pointer.keys.shape))
+            gradients.fill(0)
+            d_pointer = Gradients(*gradients)
+            decoder_kernels.backward(decoder, gru, pointer, d_pointer, *arrays, d_hidden)
+            return d_pointer.items[: len(pointer.items)]
+
+        return backward
+
+    def last_layers(self, actions: ActionSpec) -> tuple[Layers, ndarray]:
+        """Return the layers, and which of them is each part's last."""
+        return self._layers, self._last_layers
+
+    def with_room(self, room: Room, positions: int, rows: int) -> tuple[Decoder, GRU | None]:
+        """Return the kernels' arguments, with room to keep this many positions and rows."""
+        width = self._positions.shape[1]
+        decoder = Decoder(
+            self._layers,
+            self._order,
+            self._last_layers,
+            context=room("context", (rows, width)),
+            states=room("states", (positions, rows, width)),
+        )
+        if len(self._order) == 1:
+            return decoder, None
+        return decoder, GRU(
+            self._positions,
+            self._ranges,
+            scales=room("scales", self._positions.shape),
+            inputs=room("inputs", (positions, rows, width)),
+            gates=room("gates", (positions, rows, 3 * width)),
+            from_hidden=room("from hidden", (positions, rows, 3 * width)),
+            hidden=room("hidden", (positions, rows, width)),
+        )
+
+    def pointer(self, candidates: Candidates | None, room: Room) -> Pointer | None:
+        """Return the kernels' argument for these candidates."""
+        if self._pointer is None or candidates is None:
+            return None
+        unseen = self._pointer.unseen  # A clone sets it after its engine has been built.
+        if unseen not in self._extra_logits:
+            is_unseen = np.isin(np.arange(len(self._pointer.extras)), unseen)
+            self._extra_logits[unseen] = np.float32(NEVER_LOGIT) * is_unseen
+        extra_logits = self._extra_logits[unseen]
+        count, width = candidates.items.shape
+        keys = room("keys", (count + 1 + len(extra_logits), width))
+        return Pointer(self._pointer_layers, extra_logits, *candidates, keys)
+
+
+def _weight_and_bias(layer: nn.Linear | nn.Embedding) -> tuple[Tensor, Tensor | None]:
+    return layer.weight, getattr(layer, "bias", None)
