@@ -1,8 +1,13 @@
+from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import gymnasium as gym
+import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 
 from maskrl.envs.mask_inputs import MaskInputs, changed_names
 from maskrl.spec.masks.source import MaskSource
@@ -118,3 +123,62 @@ def test_a_global_variable_and_a_class_attribute_count(monkeypatch):
 @pytest.mark.parametrize("source", [MaskSource("absent"), MaskSource("env", ("action_masks",))])
 def test_nothing_counts_if_no_mask_was_handed_out(source):
     assert changed(Opaque(), change_everything, source) == []
+
+
+class Holder(gym.Env):
+    def __init__(self, held):
+        self.held = held
+
+    def step(self, action):
+        return 0, 0, False, False, {"action_mask": self.held}
+
+
+@dataclass(slots=True)
+class Gate:
+    is_open: bool = True
+
+
+class Rule:
+    def __init__(self):
+        self.is_open = True
+
+    def __call__(self):
+        return self.is_open
+
+
+def roster():
+    return pd.DataFrame({"on": [True, True], "due": pd.to_datetime([0, 1]), "pay": [0.5, np.nan]})
+
+
+def ring():
+    ring = {"a": {"b": {"c": {"on": True}}}}
+    ring["a"]["b"]["c"]["top"] = ring
+    return ring
+
+
+HELD = {
+    "frame": (roster, lambda env: env.held.replace({"on": {True: False}}, inplace=True)),
+    "tensor": (lambda: torch.ones(3), lambda env: env.held.zero_()),
+    "bytearray": (lambda: bytearray([1, 0]), lambda env: env.held.reverse()),
+    "slots": (Gate, lambda env: setattr(env.held, "is_open", False)),
+    "objects": (lambda: np.array([Gate()]), lambda env: setattr(env.held[0], "is_open", False)),
+    "function": (lambda: roster, lambda env: setattr(env, "held", ring)),
+    "partial": (lambda: partial(min, 1), lambda env: setattr(env, "held", partial(min, 2))),
+    "method": (lambda: Shelf().in_stock, lambda env: env.held.__self__.stock.reverse()),
+    "callable": (Rule, lambda env: setattr(env.held, "is_open", False)),
+    "deep": (ring, lambda env: env.held["a"]["b"]["c"].update(on=False)),
+    "edges": (lambda: nx.path_graph(3).edges, lambda env: env.held[0, 1].update(on=False)),
+}
+
+
+@pytest.mark.parametrize("kind", HELD)
+def test_a_change_is_seen_whatever_holds_the_state(kind):
+    make, change = HELD[kind]
+    assert changed(Holder(make()), lambda env: None) == []
+    assert changed(Holder(make()), change) == ["held"]
+
+
+def test_a_tensor_that_numpy_cannot_read_counts_by_its_identity():
+    env = Holder(torch.ones(3, dtype=torch.bfloat16))
+    assert changed(env, lambda env: None) == []
+    assert changed(env, lambda env: setattr(env, "held", env.held * 0)) == ["held"]

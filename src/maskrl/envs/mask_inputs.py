@@ -4,10 +4,14 @@ A mask that `step` has returned cannot be asked for again, so such a change leav
 change to any other attribute, such as a curriculum's to the rewards, must not cost an episode.
 """
 
+import array
 import inspect
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from itertools import islice
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -15,11 +19,17 @@ import numpy as np
 from maskrl.envs.mask_code import MaskCode, about_masks
 from maskrl.envs.watch.layers import all_layers
 from maskrl.spec.masks.source import MaskSource
+from maskrl.spec.spaces import as_numpy
 
 # A snapshot is taken twice for each update, so it looks only this far into a value.
-_MAX_DEPTH = 3
+_MAX_DEPTH = 8
 _MAX_ITEMS = 256
 _MAX_BYTES = 65_536
+_WIDE_DEPTH = 3
+"""From this depth on, all the containers in an attribute share one allowance of items."""
+
+_WATCHED = frozenset({"step", "reset"})
+"""maskrl itself replaces these, to notice calls."""
 
 Snapshot = dict[str, list[Any]]
 """By name, a comparable summary of each value that has that name."""
@@ -55,22 +65,28 @@ class MaskInputs:
 
         snapshot: Snapshot = {}
         for namespace in namespaces:
-            for name in names & namespace.keys():
-                snapshot.setdefault(name, []).append(self._summary(namespace[name], names))
+            for name in (names & namespace.keys()) - _WATCHED:
+                summary = self._summary(namespace[name], names, iter(range(_MAX_ITEMS)))
+                snapshot.setdefault(name, []).append(summary)
         return snapshot
 
-    def _summary(self, value: Any, names: set[str], depth: int = 0) -> Any:
+    def _summary(
+        self, value: Any, names: set[str], deep_allowance: Iterator[int], depth: int = 0
+    ) -> Any:
         """Return a copy of a value that can be compared, or its identity if that would be large."""
         if value is None or isinstance(value, int | float | str | range | np.generic):
             return repr(value)
-        if isinstance(value, np.ndarray):
-            return value.tobytes() if value.nbytes <= _MAX_BYTES else id(value)
-        if callable(value) and not isinstance(value, type):
-            return None
+        if inspect.isfunction(value) or inspect.isbuiltin(value):
+            return value
+        if _is_plain_array(value):
+            return _contents_of(value) or id(value)
         if depth == _MAX_DEPTH or any(value is layer for layer in self._layers):
             return id(value)
-        parts = islice(_parts_of(value, names), _MAX_ITEMS)
-        return [(key, self._summary(part, names, depth + 1)) for key, part in parts] or id(value)
+        allowance = range(_MAX_ITEMS) if depth < _WIDE_DEPTH else deep_allowance
+        return [
+            (key, self._summary(part, names, deep_allowance, depth + 1))
+            for _, (key, part) in zip(allowance, _parts_of(value, names), strict=False)
+        ] or id(value)
 
 
 def changed_names(before: Snapshot, now: Snapshot) -> list[str]:
@@ -84,21 +100,64 @@ def _can_be_asked_again(innermost: Any, source: MaskSource) -> bool:
     return any(x.place not in handed_out for x in (source, *source.twins))
 
 
+def _is_plain_array(value: Any) -> bool:
+    """Whether it is an array, tensor or data frame, other than NumPy's array of objects."""
+    if isinstance(value, np.ndarray):
+        return value.dtype != object
+    is_array_like = hasattr(type(value), "__array__") and hasattr(type(value), "shape")
+    return is_array_like or isinstance(value, bytearray | array.array)
+
+
+def _contents_of(value: Any) -> bytes | str | None:
+    """Return what an array holds, or None if it is too large or NumPy cannot read it."""
+    size = math.prod(value.shape) if hasattr(value, "shape") else len(value)
+    if size > _MAX_BYTES:
+        return None
+    try:
+        contents = np.asarray(as_numpy(value))
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    if contents.nbytes > _MAX_BYTES:
+        return None
+    # A frame of mixed columns makes new objects each time, so their addresses say nothing.
+    return repr(contents.tolist()) if contents.dtype == object else contents.tobytes()
+
+
 def _parts_of(value: Any, names: set[str]) -> Iterator[tuple[Any, Any]]:
     """Yield a value's items or attributes: those that the code names, or else all of them."""
-    if isinstance(value, Mapping):
-        parts = value
-    elif isinstance(value, list | tuple | set | frozenset | deque):
+    if isinstance(value, np.ndarray):
+        value = value.flat[:_MAX_ITEMS].tolist()
+    if isinstance(value, list | tuple | set | frozenset | deque):
         yield "length", len(value)
         yield from enumerate(value)
         return
-    else:
-        parts = getattr(value, "__dict__", {})
-    named = sorted(name for name in names if name in parts)
+    parts = value if isinstance(value, Mapping) else _attributes_of(value)
+    # Another mapping, such as a graph's edges, may raise when asked for a key of the wrong kind.
+    keys = parts if isinstance(parts, dict) else list(islice(parts, _MAX_ITEMS))
+    named = sorted(name for name in names if name in keys)
     has_called_method = not isinstance(value, Mapping) and any(
-        inspect.isfunction(getattr(type(value), name, None)) for name in names
+        inspect.isfunction(getattr(type(value), name, None)) for name in (*names, "__call__")
     )
     if inspect.ismodule(value) or (named and not has_called_method):
         yield from ((name, parts[name]) for name in named)
     else:
+        if isinstance(value, Mapping):
+            yield "length", len(value)
         yield from parts.items()
+
+
+def _attributes_of(value: Any) -> dict[str, Any]:
+    """Return what an object keeps in its `__dict__` and its slots."""
+    attributes = dict(getattr(value, "__dict__", {}))
+    if not isinstance(value, type):
+        cls: type = type(value)
+        attributes |= {name: getattr(value, name, None) for name in _slots_of(cls)}
+    for name in _WATCHED:
+        attributes.pop(name, None)
+    return attributes
+
+
+@lru_cache(maxsize=256)
+def _slots_of(cls: type) -> list[str]:
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
