@@ -108,18 +108,20 @@ def _is_plain_array(value: Any) -> bool:
     return is_array_like or isinstance(value, bytearray | array.array)
 
 
-def _contents_of(value: Any) -> bytes | str | None:
+def _contents_of(value: Any) -> bytes | str | list[Any] | None:
     """Return what an array holds, or None if it is too large or NumPy cannot read it."""
     size = math.prod(value.shape) if hasattr(value, "shape") else len(value)
     if size > _MAX_BYTES:
         return None
+    if hasattr(value, "iloc") and value.ndim == 2:  # Mixed columns are slow to read as one array.
+        return [_contents_of(column) for _, column in islice(value.items(), _MAX_ITEMS)]
     try:
         contents = np.asarray(as_numpy(value))
     except (TypeError, ValueError, RuntimeError):
         return None
     if contents.nbytes > _MAX_BYTES:
         return None
-    # A frame of mixed columns makes new objects each time, so their addresses say nothing.
+    # A column may make new objects each time, so their addresses say nothing.
     return repr(contents.tolist()) if contents.dtype == object else contents.tobytes()
 
 
