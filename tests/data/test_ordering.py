@@ -131,3 +131,30 @@ def test_exports_that_overlap_without_ids_are_named():
     frame = timed_frame().drop(columns="episode")
     with pytest.warns(UserWarning, match="15 rows repeat earlier ones with the same time"):
         assert maskrl.read_dataset(pd.concat([frame[:25], frame[10:]])).steps == 55
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+@pytest.mark.parametrize(
+    "rows", [np.arange(40).repeat(2), np.r_[:40, 17:23], np.r_[:25, 13:40], np.r_[:40, 5]]
+)
+def test_a_step_that_is_logged_again_counts_once_wherever_it_stands(rows, is_shuffled):
+    frame = plain_frame().assign(t=np.arange(40) % 10).iloc[rows]
+    if is_shuffled:
+        frame = frame.sample(frac=1, random_state=0)
+    with pytest.warns(UserWarning, match=f"{len(rows) - 40} duplicate rows"):
+        assert in_order(maskrl.read_dataset(frame)) == IN_ORDER
+
+
+def test_a_nan_does_not_hide_that_a_log_was_pasted_twice():
+    frame = plain_frame()
+    frame.loc[13, "obs"] = np.nan
+    with pytest.warns(UserWarning, match="40 duplicate rows|Skipped"):
+        assert maskrl.read_dataset(pd.concat([frame, frame]), skip_bad=True).steps == 39
+
+
+@pytest.mark.parametrize("row", [10, 14, 19])
+def test_a_missing_step_number_does_not_keep_its_episode_shuffled(row):
+    frame = plain_frame().assign(t=np.where(np.arange(40) == row, None, np.arange(40) % 10))
+    with pytest.warns(UserWarning, match="Skipped 1 |Steps are missing at 1 "):
+        data = maskrl.read_dataset(frame.sample(frac=1, random_state=0), skip_bad=True)
+    assert in_order(data) == [[x for x in xs if x != frame["obs"][row]] for xs in IN_ORDER]

@@ -7,7 +7,15 @@ import numpy as np
 
 from maskrl.data import trees
 from maskrl.data.chunk import RowOrigins, Warn
-from maskrl.data.row_order import Times, in_time_order, in_time_order_without_ids, repeated_moments
+from maskrl.data.row_order import (
+    Times,
+    directions,
+    in_time_order,
+    in_time_order_without_ids,
+    is_shuffled,
+    repeated_moments,
+    repeated_steps,
+)
 from maskrl.data.trees import Tree
 from maskrl.errors import DataError, say
 
@@ -77,6 +85,8 @@ class _EpisodeSplitter:
         columns = self._columns
         has_steps = "t" in columns
         self._drop_second_half()
+        if self._has_ids and not is_rllib:
+            self._drop_repeated_steps()
         is_timed = self._sort_by_time()
         if self._has_ids:
             self._drop_duplicates(is_rllib)
@@ -180,6 +190,27 @@ class _EpisodeSplitter:
         elif np.array_equal(episode[:half], episode[half:]) and episode.max() > 0:
             self._drop(self._rows >= half, "The log's second half repeats its first.")
 
+    def _drop_repeated_steps(self) -> None:
+        """Keep one row for each step of an episode, unless unlike rows show that ids are reused.
+
+        In a shuffled file, a bad row that claims another's step has no place: its own is lost.
+        """
+        if self._times is None or self._times.is_clock:
+            return
+        rows, is_bad = self._rows, self._columns["bad"]
+        later, earlier = repeated_steps(rows, self._is_first, self._times, is_bad)
+        is_valid = ~is_bad[later]
+        if not self._are_equal(later[is_valid], earlier[is_valid]):
+            return
+        if is_shuffled(*directions(self._times.values[rows], ~self._is_first[1:])):
+            self._keep(~np.isin(rows, later[~is_valid]))
+            later, earlier = later[is_valid], earlier[is_valid]
+        is_copy = ~is_bad[later]
+        is_copy[~is_copy] = self._equal_rows(later[~is_copy], earlier[~is_copy])
+        is_copy &= self._is_end[later] == self._is_end[earlier]
+        if is_copy.any() and self._columns["episode"].max() > 0:
+            self._drop(np.isin(self._rows, later[is_copy]), "They repeat steps of their episode.")
+
     def _drop_overlaps(self, times: Times) -> None:
         """Notice rows that are logged again with their date. Without ids they may be two runs'."""
         later, earlier = repeated_moments(self._rows, self._is_first, times)
@@ -215,8 +246,11 @@ class _EpisodeSplitter:
             f"{is_duplicate.sum():,} duplicate rows were left out, the first at "
             f"{self._origins.of(self._rows[is_duplicate].min())}. {why}"
         )
-        group = self._is_first.cumsum()[~is_duplicate]
-        self._rows = self._rows[~is_duplicate]
+        self._keep(~is_duplicate)
+
+    def _keep(self, is_kept: np.ndarray) -> None:
+        group = self._is_first.cumsum()[is_kept]
+        self._rows = self._rows[is_kept]
         self._is_first = np.diff(group, prepend=0) > 0
 
     def _find_duplicates(self) -> np.ndarray:
@@ -256,7 +290,9 @@ class _EpisodeSplitter:
         is_equal = np.ones(len(rows), bool)
         for role in ("t", "action", "reward", "obs"):
             for _, array in trees.arrays_of(self._columns.get(role)):
-                is_equal &= (array[rows] == array[other_rows]).all(tuple(range(1, array.ndim)))
+                values, others = array[rows], array[other_rows]
+                is_same = (values == others) | (np.isnan(values) & np.isnan(others))
+                is_equal &= is_same.all(tuple(range(1, array.ndim)))
         return is_equal
 
     def _split_by_steps(self) -> None:

@@ -59,8 +59,8 @@ def in_time_order(
     is_sortable = ~np.isin(group, group[1:][is_reuse])
     as_filed = rows[np.lexsort((file_order, group))]
 
-    is_shuffled = min(forwards, backwards) > _SHUFFLED * (forwards + backwards)
-    is_doubtful = is_tie & is_sortable[1:] & ~is_end[sorted_rows[1:]] & is_shuffled
+    is_doubtful = is_tie & is_sortable[1:] & ~is_end[sorted_rows[1:]]
+    is_doubtful &= is_shuffled(forwards, backwards)
     return RowOrder(np.where(is_sortable, sorted_rows, as_filed), sorted_rows[1:][is_doubtful])
 
 
@@ -90,8 +90,7 @@ def repeated_moments(
     """
     t = times.values[rows]
     forwards, backwards = directions(t, ~is_first[1:])
-    is_shuffled = min(forwards, backwards) > _SHUFFLED * (forwards + backwards)
-    if is_shuffled or not (forwards and backwards) or t.max() < ABSOLUTE_TIME:
+    if is_shuffled(forwards, backwards) or not (forwards and backwards) or t.max() < ABSOLUTE_TIME:
         return rows[:0], rows[:0]
 
     positions = np.arange(len(rows))
@@ -101,6 +100,25 @@ def repeated_moments(
     order = np.lexsort(keys)
     is_repeat = (keys[:, order[1:]] == keys[:, order[:-1]]).all(0)
     return order[1:][is_repeat], order[:-1][is_repeat]
+
+
+def repeated_steps(
+    rows: np.ndarray, is_first: np.ndarray, times: Times, is_bad: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows whose step another of their group has too, and for each such another.
+
+    Of the rows of one step, the valid ones count as the earlier.
+    """
+    t = times.values
+    if ((t[rows[1:]] > t[rows[:-1]]) | is_first[1:]).all():
+        return rows[:0], rows[:0]
+    rows = rows[np.lexsort((is_bad[rows], t[rows], is_first.cumsum()))]
+    is_repeat = (t[rows[1:]] == t[rows[:-1]]) & ~is_first[1:]
+    return rows[1:][is_repeat], rows[:-1][is_repeat]
+
+
+def is_shuffled(forwards: int, backwards: int) -> bool:
+    return min(forwards, backwards) > _SHUFFLED * (forwards + backwards)
 
 
 def directions(t: np.ndarray, continues: np.ndarray) -> tuple[int, int]:
