@@ -25,6 +25,8 @@ COLUMNS = {
     "info as bytes": ("info", INFO.encode(), pa.binary()),
     "info as a dictionary": ("info", INFO, pa.dictionary(pa.int8(), pa.string())),
     "info as a map": ("info", [("action_mask", MASK)], pa.map_(pa.string(), pa.list_(pa.int8()))),
+    "info as a warehouse lists a map": ("info", [{"key": "action_mask", "value": MASK}], None),
+    "info as pandas prints a map": ("info", str([("action_mask", MASK), ("n", 1)]), None),
     "info in a list of one": ("info", [{"action_mask": MASK}], None),
     "info after a space": ("info", f" {INFO}", None),
     "info as Python prints it": (
@@ -76,3 +78,9 @@ def test_values_are_not_cut_to_fit_a_space():
         maskrl.read_dataset(log, action_space=spaces.Discrete(3))
     data = maskrl.read_dataset(log, observation_space=spaces.Box(0, 9, (1,), np.uint8))
     assert data[0].observations.tolist() == [[0.5], [300]]
+
+
+def test_a_map_keeps_its_mask_through_pandas():
+    infos = pa.array([[("action_mask", MASK)]] * 40, pa.map_(pa.string(), pa.list_(pa.int8())))
+    frame = plain_frame().drop(columns="action_mask").assign(info=infos.to_pandas())
+    assert_is_plain_frame(maskrl.read_dataset(frame))

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ from maskrl.safe_pickle import MOST_NESTING
 from maskrl.spec.spaces import describe, numeric
 
 _FLOAT32_LIMIT = np.float64(3e38)
-_DICT_OR_PACKED = r"^\s*(\{|\[\{|OrderedDict\(|BCJN)"
+_DICT_START = r"""\s*(\{|\[\s*\{|\[[(\[]["']|OrderedDict\()"""
+_DICT_OR_PACKED = rf"^({_DICT_START}|\s*BCJN)"
 _MASK_OR_ENDING = re.compile(r"action_mask|TimeLimit")
 """What must not be lost with a cell that cannot be read."""
 
@@ -121,13 +123,25 @@ def _as_dict(cell: Any) -> Mapping[Any, Any]:
     if is_packed(cell):
         with suppress(DataError):  # Whoever parses the column meets the fault, and its place.
             cell = unpack(cell)
-    elif isinstance(cell, str) and cell.lstrip().startswith(("{", "[{", "OrderedDict(")):
+    elif isinstance(cell, str) and re.match(_DICT_START, cell):
         cell = parse_cell(cell)
         if isinstance(cell, str) and (key := _MASK_OR_ENDING.search(cell)):
             return {key[0]: cell}  # It is no number, so the row is reported.
-    if isinstance(cell, list) and len(cell) == 1:  # A vector environment of one copy.
-        cell = cell[0]
+    if isinstance(cell, list | np.ndarray) and getattr(cell, "ndim", 1) == 1 and len(cell):
+        entries = dict(filter(None, takewhile(bool, map(_entry_of, cell))))
+        if len(entries) == len(cell):
+            return entries
+        if len(cell) == 1:  # A vector environment of one copy.
+            cell = cell[0]
     return cell if isinstance(cell, Mapping) else {}
+
+
+def _entry_of(item: Any) -> tuple[str, Any] | None:
+    """Return an item's key and value, if it is from a map as pandas or a warehouse lists it."""
+    if isinstance(item, Mapping) and item.keys() == {"key", "value"}:
+        item = item["key"], item["value"]
+    is_entry = isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str)
+    return (item[0], item[1]) if is_entry and not is_packed(item[0]) else None
 
 
 def _report_non_finite(array: np.ndarray, name: str, errors: RowErrors) -> None:
