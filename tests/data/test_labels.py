@@ -115,3 +115,26 @@ def test_other_labels_or_numbers_are_not_matched_in_silence(clone):
     with pytest.warns(UserWarning, match="are taken for Labels"):
         maskrl.evaluate(clone, env, episodes=1)
     assert set(env.actions) <= {0, 1, 2}
+
+
+@pytest.mark.parametrize("cell", ["#N/A", "#REF!", "NaN", "<NA>", "\\N"])
+def test_what_a_tool_writes_for_no_value_is_no_label(cell):
+    log = {"obs": [0.5] * 4, "action": ["buy", "None", cell, "NA"], "done": [1] * 4}
+    with pytest.warns(UserWarning, match="Skipped 1 .*row 2, column action: the value is missing"):
+        data = maskrl.read_dataset(log, skip_bad=True)
+    assert data.action_space.labels == ("NA", "None", "buy")
+
+
+@pytest.mark.parametrize("cell", ["1.5;2.5", "\u22121.5", "1e-05 2e-05", "tensor([1., 2."])
+def test_numbers_that_cannot_be_read_are_no_labels(cell):
+    with pytest.raises(maskrl.DataError, match="holds no numbers"):
+        maskrl.read_dataset({"obs": [cell] * 2, "action": [0, 1], "done": [0, 1]})
+
+
+def test_a_tensor_with_a_gradient_is_no_label():
+    log = {
+        "obs": ["tensor([1., 2.], grad_fn=<MulBackward0>)"] * 2,
+        "action": [0, 1],
+        "done": [0, 1],
+    }
+    assert maskrl.read_dataset(log)[0].observations.tolist() == [[1, 2]] * 2

@@ -23,10 +23,15 @@ MAX_LABELS = 10_000
 _SAMPLE_ROWS = 256
 _MAX_DEPTH = 8
 _NUMBER_IN_DRESS = re.compile(
-    r"[-+(]?[$€£]?\s*[-+]?\d[\d\s.,:/'-]*[%$€£)]?|[\[{(].*|array\(.*", re.S
+    r"[-+\u2212(]?[$€£]?\s*[-+]?\d([\d\s.,:;/'\u2212-]|[eE][-+])*[%$€£)]?"
+    r"|[\[{(].*|(array|tensor)\(.*",
+    re.S,
 )
 """What is no label, though it cannot be read as a number: an amount, a date, a cut list."""
-_NO_VALUE = {"n/a", "na", "null", "#n/a", "#value!", "#div/0!", "#ref!", "#name?", "#num!"}
+_MISSING = {"nan", "<na>", "\\n", "#n/a", "#value!", "#div/0!", "#ref!", "#name?", "#num!"}
+"""What tools write where they have no value, in lower case. It is never a label."""
+_NO_VALUE = _MISSING | {"n/a", "na", "null"}
+"""With the words that are labels only among other labels."""
 _UNDECODED = re.compile(r"[\ud800-\udfff]|\\udc[0-9a-f]{2}")
 
 
@@ -206,10 +211,9 @@ def _is_word(text: str) -> bool:
 
 
 def _label_of(cell: Any) -> str | None:
-    """Return a cell's label, or None if it is blank. A number among labels is one too."""
-    if isinstance(cell, float | np.floating) and math.isnan(cell):
-        return None
-    return None if cell is None else str(cell).strip() or None
+    """Return a cell's label, or None if it is missing. A number among labels is one too."""
+    label = "" if cell is None else str(cell).strip()
+    return label if label and label.lower() not in _MISSING else None
 
 
 def _true_labels(flags: dict[str, Any]) -> list[str] | None:
