@@ -51,6 +51,8 @@ IN_ORDER = plain_frame()["obs"].to_numpy().reshape(4, 10).tolist()
 CLOCKS = {
     "dates": lambda x: x,
     "text": lambda x: x.dt.strftime("%Y-%m-%dT%H:%M:%SZ"),
+    "German": lambda x: x.dt.strftime("%d.%m.%Y %H:%M"),
+    "Japanese": lambda x: x.dt.strftime("%Y/%m/%d %H:%M:%S"),
     "unix": lambda x: (x - pd.Timestamp(0)) // pd.Timedelta("1s"),
     "simulated": lambda x: x.dt.minute * 0.7,
 }

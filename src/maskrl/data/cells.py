@@ -31,6 +31,8 @@ _STRUCTURE = re.compile(rf"[\[{{]|\(.*,|{_ARRAY_TYPES}\(|np\.(True|False)_", re.
 _SPACE_BETWEEN_ITEMS = re.compile(r"(?<=[\w.\]])\s+(?=[\w.\[-])")
 _OBJECT = re.compile(r"<[\w.]+([ :][^<>]*)?>")
 """An object as Python prints it, such as <Job object at 0x7f>."""
+_YEAR_FIRST = re.compile(r"(?P<year>\d{4})/(?P<month>\d\d?)/(?P<day>\d\d?)\b")
+_DAY_FIRST = re.compile(r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d{4})\b")
 
 
 def parse_cell(value: Any) -> Any:
@@ -61,10 +63,12 @@ def parse_cell(value: Any) -> Any:
 def seconds_of(cell: Any) -> float:
     """Return a date, a time of day or a duration in seconds, or NaN if the cell is none of these.
 
-    Text has to be in ISO 8601's order, since 01/02 does not tell which is the month.
+    Text has the year first or is like 31.01.2024, since 01/02 does not tell which is the month.
     """
     if isinstance(cell, str):
         text = cell.strip().removesuffix(" UTC")
+        if day := _YEAR_FIRST.match(text) or _DAY_FIRST.match(text):
+            text = f"{day['year']}-{day['month']:0>2}-{day['day']:0>2}{text[day.end() :]}"
         with suppress(ValueError):
             if text[4:5] == "-":
                 cell = datetime.fromisoformat(text)
