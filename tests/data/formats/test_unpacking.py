@@ -80,7 +80,9 @@ def test_a_workbook_with_a_title_and_other_sheets(tmp_path, capsys):
         plain_frame()[20:].to_excel(writer, sheet_name="April")
         writer.sheets["March"]["A1"] = "Dispatch log"
     assert_is_plain_frame(maskrl.read_dataset(path))
-    assert "passed over the sheets 'Summary'" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "passed over the sheets 'Summary'" in said
+    assert "read the sheets 'March', 'April'" in said
 
     book = openpyxl.load_workbook(path)
     book["April"]["E4"] = "#DIV/0!"

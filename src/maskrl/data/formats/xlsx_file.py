@@ -45,6 +45,9 @@ def read_xlsx(path: Path, source: str, names_by_role: NamesByRole) -> Iterator[C
                 f"no sheet has columns for the obs and the action. They begin with {passed_over}. "
                 'Name the columns with columns={"obs": [...], "action": "NAME"}.'
             )
+        titles = [sheet.title for sheet in book.worksheets if sheet.title not in passed_over]
+        if len(titles) > 1:  # A summary of the log may have its header too.
+            say(f"read the sheets {', '.join(map(repr, titles))} of {source} as one log.")
         if passed_over:
             say(f"passed over the sheets {', '.join(map(repr, passed_over))} of {source}.")
 
