@@ -28,9 +28,9 @@ _NUMBER_IN_DRESS = re.compile(
     re.S,
 )
 """What is no label, though it cannot be read as a number: an amount, a date, a cut list."""
-_MISSING = {"nan", "<na>", "\\n", "#n/a", "#value!", "#div/0!", "#ref!", "#name?", "#num!"}
-"""What tools write where they have no value, in lower case. It is never a label."""
-_NO_VALUE = _MISSING | {"n/a", "na", "null"}
+_MISSING = {"nan", "NaN", "<NA>", "\\N", "#N/A", "#VALUE!", "#DIV/0!", "#REF!", "#NAME?", "#NUM!"}
+"""What tools write where they have no value. It is never a label."""
+_NO_VALUE = {x.lower() for x in _MISSING} | {"n/a", "na", "null"}
 """With the words that are labels only among other labels."""
 _UNDECODED = re.compile(r"[\ud800-\udfff]|\\udc[0-9a-f]{2}")
 
@@ -147,7 +147,7 @@ class LabelCoder:
         if not words:
             are_flags = self._words_are_flags or {x.lower() for x in flags} <= {"true", "false"}
             return not are_flags and 2 * len(flags) > len(cells)
-        filled = sum(parse_cell(cell) is not None for cell in cells)
+        filled = sum(_label_of(cell) is not None for cell in cells)
         # Flags with a typo are flags. Among other words, N is a label like any.
         is_typo = 10 * len(words) < len(flags) and len({x.lower() for x in flags}) == 2
         return not is_typo and 2 * (len(words) + len(flags)) > filled
@@ -213,7 +213,7 @@ def _is_word(text: str) -> bool:
 def _label_of(cell: Any) -> str | None:
     """Return a cell's label, or None if it is missing. A number among labels is one too."""
     label = "" if cell is None else str(cell).strip()
-    return label if label and label.lower() not in _MISSING else None
+    return label if label and label not in _MISSING else None
 
 
 def _true_labels(flags: dict[str, Any]) -> list[str] | None:
