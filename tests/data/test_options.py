@@ -81,3 +81,12 @@ def test_no_choice_is_an_action_and_two_are_a_fault():
 def test_an_outcome_among_the_features_is_named():
     with pytest.warns(UserWarning, match="minutes_taken is 0 but for the chosen options"):
         maskrl.read_dataset(offers(10).fillna(0))
+
+
+def test_decisions_that_are_logged_again_count_once():
+    frame = offers(30)
+    again = frame[frame["episode"] == 1]
+    with pytest.warns(UserWarning, match=f"{len(frame) + len(again)} duplicate rows"):
+        data = maskrl.read_dataset(pd.concat([frame, frame, again]))
+    assert data.returns == pytest.approx(frame.groupby("episode")["reward"].sum().to_numpy())
+    assert sum(episode.masks.sum() for episode in data) == len(frame)

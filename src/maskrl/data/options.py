@@ -28,7 +28,7 @@ from maskrl.data.column_mapping import (
 )
 from maskrl.data.columns import as_list, check_finite, length_of, to_tree
 from maskrl.data.table_builder import IdEncoder
-from maskrl.errors import DataError, say
+from maskrl.errors import DataError, Locate, say
 
 _ID_NAME = re.compile(r"(^|_)(id|index|idx|no|number)$|^(option|candidate|unnamed.*|)$")
 _FLAG_ROLES = ("terminated", "truncated", "done", "start")
@@ -109,19 +109,21 @@ class _OptionTable:
     def decisions(self, warn: Warn) -> Chunk:
         """Return a row for each decision, in the order in which they first appear."""
         arrays = {role: np.concatenate(blocks) for role, blocks in self._blocks.items()}
+        kept_rows = self._without_copies(arrays, warn)
+        arrays = {role: array[kept_rows] for role, array in arrays.items()}
         decision = arrays["decision"]
         by_decision = np.argsort(decision, kind="stable")
         starts = np.searchsorted(decision[by_decision], np.arange(decision.max() + 1))
         first_rows = by_decision[starts]
-        position = np.empty(self._rows, np.int64)
-        position[by_decision] = np.arange(self._rows) - starts[decision[by_decision]]
+        position = np.empty(len(decision), np.int64)
+        position[by_decision] = np.arange(len(decision)) - starts[decision[by_decision]]
         slots = int(position.max()) + 1
 
         chosen_rows = np.flatnonzero(arrays["action"])
         times_chosen = np.bincount(decision[chosen_rows], minlength=len(starts))
 
         def locate(decision: int) -> str:
-            return self._origins.of(first_rows[decision])
+            return self._origins.of(kept_rows[first_rows[decision]])
 
         errors = RowErrors(self._error_policy, locate)
         errors.add(
@@ -148,7 +150,8 @@ class _OptionTable:
         taken_rows = first_rows.copy()
         taken_rows[decision[chosen_rows]] = chosen_rows
         columns: dict[str, Any] = {
-            name: [cells[row] for row in taken_rows] for name, cells in self._cells.items()
+            name: [cells[row] for row in kept_rows[taken_rows]]
+            for name, cells in self._cells.items()
         }
         if "policy" in columns:
             columns["policy_id"] = columns.pop("policy")
@@ -157,7 +160,7 @@ class _OptionTable:
                 np.bincount(decision, arrays[role]) > 0
             )
         columns |= {name: None for name in self._unused if name not in columns}
-        columns["obs"] = self._observations(arrays, position, first_rows, warn)
+        columns["obs"] = self._observations(arrays, position, first_rows, locate, warn)
         columns["action"] = actions
         columns["action_mask"] = masks
         return Chunk(
@@ -168,11 +171,34 @@ class _OptionTable:
             bad_rows=np.flatnonzero(is_bad),
         )
 
+    def _without_copies(self, arrays: dict[str, np.ndarray], warn: Warn) -> np.ndarray:
+        """Return the rows that remain when each decision that is logged again is kept once.
+
+        One with n chosen rows is logged n times if all its options come n times over.
+        """
+        decision = arrays["decision"]
+        times_chosen = np.bincount(decision, arrays["action"]).astype(np.int64)
+        rows = np.flatnonzero(times_chosen[decision] > 1)
+        values = np.column_stack([decision[rows], arrays["action"][rows], arrays["features"][rows]])
+        _, option, counts = np.unique(values, axis=0, return_inverse=True, return_counts=True)
+        order = np.argsort(option.ravel(), kind="stable")
+        rows, option = rows[order], option.ravel()[order]
+        kept, left_over = np.divmod(counts[option], times_chosen[decision[rows]])
+        is_copy = np.arange(len(rows)) - np.searchsorted(option, option) >= kept
+        copies = rows[is_copy & ~np.isin(decision[rows], decision[rows[left_over > 0]])]
+        if len(copies):
+            warn(
+                f"{len(copies):,} duplicate rows were left out, the first at "
+                f"{self._origins.of(copies.min())}. They repeat a decision under its own id."
+            )
+        return np.delete(np.arange(self._rows), copies)
+
     def _observations(
         self,
         arrays: dict[str, np.ndarray],
         position: np.ndarray,
         first_rows: np.ndarray,
+        locate: Locate,
         warn: Warn,
     ) -> dict[str, np.ndarray]:
         """Features that are the same for all options of each decision are its context."""
@@ -187,7 +213,7 @@ class _OptionTable:
         shape = len(first_rows), int(position.max()) + 1, int((~is_context).sum())
         if np.prod(shape) > max(_MAX_PADDED_VALUES, 20 * features.size):
             raise DataError(
-                f"{self._origins.of(int(position.argmax()))}: its decision has {shape[1]:,} "
+                f"{locate(decision[position.argmax()])}: its decision has {shape[1]:,} "
                 "options, and all others would be padded to that. Check the column that tells "
                 "decisions apart."
             )
