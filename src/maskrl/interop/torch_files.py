@@ -10,7 +10,7 @@ import numpy as np
 from maskrl.interop.archives import open_zip, read_file
 from maskrl.interop.pickle_access import name_of, unsupported
 from maskrl.policy.size_limits import check_size, numbers_in
-from maskrl.safe_pickle import SafeUnpickler
+from maskrl.safe_pickle import SafeUnpickler, plain_value
 
 _STORAGE_TYPES = {
     "torch.FloatStorage": "<f4",
@@ -50,8 +50,10 @@ def _read_zip(content: bytes) -> dict[str, np.ndarray]:
     with open_zip(content) as archive:
         folder, _, _ = archive.namelist()[0].partition("/")
         read_entry = cache(lambda name: read_file(zipfile.Path(archive, f"{folder}/{name}")))
-        views = _views(_next_pickle(_unpickler(read_entry("data.pkl"))))
-        return _arrays(views, lambda storage: read_entry(f"data/{storage}"))
+        state_dict = _next_pickle(_unpickler(read_entry("data.pkl")))
+        if all(name_of(x).startswith("numpy.") for x in state_dict.values()):
+            return dict(plain_value(state_dict))  # RLlib converted its tensors before saving.
+        return _arrays(_views(state_dict), lambda storage: read_entry(f"data/{storage}"))
 
 
 def _read_stream(content: bytes) -> dict[str, np.ndarray]:

@@ -6,6 +6,8 @@ An algorithm's folder is laid out in one of two ways, and the user may give any 
     learner_group/learner/rl_module/POLICY/         policies/POLICY/policy_state.pkl
     env_runner/env_to_module_connector/             algorithm_state.pkl
     env_runner/module_to_env_connector/
+
+`early_layout` reads a third way, in which the new stack was saved at first.
 """
 
 import json
@@ -18,7 +20,7 @@ from gymnasium import Space, spaces
 from maskrl.errors import CheckpointError, say
 from maskrl.interop.archives import AnyPath, open_zip, parent_of, read_file
 from maskrl.interop.detection import is_single_file_checkpoint, rllib_folders_in
-from maskrl.interop.imported import ImportedCheckpoint
+from maskrl.interop.imported import ImportedCheckpoint, ImportedPolicy
 from maskrl.interop.pickle_access import (
     as_checkpoint_errors,
     fields_of,
@@ -26,6 +28,7 @@ from maskrl.interop.pickle_access import (
     space_of,
     unsupported,
 )
+from maskrl.interop.rllib.early_layout import has_early_layout, read_early_policies
 from maskrl.interop.rllib.policies import (
     CONSTRUCTOR_FILE,
     ConnectorConfig,
@@ -117,6 +120,8 @@ def _read_folder(path: AnyPath) -> ImportedCheckpoint:
     with as_checkpoint_errors(path, "an RLlib checkpoint"):
         if (path / "policy_state.pkl").is_file():
             return ImportedCheckpoint(read_old_stack_policy(path), run_info)
+        if has_early_layout(path):
+            return _checkpoint_of(read_early_policies(path), run_info)
         is_old_stack = (path / "policies").is_dir()
         if not is_old_stack and not (path / CONSTRUCTOR_FILE).is_file():
             raise _no_policies(path)
@@ -150,6 +155,12 @@ def _read_folder(path: AnyPath) -> ImportedCheckpoint:
                 else:
                     config = connectors.for_module(name)
                     policies[name] = read_new_stack_policy(folders[name], config)
+    return _checkpoint_of(policies, run_info)
+
+
+def _checkpoint_of(
+    policies: dict[str, ImportedPolicy], run_info: dict[str, Any]
+) -> ImportedCheckpoint:
     if list(policies) == ["default_policy"]:
         return ImportedCheckpoint(policies["default_policy"], run_info)
     # RLlib's mapping is a function, so the user must give it again unless there is no choice.

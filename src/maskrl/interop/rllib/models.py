@@ -31,6 +31,14 @@ _MASKING_EXAMPLE = re.compile(
     r"ray\.rllib\.examples\.[\w.]+\.(ActionMaskingTorchRLModule|TorchActionMaskModel)"
 )
 """RLlib's action masking examples, for the new stack and the old."""
+_EARLY_MASKING_EXAMPLE = re.compile(r"ray\.rllib\.examples\.[\w.]+\.TorchActionMaskRLM")
+"""The masking example of the versions in which an old-stack policy could hold an RLModule."""
+_MODULE_SWITCHES = (
+    "_enable_rl_module_api",
+    "_enable_new_api_stack",
+    "enable_rl_module_and_learner",
+)
+"""The names, from Ray 2.6 on, of the setting that gives an old-stack policy an RLModule."""
 _OLD_STACK_POLICY = re.compile(r"(A?PPO|IMPALA|Impala|MARWIL|BC|A[23]C|PG)TorchPolicy")
 _FOR_TRAINING_ONLY = ("_curiosity_", "_old_encoder.", "_old_pi.")
 """How the names begin of weights that take no part in acting or in the value."""
@@ -106,26 +114,40 @@ def rebuild_model(
     if is_masked and model_config["custom_model_config"].get("no_masking"):
         raise unsupported("no_masking")
 
+    _check_modules(config)
     if "pi.net.mlp.0.weight" in saved.parameters:  # An RLModule, as PPO's is in Ray 2.6 and 2.7.
-        _check_default_module(config)
         mlp = _new_stack_mlp(saved, model_config)
     elif "logits_layer._model.0.weight" in saved.parameters:
         return _complex_input_mlp(saved, model_config).to_policy()
     else:
         mlp = _old_stack_mlp(saved, model_config, is_masked)
-    if not is_masked:
+    if not saved.mask_source.masked:
         mlp.input_order = input_order
     return mlp.to_policy()
 
 
-def _check_default_module(config: dict[str, Any]) -> None:
+def custom_modules_in(config: dict[str, Any]) -> list[str]:
+    """Return the RLModule classes that an old-stack config uses in place of the default."""
+    classes = [fields.get("module_class") for fields in _module_specs(config)]
+    names = [name_of(module_class) for module_class in classes if module_class is not None]
+    return [name for name in names if not DEFAULT_MODULE.fullmatch(name)]
+
+
+def _module_specs(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the fields of the config's RLModule spec and of its members, if those are in use."""
+    if not any(config.get(switch) is True for switch in _MODULE_SWITCHES):
+        return []
     module_spec = fields_of(config.get("rl_module_spec", config.get("_rl_module_spec")))
     by_policy = module_spec.get("module_specs")
     member_specs = by_policy.values() if isinstance(by_policy, dict) else [by_policy]
-    for fields in [module_spec, *map(fields_of, member_specs)]:
-        module_class = fields.get("module_class")
-        if module_class is not None and not DEFAULT_MODULE.fullmatch(name_of(module_class)):
-            raise unsupported(f"the module {name_of(module_class)}")
+    return [module_spec, *map(fields_of, member_specs)]
+
+
+def _check_modules(config: dict[str, Any]) -> None:
+    for name in custom_modules_in(config):
+        if not _EARLY_MASKING_EXAMPLE.fullmatch(name):
+            raise unsupported(f"the module {name}")
+    for fields in _module_specs(config):
         _check_catalog(fields.get("catalog_class"))
 
 

@@ -25,7 +25,12 @@ from maskrl.interop.pickle_access import (
     unsupported,
 )
 from maskrl.interop.rllib.filters import read_filter
-from maskrl.interop.rllib.models import DEFAULT_MODULE, rebuild_model, rebuild_module
+from maskrl.interop.rllib.models import (
+    DEFAULT_MODULE,
+    custom_modules_in,
+    rebuild_model,
+    rebuild_module,
+)
 from maskrl.safe_pickle import plain_value
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
 from maskrl.spec.spaces import Keys, leaves
@@ -92,7 +97,7 @@ def read_new_stack_policy(folder: AnyPath, connectors: ConnectorConfig) -> Impor
     """Read the folder of one RLModule."""
     constructor = read_pickle(folder / CONSTRUCTOR_FILE)
     module_class = name_of(constructor["class"])
-    _check_algorithm(module_class)
+    check_algorithm(module_class)
     args, kwargs = constructor["ctor_args_and_kwargs"]
     if args:  # Up to Ray 2.37, the arguments are the fields of one RLModuleConfig.
         kwargs = fields_of(args[0])
@@ -114,7 +119,7 @@ def read_new_stack_policy(folder: AnyPath, connectors: ConnectorConfig) -> Impor
         parameters=read_state(folder, "module_state"),
         observation_space=observation_space,
         action_space=action_space,
-        mask_source=_mask_source(observation_space, is_default),
+        mask_source=mask_source_of(observation_space, is_default),
         rebuild=partial(rebuild_module, module_class, kwargs),
         obs_filter=obs_filter,
         rescales_actions=connectors.rescales_actions is not False,
@@ -130,7 +135,7 @@ def read_old_stack_policy(folder: AnyPath) -> ImportedPolicy:
     saved_spec = state["policy_spec"]
     config = fields_of(saved_spec["config"])
     policy_class = name_of(saved_spec["policy_class"])
-    _check_algorithm(policy_class)
+    check_algorithm(policy_class)
     if config.get("framework", config.get("framework_str")) in ("tf", "tf2", "tfe"):
         raise unsupported(f"TensorFlow ({policy_class})")
     if config["model"].get("custom_preprocessor"):
@@ -138,7 +143,7 @@ def read_old_stack_policy(folder: AnyPath) -> ImportedPolicy:
         raise unsupported(f"the custom_preprocessor {name}")
 
     observation_space = _old_stack_space(saved_spec["observation_space"])
-    is_default = not config["model"].get("custom_model")
+    is_default = not (config["model"].get("custom_model") or custom_modules_in(config))
     distribution = config["model"].get("custom_action_dist")
     input_order = _preprocessor_order(observation_space, config)
     return ImportedPolicy(
@@ -146,7 +151,7 @@ def read_old_stack_policy(folder: AnyPath) -> ImportedPolicy:
         parameters=plain_value(state["weights"]),
         observation_space=observation_space,
         action_space=_old_stack_space(saved_spec["action_space"]),
-        mask_source=_mask_source(observation_space, is_default),
+        mask_source=mask_source_of(observation_space, is_default),
         rebuild=partial(rebuild_model, policy_class, config, input_order),
         obs_filter=_old_stack_filter(folder, state, config, observation_space, input_order),
         rescales_actions=bool(config.get("normalize_actions", True)),
@@ -228,26 +233,31 @@ def _old_stack_filter_state(
 
 def _old_stack_space(saved: dict[str, Any]) -> Space:
     """Rebuild a space from RLlib's description, as it was before any preprocessor."""
-    description = saved.get("original_space", saved)["space"]
+    return described_space(saved.get("original_space", saved)["space"])
+
+
+# Both stacks.
+
+
+def described_space(description: dict[str, Any]) -> Space:
+    """Rebuild a space from RLlib's description of it."""
     space = rllib_episodes.decode_space(plain_value(description))
     if space is None:
         raise unsupported(f"a space of the kind {description['space']}")
     return space
 
 
-# Both stacks.
-
-
 def _sorted_keys(space: Space) -> list[Keys]:
     return sorted(keys for keys, _ in leaves(space, "obs"))
 
 
-def _check_algorithm(class_name: str) -> None:
+def check_algorithm(class_name: str) -> None:
+    """Refuse a module's or policy's class if it is of an algorithm that is not read."""
     if match := _OTHER_ALGORITHM.match(class_name):
         raise other_algorithm(match[1])
 
 
-def _mask_source(observation_space: Space, is_default_model: bool) -> MaskSource:
+def mask_source_of(observation_space: Space, is_default_model: bool) -> MaskSource:
     """Return where a model finds its mask. RLlib's default models use none."""
     if isinstance(observation_space, spaces.Dict) and not is_default_model:
         for name in STANDARD_NAMES:
