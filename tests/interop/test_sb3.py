@@ -9,6 +9,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from sb3_contrib import MaskablePPO, RecurrentPPO
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -188,3 +189,21 @@ def test_an_earlier_name_of_the_policy_class_is_read(tmp_path):
         target.writestr("policy.pth", source.read("policy.pth"))
     scores = [maskrl.evaluate(x, Pick("method"), episodes=3) for x in (path, tmp_path / "old.zip")]
     assert scores[0] == scores[1]
+
+
+def test_maskable_ppo_stays_masked_under_a_policy_class_of_any_name(tmp_path):
+    class Mine(MaskableActorCriticPolicy):
+        pass
+
+    class Head(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.action_net = nn.Linear(4, 3)
+
+        def forward(self, obs):
+            return self.action_net(obs)
+
+    model = MaskablePPO(Mine, Fixed(box(4), spaces.Discrete(3)), policy_kwargs={"net_arch": []})
+    policy = maskrl.load(saved(model, tmp_path), network=Head)
+    probs = policy.probs([np.zeros(4, np.float32)], [{"action_mask": [0, 1, 0]}])
+    assert probs.tolist() == [[0, 1, 0]]

@@ -63,7 +63,9 @@ def read_sb3(path: Path, statistics: str | PathLike[str] | None = None) -> Impor
             raise other_algorithm(match[1].upper().replace("TD3", "TD3 or DDPG"))
 
         observation_space = space_of(_attribute(attributes, "observation_space"))
-        is_masked = "mask" in policy_class.lower()
+        # A policy class of the user's may have any name, so MaskablePPO's buffer tells too.
+        buffer_class = name_of(_attribute(attributes, "rollout_buffer_class"))
+        is_masked = "mask" in policy_class.lower() or "Maskable" in buffer_class
         policy = ImportedPolicy(
             path=path,
             parameters=read_tensors(read_file(zipfile.Path(archive, "policy.pth"))),
