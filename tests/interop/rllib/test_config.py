@@ -86,7 +86,12 @@ def test_a_tune_experiment_converts_to_a_file_that_train_reads(tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "message"),
-    [({"run": "DQN"}, "for DQN"), ({"lr": [1, 2]}, "pairs of step"), (3, "is 3")],
+    [
+        ({"run": "DQN"}, "for DQN"),
+        ({"n_step": 3}, "DQN or SAC"),
+        ({"lr": [1, 2]}, "pairs of step"),
+        (3, "is 3"),
+    ],
 )
 def test_what_cannot_be_converted_is_refused(config, message):
     with pytest.raises(maskrl.SettingsError, match=message):
@@ -166,3 +171,15 @@ def test_a_key_keeps_its_meaning(config, settings, note):
 def test_a_config_given_to_a_trainer_points_to_the_converter():
     with pytest.raises(maskrl.SettingsError, match="from_rllib_config"):
         maskrl.PPO(Pick, config={"lr": 1})
+
+
+def test_a_model_that_rllib_ignored_or_saved_as_text_is_reported_and_not_carried():
+    params = {
+        "enable_rl_module_and_learner": True,
+        "model": {"fcnet_hiddens": [256, 256], "fcnet_activation": "tanh"},
+        "_model_config": "DefaultModelConfig(fcnet_hiddens=[8], fcnet_activation='relu')",
+    }
+    converted = maskrl.from_rllib_config(params)
+    assert not converted.settings and converted.different.keys() == {"model", "_model_config"}
+    earlier = params | {"_model_config": {}, "_model_config_dict": {"fcnet_hiddens": [8]}}
+    assert maskrl.from_rllib_config(earlier).settings == {"hidden": [8]}

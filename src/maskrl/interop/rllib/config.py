@@ -45,6 +45,8 @@ _BATCH_SIZE_KEYS = (
     "_train_batch_size_per_learner",
     "train_batch_size",
 )
+_OFF_POLICY_KEYS = {"n_step", "target_network_update_freq"}
+"""Keys that only other algorithms have. Tune's params.json does not name its algorithm."""
 
 _NO_EQUIVALENT = {
     ("vf_clip_param",): (
@@ -65,13 +67,15 @@ _NO_EQUIVALENT = {
         'masks need no model, but if yours cuts one off the observation\'s end, pass mask="tail". '
         "Pass a network of your own as network="
     ),
+    ("model",): "RLlib's new stack ignores it. Set hidden= and activation= as in your module",
+    ("_model_config", "model_config"): "it was saved as text. Set hidden= and activation= from it",
     ("use_attention",): 'there is no attention over time; memory="lstm" remembers',
     ("env",): "it is PPO's first argument: an id, a class or a factory",
     ("input_", "input"): "the logs are MARWIL's first argument",
     ("callbacks_class", "callbacks"): "port them to maskrl.Callback",
     ("_rl_module_spec", "rl_module_spec"): (
         'masks need no module, but one at the observation\'s end needs mask="tail". Only a lone '
-        "module's model_config is read; pass each policy's own in per_policy"
+        "module's model_config is read, and not from text; pass each policy's own in per_policy"
     ),
     ("policies", "policy_mapping_fn"): "pass the mapping as policies=",
     ("moving_average_sqd_adv_norm_start", "moving_average_sqd_adv_norm_update_rate"): (
@@ -137,6 +141,12 @@ def from_rllib_config(config: Any, *, algorithm: str | None = None) -> Converted
         raise SettingsError(f"Cannot read the config: {error}") from None
     values = flatten(only_experiment(config))
 
+    off_policy_keys = sorted(values.keys() & _OFF_POLICY_KEYS)
+    if off_policy_keys and algorithm is None and "run" not in values:
+        raise SettingsError(
+            f"The config has {off_policy_keys[0]}, so it is for an algorithm such as DQN or SAC, "
+            "and only PPO, MARWIL and BC are here. To convert it anyway, name one with algorithm=."
+        )
     has_logs = values.get("input_", values.get("input", "sampler")) != "sampler"
     implied_algorithm = "MARWIL" if "beta" in values or has_logs else "PPO"
     config_algorithm = values.pop("run", implied_algorithm)

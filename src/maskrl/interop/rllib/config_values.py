@@ -9,6 +9,7 @@ from maskrl.validation import is_number
 
 _SECTIONS = {
     "_model_config",
+    "_model_config_dict",
     "config",
     "debugging",
     "env_runners",
@@ -17,6 +18,7 @@ _SECTIONS = {
     "learners",
     "model",
     "model_config",
+    "model_config_dict",
     "multi_agent",
     "multiagent",
     "offline_data",
@@ -63,10 +65,11 @@ def _is_search_dict(value: Any) -> bool:
     return isinstance(value, Mapping) and len(value) == 1 and not _SEARCH_KEYS.isdisjoint(value)
 
 
-def _is_searched_whole(section: Any) -> bool:
-    return _is_search_dict(section) or (
-        not isinstance(section, Mapping) and is_search_space(section)
-    )
+def _has_keys(section: Any) -> bool:
+    """Tell whether a section can be read: it is no search space, nor an object written as text."""
+    if isinstance(section, Mapping):
+        return not _is_search_dict(section)
+    return not (isinstance(section, str) or is_search_space(section))
 
 
 def _changes(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,7 +109,9 @@ def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
     `model_config` over all.
     """
     values = {}
-    sections = {name for name in config.keys() & _SECTIONS if not _is_searched_whole(config[name])}
+    sections = {name for name in config.keys() & _SECTIONS if _has_keys(config[name])}
+    if config.get("enable_rl_module_and_learner") is True:
+        sections.discard("model")  # The new stack ignores it, and params.json still has it.
     for key, value in config.items():
         is_unused = is_number(value) and value == -1  # RLlib's mark for a key that is not in use.
         if key not in sections and not is_unused:
