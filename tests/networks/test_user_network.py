@@ -192,6 +192,91 @@ def test_a_likely_mistake_gets_a_warning(then, message):
         with_network(Pick, After(then))
 
 
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_random_tensor_that_would_not_be_saved_gets_a_warning(is_saved):
+    class Projected(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(6, 6)
+            self.register_buffer("basis", torch.randn(6, 6), persistent=is_saved)
+
+        def forward(self, x):
+            return self.layer(x @ self.basis)
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        with_network(Pick, Projected, seed=1)
+    assert any("register_buffer" in str(x.message) for x in caught) != is_saved
+
+
+@pytest.mark.parametrize("argument", ["network", "encoder"])
+def test_a_factory_that_keeps_a_part_of_a_large_model_loads(argument, tmp_path):
+    def first_layer():
+        return nn.Sequential(nn.Linear(6, 6), Large())[0]
+
+    class Large(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.empty(2**13, 2**12)
+
+    policy = trainer(Pick, **{argument: first_layer}).policy
+    policy.save(tmp_path)
+    assert same_weights(policy, maskrl.load(tmp_path, **{argument: first_layer}))
+
+
+def test_a_space_that_was_edited_cannot_make_a_factory_build_a_huge_layer(tmp_path):
+    def network(space):
+        return nn.Sequential(nn.Embedding(space.n, 64), nn.Linear(64, 2))
+
+    policy = with_network(lambda: Fixed(spaces.Discrete(3), spaces.Discrete(2)), network).policy
+    policy.save(tmp_path)
+    document = json.loads((tmp_path / "policy.json").read_text())
+    document["spec"]["observation_space"]["n"] = 10**6
+    (tmp_path / "policy.json").write_text(json.dumps(document))
+    with pytest.raises(maskrl.MaskRLError, match="its layers would take 64,000,000 numbers"):
+        maskrl.load(tmp_path, network=network)
+
+
+def test_init_takes_the_settings_that_a_network_with_a_value_has_no_use_for():
+    model = {"custom_model": "mine", "fcnet_hiddens": [256], "vf_share_layers": True}
+    settings = maskrl.from_rllib_config({"model": model}).settings
+    start = with_network(Pick, Net).policy
+    assert same_weights(start, with_network(Pick, Net, init=start, **settings).policy)
+
+    start = with_network(Pick, nn.Linear(6, 6)).policy
+    with pytest.raises(maskrl.SettingsError, match="the weights in init depend"):
+        with_network(Pick, None, init=start, **settings)
+
+
+@pytest.mark.parametrize("pay", [1e-3, 1e3])
+def test_an_untrained_value_learns_in_fine_tuning_whatever_the_unit_of_rewards(pay):
+    def env():
+        return Pick(length=1, spoil=lambda env, obs, reward: (obs, pay))
+
+    start = with_network(env, Net).policy
+    tuned = with_network(env, None, init=start, warmup_steps=2000, lr=0.02).learn(1000).policy
+    batch, _ = observations(env(), 5)
+    np.testing.assert_allclose(tuned.value(batch), pay, rtol=0.01)
+
+
+def test_fine_tuning_keeps_values_that_the_network_gives_in_the_environments_unit():
+    def env():
+        return Pick(length=1, spoil=lambda env, obs, reward: (obs, 1000.0))
+
+    net = Net(Pick().observation_space, Pick().action_space)
+    nn.init.constant_(net.vf.bias, 1000)
+    tuned = with_network(env, None, init=with_network(env, net).policy).learn(1).policy
+    batch, _ = observations(env(), 5)
+    np.testing.assert_allclose(tuned.value(batch), 1000, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"), [("model", "Did you mean 'network'"), ("config", "from_rllib_config")]
+)
+def test_rllibs_names_for_arguments_get_a_hint(name, hint):
+    with pytest.raises(maskrl.SettingsError, match=hint):
+        maskrl.PPO(Pick, **{name: {}})
+
+
 def test_dropout_is_off():
     with warnings.catch_warnings(action="error"):
         policy = with_network(Pick, After(nn.Dropout(0.5))).policy

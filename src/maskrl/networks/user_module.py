@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ClassVar, Self
 
 import torch
@@ -36,6 +37,9 @@ _FOREIGN_MODELS = {
 }
 """Other tools' base classes by package and name: what each is, and how to get its outputs."""
 
+IS_BUILDING = ContextVar("is_building", default=False)
+"""Whether the user's module is being built or tried out, so that it is their code that runs."""
+
 
 class TrialError(SettingsError):
     """The user's module raised when it was given an observation."""
@@ -62,13 +66,14 @@ class UserModule(nn.Module):
     ) -> None:
         super().__init__()
         name = self.argument
-        self.module = build_module(name, given, features, action_space).eval()
+        with _building():
+            self.module = build_module(name, given, features, action_space).eval()
         self._features = features
         self._raw_pixels = raw_pixels
         self._takes_bare_tensor = False
         if any(x.requires_grad and x.dtype != torch.float32 for x in self.module.parameters()):
             raise SettingsError(f"The {name}'s weights must be float32. Call .float() on it.")
-        with _explaining_foreign_model(name, type(self.module)):
+        with _building(), _explaining_foreign_model(name, type(self.module)):
             self._find_form_of_input()
         self._anchor = Anchor(self.module.parameters())
 
@@ -195,6 +200,15 @@ def build_module(
         )
     # Also a factory's result is copied, since it may return the same module each time.
     return copy_module(module).to("cpu")
+
+
+@contextmanager
+def _building() -> Iterator[None]:
+    token = IS_BUILDING.set(True)
+    try:
+        yield
+    finally:
+        IS_BUILDING.reset(token)
 
 
 @contextmanager

@@ -61,6 +61,8 @@ _OTHER_NAMES = {
     "grad_clip": "max_grad_norm",
     "net_arch": "hidden",
     "fcnet_hiddens": "hidden",
+    "model": "network",
+    "custom_model": "network",
     "total_timesteps": "total_steps",
     "num_workers": "workers",
     "num_env_runners": "workers",

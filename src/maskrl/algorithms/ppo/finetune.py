@@ -1,6 +1,7 @@
 """PPO from a trained policy (`init=`), without wrecking what that policy knows."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ import torch
 
 from maskrl.buffers.minibatches import MinibatchSampler
 from maskrl.buffers.rollout import Rollout
+from maskrl.networks.user_network import OutputColumns
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
 
 _MAX_LOG_RATIO = 5.0
 """Log-ratios to the reference policy are clipped here, so that no single row dominates."""
+
+_MAX_VALUE_MISFIT = 10.0
+"""Values that are this many times larger or smaller than a run's returns were not fitted to it."""
 
 _STORED_AS = "anchor"
 
@@ -49,7 +54,7 @@ class FineTuningLearner:
         warmup_steps = ppo.settings.warmup_steps
         end = steps + len(rollout)
         minibatches = ppo.minibatches(rollout)
-        rollout = self._update_reward_scale(rollout)
+        rollout = self._update_reward_scale(rollout, minibatches.inputs)
         targets = ppo.compute_targets(rollout, ppo.predict_values(rollout, minibatches.inputs))
         described = ppo.extra_metrics(rollout, targets, steps)
 
@@ -82,15 +87,16 @@ class FineTuningLearner:
             self._reference.load_state_dict(reference_state)
 
     @torch.no_grad()
-    def _update_reward_scale(self, rollout: Rollout) -> Rollout:
+    def _update_reward_scale(self, rollout: Rollout, inputs: np.ndarray) -> Rollout:
         """The trained critic keeps its predictions when it first takes this run's scale."""
         model = self._ppo.model
         trained_scale = model.value_scale
         is_first = not self._ppo.reward_normalizer.count
         rollout = self._ppo.update_reward_scale(rollout)
-        if is_first:
+        factor = trained_scale / model.value_scale
+        if is_first and not _would_disable_critic(model, inputs, factor):
             for parameter in model.network.value.parameters():
-                parameter.mul_(trained_scale / model.value_scale)
+                parameter.mul_(factor)
         return rollout
 
     def _with_kl_penalty(
@@ -115,3 +121,17 @@ class FineTuningLearner:
         fading_steps = max(settings.init_kl_steps - settings.warmup_steps, 1)
         share_left = (settings.init_kl_steps - steps) / fading_steps
         return settings.init_kl_coef * min(max(share_left, 0), 1)
+
+
+def _would_disable_critic(model: Model, inputs: np.ndarray, factor: float) -> bool:
+    """Whether this factor would put the values of the user's network far from the returns.
+
+    That happens if they were never trained, or in another unit. The layer after the network learns
+    nothing, so it could not grow back. Normalised returns have a size of about 1.
+    """
+    if not isinstance(model.network.value, OutputColumns):
+        return False
+    size = math.sqrt(np.mean(model.engine.values(inputs) ** 2)) or 1.0
+    misfit_before = abs(math.log(size))
+    misfit_after = abs(math.log(size * factor))
+    return misfit_after > misfit_before + math.log(_MAX_VALUE_MISFIT)

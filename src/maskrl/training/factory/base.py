@@ -17,7 +17,11 @@ from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.rules import Rule
 from maskrl.spec.spec import ActionStructure, PolicySpec
 from maskrl.training.factory.initial import InitialPolicies
-from maskrl.training.factory.user_network import architecture_around_network, check_network
+from maskrl.training.factory.user_network import (
+    architecture_around_network,
+    check_network,
+    settings_without_effect,
+)
 from maskrl.training.settings import Settings
 
 
@@ -113,7 +117,7 @@ class PolicyFactory:
             log_std=settings.initial_log_std,
         )
         if code.network is not None:
-            check_network(model, settings)
+            check_network(model, settings, code.network)
         return Policy(model, seed)
 
 
@@ -207,7 +211,7 @@ def _check_settings_fit(start: Model, settings: Settings, given: Collection[str]
         in_effect["joint_mask"] = start.spec.structure.joint_mask is not False
     if not has_memory:
         del in_effect["memory_size"]
-    for name in sorted(in_effect.keys() & given):
+    for name in sorted((in_effect.keys() & given) - settings_without_effect(start)):
         if getattr(settings, name) not in (None, in_effect[name]):
             raise SettingsError(
                 f"{name} is {getattr(settings, name)!r}, but the weights in init depend on its "

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from maskrl.errors import SettingsError
 from maskrl.networks.actor_critic import Architecture
 from maskrl.networks.torch_defaults import with_torch_defaults
+from maskrl.networks.user_module import ModuleArgument
 from maskrl.networks.user_network import UserNetwork
 from maskrl.policy.model import Model
 from maskrl.policy.restore import UserCode
@@ -45,7 +46,15 @@ def architecture_around_network(settings: Settings, code: UserCode) -> Architect
     )
 
 
-def check_network(model: Model, settings: Settings) -> None:
+def settings_without_effect(model: Model) -> set[str]:
+    """Return the settings of our own layers, if the user's network has left the policy none."""
+    network = model.network.user_module
+    if isinstance(network, UserNetwork) and network.gives_value:
+        return {"hidden", "activation", "share_encoder"}
+    return set()
+
+
+def check_network(model: Model, settings: Settings, given: ModuleArgument) -> None:
     """Refuse a network that cannot learn, and warn of likely mistakes in one that can."""
     network = model.network.user_module
     assert isinstance(network, UserNetwork)
@@ -56,6 +65,8 @@ def check_network(model: Model, settings: Settings) -> None:
         )
     _check_outputs(model, network)
     _warn_of_unfitted_batch_norm(network)
+    if not isinstance(given, nn.Module):
+        _warn_of_unsaved_state(model, network, given)
     if settings.share_encoder and not network.gives_value:
         raise SettingsError(
             "share_encoder=True, but the network gives no value, and a critic cannot reach its "
@@ -95,6 +106,25 @@ def _check_outputs(model: Model, network: UserNetwork) -> None:
         warnings.warn(
             "The network's outputs look like probabilities, and are taken for logits, so the "
             "policy can never be sure of an action. Remove its last softmax.",
+            stacklevel=1,
+        )
+
+
+@with_torch_defaults
+def _warn_of_unsaved_state(model: Model, network: UserNetwork, factory: ModuleArgument) -> None:
+    """Build the policy again as `load` would, and see whether it is the same."""
+    loaded = Model(model.spec, model.architecture, factory, device=model.device, fast=False)
+    loaded.load_state_dict(model.state_dict())
+    other = loaded.network.user_module
+    assert other is not None
+    inputs = _probe_inputs(model, network)
+    with torch.no_grad():
+        is_same = _are_close(network(inputs), other(inputs))
+    if not is_same:
+        warnings.warn(
+            "Two networks from this factory differ even with the same state_dict, so a saved "
+            "policy will act differently once it is loaded. Keep each random tensor in "
+            "register_buffer, and each layer in an attribute or an nn.ModuleList.",
             stacklevel=1,
         )
 
