@@ -95,7 +95,9 @@ def test_actions_values_and_gradients_equal_the_references(make_form, seed):
     got, wanted = (x.network.by_name(x.network.gradients) for x in (fast, reference))
     for name, gradient in wanted.items():
         tolerance = 2e-3 * gradient.abs().max().item() + 1e-5 if gradient.numel() else 0
-        torch.testing.assert_close(got[name], gradient, rtol=0, atol=tolerance, msg=f"{name}: {{}}".format)
+        torch.testing.assert_close(
+            got[name], gradient, rtol=0, atol=tolerance, msg=f"{name}: {{}}".format
+        )
 
 
 def test_threads_may_share_a_policy():

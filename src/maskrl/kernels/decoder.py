@@ -20,7 +20,7 @@ from maskrl.kernels.masked_head import DENSE_SHARE
 from maskrl.kernels.pointer import Gradients, Pointer
 from maskrl.kernels.simd_math import sigmoid_of, tanh_of
 
-CONTEXT, FROM_INPUT, FROM_HIDDEN, MIX, GATE = np.arange(5)
+CONTEXT, FROM_INPUT, FROM_HIDDEN, MIX, GATE = linear.layer_numbers(5)
 """The first rows of `Layers.table`. Each part's last layer and its embedding follow, in turn."""
 POINTS = -1
 """What stands for the last layer of a part that picks a candidate."""

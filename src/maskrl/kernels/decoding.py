@@ -136,7 +136,7 @@ def _pick_options(
         if not (len(options) and _softmax(logits, probs)):
             return False
 
-        k = inverse_cdf(probs, np.int64(0), len(probs), noise[row, part]) if len(noise) else -1
+        k = inverse_cdf(probs, 0, len(probs), noise[row, part]) if len(noise) else -1
         if k < 0:
             k = _greedy(options, logits, probs, lists.offsets[-1] if len(noise) else first_extra)
         picks.discrete[row, part] = options[k]

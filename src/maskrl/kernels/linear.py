@@ -1,6 +1,6 @@
 """Linear layers as PyTorch stores them, with a row of weights for each output."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -21,6 +21,11 @@ class Layers(NamedTuple):
     gradients: ndarray
     table: ndarray
     """A row for each layer: where its weight starts, where its bias starts, inputs and outputs."""
+
+
+def layer_numbers(count: int) -> list[Any]:
+    """Return constants for a table's rows. For a plain int, Numba would compile a kernel anew."""
+    return list(np.arange(count))
 
 
 @inner

@@ -13,7 +13,7 @@ from maskrl.kernels.jit import inner, long_kernel, per_row
 from maskrl.kernels.linear import Layers, add, copy
 from maskrl.kernels.simd_math import sigmoid_of, tanh_of
 
-FROM_INPUT, FROM_HIDDEN = np.arange(2)
+FROM_INPUT, FROM_HIDDEN = linear.layer_numbers(2)
 """The rows of the two layers in `Layers.table`."""
 
 

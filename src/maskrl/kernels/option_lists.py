@@ -3,7 +3,7 @@
 A list is made only when it is needed, so a part that no mask restricts costs nothing until then.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -11,7 +11,7 @@ from numpy import ndarray
 from maskrl.kernels.jit import kernel, per_row
 from maskrl.kernels.legal_sets import count_flags, write_list
 
-NO_LIST = np.int64(-1)
+NO_LIST: Any = np.int64(-1)
 """What stands for the start of a list that has not been made."""
 
 
@@ -112,7 +112,7 @@ def given_count(lists: OptionLists, row: int, part: int) -> int:
 @per_row
 def given_option(lists: OptionLists, row: int, part: int, index: int) -> int:
     first = lists.given[row, part, 0]
-    return index if first == NO_LIST else np.int64(lists.pool[first + index])
+    return index if first == NO_LIST else lists.pool[first + index]
 
 
 @per_row
@@ -143,7 +143,7 @@ def new_list(lists: OptionLists, row: int, part: int, count: int) -> int:
 
 
 @per_row
-def keep(lists: OptionLists, row: int, part: int, flags: ndarray, wanted: bool) -> bool:
+def keep(lists: OptionLists, row: int, part: int, flags: ndarray, wanted: np.bool_) -> bool:
     """Keep the options whose flag is as wanted. Returns whether any other was there."""
     first, end = current(lists, row, part)
     options = lists.pool[first:end]

@@ -10,7 +10,7 @@ from maskrl.kernels.jit import inner, per_row
 from maskrl.kernels.linear import Layers, add, copy
 from maskrl.kernels.set_encoder import NO_ITEM
 
-KEY, QUERY, SCORE, EMBEDDING, EXTRAS = np.arange(5)
+KEY, QUERY, SCORE, EMBEDDING, EXTRAS = linear.layer_numbers(5)
 """The rows of `Layers.table`. The extra options' items are listed as a layer without a bias."""
 
 

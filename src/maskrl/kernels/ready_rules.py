@@ -149,7 +149,7 @@ def set_placeholder(rules: Rules, lists: OptionLists, picks: Picks, row: int, pa
     column = part - picks.discrete.shape[1]
     if column < 0:
         first, end = current(lists, row, part)
-        keep_only(lists, row, part, np.int64(lists.pool[first]) if end > first else 0)
+        keep_only(lists, row, part, lists.pool[first] if end > first else 0)
         return
     bounds = picks.bounds[row, column]
     bounds.fill(min(max(rules.conditions.zeros[column], bounds[0]), bounds[1]))
@@ -165,8 +165,10 @@ def _position_in(parts: ndarray, part: int) -> int:
 
 @per_row
 def _length(parts: ndarray) -> int:
-    position = _position_in(parts, np.int64(-1))
-    return len(parts) if position < 0 else position
+    count = 0
+    for part in parts:
+        count += part >= 0
+    return count
 
 
 # OnlyIf

@@ -14,7 +14,7 @@ from maskrl.kernels.jit import inner, kernel, long_kernel
 from maskrl.kernels.linear import Layers, add, copy
 
 NO_ITEM = -1
-_FIRST, _SECOND = np.arange(2)
+_FIRST, _SECOND = linear.layer_numbers(2)
 """The rows of the two layers in `Layers.table`."""
 
 

@@ -34,7 +34,7 @@ def log_density(
     if low == high:
         return 0.0
     z = _unsquashed(value, low, high)
-    total = -0.5 * ((z - mean) * math.exp(-log_std)) ** 2 - log_std - HALF_LOG_TAU
+    total = float(-0.5 * ((z - mean) * math.exp(-log_std)) ** 2 - log_std - HALF_LOG_TAU)
     return total - _log_slope(z, high - low) if _is_squashed(low, high) else total
 
 
@@ -97,7 +97,7 @@ def score_backward(
 
 @inner
 def _is_squashed(low: float32, high: float32) -> bool:
-    return low != high and low > -np.inf
+    return bool(low != high and low > -np.inf)
 
 
 @inner

@@ -74,7 +74,7 @@ class Candidates:
         """Copy an observation's candidates into the end of its row of features."""
         count = self.max_candidates
         values = shaped(pick(obs, self.keys, "obs"), (count, self.features), self.name)
-        mask = flat_mask[self.mask_columns]
+        mask: Any = flat_mask[self.mask_columns]
         if len(mask) > count + self.extras:
             mask = mask.reshape(-1, count + self.extras).any(0)
         in_use = mask[:count].nonzero()[0]

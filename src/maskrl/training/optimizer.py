@@ -51,10 +51,10 @@ class _LazyTable:
         actions = batch.legal.actions
         is_read = np.zeros(actions.width + actions.continuous_count, bool)
         is_read[batch.legal.columns(batch.rows)[1]] = True
-        if parts is not None:
-            by_part = is_read[actions.offsets[parts.start] : actions.offsets[parts.stop]]
-            is_read = by_part.reshape(parts.stop - parts.start, -1).any(0)
-        return np.flatnonzero(is_read)
+        if parts is None:
+            return np.flatnonzero(is_read)
+        by_part = is_read[actions.offsets[parts.start] : actions.offsets[parts.stop]]
+        return np.flatnonzero(by_part.reshape(parts.stop - parts.start, -1).any(0))
 
     def back_up(self) -> None:
         self._is_kept = np.zeros(len(self.block.weights), bool)
