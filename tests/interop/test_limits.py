@@ -82,3 +82,9 @@ def test_rllibs_single_file_format_is_named(tmp_path):
     for path in (tmp_path, tmp_path / "checkpoint-30"):
         with pytest.raises(maskrl.CheckpointError, match=r"Ray 2\.0 and earlier"):
             maskrl.load(path)
+
+
+def test_a_key_of_thousands_of_dots_is_refused_before_it_is_parsed(tmp_path):
+    (tmp_path / "deep.toml").write_text("a" + ".a" * 200_000 + "=1")
+    with pytest.raises(maskrl.SettingsError, match="nested over 64 deep"):
+        read_config(tmp_path / "deep.toml")

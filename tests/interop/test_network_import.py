@@ -173,3 +173,10 @@ def test_each_refusal_names_its_remedy(custom):
         maskrl.load(path)
     with pytest.raises(maskrl.SettingsError, match=r"Stable-Baselines3 policy.*a wrapper"):
         maskrl.load(path, network=model.policy)
+
+
+def test_a_mask_under_another_name_is_not_passed_over_in_silence(tmp_path):
+    env = Fixed(spaces.Dict(x=box(2), job_mask=box(3, low=0, high=1)), spaces.Discrete(3))
+    model = PPO("MultiInputPolicy", env, device="cpu")
+    with pytest.warns(UserWarning, match='pass mask="obs.job_mask"'):
+        maskrl.load(saved(model, tmp_path), network=Wrapper(model.policy))

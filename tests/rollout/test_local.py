@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from pettingzoo.utils import parallel_to_aec
 
 import maskrl
@@ -348,6 +348,13 @@ def test_a_restart_after_an_error_is_said(capsys):
         ppo.learn(16)
     env.spoil = None
     assert clocks(ppo.learn(16)) == [16] and "new episodes start" in capsys.readouterr().err
+
+
+def test_foreach_env_says_when_masks_are_out_of_reach():
+    env = AsyncVectorEnv([Ladder], context="spawn")
+    with trainer(env) as ppo, pytest.warns(UserWarning, match="from this vector environment"):
+        ppo.foreach_env(lambda vector: vector.set_attr("rung", 1))
+    env.close()
 
 
 def test_mistakes_with_foreach_env_are_named():

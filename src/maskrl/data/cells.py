@@ -28,7 +28,7 @@ _NAMED_VALUES = {
 _ARRAY_TYPES = r"(?:array|tensor|Array|OrderedDict|(?:np|numpy)\.\w+)"
 _STRUCTURE = re.compile(rf"[\[{{]|\(.*,|{_ARRAY_TYPES}\(|np\.(True|False)_", re.S)
 """The beginning of a list, a dict, a tuple or an array. An accountant's (2.5) is none of these."""
-_SPACE_BETWEEN_ITEMS = re.compile(r"(?<=[\w.\]])\s+(?=[\w.\[-])")
+_SPACE_BETWEEN_ITEMS = re.compile(r"(?<=[\w.\]])\s+(?=[\w.\[]|-\S)")
 _OBJECT = re.compile(r"<[\w.]+([ :][^<>]*)?>")
 """An object as Python prints it, such as <Job object at 0x7f>."""
 _YEAR_FIRST = re.compile(r"(?P<year>\d{4})/(?P<month>\d\d?)/(?P<day>\d\d?)\b")

@@ -20,9 +20,10 @@ USUAL_NAMES = {
     "reward": "reward rewards rew rews",
     "next_obs": "next_obs new_obs obs_next next_observation next_observations next_state "
     "next_states new_observation",
-    "terminated": "terminated terminateds termination terminations terminal terminals is_terminal",
-    "truncated": "truncated truncateds truncation truncations timeout timeouts",
-    "done": "done dones is_last",
+    "terminated": "terminated terminateds termination terminations terminal terminals is_terminal "
+    "is_terminated",
+    "truncated": "truncated truncateds truncation truncations timeout timeouts is_truncated",
+    "done": "done dones is_last is_done",
     "episode": "eps_id episode_id episode episodes episode_index ep_id trajectory_id traj_id",
     "t": "t step timestep time_step step_index",
     "agent": "agent agent_id agent_index",
@@ -47,7 +48,10 @@ NUMBERED = re.compile(r"(?P<stem>.*?[^\d_])_?(?P<number>\d+)")
 _ROLE_OF = {name: role for role, names in USUAL_NAMES.items() for name in (role, *names.split())}
 _VAGUE_NAMES = ("mask", "policy", "logits")
 """Roles whose own name is too vague to give a column that role."""
-_FALLBACK_NAMES = {"state", "states", "agent_index", "step", "episodes", "timestep", "acts", "rews"}
+_FALLBACK_NAMES = {
+    *("state", "states", "agent_index", "step", "episodes", "timestep", "acts", "rews"),
+    *("is_done", "is_terminated", "is_truncated"),
+}
 """Names that get their role only if no other column has it."""
 _NOT_A_PART = re.compile(r"prob|logp|mask|dist|space|^state_(in|out)")
 """Names such as "action_logp", which say something about an action or state but are no part."""

@@ -246,8 +246,8 @@ def _uneven_rows_to_tree(rows: list[Any], name: str, errors: RowErrors, depth: i
     if shapes == [None] and len(rows) > 1:
         raise DataError(
             f"The column {name} holds no numbers, but values such as {describe(rows[0])}. Give "
-            "dates as numbers, and a row of digits as a list. Labels are read where no space is "
-            "declared, since a space does not say which of its values each stands for."
+            "dates as numbers, a flag as true or false, and a row of digits as a list. Labels are "
+            "read among observations and actions, unless a space is declared for those."
         )
     usual_shape = next((shape for shape in shapes if shape is not None), ())
 

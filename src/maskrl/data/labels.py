@@ -147,7 +147,7 @@ class LabelCoder:
         if not words:
             are_flags = self._words_are_flags or {x.lower() for x in flags} <= {"true", "false"}
             return not are_flags and 2 * len(flags) > len(cells)
-        filled = sum(_label_of(cell) is not None for cell in cells)
+        filled = sum((_label_of(cell) or "null").lower() not in _NO_VALUE for cell in cells)
         # Flags with a typo are flags. Among other words, N is a label like any.
         is_typo = 10 * len(words) < len(flags) and len({x.lower() for x in flags}) == 2
         return not is_typo and 2 * (len(words) + len(flags)) > filled

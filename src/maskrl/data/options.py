@@ -148,6 +148,12 @@ class _OptionTable:
             )
 
         taken_rows = first_rows.copy()
+        if len(none_chosen) and "reward" in self._cells:  # It may be on any of their rows.
+            rewards = self._cells["reward"]
+            for row in np.flatnonzero(times_chosen[decision] == 0)[::-1]:
+                reward = parse_cell(rewards[kept_rows[row]])
+                if reward not in (None, 0) and reward == reward:
+                    taken_rows[decision[row]] = row
         taken_rows[decision[chosen_rows]] = chosen_rows
         columns: dict[str, Any] = {
             name: [cells[row] for row in kept_rows[taken_rows]]
@@ -253,7 +259,7 @@ class _OptionTable:
             for name, column in chunk.columns.items()
             if name.partition(".")[0] in unused
             and name not in (self._decision_name, clock)
-            and not _ID_NAME.search(normalized_name(name))
+            and not _is_id(name, column)
             and _is_mostly_numbers(column)
         ]
 
@@ -302,6 +308,14 @@ def _flags(name: str, column: Any, errors: RowErrors) -> np.ndarray:
     bad_rows = [row for row, cell in enumerate(cells) if cell not in (0, 1)]
     errors.add(bad_rows, name, lambda row: f"{cells[row]!r} is not true or false")
     return np.array([cell == 1 for cell in cells], bool)
+
+
+def _is_id(name: str, column: Any) -> bool:
+    """A column is an id if it is named like one and holds no fraction, as a price index would."""
+    if isinstance(column, dict) or not _ID_NAME.search(normalized_name(name)):
+        return False
+    cells = map(parse_cell, as_list(column[:1000]))
+    return not any(isinstance(cell, float) and cell % 1 > 0 for cell in cells)
 
 
 def _is_mostly_numbers(column: Any) -> bool:

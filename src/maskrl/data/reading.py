@@ -26,6 +26,7 @@ from maskrl.data.column_mapping import (
 )
 from maskrl.data.columns import as_list, length_of
 from maskrl.data.dataset import Dataset
+from maskrl.data.doubts import doubts_about
 from maskrl.data.finalize import finalize_table
 from maskrl.data.masks import locate_mask, offers_mask
 from maskrl.data.options import with_options_grouped
@@ -104,7 +105,7 @@ def read_dataset(
     is_path = isinstance(source, str | PathLike)
     source_name = without_secrets(str(source)) if is_path else "The data"
     data = builder.finish(source_name, normalized_actions)
-    data.problems += reader.problems
+    data.problems += reader.problems + builder.doubts
 
     _say_what_was_read(data)
     _note_passed_over(reader.passed_over, data.problems)
@@ -152,6 +153,7 @@ class _DatasetBuilder:
         self._first_chunks: dict[str | None, Chunk] = {}
         """Each policy's first chunk, without its columns."""
         self._has_rllib_chunks = False
+        self.doubts: list[str] = []
         # These two are sets that keep their order.
         self._formats: dict[str, None] = {}
         self._unused_columns: dict[str, None] = {}
@@ -167,6 +169,8 @@ class _DatasetBuilder:
             if policy not in self._builders:
                 schema = self._schema_for(chunk, roles, row=0 if rows is None else rows[0])
                 mask_column = locate_mask(self._mask, roles, unused, schema)
+                has_mask = self._mask is not None or mask_column.in_log is not None
+                self.doubts += doubts_about(roles, unused, has_mask)
                 self._builders[policy] = TableBuilder(schema, mask_column, self._error_policy)
                 self._first_chunks[policy] = replace(chunk, columns={})
             self._check_mask_as_before(policy, roles)

@@ -28,6 +28,9 @@ def read_config(path: Path) -> dict[str, Any]:
         with open_text(path) as file:
             text = file.read()
         if suffix == ".toml":
+            # A dotted key takes time and memory in the square of its length.
+            if any(piece.count(".") > MOST_DEPTH**2 // 4 for piece in re.split("[=,\n]", text)):
+                raise ValueError(_TOO_DEEP)
             values = tomllib.loads(text)
         elif suffix == ".json":
             values = json.loads(text, object_pairs_hook=_dict_without_repeats)

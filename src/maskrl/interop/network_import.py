@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from maskrl.envs.mask_code import about_masks
 from maskrl.errors import CheckpointError, say
 from maskrl.interop.mlp_import import change_of_units, is_integer_box
 from maskrl.interop.obs_filter import LeafFilter
@@ -19,7 +20,7 @@ from maskrl.networks.user_network import UserNetwork, asks_for_mask, output_laye
 from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
 from maskrl.spec.masks.source import MaskArgument, MaskSource
-from maskrl.spec.spaces import label, leaves
+from maskrl.spec.spaces import dotted, label, leaves
 from maskrl.spec.spec import PolicySpec
 
 if TYPE_CHECKING:
@@ -92,6 +93,8 @@ def _policy_spec(saved: "ImportedPolicy", mask: MaskArgument, mask_as_input: boo
         if named.place in ("obs", "tail", "none") or source.place != "obs":
             source = named
         inferred = []
+    elif not (source.masked or mask_as_input):
+        _warn_of_unused_mask(saved)
     if mask_as_input and not source.masked:
         raise CheckpointError(
             "the network's forward takes a mask, and the checkpoint does not say where that is. "
@@ -104,6 +107,18 @@ def _policy_spec(saved: "ImportedPolicy", mask: MaskArgument, mask_as_input: boo
         mask_as_input=mask_as_input or None,
         inferred=inferred,
     )
+
+
+def _warn_of_unused_mask(saved: "ImportedPolicy") -> None:
+    for keys, _ in leaves(saved.observation_space, "obs"):
+        if keys and about_masks([str(keys[-1])]):
+            place = dotted(("obs", *keys))
+            warnings.warn(
+                f"{saved.path} opens without a mask, so only the network itself can keep actions "
+                f'legal. If {label("obs", keys)} marks what is, pass mask="{place}".',
+                stacklevel=1,
+            )
+            return
 
 
 @torch.no_grad()

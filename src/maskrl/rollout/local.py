@@ -7,10 +7,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from maskrl.envs import failure_trace
 from maskrl.envs.events import EpisodeEnd, Step
-from maskrl.envs.make import EnvSet, layers
+from maskrl.envs.make import EnvSet, layers, unwrapped
 from maskrl.envs.mask_code import MaskCode
 from maskrl.envs.mask_inputs import MaskInputs, Snapshot, changed_names
 from maskrl.envs.multi_agent.global_state import GlobalState
@@ -111,6 +112,7 @@ class LocalCollector(Collector):
                 "between two calls of learn."
             )
         self.lend()
+        self._warn_if_masks_are_out_of_reach()
         return [_apply(function, env) for env in self._env_set.reachable_copies()]
 
     def close(self) -> None:
@@ -221,6 +223,20 @@ class LocalCollector(Collector):
             "method action_masks(), or let the change apply from the next reset.",
             stacklevel=1,
         )
+
+    def _warn_if_masks_are_out_of_reach(self) -> None:
+        """Warn, once, that a change inside a vector environment can leave its masks stale."""
+        is_hidden = isinstance(unwrapped(self._env_set.reachable_copies()[0]), VectorEnv)
+        sources = [source for _, source in self._inputs_when_lent]
+        handed_out = [x for x in sources if x.place in ("obs", "info", "tail")]
+        if is_hidden and handed_out and not self._has_reported_stale_mask:
+            self._has_reported_stale_mask = True
+            warnings.warn(
+                f"{handed_out[0].name} cannot be asked for again from this vector environment. If "
+                "foreach_env changes what is legal, let that apply from the next reset, or reset "
+                "it. Otherwise the next action may be illegal.",
+                stacklevel=1,
+            )
 
     def _restart_used(self) -> set[int]:
         """Restart the copies that someone else has stepped or reset. Returns all that were."""

@@ -183,3 +183,10 @@ def test_a_model_that_rllib_ignored_or_saved_as_text_is_reported_and_not_carried
     assert not converted.settings and converted.different.keys() == {"model", "_model_config"}
     earlier = params | {"_model_config": {}, "_model_config_dict": {"fcnet_hiddens": [8]}}
     assert maskrl.from_rllib_config(earlier).settings == {"hidden": [8]}
+
+
+def test_without_gae_lambda_is_one_and_a_flag_named_eval_is_no_search():
+    config = {"use_gae": False, "lambda": 0.9, "env_config": {"eval": True}}
+    converted = maskrl.from_rllib_config(config)
+    assert converted.settings == {"gae_lambda": 1.0, "env_config": {"eval": True}}
+    assert "lambda" in converted.different

@@ -23,6 +23,7 @@ _MOST_BYTES_PER_CHARACTER = 6
 """That is a byte of no encoding, once it is escaped."""
 
 _DECIMAL_COMMA = r"^\s*[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][-+]?\d+)?\s*$"
+_DECIMAL_POINT = r"^\s*[-+]?\d*\.\d+([eE][-+]?\d+)?\s*$"
 _THOUSANDS_COMMA = r"^\s*[-+]?[1-9]\d{0,2},\d{3}\s*$"
 _THOUSANDS_POINT = r"^\s*[-+]?[1-9]\d{0,2}(\.\d{3})+\s*$"
 _WRAPPED_ARRAY = r"(?s)^\s*\w*[\[({].*[\])}]\s*$"
@@ -97,12 +98,12 @@ def read_csv(
             if len(lines):
                 last_line = int(lines[-1])
             _check_quotes(batch, lines, header.delimiter)
-            is_step = _filled_rows(batch) & ~_repeated_headers(batch)
+            is_step = _filled_rows(batch) & ~_repeated_headers(batch, lines)
             if not is_step.any():
                 continue
             if not is_step.all():
                 batch = batch.filter(is_step)
-            cells = [_with_decimal_points(column, header.delimiter) for column in batch.columns]
+            cells = _with_decimal_points(batch.columns, header.delimiter)
             columns = dict(zip(header.names, cells, strict=True))
             yield Chunk(columns, SourceLocation(source, first_row, lines[is_step]), "CSV")
             first_row += len(batch)
@@ -167,32 +168,54 @@ def _split(line: str) -> tuple[list[str], str]:
     return [cell.strip().encode(errors="backslashreplace").decode() for cell in cells], delimiter
 
 
-def _repeated_headers(batch: pa.RecordBatch) -> np.ndarray:
+def _repeated_headers(batch: pa.RecordBatch, lines: np.ndarray) -> np.ndarray:
     """Return whether each row is the header again, as where files were pasted together."""
-    is_repeat = np.ones(len(batch), bool)
+    names = pa.array(batch.schema.names)
+    has_only_names = np.ones(len(batch), bool)
+    is_repeat = has_only_names.copy()
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if is_repeat.any() and not name.startswith("unnamed "):
-            is_name = pc.equal(pc.utf8_trim(column, " #\ufeff"), name)
-            is_repeat &= is_name.to_numpy(zero_copy_only=False)
-    return is_repeat
+        if has_only_names.any() and not name.startswith("unnamed "):
+            cells = pc.utf8_trim(column, " #\ufeff")
+            has_only_names &= pc.is_in(cells, names).to_numpy(zero_copy_only=False)
+            is_repeat &= pc.equal(cells, name).to_numpy(zero_copy_only=False)
+    reordered = lines[has_only_names & ~is_repeat]
+    if len(reordered):
+        raise DataError(
+            f"line {reordered[0]} is the header with its columns in another order. Split the file "
+            "there, and read both parts."
+        )
+    return is_repeat & has_only_names
 
 
-def _with_decimal_points(column: pa.Array, delimiter: str) -> pa.Array:
-    """Rewrite 1,5 and 1.234,5 with a point.
+def _with_decimal_points(columns: list[pa.Array], delimiter: str) -> list[pa.Array]:
+    """Rewrite 1,5 and 1.234,5 with a point, and in such a file 1.234 as a thousand.
 
-    1,234 may be a thousand. It is a fraction only among semicolons, or beside one that is plainly
-    so. Otherwise it stays text, and is refused.
+    1,234 may be a thousand too. It is a fraction only beside one that is plainly so, or among
+    semicolons with no plain decimal point. Otherwise it stays text, and is refused.
     """
-    if not pc.any(pc.match_substring(column, ",")).as_py():
-        return column
-    has_comma = pc.match_substring_regex(column, _DECIMAL_COMMA)
-    may_be_thousands = pc.match_substring_regex(column, _THOUSANDS_COMMA)
-    is_fraction = has_comma if delimiter == ";" else pc.and_not(has_comma, may_be_thousands)
-    if not pc.any(is_fraction).as_py():
-        return column
-    is_number = pc.or_(has_comma, pc.match_substring_regex(column, _THOUSANDS_POINT))
-    rewritten = pc.replace_substring(pc.replace_substring(column, ".", ""), ",", ".")
-    return pc.if_else(is_number, rewritten, column)
+    with_commas = [x for x in columns if pc.any(pc.match_substring(x, ",")).as_py()]
+    if not any(_has(x, _DECIMAL_COMMA) for x in with_commas):
+        return columns
+    has_point = [_has(x, _DECIMAL_POINT, but_not=_THOUSANDS_POINT) for x in columns]
+    has_comma = [_has(x, _DECIMAL_COMMA, but_not=_THOUSANDS_COMMA) for x in columns]
+    is_european = not any(has_point) and (any(has_comma) or delimiter == ";")
+
+    rewritten = []
+    for column, is_plain in zip(columns, has_comma, strict=True):
+        if is_european or is_plain:
+            is_number = pc.match_substring_regex(column, f"{_DECIMAL_COMMA}|{_THOUSANDS_POINT}")
+            with_point = pc.replace_substring(pc.replace_substring(column, ".", ""), ",", ".")
+            column = pc.if_else(is_number, with_point, column)
+        rewritten.append(column)
+    return rewritten
+
+
+def _has(column: pa.Array, pattern: str, but_not: str | None = None) -> bool:
+    """Return whether some cell matches one pattern, and not the other."""
+    matches = pc.match_substring_regex(column, pattern)
+    if but_not is not None:
+        matches = pc.and_not(matches, pc.match_substring_regex(column, but_not))
+    return bool(pc.any(matches).as_py())
 
 
 def _filled_rows(batch: pa.RecordBatch) -> np.ndarray:

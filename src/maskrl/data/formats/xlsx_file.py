@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from maskrl.data.chunk import CHUNK_ROWS, Chunk, SourceLocation
-from maskrl.data.column_mapping import NamesByRole
+from maskrl.data.column_mapping import NamesByRole, role_of
 from maskrl.data.formats.header import MAX_HEADER_LINE, column_names, is_header
 from maskrl.data.formats.unpacking import check_unpacked_size
 from maskrl.errors import DataError, say
@@ -35,9 +35,10 @@ def read_xlsx(path: Path, source: str, names_by_role: NamesByRole) -> Iterator[C
             first = next(
                 (i for i, x in enumerate(top) if is_header(_texts(x), names_by_role)), None
             )
-            if first is None:
+            if first is None or _is_summary(top[first + 1 :]):
                 passed_over[sheet.title] = _texts(top[0])[:30] if top else []
             else:
+                _check_computed(path, sheet.title, top[first:])
                 rest = chain(top[first + 1 :], rows)
                 yield from _chunks(top[first], rest, f"{source}, sheet {sheet.title!r}")
         if len(passed_over) == len(book.worksheets):
@@ -46,10 +47,38 @@ def read_xlsx(path: Path, source: str, names_by_role: NamesByRole) -> Iterator[C
                 'Name the columns with columns={"obs": [...], "action": "NAME"}.'
             )
         titles = [sheet.title for sheet in book.worksheets if sheet.title not in passed_over]
-        if len(titles) > 1:  # A summary of the log may have its header too.
+        if len(titles) > 1:
             say(f"read the sheets {', '.join(map(repr, titles))} of {source} as one log.")
         if passed_over:
             say(f"passed over the sheets {', '.join(map(repr, passed_over))} of {source}.")
+
+
+def _is_summary(rows: list[_Row]) -> bool:
+    """Return whether these rows are statistics of a log's columns, as pandas describes them."""
+    return {"count", "mean", "max"} <= {_texts(row)[0].lower() for row in rows}
+
+
+def _check_computed(path: Path, title: str, top: list[_Row]) -> None:
+    """Refuse formulas that have no value yet, since they would read as blanks."""
+    import openpyxl
+
+    if len(top) < 2:
+        return
+    (_, header), (line, _), *_ = top
+    filled = {i for _, cells in top[1:] for i, cell in enumerate(cells) if cell is not None}
+    blank = {i for i, name in enumerate(header) if i not in filled and role_of(str(name))}
+    if not blank:
+        return
+    with path.open("rb") as file, closing(openpyxl.load_workbook(file, read_only=True)) as book:
+        (cells,) = book[title].iter_rows(line, line, values_only=True)
+    for position in blank:
+        # A formula that Excel has computed to be "" reads as a blank too.
+        formula = str(cells[position]) if position < len(cells) else ""
+        if formula.startswith("=") and '""' not in formula:
+            raise DataError(
+                f"sheet {title!r}, column {header[position]}: its formulas have never been "
+                "computed. Open the file in a spreadsheet program, and save it."
+            )
 
 
 def _chunks(header: _Row, rows: Iterator[_Row], source: str) -> Iterator[Chunk]:

@@ -65,12 +65,12 @@ _NO_EQUIVALENT = {
     ),
     ("custom_model",): (
         'masks need no model, but if yours cuts one off the observation\'s end, pass mask="tail". '
-        "Pass a network of your own as network="
+        "Pass a network of your own as network=, which then has its own layers, whatever hidden is"
     ),
     ("model",): "RLlib's new stack ignores it. Set hidden= and activation= as in your module",
     ("_model_config", "model_config"): "it was saved as text. Set hidden= and activation= from it",
     ("use_attention",): 'there is no attention over time; memory="lstm" remembers',
-    ("env",): "it is PPO's first argument: an id, a class or a factory",
+    ("env",): "pass it as env: an id, a class or a factory",
     ("input_", "input"): "the logs are MARWIL's first argument",
     ("callbacks_class", "callbacks"): "port them to maskrl.Callback",
     ("_rl_module_spec", "rl_module_spec"): (
@@ -180,6 +180,7 @@ class _ConfigConverter:
         same_meaning = _SAME_MEANING | _SAME_MEANING_IN_PPO if is_ppo else _SAME_MEANING
         for setting, keys in same_meaning.items():
             self._copy(setting, *keys)
+        self._convert_use_gae()
         self._convert_schedules(
             {"lr": "lr"} | ({"entropy_coef": "entropy_coeff"} if is_ppo else {})
         )
@@ -202,9 +203,18 @@ class _ConfigConverter:
         for key in [key for key, value in self._remaining.items() if is_search_space(value)]:
             del self._remaining[key]
             self._result.different[key] = (
-                "it holds a Tune search space, so maskrl's default applies. Set one value and "
-                "convert again"
+                "it holds a Tune search space, and is not carried. Set one value to convert it"
             )
+
+    def _convert_use_gae(self) -> None:
+        """Without GAE, RLlib's advantages are whole returns less the value, whatever lambda is."""
+        if self._result.algorithm != "PPO" or self._remaining.get("use_gae") is not False:
+            return
+        del self._remaining["use_gae"]
+        self._set("gae_lambda", 1.0, "use_gae")
+        for key in self._result.carried.keys() & _SAME_MEANING["gae_lambda"]:
+            del self._result.carried[key]
+            self._result.different[key] = "it has no effect without use_gae"
 
     def _convert_schedules(self, names: dict[str, str]) -> None:
         """Convert RLlib's keys, by our setting, that may be schedules. Ours all end together."""
@@ -380,7 +390,7 @@ class _ConfigConverter:
     def _explain_keys_without_equivalent(self) -> None:
         for keys, note in _NO_EQUIVALENT.items():
             for key in keys:
-                if self._remaining.get(key) is not None:
+                if self._remaining.get(key) not in (None, "sampler"):
                     self._result.different[key] = note
                     del self._remaining[key]
 

@@ -29,9 +29,6 @@ _SECTIONS = {
 }
 """The keys of a config that hold further keys."""
 
-_SEARCH_KEYS = {"grid_search", "eval"}
-"""The keys by which a dict stands for values that Tune tries."""
-
 
 def set_by_user(config: Any) -> dict[str, Any]:
     """Return the entries of an `AlgorithmConfig` that differ from those of a new one.
@@ -62,7 +59,9 @@ def is_search_space(value: Any) -> bool:
 
 
 def _is_search_dict(value: Any) -> bool:
-    return isinstance(value, Mapping) and len(value) == 1 and not _SEARCH_KEYS.isdisjoint(value)
+    if not isinstance(value, Mapping) or len(value) != 1:
+        return False
+    return "grid_search" in value or isinstance(value.get("eval"), str)
 
 
 def _has_keys(section: Any) -> bool:
