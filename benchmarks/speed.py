@@ -56,9 +56,9 @@ def time_training(seconds: float) -> float:
 def time_acting(seconds: float) -> float:
     act, calls, started = _mine[0].act, 0, time.perf_counter()
     while act is not None and time.perf_counter() - started < seconds:
-        for _ in range(100):
+        for _ in range(20):
             act()
-        calls += 100
+        calls += 20
     return calls / (time.perf_counter() - started)
 
 

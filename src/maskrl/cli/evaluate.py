@@ -1,6 +1,5 @@
 """`maskrl eval`: scores a saved policy beside a baseline, or against an opponent."""
 
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -41,6 +40,12 @@ if TYPE_CHECKING:
     metavar="N",
     help="Begin each game with N random legal moves, and let both policies play greedily.",
 )
+@click.option(
+    "--num-envs",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Episodes to play at once. Default: up to 32, where that changes no result.",
+)
 @click.option("--baseline", metavar="PLAYER", help="Compare with this player. Default: random.")
 @click.option("--video", type=Path, metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
 @click.option(
@@ -59,6 +64,7 @@ def evaluate(
     max_steps: int | None,
     seats: tuple[str, ...],
     random_opening: int,
+    num_envs: int | None,
     env: str | None,
     env_config: tuple[str, ...],
     as_json: bool,
@@ -69,9 +75,8 @@ def evaluate(
     """Score a policy beside a random legal player on the same episodes, or against an opponent."""
     with command_output(as_json) as report:
         from maskrl.diagnostics.video import record_video
-        from maskrl.envs.make import make_envs
         from maskrl.evaluation.config import EvalConfig
-        from maskrl.evaluation.evaluate import play
+        from maskrl.evaluation.evaluate import opening_envs, play
         from maskrl.evaluation.greedy_check import warn_if_greedy_is_worse
         from maskrl.interop.load import load, load_player
         from maskrl.rollout.callbacks import Callbacks
@@ -102,7 +107,7 @@ def evaluate(
                 policy, env_name, config, eval_config, video, load_player(opponent), seats or None
             )
 
-        with closing(make_envs(env_name, config, None)) as env_set:
+        with opening_envs(env_name, config, num_envs, eval_config) as (env_set, eval_config):
             if opponent is None:
                 is_paired = has_named_baseline and not env_set.is_vector
                 scores = _play_beside_baseline(policy, baseline, env_set, eval_config, is_paired)

@@ -44,6 +44,12 @@ _LOAD_ARGUMENTS = (
 )
 @click.option("--sample", is_flag=True, help="Draw actions in place of taking the greedy ones.")
 @click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Cut episodes here.")
+@click.option(
+    "--num-envs",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Episodes to play at once. Default: up to 32, where that changes no result.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace a recording at PATH.")
 @playing_options
 @shared_options(["vec-normalize"])

@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from maskrl.envs.events import EpisodeEnd, Step
-from maskrl.envs.multi_agent.group import AgentSlot
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
 from maskrl.envs.watch.bounds import Bounds, describe_feature
 from maskrl.envs.watch.watch import FirstStepsWatch
@@ -217,7 +216,7 @@ class EnvMonitor(Callback):
     def _tally_decision(
         self, slot: Slot, spec: PolicySpec, row: np.ndarray, flat_mask: np.ndarray
     ) -> None:
-        env_slot = env_slot_of(slot)
+        env_slot = slot.whole
         self._env_slots[slot.index] = env_slot
         if env_slot.length > self.longest.length:
             self.longest = EpisodeLength(env_slot.length, env_slot.seed)
@@ -239,11 +238,6 @@ class EnvMonitor(Callback):
             if not np.array_equal(array, snapshot, equal_nan=True):
                 self.reused_arrays.add(name)
         self._handed_out[key] = _arrays_of(slot, spec)
-
-
-def env_slot_of(slot: Slot) -> Slot:
-    """Return the slot of the whole copy, which has the episode's seed and length."""
-    return slot.env_slot if isinstance(slot, AgentSlot) else slot
 
 
 def bootstraps_from_observation(episode: EpisodeEnd) -> bool:

@@ -17,7 +17,6 @@ from maskrl import files
 from maskrl.diagnostics.monitor import (
     StopCheck,
     bootstraps_from_observation,
-    env_slot_of,
     final_row,
 )
 from maskrl.envs import failure_trace
@@ -163,7 +162,7 @@ class _ActionReplayer:
 
     def _recorded_action(self, slot: Slot) -> Any:
         """Return the slot's action at this step as JSON gave it, or None if there is none."""
-        step = env_slot_of(slot).length
+        step = slot.whole.length
         if step >= len(self._action_history):
             return None
         recorded = self._action_history[step]

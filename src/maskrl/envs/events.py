@@ -56,3 +56,4 @@ class EpisodeEnd:
     """What `on_step` left."""
     returns: dict[Any, float] = field(default_factory=dict)
     """By agent; empty with one agent."""
+    _number: int = field(default=0, repr=False, compare=False)

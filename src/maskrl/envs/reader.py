@@ -55,6 +55,8 @@ class Slot:
     """The steps taken in this episode."""
     total_reward: float = 0.0
     seed: int | None = None
+    episode: int = 0
+    """The number of this episode, in the order in which a runner's episodes began."""
     obs: Any = None
     info: Any = None
     notes: dict[str, Any] = field(default_factory=dict)
@@ -79,6 +81,11 @@ class Slot:
         self.total_reward = 0.0
         self.notes = {}
         self.rnn_state = None
+
+    @property
+    def whole(self) -> "Slot":
+        """The slot of the whole copy, which has the episode's seed and length."""
+        return self
 
     @property
     def place(self) -> EpisodePlace:
@@ -137,6 +144,10 @@ class ObsReader(ABC):
         self._report = report  # type: ignore[method-assign, assignment]
         self._watch = FirstStepsWatch(spec, first_reset, report)
         return self._watch
+
+    @property
+    def is_being_watched(self) -> bool:
+        return self._watch is not None
 
     def show_to_watch(self, slot: Slot, features: np.ndarray, flat_mask: np.ndarray) -> None:
         """Let the watch, if there still is one, see a decision that has been read."""

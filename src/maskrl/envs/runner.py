@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from itertools import count
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -32,6 +33,7 @@ class EpisodeResult(NamedTuple):
     row: int
     """Which of the decisions just made ended the episode."""
     slot: int
+    number: int
     seed: int | None
     total_reward: float
     length: int
@@ -54,6 +56,8 @@ class EnvRunner(ObsReader):
         self.slots = slots
         self.training = False
         """What the hooks are told as `training`. The runner's owner sets it."""
+        self.episode_numbers = count()
+        """What the episodes are numbered by as they begin. The runner's owner may set it."""
         self._seeds = seeds
         self._hooks = hooks
         self._wants_steps = hooks.wants_steps
@@ -121,6 +125,7 @@ class EnvRunner(ObsReader):
             observation=obs,
             info=info,
             notes=slot.notes,
+            _number=slot.episode,
         )
         return self._hooks.episode_end(episode)
 
@@ -149,6 +154,7 @@ class EnvRunner(ObsReader):
         return EpisodeResult(
             row=row,
             slot=slot.index,
+            number=slot.episode,
             seed=slot.seed,
             total_reward=slot.total_reward,
             length=slot.length,

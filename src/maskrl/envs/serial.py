@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
 
 from maskrl.envs.gym_compat import with_info, with_truncation
@@ -24,13 +25,17 @@ from maskrl.spec.spaces import describe
 
 
 class SerialEnvRunner(EnvRunner):
-    """A runner that steps its copies one after another. Each episode gets its own seed."""
+    """A runner that steps its copies one after another. Each episode gets its own seed.
+
+    If the seeds run out, a copy rests once its episode has ended.
+    """
 
     def __init__(
         self, envs: list[Any], seeds: Iterator[int], hooks: EnvHooks, max_steps: int | None = None
     ) -> None:
         super().__init__([Slot(index, env) for index, env in enumerate(envs)], seeds, hooks)
         self._max_steps = max_steps
+        self._running = self.slots
         self._holders: dict[tuple[int, str], Any] = {}
         """The layer that has an attribute, by the copy's index and the attribute's name."""
 
@@ -54,13 +59,21 @@ class SerialEnvRunner(EnvRunner):
             self._observe(self.slots[index], obs, info, index)
         return indices
 
+    def wake(self) -> None:
+        """Begin a new episode in each copy, when all rest and there are seeds again."""
+        self._running = self.slots
+        self.restart_copies({slot.index for slot in self.slots})
+
     def decisions(self) -> DecisionBatch:
-        return self._rows
+        if self._running is self.slots:
+            return self._rows
+        rows = np.array([slot.index for slot in self._running], np.int64)
+        return DecisionBatch(rows, self._rows.features[rows], self._rows.masks[rows])
 
     def step(self, actions: list[Any]) -> tuple[list[float], list[EpisodeResult]]:
         rewards = []
         episodes = []
-        for slot, action in zip(self.slots, actions, strict=True):
+        for slot, action in zip(self._running, actions, strict=True):
             if slot.length < MAX_ACTION_HISTORY:
                 slot.action_history.append(action if type(action) is int else copy_action(action))
             watch = self._watch
@@ -90,12 +103,17 @@ class SerialEnvRunner(EnvRunner):
                 truncated = truncated or not ended
                 episode = self._end_episode(slot.index, slot, obs, info, terminated, truncated)
                 episodes.append(episode)
-                obs, info = self._reset(slot, next(self._seeds))
+                seed = next(self._seeds, None)
+                if seed is None:
+                    self._running = [other for other in self._running if other is not slot]
+                    continue
+                obs, info = self._reset(slot, seed)
             self._observe(slot, obs, info, slot.index)
         return rewards, episodes
 
     def _reset(self, slot: Slot, seed: int) -> tuple[Any, Any]:
         """Start an episode, and return its first observation and info."""
+        slot.episode = next(self.episode_numbers)
         result = seeded_reset(slot, seed)
         obs_and_info = with_info(result, slot.env.observation_space)
         if obs_and_info is None:

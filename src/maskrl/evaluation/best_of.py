@@ -3,14 +3,18 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from maskrl.envs.events import EpisodeEnd, Step
-from maskrl.envs.make import make_envs
 from maskrl.errors import SettingsError
-from maskrl.evaluation.evaluate import DeterminismCheck, check_repeatable, make_eval_config, play
+from maskrl.evaluation.evaluate import (
+    DeterminismCheck,
+    check_repeatable,
+    make_eval_config,
+    opening_envs,
+    play,
+)
 from maskrl.interop.load import load_player
 from maskrl.rollout.callbacks import Callback, CallbacksArgument
 from maskrl.validation import whole_number
@@ -39,6 +43,7 @@ def best_of(
     mode: Literal["max", "min"] = "max",
     env_config: Mapping[str, Any] | None = None,
     callbacks: CallbacksArgument = None,
+    num_envs: int | None = None,
     **keywords: Any,
 ) -> BestEpisode:
     """Play the episode of `env.reset(seed=seed)` `n` times: greedily once, and then by sampling.
@@ -46,6 +51,7 @@ def best_of(
     Args:
         policy: Any kind of player, as for `evaluate`.
         metric, mode: What is best: the return or a metric from `callbacks`, and which way.
+        num_envs: As for `evaluate`.
         **keywords: `mask`, `rule`, `max_steps` and others as for `evaluate`. No opponent.
             With `deterministic=False` the first attempt is sampled too.
     """
@@ -55,22 +61,24 @@ def best_of(
     attempt_count = whole_number("n", n, 1)
     eval_config = make_eval_config(policy, attempt_count, seed, callbacks, **keywords)
     eval_config = replace(eval_config, reset_seed=seed, on_decisions=DeterminismCheck())
-    action_log = _ActionLog()
-    eval_config.callbacks.add(action_log)
     if eval_config.deterministic and attempt_count > 1:
         warnings.warn(
             "deterministic=True holds for the first attempt only, since greedy attempts would all "
             "be the same. Leave it out, or pass n=1.",
             stacklevel=2,
         )
-    first_config = replace(eval_config, episodes=1)
-    sampling_config = replace(eval_config, episodes=attempt_count - 1, deterministic=False)
 
     attempts: list[dict[str, float]] = []
-    with closing(make_envs(env, env_config, None)) as env_set:
+    actions: list[list[Any]] = []
+    with opening_envs(env, env_config, num_envs, eval_config) as (env_set, eval_config):
         check_repeatable(env_set)
+        action_log = _ActionLog()
+        eval_config.callbacks.add(action_log)
+        first_config = replace(eval_config, episodes=1, seed=seed + 1)  # Other draws than the rest.
+        sampling_config = replace(eval_config, episodes=attempt_count - 1, deterministic=False)
         for config in (first_config, sampling_config):
             result = play(policy, env_set, config)
+            actions += [action_log.episodes[number] for number in range(config.episodes)]
             for metrics, total_reward in zip(result.episode_metrics, result.returns, strict=True):
                 attempts.append(metrics | {"return": total_reward})
 
@@ -83,7 +91,7 @@ def best_of(
     best_metrics = attempts[best]
     best_return = best_metrics.pop("return")
     return BestEpisode(
-        actions=action_log.episodes[best],
+        actions=actions[best],
         seed=seed,
         total_reward=best_return,
         metrics=best_metrics,
@@ -95,12 +103,13 @@ class _ActionLog(Callback):
     """A callback that keeps a copy of the actions of every episode."""
 
     def __init__(self) -> None:
-        self.episodes: list[list[Any]] = []
-        self._actions: list[Any] = []
+        self.episodes: dict[int, list[Any]] = {}
+        """By the episode's number."""
+        self._running: dict[int, list[Any]] = {}
+        """By copy."""
 
     def on_step(self, step: Step) -> None:
-        self._actions.append(copy.deepcopy(step.action))
+        self._running.setdefault(step.index, []).append(copy.deepcopy(step.action))
 
     def on_episode_end(self, episode: EpisodeEnd) -> None:
-        self.episodes.append(self._actions)
-        self._actions = []
+        self.episodes[episode._number] = self._running.pop(episode.index, [])

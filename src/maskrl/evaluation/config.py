@@ -1,15 +1,17 @@
 """`EvalConfig`: the settings of an evaluation, which its loops consult on every step."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import repeat
-from typing import Any, NamedTuple
+from itertools import islice, repeat
+from typing import Any
 
 import numpy as np
 
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
 from maskrl.envs.seeding import GlobalRandomness, episode_seeds
 from maskrl.errors import EnvError
+from maskrl.evaluation.copies import Copies
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.evaluation.replays import Tracer
 from maskrl.rollout.callbacks import Callbacks
@@ -25,13 +27,11 @@ DecisionHook = Callable[[EvalPlayer, ObsReader, DecisionBatch, list[Any]], None]
 """A function that sees a batch of decisions and their actions before the environment does."""
 
 
-class EvalRandomness(NamedTuple):
-    """The random streams of one evaluation, all derived from its seed."""
+@dataclass
+class Clock:
+    """The time that players have taken to act."""
 
-    player_rng: np.random.Generator
-    reset_seeds: Iterator[int]
-    global_randomness: GlobalRandomness
-    """The state of `random` and `np.random`, for environments that draw from those."""
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -62,39 +62,48 @@ class EvalConfig:
     """The seed of `random` and `np.random`, in place of one derived from `seed`."""
     in_training: bool = False
     """Whether a random player stands in for a policy whose agents training has not met yet."""
+    copies: Copies | None = None
+    """Where further copies come from. Without it, episodes are played one at a time."""
+    most_copies: int | None = None
+    """The most of those to use."""
+    clock: Clock = field(default_factory=Clock)
 
-    def randomness(self) -> EvalRandomness:
-        """Return fresh random streams, which are the same on every call."""
-        for_episodes, for_players = np.random.SeedSequence(self.seed).spawn(2)
-        reset_seeds = episode_seeds(for_episodes)
-        derived_global_seed = next(reset_seeds)
+    def reset_seeds(self) -> Iterator[int]:
+        """Return each episode's seed in turn, which is the same on every call."""
         if self.reset_seed is not None:
-            reset_seeds = repeat(self.reset_seed)
-        return EvalRandomness(
-            player_rng=np.random.default_rng(for_players),
-            reset_seeds=reset_seeds,
-            global_randomness=GlobalRandomness(self.global_seed or derived_global_seed),
-        )
+            return repeat(self.reset_seed)
+        return islice(self._derived_seeds(), 1, None)
 
-    def pick_actions(
-        self, eval_player: EvalPlayer, reader: ObsReader, rng: np.random.Generator, tracer: Tracer
-    ) -> list[Any]:
+    def global_randomness(self) -> GlobalRandomness:
+        """Return a fresh state of `random` and `np.random`, for environments that use those."""
+        seed = next(self._derived_seeds()) if self.global_seed is None else self.global_seed
+        return GlobalRandomness(seed)
+
+    def _derived_seeds(self) -> Iterator[int]:
+        return episode_seeds(np.random.SeedSequence(self.seed).spawn(1)[0])
+
+    def pick_actions(self, eval_player: EvalPlayer, reader: ObsReader, tracer: Tracer) -> list[Any]:
         """Return the player's actions for the slots that are due, once `on_decisions` saw them."""
         due = reader.decisions()
-        if self.random_opening and reader.slots[0].env_slot.length < self.random_opening:
-            actions = eval_player.open(reader, due, rng)
-            tracer.add_opening(reader, actions)
+        started = time.perf_counter()
+        if self.random_opening:
+            actions, is_opening = eval_player.open_or_act(reader, due, self.random_opening)
+            tracer.add_opening(reader, actions, is_opening)
         else:
-            actions = eval_player.act(reader, due, rng)
-            tracer.add_decisions(eval_player, reader, due, actions)
+            actions, is_opening = eval_player.act(reader, due), None
+        self.clock.seconds += time.perf_counter() - started
+        tracer.add_decisions(eval_player, reader, due, actions, is_opening)
         if self.on_decisions is not None:
             self.on_decisions(eval_player, reader, due, actions)
         return actions
 
-    def check_not_endless(self, slot: Slot) -> None:
-        """Raise if the slot's episode has no limit and looks as if it will never end."""
-        if self.max_steps is None and slot.length >= ENDLESS_STEPS:
-            raise EnvError(
-                "the episode has not ended. Give the environment a time limit, or set max_steps "
-                "(eval_max_steps in training)."
-            )._at(slot.place)
+    def check_not_endless(self, steps: int, slots: list[Slot]) -> None:
+        """Raise if, `steps` into a match, an episode without a limit looks endless."""
+        if self.max_steps is not None or steps < ENDLESS_STEPS:
+            return
+        for slot in slots:
+            if slot.length >= ENDLESS_STEPS:
+                raise EnvError(
+                    "the episode has not ended. Give the environment a time limit, or set "
+                    "max_steps (eval_max_steps in training)."
+                )._at(slot.place)

@@ -1,15 +1,16 @@
 """`evaluate`: play whole episodes and report their returns, alone or beside a baseline's."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from maskrl.envs.make import EnvSet, make_envs
+from maskrl.envs.make import EnvSet
 from maskrl.envs.reader import DecisionBatch, ObsReader
 from maskrl.errors import SettingsError
 from maskrl.evaluation.config import EvalConfig
+from maskrl.evaluation.copies import Copies
 from maskrl.evaluation.greedy_check import warn_if_greedy_is_worse
 from maskrl.evaluation.multi_agent import play_multi_agent
 from maskrl.evaluation.player import EvalPlayer
@@ -51,6 +52,7 @@ def evaluate(
     seats: Sequence[Any] | None = None,
     baseline: Any = None,
     random_opening: int = 0,
+    num_envs: int | None = None,
 ) -> Evaluation:
     """Play `episodes` episodes. The same seed gives every player the same episodes.
 
@@ -80,6 +82,9 @@ def evaluate(
         random_opening: Against an opponent: begin each game with this many steps of random legal
             moves, and play each opening once from every seat. Both policies are then greedy,
             unless `deterministic` is False.
+        num_envs: How many episodes to play at once, each on its own copy of the environment. Left
+            out, it is up to 32 where that gives the same results sooner, and 1 with a controller
+            or callbacks, which may hold state.
     """
     policy = load_player(policy)
     opponent = load_player(opponent)
@@ -100,7 +105,7 @@ def evaluate(
     )
     random_opening = whole_number("random_opening", random_opening, 0)
     eval_config = replace(eval_config, random_opening=random_opening, on_doubt=_MaskWarnings())
-    with closing(make_envs(env, env_config, None)) as env_set:
+    with opening_envs(env, env_config, num_envs, eval_config) as (env_set, eval_config):
         if baseline is None:
             result = play(policy, env_set, eval_config, opponent, seats)
         else:
@@ -108,6 +113,15 @@ def evaluate(
         if not env_set.borrowed:  # The user's instance may keep statistics or films of episodes.
             warn_if_greedy_is_worse(policy, env_set, eval_config, result, play)
         return result
+
+
+@contextmanager
+def opening_envs(
+    env: Any, env_config: Mapping[str, Any] | None, num_envs: int | None, config: EvalConfig
+) -> Iterator[tuple[EnvSet, EvalConfig]]:
+    """Build or borrow the environment. Also yields the config with which `play` gets copies."""
+    with closing(Copies(env, env_config, num_envs, config.callbacks.has_hooks)) as copies:
+        yield copies.first, replace(config, copies=copies)
 
 
 class _MaskWarnings:
@@ -144,7 +158,7 @@ def make_eval_config(
         name = next(iter(unknown))
         raise SettingsError(
             f"There is no argument {name!r} here. Those shared with evaluate are deterministic, "
-            "mask, max_steps, binary_mask, on_empty_mask, rule, order and joint_mask."
+            "mask, max_steps, binary_mask, on_empty_mask, rule, order, joint_mask and num_envs."
         )
     return EvalConfig(
         episodes=whole_number("episodes", episodes, 1),
@@ -249,7 +263,7 @@ class DeterminismCheck:
     ) -> None:
         for position, features in zip(due.slots, due.features, strict=True):
             slot = reader.slots[position]
-            env_slot = getattr(slot, "env_slot", slot)
+            env_slot = slot.whole
             if env_slot.length >= _COMPARED_STEPS or self._has_warned:
                 continue
             past_actions = repr(plain(env_slot.action_history))

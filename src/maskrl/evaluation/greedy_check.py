@@ -11,9 +11,9 @@ from typing import Any
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.make import EnvSet
 from maskrl.evaluation.config import EvalConfig
+from maskrl.evaluation.player import has_controller
 from maskrl.evaluation.result import Evaluation, student_quantile
 from maskrl.policy.policy import Policy
-from maskrl.policy.scripted import ScriptedPolicy, random_legal
 from maskrl.policy.team import Team
 from maskrl.rollout.callbacks import Callback, Callbacks
 
@@ -51,13 +51,16 @@ def warn_if_greedy_is_worse(
     is_greedy_by_default = eval_config.deterministic is None and not greedy.outcomes
     episodes = min(int(_MAX_COST * len(greedy.returns)), _MAX_EPISODES)
     can_pair = episodes >= _MIN_EPISODES and not env_set.is_vector
-    if not (is_greedy_by_default and can_pair and _is_policy_without_controllers(player)):
+    is_policy = isinstance(player, Policy | Team) and not has_controller(player)
+    if not (is_greedy_by_default and can_pair and is_policy):
         return False
 
     trial = _Trial(greedy.returns[:episodes], steps=_MAX_COST * sum(greedy.lengths))
-    # The trial ends by raising. A fault that only sampling meets must not cost the result either.
+    # The trial may end by raising. Nor must a fault that only sampling meets cost the result.
+    sampling = replace(eval_config, deterministic=False, callbacks=Callbacks(trial))
+    sampling = replace(sampling, episodes=episodes, most_copies=_MIN_EPISODES)
     with suppress(Exception):
-        play(player, env_set, replace(eval_config, deterministic=False, callbacks=Callbacks(trial)))
+        play(player, env_set, sampling)
     if not trial.is_conclusive():
         return False
 
@@ -77,13 +80,6 @@ def is_ahead(sampled_return: float, greedy_return: float, gap: float = _CLEAR_GA
     return sampled_return - greedy_return > gap * max(abs(sampled_return), abs(greedy_return))
 
 
-def _is_policy_without_controllers(player: Any) -> bool:
-    if not isinstance(player, Team):
-        return isinstance(player, Policy)
-    scripts = [x for x in player._group.members.values() if isinstance(x, ScriptedPolicy)]
-    return all(x.script is random_legal for x in scripts)
-
-
 class _TrialIsOver(Exception):
     """No more sampled episodes are needed, or there are no steps left for them."""
 
@@ -94,6 +90,8 @@ class _Trial(Callback):
     def __init__(self, greedy: list[float], steps: float) -> None:
         self.sampled: list[float] = []
         self._greedy = greedy
+        self._waiting: dict[int, float] = {}
+        """By number, the returns of episodes that have ended before an earlier one."""
         self._steps_left = steps
 
     def on_step(self, step: Step) -> None:
@@ -102,10 +100,11 @@ class _Trial(Callback):
             raise _TrialIsOver
 
     def on_episode_end(self, episode: EpisodeEnd) -> None:
-        self.sampled.append(episode.total_reward)
-        count = len(self.sampled)
-        if count == len(self._greedy) or (count >= _MIN_EPISODES and not is_ahead(*self._means())):
-            raise _TrialIsOver
+        self._waiting[episode._number] = episode.total_reward
+        while len(self.sampled) in self._waiting:
+            self.sampled.append(self._waiting.pop(len(self.sampled)))
+            if len(self.sampled) >= _MIN_EPISODES and not is_ahead(*self._means()):
+                raise _TrialIsOver
 
     def is_conclusive(self) -> bool:
         """Return whether sampling is better by a clear gap, and by more than luck."""

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any
 
 from maskrl.envs.make import EnvSet
@@ -10,9 +11,10 @@ from maskrl.envs.multi_agent.group import AgentGroup
 from maskrl.envs.multi_agent.runner import MultiAgentEnvRunner, MultiAgentEpisodeResult
 from maskrl.errors import SettingsError
 from maskrl.evaluation.config import EvalConfig
-from maskrl.evaluation.player import EvalPlayer
-from maskrl.evaluation.replays import VARY_THE_EPISODES, Trace, Tracer, find_originals
+from maskrl.evaluation.player import EvalPlayer, has_controller
+from maskrl.evaluation.replays import VARY_THE_EPISODES, Tracer, find_originals
 from maskrl.evaluation.result import Evaluation
+from maskrl.evaluation.schedule import Played, Seeds, play_episodes
 from maskrl.evaluation.scoring import Game, Seat, score_against_opponent, score_all_agents
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
@@ -28,31 +30,21 @@ def play_multi_agent(
     opponent: Any,
     seats: Sequence[Any] | None,
 ) -> Evaluation:
-    """Play the episodes on the first copy of the environment, and return their results."""
-    rng, reset_seeds, global_randomness = eval_config.randomness()
-    router = _SeatRotation(player, opponent, seats, eval_config)
-    if eval_config.random_opening:
-        reset_seeds = router.once_for_each_seat(reset_seeds)
-    results: list[MultiAgentEpisodeResult] = []
-    tracer = Tracer()
-    traces: list[Trace] = []
+    """Play the episodes, and return their results."""
+    routers: list[_SeatRotation] = []
 
-    with global_randomness.in_force():
-        adapters = env_set.adapters()[:1]
-        runner = MultiAgentEnvRunner(
-            adapters, router, reset_seeds, eval_config.callbacks, eval_config.max_steps
-        )
-        runner.restart()
-        while len(results) < eval_config.episodes:
-            for group in runner.due:
-                group.play(eval_config.pick_actions(router.eval_players[group], group, rng, tracer))
-            for result in runner.step():
-                results.append(result)
-                traces.append(tracer.finish(0, result.length, result.returns))
-            eval_config.check_not_endless(runner.env_slots[0])
+    def start(copies: EnvSet, config: EvalConfig, first: int, end: int | None) -> _Match:
+        routers.append(_SeatRotation(player, opponent, seats, config))
+        routers[-1].continue_at(first, routers[0])
+        return _Match(routers[-1], copies, config, first, end)
 
-    results = results[: eval_config.episodes]
-    originals = find_originals(traces[: len(results)], [result.matchup for result in results])
+    with eval_config.global_randomness().in_force():
+        is_stateful = has_controller(player) or has_controller(opponent)
+        played = play_episodes(start, env_set, eval_config, is_stateful)
+    router = routers[0]
+    results = [episode.result for episode in played]
+    traces = [episode.trace for episode in played]
+    originals = find_originals(traces, [result.matchup for result in results])
     games = list(map(Game, results, originals))
     if opponent is None:
         return score_all_agents(games)._noting_replays(VARY_THE_EPISODES)
@@ -70,6 +62,56 @@ def play_multi_agent(
             "Leave deterministic out for both to sample, or pass random_opening= for both greedy."
         )
     return evaluation
+
+
+class _Match:
+    """The episodes from `first` up to `end`, under way on some copies."""
+
+    def __init__(
+        self,
+        router: "_SeatRotation",
+        env_set: EnvSet,
+        config: EvalConfig,
+        first: int,
+        end: int | None,
+    ) -> None:
+        self._router = router
+        self._config = config
+        self._tracer = Tracer()
+        seeds = config.reset_seeds()
+        if config.random_opening:
+            seeds = router.once_for_each_seat(seeds)
+        self._seeds = Seeds(seeds, first, end)
+        self._runner = MultiAgentEnvRunner(
+            env_set.adapters(),
+            router,
+            self._seeds,
+            config.callbacks,
+            config.max_steps,
+        )
+        self._runner.episode_numbers = count(first)
+        self._runner.restart()
+        self.env_slots: list[Any] = self._runner.env_slots
+        self._steps = 0
+
+    @property
+    def is_watched(self) -> bool:
+        return any(group.is_being_watched for group in self._router.eval_players)
+
+    def step(self) -> list[Played]:
+        for group in self._runner.due:
+            player = self._router.eval_players[group]
+            group.play(self._config.pick_actions(player, group, self._tracer))
+        ended = self._runner.step()
+        self._steps += 1
+        self._config.check_not_endless(self._steps, self.env_slots)
+        return [
+            Played(x.number, x, self._tracer.finish(x.copy, x.length, x.returns)) for x in ended
+        ]
+
+    def go_on(self, end: int | None) -> None:
+        self._seeds.end = end
+        self._runner.restart()
 
 
 class _SeatRotation:
@@ -104,6 +146,12 @@ class _SeatRotation:
         return (
             is_policy and self._meets_a_policy and self._is_greedy(True) != self._is_greedy(False)
         )
+
+    def continue_at(self, episode: int, earlier: "_SeatRotation") -> None:
+        """Begin with this episode's seat, among those that an earlier router has found."""
+        self.rotation = earlier.rotation
+        self._meets_a_policy = earlier._meets_a_policy
+        self._episodes_started = episode
 
     def once_for_each_seat(self, seeds: Iterator[int]) -> Iterator[int]:
         """Yield each seed for a whole rotation, so that every seat gets its deal and opening."""
@@ -155,7 +203,9 @@ class _SeatRotation:
         key = (is_evaluated, name)
         if key not in self._group_by_name:
             greedy = self._is_greedy(is_evaluated)
-            eval_player = EvalPlayer(player, like, self._eval_config, greedy, name)
+            eval_player = EvalPlayer(
+                player, like, self._eval_config, greedy, name, not is_evaluated
+            )
             group = AgentGroup(name, eval_player.spec_for)
             self._group_by_name[key] = group
             self.eval_players[group] = eval_player

@@ -8,10 +8,11 @@ import numpy as np
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.reader import DecisionBatch, ObsReader
 from maskrl.envs.watch.wrappers import has_wrappers_to_follow
+from maskrl.evaluation.streams import EpisodeStreams
 from maskrl.policy.policy import Policy
 from maskrl.policy.scripted import ScriptedPolicy, random_legal
+from maskrl.policy.team import Team
 from maskrl.rollout.players import (
-    ActFn,
     act_fn_for,
     adapt_to_env,
     obs_batch_of,
@@ -24,6 +25,13 @@ if TYPE_CHECKING:
     from maskrl.evaluation.config import EvalConfig
 
 
+def has_controller(player: Any) -> bool:
+    """Return whether the user's own code, which may hold state, picks any of a player's actions."""
+    members = player._group.members.values() if isinstance(player, Team) else [player]
+    scripts = [x.script if isinstance(x, ScriptedPolicy) else x for x in members]
+    return not all(x is None or x is random_legal or isinstance(x, Policy | str) for x in scripts)
+
+
 class EvalPlayer:
     """A player in an evaluation, which is adapted to the environment at its first reset.
 
@@ -33,21 +41,29 @@ class EvalPlayer:
         eval_config: The evaluation's settings.
         greedy: Whether a policy takes its greedy action, or samples.
         name: The name of the agent group that it plays, if there are several agents.
+        is_opponent: Whether it plays against the player that is evaluated.
     """
 
-    act: ActFn
     first_reset: FirstReset
     """The reset that `spec_for` was called with."""
 
     def __init__(
-        self, player: Any, like: Any, eval_config: "EvalConfig", greedy: bool, name: str = ""
+        self,
+        player: Any,
+        like: Any,
+        eval_config: "EvalConfig",
+        greedy: bool,
+        name: str = "",
+        is_opponent: bool = False,
     ) -> None:
         self.name = name
         self._player = player
         self._like = like
         self._eval_config = eval_config
         self._greedy = greedy
-        self.act = act_fn_for(player, greedy, name)
+        self._act = act_fn_for(player, greedy, name)
+        self._streams = EpisodeStreams(eval_config.seed, f"{is_opponent} {name}")
+        self._rng: np.random.Generator | None = None
         self.is_script = not isinstance(player, Policy)
         is_random = isinstance(player, str) or (
             isinstance(player, ScriptedPolicy) and player.script is random_legal
@@ -55,19 +71,38 @@ class EvalPlayer:
         self.draws = is_random if self.is_script else not greedy
         """Whether it is known to draw its actions. A controller may do so unseen."""
 
-    def open(self, reader: ObsReader, due: DecisionBatch, rng: np.random.Generator) -> list[Any]:
-        """Return a random legal move for each agent that is due, in place of the player's own.
+    def act(self, reader: ObsReader, due: DecisionBatch) -> list[Any]:
+        """Return an action for each decision that is due."""
+        return self._act(reader, due, self._rng or self._streams.for_decisions(reader, due))
 
-        A move follows from the episode's seed, the step and the agent, whoever has that seat.
+    def draw_from(self, rng: np.random.Generator) -> None:
+        """Use one stream for all episodes, as where a vector environment does not repeat them."""
+        self._rng = rng
+
+    def open_or_act(
+        self, reader: ObsReader, due: DecisionBatch, opening: int
+    ) -> tuple[list[Any], list[bool]]:
+        """Do as `act`, with random legal moves in a game's first steps. Also says which those are.
+
+        Such a move follows from the episode's seed, the step and the agent, whoever has that seat.
         """
-        if isinstance(self._player, Policy) and self._player._model.network.rnn_state_size:
-            self.act(reader, due, rng)  # Its memory has to follow the game.
+        is_opening = [slot.whole.length < opening for slot in reader.slots]
+        has_memory = isinstance(self._player, Policy) and self._player._model.network.rnn_state_size
+        rows = np.flatnonzero([bool(has_memory) or not x for x in is_opening])  # It has to follow.
+        actions: list[Any] = [None] * len(is_opening)
+        if len(rows):
+            own = self.act(reader, DecisionBatch(*(array[rows] for array in due)))
+            for row, action in zip(rows.tolist(), own, strict=True):
+                actions[row] = action
+
         obs_batch = obs_batch_of(reader, due)
-        actions = []
-        for row, slot in enumerate(reader.slots):
-            entropy = slot.env_slot.seed, slot.env_slot.length, zlib.crc32(str(slot.agent).encode())
-            actions += random_legal(obs_batch.take([row]), (), np.random.default_rng(entropy))
-        return actions
+        for row in np.flatnonzero(is_opening).tolist():
+            slot = reader.slots[row]
+            entropy = slot.whole.seed, slot.whole.length, zlib.crc32(str(slot.agent).encode())
+            (actions[row],) = random_legal(
+                obs_batch.take([row]), (), np.random.default_rng(entropy)
+            )
+        return actions, is_opening
 
     def spec_for(self, first_reset: FirstReset) -> PolicySpec:
         """Adapt the player to the environment, and return the spec to read that by."""
@@ -80,7 +115,7 @@ class EvalPlayer:
             policy = adapt_to_env(spec_owner, config.mask, first_reset)
             spec = policy._model.spec
             if has_spec:
-                self.act = act_fn_for(policy, self._greedy, self.name)
+                self._act = act_fn_for(policy, self._greedy, self.name)
         elif isinstance(spec_owner, ScriptedPolicy):
             spec = spec_for_env(spec_owner, config.mask, first_reset)
         else:

@@ -14,11 +14,11 @@ import numpy as np
 from maskrl.data.staging import StagingFolder
 from maskrl.data.writing import Trajectory, Writer, is_recording
 from maskrl.envs.events import EpisodeEnd, Step
-from maskrl.envs.make import EnvSet, make_envs, split_evenly
+from maskrl.envs.make import EnvSet, split_evenly
 from maskrl.envs.reader import DecisionBatch, ObsReader
 from maskrl.errors import DataError, SpaceError
 from maskrl.evaluation.config import EvalConfig
-from maskrl.evaluation.evaluate import make_eval_config, play
+from maskrl.evaluation.evaluate import make_eval_config, opening_envs, play
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.evaluation.result import Evaluation
 from maskrl.interop.load import load_player
@@ -43,6 +43,7 @@ def record(
     env_config: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     callbacks: CallbacksArgument = None,
+    num_envs: int | None = None,
     **keywords: Any,
 ) -> Evaluation:
     """Play as `evaluate` does, and write the episodes as Parquet, with their masks and spaces.
@@ -51,11 +52,12 @@ def record(
         path: A file whose name ends in `.parquet`, or a folder, which gets a file for each policy.
             Nothing appears there until all episodes have been played.
         overwrite: Replace a recording that is there.
+        num_envs: As for `evaluate`.
         **keywords: `deterministic`, `mask`, `rule` and others as for `evaluate`. No opponent.
     """
     policy = load_player(policy)
     eval_config = make_eval_config(policy, episodes, seed, callbacks, **keywords)
-    with closing(make_envs(env, env_config, None)) as env_set:
+    with opening_envs(env, env_config, num_envs, eval_config) as (env_set, eval_config):
         return _play_and_write(policy, env_set, eval_config, Path(path), overwrite)
 
 
@@ -146,9 +148,12 @@ class _Recorder(Callback):
         self._mapping: PolicyMapping | None = (
             player._group.mapping if isinstance(player, Team) else None
         )
-        # The same shares as in `play_single_agent`, so that the episodes written are those scored.
-        self._episodes_left = split_evenly(episodes, env_set.size)
+        self._episodes = episodes
+        # A vector environment's shares are those of `_play_on_vector`.
+        self._shares_left = split_evenly(episodes, env_set.size) if env_set.is_vector else None
         self._episodes_written = 0
+        self._ended: dict[int, list[_OpenTrajectory]] = {}
+        """By their number, the episodes that wait for an earlier one to be written."""
 
         # These three are by copy of the environment, for its running episode. An id that leaves
         # and comes back has several trajectories.
@@ -200,21 +205,27 @@ class _Recorder(Callback):
         ended = self._trajectories.pop(index, [])
         self._latest_by_agent.pop(index, None)
         self._early_rewards.pop(index, None)
-        if not self._episodes_left[index]:
-            return
+        number = episode._number
+        if self._shares_left is not None:
+            if not self._shares_left[index]:
+                return
+            self._shares_left[index] -= 1
+            number = self._episodes_written
 
         for open_trajectory in ended:
-            slot, writer, trajectory = open_trajectory
+            slot, _, trajectory = open_trajectory
             if self._is_multi_agent:
                 trajectory.terminated = not slot.is_truncated
             else:
                 open_trajectory.set_final_observation(episode.observation)
                 trajectory.terminated = episode.terminated
-            trajectory.episode = self._episodes_written
+            trajectory.episode = number
             trajectory.seed = episode.seed
-            writer.add(trajectory)
-        self._episodes_left[index] -= 1
-        self._episodes_written += 1
+        self._ended[number] = ended
+        while self._episodes_written in self._ended and self._episodes_written < self._episodes:
+            for _, writer, trajectory in self._ended.pop(self._episodes_written):
+                writer.add(trajectory)
+            self._episodes_written += 1
 
     def flush(self) -> None:
         """Write out the episodes that the writers still hold."""

@@ -8,6 +8,7 @@ cycle. Against an opponent, that is asked of each seat and each opening by itsel
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from maskrl.envs.reader import DecisionBatch, ObsReader
@@ -43,19 +44,26 @@ class Tracer:
     def __init__(self) -> None:
         self._running: dict[int, Trace] = defaultdict(Trace)
 
-    def add_opening(self, reader: ObsReader, actions: list[Any]) -> None:
-        """Take note of the random moves of the slots that are due."""
-        for slot, action in zip(reader.slots, actions, strict=True):
+    def add_opening(self, reader: ObsReader, actions: list[Any], is_opening: list[bool]) -> None:
+        """Take note of the random moves among those of the slots that are due."""
+        for slot, action in compress(zip(reader.slots, actions, strict=True), is_opening):
             trace = self._running[slot.index]
             # A sum, since the order in which the players are asked depends on the seat. It is
             # of hashes of text, as those of tuples are nearly linear in a small number.
             trace.opening += hash(repr((slot.env_slot.length, slot.agent, plain(action))))
 
     def add_decisions(
-        self, eval_player: EvalPlayer, reader: ObsReader, due: DecisionBatch, actions: list[Any]
+        self,
+        eval_player: EvalPlayer,
+        reader: ObsReader,
+        due: DecisionBatch,
+        actions: list[Any],
+        is_opening: list[bool] | None,
     ) -> None:
         """Take note of a player's own decisions."""
         for row, position in enumerate(due.slots.tolist()):
+            if is_opening and is_opening[row]:
+                continue
             trace = self._running[reader.slots[position].index]
             trace.has_draws |= eval_player.draws
             trace.decisions += 1

@@ -34,7 +34,8 @@ ActFn = Callable[[ObsReader, DecisionBatch, np.random.Generator], list[Any]]
 def obs_batch_of(reader: ObsReader, due: DecisionBatch, rnn_state_size: int = 0) -> ObsBatch:
     """Return the decisions that are due as an engine takes them, with their recurrent state."""
     spec = reader.spec
-    observations = [reader.slots[index].obs for index in due.slots] if spec.constraints else ()
+    indices = due.slots.tolist()
+    observations = [reader.slots[index].obs for index in indices] if spec.constraints else ()
 
     def locate(row: int) -> str:
         return reader.slots[due.slots[row]].place
@@ -42,15 +43,15 @@ def obs_batch_of(reader: ObsReader, due: DecisionBatch, rnn_state_size: int = 0)
     obs = ObsBatch(spec, due.features, due.masks, observations, spec.repair_mask, locate)
     if rnn_state_size:
         blank = np.zeros(rnn_state_size, np.float32)
-        states = [reader.slots[index].rnn_state for index in due.slots]
-        obs.rnn_states = np.stack([blank if state is None else state for state in states])
+        states = [reader.slots[index].rnn_state for index in indices]
+        obs.rnn_states = np.array([blank if state is None else state for state in states])
     return obs
 
 
 def keep_rnn_states(reader: ObsReader, due: DecisionBatch, rnn_states: np.ndarray | None) -> None:
     """Leave each slot its recurrent state for the next decision."""
     if rnn_states is not None:
-        for index, state in zip(due.slots, rnn_states, strict=True):
+        for index, state in zip(due.slots.tolist(), rnn_states, strict=True):
             reader.slots[index].rnn_state = state
 
 

@@ -29,6 +29,7 @@ def reader_into(spec: PolicySpec, features: np.ndarray, flat_mask: np.ndarray) -
     if (
         source.place not in _ARGUMENT_OF
         or source.listed
+        or flat_mask.dtype == object
         or source.stacked
         or spec.features_need_mask
         or mask_shape is None

@@ -214,12 +214,18 @@ class PolicySpec:
         return np.empty((count, self.width), np.float32), flat_mask
 
     def allocate_for_sampling(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Do as `allocate`, but where masks are wide lists, with room for those as they are."""
+        """Do as `allocate`, but with listed masks where those are quicker."""
         if self.actions.width < lists.LEAST_OPTIONS:
             return self.allocate(count)
         source = self.source
-        is_sparse = source.listed if source.masked else bool(self.structure.rules)
-        if not is_sparse or self.joint.columns or self.features_need_mask or source.twins:
+        # One choice under flags is quickest by the kernel that reads those itself.
+        is_plain = self.actions.discrete_count == 1 if source.masked else not self.structure.rules
+        if (
+            (is_plain and not source.listed)
+            or self.joint.columns
+            or self.features_need_mask
+            or source.twins
+        ):
             return self.allocate(count)
         return np.empty((count, self.width), np.float32), lists.allocate_listed(count)
 

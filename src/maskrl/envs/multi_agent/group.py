@@ -66,6 +66,10 @@ class AgentSlot(Slot):
     final_global_state: np.ndarray | None = None
 
     @property
+    def whole(self) -> EnvSlot:
+        return self.env_slot
+
+    @property
     def place(self) -> EpisodePlace:
         return self.env_slot.place.for_agent(self.agent)
 

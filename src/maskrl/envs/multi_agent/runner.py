@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple, Protocol
 
 from maskrl.envs.events import EpisodeEnd, Step
@@ -39,6 +40,8 @@ class AgentRouter(Protocol):
 class MultiAgentEpisodeResult(NamedTuple):
     """A multi-agent episode that has ended."""
 
+    number: int
+    copy: int
     seed: int | None
     length: int
     returns: dict[AgentID, float]
@@ -52,7 +55,8 @@ class MultiAgentEpisodeResult(NamedTuple):
 class MultiAgentEnvRunner:
     """Copies of a multi-agent environment, stepped together, with their agents sorted into groups.
 
-    Call `restart`. Then, in turn, call `AgentGroup.play` on each group in `due`, and `step`.
+    Call `restart`. Then, in turn, call `AgentGroup.play` on each group in `due`, and `step`. If the
+    seeds run out, a copy rests once its episode has ended.
     """
 
     def __init__(
@@ -71,6 +75,9 @@ class MultiAgentEnvRunner:
         """What the hooks are told as `training`. The runner's owner sets it."""
         self.rewards_after_leaving = False
         """Whether an agent has ever been rewarded after it left."""
+        self.episode_numbers = count()
+        """What the episodes are numbered by as they begin. The runner's owner may set it."""
+        self._running = self.env_slots
         self._router = router
         self._seeds = seeds
         self._hooks = hooks
@@ -95,6 +102,7 @@ class MultiAgentEnvRunner:
     def restart(self) -> None:
         """Abandon the running episodes and reset every environment."""
         self._clear_due()
+        self._running = self.env_slots
         for env_slot in self.env_slots:
             self._reset(env_slot)
         self._drop_waiting()
@@ -102,7 +110,7 @@ class MultiAgentEnvRunner:
     def step(self) -> list[MultiAgentEpisodeResult]:
         """Send the actions that the groups have handed in. Returns the episodes that ended."""
         self._clear_due()
-        for env_slot in self.env_slots:
+        for env_slot in self._running:
             actions = env_slot.actions
             env_slot.actions = {}
             if env_slot.length < MAX_ACTION_HISTORY and EARLIER_AGENTS not in env_slot.returns:
@@ -163,11 +171,16 @@ class MultiAgentEnvRunner:
     def _reset(self, env_slot: EnvSlot) -> None:
         """Reset until an episode is under way. A game of chance can be over before anyone moves."""
         for _ in range(MAX_IDLE_STEPS):
+            seed = next(self._seeds, None)
+            if seed is None:
+                self._running = [other for other in self._running if other is not env_slot]
+                return
+            env_slot.episode = next(self.episode_numbers)
             env_slot.slots = {}
             env_slot.returns = {}
             env_slot.actions = {}
             self._turnover.begin_episode(env_slot)
-            result = seeded_reset(env_slot, next(self._seeds))
+            result = seeded_reset(env_slot, seed)
             try:
                 outcome = env_slot.adapter.after_reset(result)
             except MaskRLError as error:
@@ -356,9 +369,12 @@ class MultiAgentEnvRunner:
             info=outcome.infos,
             notes=env_slot.notes,
             returns=dict(env_slot.returns),
+            _number=env_slot.episode,
         )
         metrics = self._hooks.episode_end(episode)
         result = MultiAgentEpisodeResult(
+            number=env_slot.episode,
+            copy=env_slot.index,
             seed=env_slot.seed,
             length=env_slot.length,
             returns=env_slot.returns,

@@ -117,6 +117,10 @@ class JointMasks:
             self._known_axes[form] = axes
         return True
 
+    def axes_of(self, mask: np.ndarray) -> list[int] | None:
+        """Return the part along each axis, if such an array was a joint mask over all parts."""
+        return self._known_axes.get(((), mask.shape, mask.dtype))
+
     def rules_out(self, parts: range, lists: Any) -> bool:
         """Return whether as many lists as there are parts cannot be a list of legal actions.
 

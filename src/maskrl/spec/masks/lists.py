@@ -1,4 +1,4 @@
-"""Masks that stay lists, so that their cost follows the legal options and not the vocabulary.
+"""Wide masks kept as lists, so that their cost follows the legal options and not the vocabulary.
 
 A batch of them is an array of objects with one column. It is sliced and copied as flat masks are.
 Each entry is a *listed mask*: the sorted flat-mask columns that are legal, where a part with none
@@ -95,3 +95,14 @@ def read_listed(lists: Sequence[Any], actions: ActionSpec) -> np.ndarray | None:
     columns = options + actions.offsets[parts]
     is_ascending = (columns[1:] > columns[:-1]).all()
     return columns if is_ascending else np.unique(columns)
+
+
+def read_flags(flags: np.ndarray, actions: ActionSpec) -> np.ndarray | None:
+    """Return the listed mask for a flag for each option, or None unless they are sound."""
+    if flags.dtype.kind not in "biuf":
+        return None
+    (columns,) = (flags if flags.dtype == bool else flags != 0).ravel().nonzero()
+    if flags.dtype != bool and (flags.take(columns) != 1).any():
+        return None
+    starts = columns.searchsorted(actions.offsets)
+    return columns if (starts[1:] > starts[:-1]).all() else None

@@ -59,6 +59,10 @@ class MaskParser:
         """The length of a mask that the user gives as one vector, where a bit may be one entry."""
         self.ready_shape = (actions.width,) if self.vector_size == self.width else None
         """The shape of a mask that can be copied as it is, if there is one."""
+        self._columns_by_shape: dict[tuple[int, ...], slice] = {}
+        """Where an array of each shape goes, once one has been found to be copied there whole."""
+        if self.ready_shape is not None:
+            self._columns_by_shape[self.ready_shape] = slice(0, self.width)
 
     def write(self, mask: Any, flat_mask: np.ndarray, name: str, listed: bool = False) -> None:
         """Copy `mask`, which messages call `name`, into one row of a batch of masks."""
@@ -67,13 +71,11 @@ class MaskParser:
             return
         if type(mask) is not np.ndarray:
             mask = as_numpy(mask)
-        if (
-            type(mask) is np.ndarray
-            and mask.shape == self.ready_shape
-            and not listed
-            and mask.dtype.kind in "biuf"
-        ):
-            flat_mask[:] = mask
+        is_flags = type(mask) is np.ndarray and not listed and mask.dtype.kind in "biuf"
+        if is_flags and (columns := self._columns_by_shape.get(mask.shape)):
+            flat_mask[columns] = mask.ravel()
+            if mask.size < self.width:
+                flat_mask[: columns.start] = flat_mask[columns.stop :] = 1
             return
         if not self._discrete_leaves:
             raise MaskError(
@@ -84,6 +86,8 @@ class MaskParser:
             raise MaskError(f"{name} is None. Give a mask for every decision.")
         flat_mask[:] = 1
         self._write_node(self._actions.space, (), mask, flat_mask, name, listed)
+        if is_flags:
+            self._learn_shape(mask)
 
     def is_dense(self, mask: Any) -> bool:
         """Return whether `mask` must be an entry for each action, and no list of legal actions."""
@@ -96,13 +100,27 @@ class MaskParser:
             return is_joint_shaped and (array.dtype == bool or not is_list_shaped)
         return array.dtype == bool or (len(array) > 2 and bool(np.isin(array, (0, 1)).all()))
 
+    def _learn_shape(self, mask: np.ndarray) -> None:
+        """Remember a sound mask's shape, if it is a row for each part or a table in our order."""
+        axes = self._joint.axes_of(mask)
+        leaf, *others = self._actions.leaves
+        if axes is not None:
+            if axes == sorted(axes):
+                self._columns_by_shape[mask.shape] = self._joint.columns[tuple(axes)]
+        elif not others and mask.ndim > 1 and self._is_flat_or_rows(leaf, mask):
+            self._columns_by_shape[mask.shape] = slice(0, self._actions.width)
+
     def _as_listed(self, mask: Any, name: str, listed: bool) -> np.ndarray:
-        """Return a listed mask, or a flat one for all that is not plainly lists of legal values."""
-        by_part: list[Any] = [None] * self._actions.discrete_count
-        if listed and mask is not None and self._find_lists(self._actions.space, (), mask, by_part):
-            columns = lists.read_listed(by_part, self._actions)
-            if columns is not None:
-                return columns
+        """Return a listed mask, or a flat one for all that is not plainly sound."""
+        actions = self._actions
+        by_part: list[Any] = [None] * actions.discrete_count
+        columns = None
+        if listed and mask is not None and self._find_lists(actions.space, (), mask, by_part):
+            columns = lists.read_listed(by_part, actions)
+        elif not listed and type(mask) is np.ndarray and mask.shape in self._columns_by_shape:
+            columns = lists.read_flags(mask, actions)
+        if columns is not None:
+            return columns
         flat_mask = np.empty(self.width, np.float32)
         self.write(mask, flat_mask, name, listed)
         return flat_mask
