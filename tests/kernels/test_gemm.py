@@ -5,7 +5,7 @@ import itertools
 import numba
 import numpy as np
 
-from maskrl.kernels.gemm import add_product, add_product_transposed
+from maskrl.kernels.gemm import add_dots, add_product, add_product_transposed
 from tests.kernels.scripts import run
 
 
@@ -17,6 +17,11 @@ def plain(a, b, out):
 @numba.njit
 def transposed(a, b, out):
     add_product_transposed(a, b, out)
+
+
+@numba.njit
+def dots(a, b, out):
+    add_dots(a, b, out)
 
 
 def fenced(values):
@@ -39,6 +44,7 @@ def test_products_at_every_kind_of_edge():
             (plain, fenced(spare)[0], b),
             (plain, fenced(a.T)[0].T, b),
             (transposed, fenced(a)[0], b.T),
+            (dots, fenced(a)[0], b.T),
         ]:
             out, buffer = fenced(start)
             multiply(left, fenced(right)[0], out)

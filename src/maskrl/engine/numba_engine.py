@@ -106,7 +106,7 @@ class NumbaEngine(TorchEngine):
     def sample(
         self, obs: ObsBatch, noise: ndarray | None, legal: LegalSets | None = None
     ) -> ActionSample:
-        if obs.spec.constraints or obs.masks.dtype.kind == "O" or type(self._head) is DecoderHead:
+        if obs.spec.constraints or obs.masks.dtype.hasobject or type(self._head) is DecoderHead:
             return self._sample_in_turn(obs, noise, legal)
         if self._fused is None:
             return super().sample(obs, noise, legal)
@@ -135,7 +135,7 @@ class NumbaEngine(TorchEngine):
 
     def sample_into(self, obs: ObsBatch, buffer: ActionBuffer) -> RNNStates:
         """Write in place, since slicing the buffer would cost more than the network does."""
-        if self._fused is None or obs.spec.constraints or obs.masks.dtype.kind == "O":
+        if self._fused is None or obs.spec.constraints or obs.masks.dtype.hasobject:
             return super().sample_into(obs, buffer)
         legal = buffer.legal
         is_done = _act(

@@ -65,9 +65,10 @@ class MaskInputs:
 
         snapshot: Snapshot = {}
         for namespace in namespaces:
-            for name in (names & namespace.keys()) - _WATCHED:
-                summary = self._summary(namespace[name], names, iter(range(_MAX_ITEMS)))
-                snapshot.setdefault(name, []).append(summary)
+            for name in names.intersection(namespace):
+                if name not in _WATCHED:
+                    summary = self._summary(namespace[name], names, iter(range(_MAX_ITEMS)))
+                    snapshot.setdefault(name, []).append(summary)
         return snapshot
 
     def _summary(

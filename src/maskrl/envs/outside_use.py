@@ -76,18 +76,19 @@ class UseDetector:
         if self._is_on:
             return
         self._is_on = True
-        methods = set()
+        classes = set()
         watched = set()
         with _LOCK:
             for index, layer in _entry_points(self._env_set):
                 _RECORDS.setdefault(id(layer), {})[self._record] = index
                 self._undo.callback(_forget, id(layer), self._record)
+                classes.add(type(layer))
                 for name in _METHODS:
-                    methods |= {(x, name) for x in type(layer).__mro__ if name in vars(x)}
                     if name in getattr(layer, "__dict__", ()):
                         self._watch_attribute(layer, name)
                         watched.add(name)
-            for owner, name in methods:
+            owners = {owner for cls in classes for owner in cls.__mro__}
+            for owner, name in [(x, name) for x in owners for name in _METHODS if name in vars(x)]:
                 with suppress(TypeError):  # The class cannot be changed.
                     self._watch_method(owner, name)
                     watched.add(name)
@@ -162,7 +163,11 @@ def _entry_points(env_set: EnvSet) -> list[tuple[int, Any]]:
     numbered = list(enumerate(env_set.reachable_copies()))
     if env_set.is_vector:
         numbered.append((-1, env_set.envs[0]))
-    return [(index, x) for index, env in numbered for x in (env, layers(env)[-1], unwrapped(env))]
+    entry_points = {}
+    for index, env in numbered:
+        for layer in (env, layers(env)[-1], unwrapped(env)):
+            entry_points[id(layer)] = index, layer
+    return list(entry_points.values())
 
 
 def _forget(key: int, record: _Record) -> None:

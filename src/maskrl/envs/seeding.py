@@ -29,10 +29,14 @@ class GlobalRandomness:
             random.Random(seed).getstate(),
             np.random.RandomState(seed).get_state(),
         )
+        self._is_in_force = False
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        """Put the private state in the global generators for the length of the block."""
+        """Put the private state in the global generators for the block, unless it is there."""
+        if self._is_in_force:
+            yield
+            return
         self._swap()
         try:
             yield
@@ -44,3 +48,4 @@ class GlobalRandomness:
         self._states = random.getstate(), np.random.get_state()
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        self._is_in_force = not self._is_in_force

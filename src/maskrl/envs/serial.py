@@ -93,7 +93,12 @@ class SerialEnvRunner(EnvRunner):
                 ended = bool(terminated or truncated)
             except (TypeError, ValueError):
                 raise _malformed_step(result)._at(slot.place) from None
-            reward = self._count_step(slot, reward)
+            if type(reward) is float and -3e38 < reward < 3e38:  # A call would cost more than this.
+                slot.steps += 1
+                slot.length += 1
+                slot.total_reward += reward
+            else:
+                reward = self._count_step(slot, reward)
             rewards.append(reward)
             if watch is not None:
                 watch.see_outcome(slot, action, reward, terminated)

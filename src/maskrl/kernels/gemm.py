@@ -86,10 +86,13 @@ def _add_panels(a: ndarray, b: ndarray, is_transposed: np.bool_, out: ndarray) -
         for column in range(0, columns, _COLUMNS):
             width = min(_COLUMNS, columns - column)
             if is_transposed:
+                block = b[column : column + width, first : first + depth]
+                for j in range(0, width - _LANES + 1, _LANES):
+                    for k in range(0, depth - _LANES + 1, _LANES):
+                        _transpose_tile(block, block, room, j, k)
                 for j in range(width):
-                    line = b[column + j, first:]
-                    for k in range(depth):
-                        room[k, j] = line[k]
+                    for k in range(depth & -_LANES if j < width & -_LANES else 0, depth):
+                        room[k, j] = block[j, k]
             elif copies:
                 for k in range(depth):
                     line = b[first + k, column:]
@@ -168,6 +171,18 @@ def _generate_dots(builder: Any, a: Any, b: Any, out: Any, row: Any, column: Any
     lanes.store(builder.fadd(lanes.load(out, row, column, mask), dots), out, row, column, mask)
 
 
+def _generate_transpose(builder: Any, a: Any, _: Any, out: Any, row: Any, column: Any) -> None:
+    """Copy a square of `a`, a vector wide, from (row, column) to (column, row) in `out`."""
+    lanes = _Lanes(builder)
+    offsets = [row.type(i) for i in range(_LANES)]
+    vectors = [lanes.load(a, builder.add(row, i), column, None) for i in offsets]
+    for _ in range(_LANES.bit_length() - 1):
+        evens, odds = zip(*lanes.unzipped(vectors), strict=True)
+        vectors = [*evens, *odds]
+    for i, vector in zip(offsets, vectors, strict=True):
+        lanes.store(vector, out, builder.add(column, i), row, None)
+
+
 def _as_intrinsic(generate: Callable[..., None]) -> Any:
     """Make a function of three float32 matrices, a row and a column, out of what emits its code."""
 
@@ -231,18 +246,18 @@ class _Lanes:
     def multiply_add(self, left: Any, right: Any, total: Any) -> Any:
         return self._call("fmuladd", self._FLOATS, left, right, total)
 
-    def totals(self, vectors: list[Any]) -> Any:
-        """Sum each of as many vectors as there are lanes, into its own lane of one vector."""
-        builder = self._builder
+    def unzipped(self, vectors: list[Any]) -> list[tuple[Any, Any]]:
+        """Return for each two neighbouring vectors their even lanes, and their odd ones."""
         selector = ir.VectorType(ir.IntType(32), _LANES)
         even, odd = (selector(list(range(first, 2 * _LANES, 2))) for first in (0, 1))
+        shuffle = self._builder.shuffle_vector
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        return [(shuffle(*pair, even), shuffle(*pair, odd)) for pair in pairs]
+
+    def totals(self, vectors: list[Any]) -> Any:
+        """Sum each of as many vectors as there are lanes, into its own lane of one vector."""
         while len(vectors) > 1:
-            vectors = [
-                builder.fadd(
-                    builder.shuffle_vector(*pair, even), builder.shuffle_vector(*pair, odd)
-                )
-                for pair in zip(vectors[::2], vectors[1::2], strict=True)
-            ]
+            vectors = [self._builder.fadd(*halves) for halves in self.unzipped(vectors)]
         return vectors[0]
 
     def _call(self, name: str, result: Any, *arguments: Any) -> Any:
@@ -258,3 +273,4 @@ _whole_tile = _tile(_ROWS, _VECTORS, is_edge=False)
 _row_tile = _tile(1, _VECTORS, is_edge=False)
 _edge_tile = _tile(_ROWS, _VECTORS // 2, is_edge=True)
 _dots_tile = _as_intrinsic(_generate_dots)
+_transpose_tile = _as_intrinsic(_generate_transpose)

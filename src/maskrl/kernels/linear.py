@@ -8,7 +8,7 @@ from numpy import ndarray
 from maskrl.kernels.gemm import add_dots, add_product, add_product_transposed
 from maskrl.kernels.jit import inner, per_row
 
-_MOST_ROWS_BY_DOTS = 96
+_MOST_ROWS_BY_DOTS = 32
 """With more rows than this, it pays to transpose a weight."""
 _NARROW = 24
 """A result with fewer columns than this leaves most of a product's vector lanes idle."""

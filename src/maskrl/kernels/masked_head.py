@@ -11,7 +11,7 @@ import numpy as np
 from numpy import ndarray
 
 from maskrl.kernels.gemm import add_product, add_product_transposed
-from maskrl.kernels.jit import inner, kernel, long_kernel, per_row
+from maskrl.kernels.jit import inner, kernel, long_kernel
 from maskrl.kernels.legal_sets import SLACK, list_columns
 from maskrl.kernels.simd_math import exp
 
@@ -62,53 +62,34 @@ def sparse_linear_backward(
 
     Entries are taken by column, so that a weight too large for the cache is passed through once.
     """
-    d_hidden.fill(0)
-    if len(columns) < len(d_bias):  # Few columns come twice, and sorting would cost the most.
-        for row in range(len(segments)):
-            for k in _span(segments[row, 0], segments[row, -1]):
-                _add_entry(
-                    hidden, weight, row, columns[k], d_outputs[k], d_hidden, d_weight, d_bias
-                )
-        return
-
-    # A counting sort of the entries by column.
-    places = np.zeros(len(d_bias) + 1, np.int64)
+    # A counting sort of the entries by column, or by blocks of columns if those far outnumber them.
+    shift = 0
+    while len(d_bias) >> shift > len(columns):
+        shift += 1
+    places = np.zeros((len(d_bias) >> shift) + 2, np.int64)
     for option in columns:
-        places[option + 1] += 1
-    for column in range(len(d_bias)):
-        places[column + 1] += places[column]
+        places[(option >> shift) + 1] += 1
+    for block in range(len(places) - 1):
+        places[block + 1] += places[block]
     entries = np.empty((len(columns), 2), np.uint32)
     for row in range(len(segments)):
         for k in _span(segments[row, 0], segments[row, -1]):
-            entries[places[columns[k]], 0] = row
-            entries[places[columns[k]], 1] = k
-            places[columns[k]] += 1
+            block = columns[k] >> shift
+            entries[places[block], 0] = row
+            entries[places[block], 1] = k
+            places[block] += 1
 
+    d_hidden.fill(0)
     for entry in range(len(entries)):
-        entry_row = int(entries[entry, 0])
+        entry_row = entries[entry, 0]
         position = entries[entry, 1]
+        option = columns[position]
         gradient = d_outputs[position]
-        _add_entry(
-            hidden, weight, entry_row, columns[position], gradient, d_hidden, d_weight, d_bias
-        )
-
-
-@per_row
-def _add_entry(
-    hidden: ndarray,
-    weight: ndarray,
-    row: int,
-    column: int,
-    gradient: np.float32,
-    d_hidden: ndarray,
-    d_weight: ndarray,
-    d_bias: ndarray,
-) -> None:
-    d_bias[column] += gradient
-    for i in range(hidden.shape[1]):
-        d_hidden[row, i] += gradient * weight[column, i]
-    for i in range(hidden.shape[1]):
-        d_weight[column, i] += gradient * hidden[row, i]
+        d_bias[option] += gradient
+        for i in range(hidden.shape[1]):
+            d_hidden[entry_row, i] += gradient * weight[option, i]
+        for i in range(hidden.shape[1]):
+            d_weight[option, i] += gradient * hidden[entry_row, i]
 
 
 @long_kernel

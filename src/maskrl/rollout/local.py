@@ -3,7 +3,7 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -141,11 +141,15 @@ class LocalCollector(Collector):
         """Get ready for the user's code, which may do anything to the environments."""
         if self._when_lent is None and not self._must_restart:
             self._must_restart = True  # Until it is known what the user's code finds.
-            with self._randomness.in_force():
+            with self._randomness.in_force() if self._reading_runs_code() else nullcontext():
                 self._when_lent = self._read_again()
             self._keep_mask_inputs(self._when_lent)
             self._use_detector.start()
             self._must_restart = False
+
+    def _reading_runs_code(self) -> bool:
+        """Whether reading a decision again may call the user's code, which may draw numbers."""
+        return True
 
     def restart_episodes(self) -> None:
         """Begin new episodes in all copies."""
@@ -157,21 +161,21 @@ class LocalCollector(Collector):
         """Surround one rollout: take the environments back, and give an error its trace."""
         if self._must_restart and self.steps_taken():
             say("the last rollout was interrupted, so new episodes start.")
-        self._take_back()
-        self._must_restart = True  # An exception can leave some copies a step ahead.
-        self._is_stepping = True
-        try:
-            with self._randomness.in_force():
+        with self._randomness.in_force():
+            self._take_back()
+            self._must_restart = True  # An exception can leave some copies a step ahead.
+            self._is_stepping = True
+            try:
                 yield
-        except Exception as error:
-            if not self._env_set.is_vector:
-                failure_trace.attach(error, self.env_slots, self._env_set.first_index)
-            raise
-        finally:
-            self._is_stepping = False
-        self._must_restart = False
-        if self._callbacks.has_hooks:  # They run after the update, and in evaluations.
-            self.lend()
+            except Exception as error:
+                if not self._env_set.is_vector:
+                    failure_trace.attach(error, self.env_slots, self._env_set.first_index)
+                raise
+            finally:
+                self._is_stepping = False
+            self._must_restart = False
+            if self._callbacks.has_hooks:  # They run after the update, and in evaluations.
+                self.lend()
 
     def _take_back(self) -> None:
         """See to it that no waiting decision is stale, whatever the user's code has done."""
@@ -196,9 +200,12 @@ class LocalCollector(Collector):
 
     def _keep_mask_inputs(self, waiting: Readings) -> None:
         envs = {(slot.index, self._mask_source_of(slot)): slot.env for slot in waiting}
-        self._inputs_when_lent = {}
+        earlier, self._inputs_when_lent = self._inputs_when_lent, {}
         for (index, source), env in envs.items():
-            inputs = MaskInputs(env, source, self._mask_code)
+            inputs, _ = earlier.get((index, source)) or (
+                MaskInputs(env, source, self._mask_code),
+                {},
+            )
             self._inputs_when_lent[index, source] = inputs, inputs.snapshot()
 
     def _restart_stale(self, up_to_date: set[int]) -> None:

@@ -215,6 +215,10 @@ class SingleAgentCollector(LocalCollector):
                     of_slot.append(Reading(of_slot[0].features, flat_mask))
         return readings
 
+    def _reading_runs_code(self) -> bool:
+        source = self._runner.spec.source
+        return any(x.place in ("env", "function") for x in (source, *source.twins))
+
     def _mask_source_of(self, slot: Slot) -> MaskSource:
         return self._runner.spec.source
 

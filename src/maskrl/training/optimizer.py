@@ -110,7 +110,7 @@ class Adam:
         """
         if self._trainable is not None:
             self._network.gradients.mul_(self._trainable)
-        read = [(table, table.rows_read_by(batch)) for table in self._tables]
+        read = [(x, x.rows_read_by(batch)) for x in self._tables] if self._tables else []
         norm = self._norm(read)
         if not math.isfinite(norm):
             return norm

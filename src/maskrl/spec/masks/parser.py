@@ -66,16 +66,18 @@ class MaskParser:
 
     def write(self, mask: Any, flat_mask: np.ndarray, name: str, listed: bool = False) -> None:
         """Copy `mask`, which messages call `name`, into one row of a batch of masks."""
-        if flat_mask.dtype.kind == "O":
+        if flat_mask.dtype.hasobject:
             flat_mask[0] = self._as_listed(mask, name, listed)
             return
         if type(mask) is not np.ndarray:
             mask = as_numpy(mask)
         is_flags = type(mask) is np.ndarray and not listed and mask.dtype.kind in "biuf"
         if is_flags and (columns := self._columns_by_shape.get(mask.shape)):
-            flat_mask[columns] = mask.ravel()
-            if mask.size < self.width:
+            if mask.shape == self.ready_shape:
+                flat_mask[:] = mask
+            else:
                 flat_mask[: columns.start] = flat_mask[columns.stop :] = 1
+                flat_mask[columns] = mask.ravel()
             return
         if not self._discrete_leaves:
             raise MaskError(
