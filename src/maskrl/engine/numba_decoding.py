@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from numpy import ndarray
 
 from maskrl.engine import numba_rules
@@ -17,6 +18,7 @@ from maskrl.kernels import decoding, option_lists
 from maskrl.kernels.masked_head import NO_NOISE
 from maskrl.kernels.ready_rules import Picks
 from maskrl.networks.actor_critic import ActorCritic
+from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.spec.constraints.decoding import DecodingState
 from maskrl.spec.masks.lists import are_all_listed
 from maskrl.spec.spec import PolicySpec
@@ -122,7 +124,11 @@ class KernelSampler:
         arguments = *self._arguments, pointer, obs.features, flat_mask, hidden, noise
         if not self._has_functions:
             return _decode(*arguments, decoding.NO_FLAGS, 0, self._stage_count)
+        return self._run_with_functions(obs, arguments)
 
+    @with_torch_defaults
+    @torch.no_grad()
+    def _run_with_functions(self, obs: ObsBatch, arguments: tuple[Any, ...]) -> bool:
         if not _decode(*arguments, decoding.NO_FLAGS, 0, 1):
             return False
         state = _FunctionState(obs, self._picks)
