@@ -153,6 +153,84 @@ def test_an_environment_that_copies_would_change_stays_alone(env):
     assert Walk.steps_by_copy[0] == sum(alone.lengths)
 
 
+class Curriculum(Walk):
+    """Pays more from its 31st episode on."""
+
+    resets = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.resets += 1
+        return super().reset(seed=seed)
+
+    def draw(self):
+        return super().draw() * [1, 1 if self.resets > 30 else 0.5, 1]
+
+
+def test_a_count_of_episodes_keeps_an_environment_alone():
+    alone = maskrl.evaluate("random", Curriculum, num_envs=1)
+    assert maskrl.evaluate("random", Curriculum) == alone
+
+
+@pytest.mark.parametrize("kind", ["class", "list", "iterator"])
+def test_no_instance_of_a_shared_supply_is_skipped(kind):
+    class Supplied(Walk):
+        taken = 0
+
+        def __init__(self, supply):
+            super().__init__()
+            self.supply = supply
+
+        def step(self, action):
+            obs, _, ends, cut, info = super().step(action)
+            return obs, float(self.instance * ends), ends, cut, info
+
+        def reset(self, *, seed=None, options=None):
+            if kind == "class":
+                self.instance = Supplied.taken
+                Supplied.taken += 1
+            else:
+                self.instance = self.supply.pop(0) if kind == "list" else next(self.supply)
+            return super().reset(seed=seed)
+
+    supply = iter(range(200)) if kind == "iterator" else list(range(200))
+    assert list(maskrl.evaluate("random", lambda: Supplied(supply)).returns) == list(range(100))
+
+
+def test_an_open_log_is_not_written_over(tmp_path):
+    class Logging(Walk):
+        def __init__(self):
+            super().__init__()
+            self.log = (tmp_path / "log").open("w")
+
+        def step(self, action):
+            self.log.write("x")
+            return super().step(action)
+
+        def close(self):
+            self.log.close()
+
+    result = maskrl.evaluate("random", Logging)
+    assert (tmp_path / "log").read_text() == "x" * sum(result.lengths)
+
+
+def test_a_generator_that_is_first_used_late_gets_a_warning():
+    class Late(OwnGenerator):
+        def draw(self):
+            state = self.np_random.random(3)
+            return state * self.rng.random() if state[0] > 0.998 else state
+
+    with pytest.warns(UserWarning, match="depend on num_envs"):
+        maskrl.evaluate("random", Late, episodes=300)
+
+
+@pytest.mark.parametrize("num_envs", [None, 4])
+def test_a_generator_that_only_built_the_problem_gets_no_warning(num_envs):
+    class Built(OwnGenerator):
+        draw = Walk.draw
+
+    assert copies_used(lambda: maskrl.evaluate("random", Built, num_envs=num_envs))[1] > 1
+
+
 def test_copies_that_share_a_simulator_do_not_disturb_the_first():
     assert maskrl.evaluate("random", OneSimulator) == maskrl.evaluate("random", Walk)
 

@@ -1,19 +1,17 @@
 """`Copies`: an evaluation's environment, and the further copies that it may play side by side."""
 
 import math
-import random
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from maskrl.envs.make import EnvSet, make_envs
 from maskrl.envs.seeding import GlobalRandomness
 from maskrl.envs.watch.layers import all_layers
 from maskrl.errors import SettingsError
+from maskrl.evaluation.carry_over import Name, counts, generator_states
 from maskrl.validation import whole_number
 
 MOST_BY_DEFAULT = 32
@@ -46,6 +44,9 @@ class Copies:
         self._closing.callback(self.first.close)
 
         can_be_built = not (self.first.borrowed or self.first.is_vector)
+        built = self.first.envs[0] if can_be_built else None
+        self._counts_as_built = counts(built)
+        self._generators_as_built = set(generator_states(built))
         self.are_alike: bool | None = None
         """Whether an episode is the same on any copy. None until that has been tried."""
         if self.asked is None:
@@ -70,6 +71,14 @@ class Copies:
     def count(self) -> int:
         """How many there are to play on side by side."""
         return self.asked or len(self._others)
+
+    def changed_counts(self) -> dict[Name, int]:
+        """Return those numbers and lengths in the first copy that playing has changed."""
+        return dict(counts(self.first.envs[0]).items() - self._counts_as_built.items())
+
+    def idle_generators(self) -> set[str]:
+        """Return the states of the first copy's generators that playing has not touched."""
+        return self._generators_as_built.intersection(generator_states(self.first.envs[0]))
 
     def others(self, count: int) -> EnvSet:
         """Return this many copies besides the first."""
@@ -99,26 +108,3 @@ def _shows_or_records(env: Any) -> bool:
             if layer.render_mode is not None:
                 return True
     return False
-
-
-def generator_states(env: Any) -> list[str]:
-    """Return the state of each random generator that the environment or a wrapper holds."""
-    states = []
-    for layer in all_layers(env):
-        for value in getattr(layer, "__dict__", {}).values():
-            if isinstance(value, np.random.Generator):
-                states.append(str(value.bit_generator.state))
-            elif isinstance(value, np.random.RandomState | random.Random):
-                states.append(_as_text(value))
-    return states
-
-
-def global_generator_states() -> list[str]:
-    return [_as_text(random), _as_text(np.random)]
-
-
-def _as_text(generator: Any) -> str:
-    if hasattr(generator, "getstate"):
-        return str(hash(generator.getstate()[1]))
-    _, keys, position, *_ = generator.get_state()
-    return str((hash(keys.tobytes()), position))

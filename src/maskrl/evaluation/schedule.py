@@ -16,8 +16,16 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from maskrl.envs.make import EnvSet
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
+from maskrl.evaluation.carry_over import (
+    counts,
+    generator_states,
+    global_generator_states,
+    holds_a_stream,
+    share_a_collection,
+    shared_state,
+)
 from maskrl.evaluation.config import EvalConfig
-from maskrl.evaluation.copies import Copies, generator_states, global_generator_states
+from maskrl.evaluation.copies import Copies
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.evaluation.replays import Trace
 from maskrl.rollout.callbacks import Callbacks
@@ -117,10 +125,15 @@ def _play_side_by_side(
     env_set = copies.others(max(count, 1))
     before = global_generator_states()
     match = start(env_set, config, len(played), config.episodes)
-    first, last = (generator_states(env) for env in (env_set.envs[0], env_set.envs[-1]))
-    is_unseeded = count > 1 and config.reset_seed is None and bool(set(first) & set(last))
+    unseeded: set[str] = set()
+    if not copies.asked:
+        unseeded = copies.idle_generators()
+    elif count > 1 and config.reset_seed is None:
+        first, last = (generator_states(env) for env in (env_set.envs[0], env_set.envs[-1]))
+        unseeded = set(first) & set(last)
     _play(match, config.episodes, played)
-    if copies.asked and (is_unseeded or global_generator_states() != before):
+    has_drawn = any(not unseeded.issubset(generator_states(env)) for env in env_set.envs)
+    if has_drawn or global_generator_states() != before:
         warnings.warn(
             f"{env_set.name} draws from a generator that the seed of reset does not set, or from a "
             "global one. So the results depend on num_envs, and copies may repeat each other. Draw "
@@ -141,10 +154,10 @@ def _try_copies(
 
     The first copy is between two episodes meanwhile, in case all copies share one simulator.
     """
-    before = global_generator_states()
+    (first_copy,) = match.env_slots
+    before = shared_state(first_copy.env)
     started = time.perf_counter()
     acted_before = config.clock.seconds
-    (first_copy,) = match.env_slots
     _play(match, 1, played)
     while len(played) + _LEAST_COPIES <= config.episodes:
         if (
@@ -165,7 +178,7 @@ def _try_copies(
     if count < _LEAST_COPIES or seconds_to_act < seconds:
         return
     copies.are_alike = False
-    if global_generator_states() == before:
+    if shared_state(first_copy.env) == before and not holds_a_stream(first_copy.env):
         with suppress(Exception):  # Some simulators can be started only once.
             if _is_repeated(start, first_copy, copies, config, fingerprints, played):
                 copies.others(count)
@@ -182,6 +195,9 @@ def _is_repeated(
 ) -> bool:
     """Whether two new copies, stepped in turn, play the same episodes as the first has."""
     env_set = copies.others(2)
+    changed = copies.changed_counts()
+    if share_a_collection(first_copy.env, env_set.envs[0], changed):
+        return False  # A reset might take an item that a later episode needs.
     config = replace(config, callbacks=Callbacks(None), on_decisions=None, on_doubt=None)
     again = _Fingerprints(config)
     match = start(env_set, replace(config, on_decisions=again), 0, len(played))
@@ -193,6 +209,9 @@ def _is_repeated(
     # A generator of its own may matter so rarely that a few episodes do not show it.
     last_copy = max(match.env_slots, key=lambda slot: slot.episode)
     if generator_states(last_copy.env) != generator_states(first_copy.env):
+        return False
+    # So may a count of episodes, as in a curriculum.
+    if not changed.items() <= counts(last_copy.env).items():
         return False
     courses = [{x.number: x.trace.course for x in episodes} for episodes in (played, repeated)]
     return courses[0] == courses[1] and again.by_episode == fingerprints.by_episode
