@@ -142,11 +142,22 @@ class OnlyOnce(Walk):
         super().__init__()
 
 
+class SamplesItsSpace(Walk):
+    """All copies share the class's space, and so its generator."""
+
+    observation_space = spaces.Box(0, 1, (2,))
+
+    def draw(self):
+        return np.array([*self.observation_space.sample(), self.np_random.random()])
+
+
 class Shown(Walk):
     render_mode = "human"
 
 
-@pytest.mark.parametrize("env", [Global, OwnGenerator, RareBreakdowns, Counting, OnlyOnce, Shown])
+@pytest.mark.parametrize(
+    "env", [Global, OwnGenerator, RareBreakdowns, Counting, OnlyOnce, SamplesItsSpace, Shown]
+)
 def test_an_environment_that_copies_would_change_stays_alone(env):
     alone, _ = copies_used(lambda: maskrl.evaluate("random", env, num_envs=1))
     assert copies_used(lambda: maskrl.evaluate("random", env))[0] == alone
@@ -235,7 +246,7 @@ def test_copies_that_share_a_simulator_do_not_disturb_the_first():
     assert maskrl.evaluate("random", OneSimulator) == maskrl.evaluate("random", Walk)
 
 
-@pytest.mark.parametrize("env", [Global, OwnGenerator])
+@pytest.mark.parametrize("env", [Global, OwnGenerator, OneSimulator])
 def test_asking_for_copies_of_such_an_environment_gets_a_warning(env):
     with pytest.warns(UserWarning, match="depend on num_envs"):
         maskrl.evaluate("random", env, num_envs=4)

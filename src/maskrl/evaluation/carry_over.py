@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from maskrl.envs.watch.layers import all_layers
 
@@ -25,14 +26,15 @@ def generator_states(env: Any) -> list[str]:
     return _states_in(_own_values(env))
 
 
-def global_generator_states() -> list[str]:
-    return [_as_text(random), _as_text(np.random)]
+def global_generator_states(env: Any) -> list[str]:
+    """Return the state of each generator that all copies see, also in classes and modules."""
+    return [_as_text(random), _as_text(np.random), *_states_in(_shared_values(env))]
 
 
 def shared_state(env: Any) -> tuple[Any, ...]:
     """Return the counts and generators that all copies see: in classes, in modules, and global."""
     values = _shared_values(env)
-    return _counts_in(values), _states_in(values), global_generator_states()
+    return _counts_in(values), _states_of_spaces(values.values()), global_generator_states(env)
 
 
 def holds_a_stream(env: Any) -> bool:
@@ -78,6 +80,19 @@ def _counts_in(values: dict[Name, Any]) -> dict[Name, int]:
 def _states_in(values: dict[Name, Any]) -> list[str]:
     kinds = np.random.Generator, np.random.RandomState, random.Random
     return [_as_text(value) for value in values.values() if isinstance(value, kinds)]
+
+
+def _states_of_spaces(values: Iterable[Any]) -> list[str]:
+    """Return the states behind `sample`. Starting a copy seeds its spaces, even shared ones."""
+    states = []
+    for value in values:
+        if isinstance(value, spaces.Dict):
+            states += _states_of_spaces(value.values())
+        elif isinstance(value, spaces.Tuple):
+            states += _states_of_spaces(value)
+        elif isinstance(value, spaces.Space):
+            states += _states_in(_values_of([value]))
+    return states
 
 
 def _as_text(generator: Any) -> str:

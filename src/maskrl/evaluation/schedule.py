@@ -123,7 +123,7 @@ def _play_side_by_side(
 ) -> None:
     count = min(copies.count, config.most_copies or copies.count, config.episodes - len(played))
     env_set = copies.others(max(count, 1))
-    before = global_generator_states()
+    before = global_generator_states(env_set.envs[0])
     match = start(env_set, config, len(played), config.episodes)
     unseeded: set[str] = set()
     if not copies.asked:
@@ -133,7 +133,7 @@ def _play_side_by_side(
         unseeded = set(first) & set(last)
     _play(match, config.episodes, played)
     has_drawn = any(not unseeded.issubset(generator_states(env)) for env in env_set.envs)
-    if has_drawn or global_generator_states() != before:
+    if has_drawn or global_generator_states(env_set.envs[0]) != before:
         warnings.warn(
             f"{env_set.name} draws from a generator that the seed of reset does not set, or from a "
             "global one. So the results depend on num_envs, and copies may repeat each other. Draw "
