@@ -75,6 +75,61 @@ def test_sets_need_no_list_source():
     assert policy.act(0, mask=[{9}, {8}, {7}]).tolist() == [9, 8, 7]
 
 
+class OneMask(gym.Env):
+    observation_space = spaces.Discrete(1)
+
+    def __init__(self, action_space, legal):
+        self.action_space = action_space
+        self.legal = legal
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {"legal": self.legal}
+
+
+def policy_for(action_space, legal, mask="info.legal"):
+    return trainer(lambda: OneMask(action_space, legal), mask=mask, fast=False).policy
+
+
+@pytest.mark.parametrize(("legal", "mask"), [(np.ones((3, 4)), "info.legal"), ([(0, 0)], LISTED)])
+def test_sets_serve_a_policy_with_a_joint_mask(legal, mask):
+    policy = policy_for(spaces.MultiDiscrete([3, 4]), legal, mask)
+    assert policy.act(0, mask=[{1}, {2}]).tolist() == [1, 2]
+
+
+def test_flags_beside_a_set_are_not_taken_for_values():
+    policy = policy_for(spaces.MultiDiscrete([3, 2]), np.ones(5))
+    with pytest.raises(maskrl.MaskError, match="Give one flag for each"):
+        policy.act(0, mask=({2}, np.array([1, 0])))
+
+
+def test_a_tuples_entries_go_to_its_members_where_those_are_not_its_parts():
+    space = spaces.Tuple([spaces.MultiDiscrete([2, 2]), spaces.Discrete(3), spaces.Box(0, 1)])
+    policy = policy_for(space, np.ones(7))
+    is_legal = policy.probs([0], mask=[(None, {1}, None)])[0] > 0
+    assert is_legal.tolist() == [1, 1, 1, 1, 0, 1, 0]
+    with pytest.raises(maskrl.MaskError, match="Give a list of legal actions"):
+        policy_for(space, (None, [1], None), LISTED)
+
+
+def test_a_dict_takes_sets_by_key():
+    space = spaces.Dict(a=spaces.Discrete(3), b=spaces.Discrete(4))
+    assert policy_for(space, np.ones(7)).act(0, mask={"a": {2}, "b": {3}}) == {"a": 2, "b": 3}
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8])
+def test_a_policy_trained_on_lists_takes_rows_of_flags(dtype):
+    policy = policy_for(spaces.MultiDiscrete([4] * 3), [[0], [1, 2], [3]], LISTED)
+    assert policy.act(0, mask=np.eye(4, dtype=dtype)[[3, 2, 2]]).tolist() == [3, 2, 2]
+
+
+def test_square_lists_after_others_are_not_taken_for_whole_actions(tmp_path):
+    policy_for(spaces.MultiDiscrete([4, 5]), np.ones(9)).save(tmp_path)
+    policy = maskrl.load(tmp_path, mask=LISTED)
+    assert policy.act(0, {"legal": [[0], [2, 2]]}).tolist() == [0, 2]
+    with pytest.raises(maskrl.MaskError, match="Give a set for each part"):
+        policy.act(0, {"legal": [[0, 1], [2, 3]]})
+
+
 @pytest.mark.parametrize(
     ("legal", "words"),
     [

@@ -61,8 +61,8 @@ class JointMasks:
         """The joint masks that came as one array over all their parts, and not as a list."""
         self._list_lengths: dict[Parts, set[int]] = {}
         """For those that came as lists, the first two numbers of actions that they have had."""
-        self.has_seen_list_for_each = False
-        """Whether a mask has had a list for each of some parts that a joint mask could cover."""
+        self._listed_by_part: set[Parts] = set()
+        """The parts that a joint mask could cover, but that have come with a list each."""
         self.width = actions.width
         """The length of the whole flat mask."""
         for parts in covered:
@@ -117,24 +117,35 @@ class JointMasks:
             self._known_axes[form] = axes
         return True
 
+    @property
+    def has_seen_list_for_each(self) -> bool:
+        """Whether a mask has had a list for each of some parts that a joint mask could cover."""
+        return bool(self._listed_by_part)
+
     def axes_of(self, mask: np.ndarray) -> list[int] | None:
         """Return the part along each axis, if such an array was a joint mask over all parts."""
         return self._known_axes.get(((), mask.shape, mask.dtype))
 
-    def rules_out(self, parts: range, lists: Any) -> bool:
-        """Return whether as many lists as there are parts cannot be a list of legal actions.
+    def are_lists_by_part(self, parts: range, lists: Any) -> bool:
+        """Return whether as many lists as there are parts are one for each, and not whole actions.
 
-        They are then one for each part. Where they are square, `joint_mask` has to decide.
+        Where they are square, `joint_mask` has to decide.
         """
         if self.is_joint or tuple(parts) in self.columns:
-            return False
+            return are_sets(lists)
         if self.is_joint is False or math.prod(self._actions.sizes[parts].tolist()) > MAX_OPTIONS:
             return not isinstance(lists[0], Mapping)
         if any(np.isscalar(x) or isinstance(x, Mapping) for x in lists):
             return False
         if all(not isinstance(x, set | frozenset) and length_hint(x) == len(parts) for x in lists):
+            if tuple(parts) in self._listed_by_part:
+                raise AmbiguousMask(
+                    f"the mask has {len(parts)} lists of {len(parts)}, which could be whole "
+                    "actions, but an earlier one had a list for each part. Give a set for each "
+                    "part, or train with joint_mask=False."
+                )
             return False
-        self.has_seen_list_for_each = True
+        self._listed_by_part.add(tuple(parts))
         return True
 
     def write_indexed(self, part: int, array: np.ndarray, flat_mask: np.ndarray, name: str) -> bool:
@@ -289,6 +300,14 @@ class JointMasks:
                 f"the limit is {MAX_OPTIONS:,}. Say what is legal with rule= instead."
             )
         return entries
+
+
+def are_sets(mask: Any) -> bool:
+    """Return whether a mask is a sequence of sets, among which None may stand for a free part."""
+    if not isinstance(mask, list | tuple):
+        return False
+    has_sets_alone = all(x is None or isinstance(x, set | frozenset) for x in mask)
+    return has_sets_alone and any(x is not None for x in mask)
 
 
 def _may_be_sorted(space: Space, paths: list[Keys]) -> bool:

@@ -12,7 +12,7 @@ from maskrl.spec.actions import ActionLeaf, ActionSpec
 from maskrl.spec.constraints.compiled_rules import CompiledRules
 from maskrl.spec.labels import Labels
 from maskrl.spec.masks import lists
-from maskrl.spec.masks.joint import AmbiguousMask, JointMasks
+from maskrl.spec.masks.joint import AmbiguousMask, JointMasks, are_sets
 from maskrl.spec.spaces import Keys, as_numpy, children, describe, label, numeric, unstack
 
 BinaryMask = Literal["pairs", "gymnasium", "may_be_on"]
@@ -96,11 +96,21 @@ class MaskParser:
         array = numeric(mask)
         if isinstance(mask, set | frozenset) or array is None:
             return False
+        if array.ndim == 2 and self._are_rows_of_flags(array):
+            return True
         if array.shape != (self.vector_size,):
             is_joint_shaped = array.ndim > 1 and sorted(array.shape) == sorted(self._actions.sizes)
             is_list_shaped = array.ndim == 2 and array.shape[1] == self._actions.discrete_count
             return is_joint_shaped and (array.dtype == bool or not is_list_shaped)
         return array.dtype == bool or (len(array) > 2 and bool(np.isin(array, (0, 1)).all()))
+
+    def _are_rows_of_flags(self, array: np.ndarray) -> bool:
+        """Return whether a matrix can only be a row of flags for each part."""
+        count, size = array.shape
+        if self._actions.sizes.tolist() != [size] * count:
+            return False
+        could_be_values = size <= 2 or size == count or not np.isin(array, (0, 1)).all()
+        return array.dtype == bool or not could_be_values
 
     def _learn_shape(self, mask: np.ndarray) -> None:
         """Remember a sound mask's shape, if it is a row for each part or a table in our order."""
@@ -144,20 +154,23 @@ class MaskParser:
         if subspaces is None and end - first == 1:
             by_part[first] = mask
             return True
-        if not self._has_list_for_each(keys, mask):
+        if not self._has_list_for_each(space, keys, mask):
             return False
         by_part[first:end] = mask
         return True
 
-    def _has_list_for_each(self, keys: Keys, mask: Any) -> bool:
+    def _has_list_for_each(self, space: Space, keys: Keys, mask: Any) -> bool:
         """Return whether `mask` lists the legal values of each of several parts under `keys`."""
         leaves = self._leaves_under(keys)
         if not leaves or any(isinstance(x, str) for leaf in leaves for x in leaf.keys[len(keys) :]):
             return False  # The keys of a Dict have no order that is sure.
         parts = range(leaves[0].parts.start, leaves[-1].parts.stop)
-        return (
-            len(parts) > 1 and _is_sequence(mask, len(parts)) and self._joint.rules_out(parts, mask)
-        )
+        if len(parts) < 2 or not _is_sequence(mask, len(parts)):
+            return False
+        is_one_for_each_member = isinstance(space, spaces.Tuple) and len(space) == len(parts)
+        if is_one_for_each_member and len({x.keys[len(keys)] for x in leaves}) < len(space):
+            return False  # Some member has no discrete part, so members and parts do not line up.
+        return self._joint.are_lists_by_part(parts, mask)
 
     def _write_list_for_each(self, keys: Keys, mask: Any, flat_mask: np.ndarray, name: str) -> None:
         actions = self._actions
@@ -177,7 +190,8 @@ class MaskParser:
         """Write the mask of the subspace at `keys`. None leaves all of it legal."""
         if isinstance(space, Labels) and (flags := space.flags_of(mask, name)) is not mask:
             mask, listed = flags, False
-        if (listed or _has_sets(mask)) and self._has_list_for_each(keys, mask):
+        listed = listed or isinstance(mask, set | frozenset)
+        if (listed or are_sets(mask)) and self._has_list_for_each(space, keys, mask):
             self._write_list_for_each(keys, mask, flat_mask, name)
             return
         if mask is None or self._joint.write(space, keys, mask, flat_mask, name, listed):
@@ -422,10 +436,6 @@ def _has_rows_of_one_length(mask: Any) -> bool:
     if isinstance(mask, list | tuple):
         return len({length_hint(row, -1) for row in mask}) == 1
     return getattr(mask, "ndim", 0) == 2
-
-
-def _has_sets(mask: Any) -> bool:
-    return isinstance(mask, list | tuple) and any(isinstance(x, set | frozenset) for x in mask)
 
 
 def _is_sequence(value: Any, length: int) -> bool:
