@@ -167,8 +167,8 @@ class MaskParser:
         parts = range(leaves[0].parts.start, leaves[-1].parts.stop)
         if len(parts) < 2 or not _is_sequence(mask, len(parts)):
             return False
-        is_one_for_each_member = isinstance(space, spaces.Tuple) and len(space) == len(parts)
-        if is_one_for_each_member and len({x.keys[len(keys)] for x in leaves}) < len(space):
+        may_be_by_member = isinstance(space, spaces.Tuple) and len(space) == len(parts)
+        if may_be_by_member and len({leaf.keys[len(keys)] for leaf in leaves}) < len(parts):
             return False  # Some member has no discrete part, so members and parts do not line up.
         return self._joint.are_lists_by_part(parts, mask)
 
