@@ -27,7 +27,7 @@ from benchmarks.speed import Maker, race, time_acting, time_training
 from benchmarks.structured_workloads import COPIES, EPOCHS, STANDARD, Cycle, Structure
 
 STRUCTURES = STANDARD | structured_workloads.OTHERS
-EPISODES = 200
+EPISODES = 100
 _SIDE = 512
 """Of the square matrices that NumPy is timed on."""
 
@@ -95,7 +95,9 @@ def playing(size: Structure, by_hand: bool) -> Iterator[Contestant]:
     from maskrl import PPO, evaluate
 
     config = {"structure": size}
-    policy = PPO(Cycle, env_config=config, seed=0, progress=False, **size.settings()).policy
+    policy = (
+        PPO(Cycle, env_config=config, seed=0, progress=False, **size.settings()).learn(4096).policy
+    )
     steps = count(step=EPISODES * structured_workloads.EPISODE_LENGTH)
 
     def play() -> int:

@@ -74,7 +74,7 @@ def best_of(
         check_repeatable(env_set)
         action_log = _ActionLog()
         eval_config.callbacks.add(action_log)
-        first_config = replace(eval_config, episodes=1, seed=seed + 1)  # Other draws than the rest.
+        first_config = replace(eval_config, episodes=1, stream="first attempt")
         sampling_config = replace(eval_config, episodes=attempt_count - 1, deterministic=False)
         for config in (first_config, sampling_config):
             result = play(policy, env_set, config)

@@ -62,6 +62,8 @@ class EvalConfig:
     """The seed of `random` and `np.random`, in place of one derived from `seed`."""
     in_training: bool = False
     """Whether a random player stands in for a policy whose agents training has not met yet."""
+    stream: str = ""
+    """A name that gives the players other draws, in the same episodes."""
     copies: Copies | None = None
     """Where further copies come from. Without it, episodes are played one at a time."""
     most_copies: int | None = None

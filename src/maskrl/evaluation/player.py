@@ -62,7 +62,9 @@ class EvalPlayer:
         self._eval_config = eval_config
         self._greedy = greedy
         self._act = act_fn_for(player, greedy, name)
-        self._streams = EpisodeStreams(eval_config.seed, f"{is_opponent} {name}")
+        self._streams = EpisodeStreams(
+            eval_config.seed, f"{eval_config.stream} {is_opponent} {name}"
+        )
         self._rng: np.random.Generator | None = None
         self.is_script = not isinstance(player, Policy)
         is_random = isinstance(player, str) or (

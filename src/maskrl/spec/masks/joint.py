@@ -297,7 +297,8 @@ class JointMasks:
         if entries > MAX_OPTIONS:
             raise MaskError(
                 f"A joint mask over {self._actions.name_of(parts)} has {entries:,} entries, and "
-                f"the limit is {MAX_OPTIONS:,}. Say what is legal with rule= instead."
+                f"the limit is {MAX_OPTIONS:,}. Give a list of legal values for each part, or say "
+                "what is legal with rule=."
             )
         return entries
 

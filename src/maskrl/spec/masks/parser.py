@@ -1,6 +1,6 @@
 """The forms that a mask may take, each turned into a flat mask with an entry for every option."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from operator import length_hint
 from typing import Any, Literal
 
@@ -303,9 +303,11 @@ class MaskParser:
         """Write a list of one part's legal values, in which -1 is padding unless it is a value."""
         start = int(self._actions.starts[part])
         size = int(self._actions.sizes[part])
-        array = numeric(list(mask) if isinstance(mask, set | frozenset) else mask)
+        array = numeric(list(mask) if isinstance(mask, Set) else mask)
         if array is None or array.ndim != 1:
-            raise MaskError(f"{name} is {describe(mask)}. Give a list of legal actions.")
+            raise MaskError(
+                f"{name} is {describe(mask)}. Give a list of legal actions, as numbers."
+            )
         looks_dense = len(array) == size > 2 and np.isin(array, (0, 1)).all()
         if looks_dense or (array.dtype == bool and len(array)):
             raise MaskError(
