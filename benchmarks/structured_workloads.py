@@ -53,7 +53,8 @@ class Structure:
         if self.kind == "sentence":
             head = width * decoder + self.mask_shape[0] * 7 * decoder**2 + legal * decoder
         elif self.kind == "pairs":
-            head = (self.mask_shape[0] + legal / self.mask_shape[0]) * width
+            options = self.mask_shape[0] + legal / self.mask_shape[0]
+            head = width * decoder + 2 * 7 * decoder**2 + options * decoder
         elif self.kind == "candidates":
             trunk = legal * (ITEM_FEATURES + item) * item + (2 * item + 1 + width) * width
             head = (width + item) * decoder + legal * (item + 1) * item

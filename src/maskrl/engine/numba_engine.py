@@ -43,7 +43,6 @@ _act: Callable[..., bool] = fused_actor.act  # mypy cannot count unpacked argume
 
 
 _NO_NUMBERS = np.empty(0, np.float32)
-"""The `log_std` with which the scoring kernels leave the continuous parts alone."""
 
 
 class _SparseSoftmax(NamedTuple):
@@ -277,35 +276,33 @@ class NumbaEngine(TorchEngine):
         """Compute each action's log-probability, and the entropy."""
         log_probs = np.empty(len(batch.rows), np.float32)
         entropies = np.empty(len(batch.rows), np.float32)
-        kernels = masked_head.score, squashed_gaussian.score
-        self._on_distribution(*kernels, softmax, batch, log_probs, entropies)
+        log_std, bounds = self._gaussians(batch)
+        offsets = batch.legal.actions.offsets
+        action = batch.discrete, batch.continuous
+        masked_head.score(*softmax, offsets, log_std, *action, log_probs, entropies)
+        if bounds is not None:
+            means = softmax.outputs, softmax.segments, self._log_std.value
+            squashed_gaussian.score(*means, bounds, batch.continuous, log_probs, entropies)
         return log_probs, entropies
 
-    def _on_distribution(
-        self,
-        kernel: Callable[..., None],
-        for_bounded: Callable[..., None],
-        softmax: _SparseSoftmax,
-        batch: Minibatch,
-        *arrays: Any,
+    def _score_backward(
+        self, softmax: _SparseSoftmax, batch: Minibatch, d_outputs: PolicyOutputs[ndarray]
     ) -> None:
-        """Call a scoring kernel. If rules have bounded continuous parts, the second takes those."""
-        legal = batch.legal
-        log_std = self._log_std.value
-        is_bounded = legal.bounds is not None and len(log_std)
+        """Overwrite the head's outputs with their gradients."""
+        log_std, bounds = self._gaussians(batch)
+        offsets = batch.legal.actions.offsets
         action = batch.discrete, batch.continuous
-        kernel(
-            *softmax,
-            legal.actions.offsets,
-            _NO_NUMBERS if is_bounded else log_std,
-            *action,
-            *arrays,
-        )
-        if is_bounded:
-            bounds = legal.bounds_of(batch.rows)
-            for_bounded(
-                softmax.outputs, softmax.segments, log_std, bounds, batch.continuous, *arrays
-            )
+        gradients = d_outputs.log_probs, d_outputs.entropies, self._log_std.gradient
+        masked_head.score_backward(*softmax, offsets, log_std, *action, *gradients)
+        if bounds is not None:
+            means = softmax.outputs, softmax.segments, self._log_std.value
+            squashed_gaussian.score_backward(*means, bounds, batch.continuous, *gradients)
+
+    def _gaussians(self, batch: Minibatch) -> tuple[ndarray, ndarray | None]:
+        """Return the plain Gaussians' log stds, or none and the bounds if rules have set any."""
+        if batch.legal.bounds is None or not len(self._log_std.value):
+            return self._log_std.value, None
+        return _NO_NUMBERS, batch.legal.bounds_of(batch.rows)
 
     # Gradients
 
@@ -350,8 +347,7 @@ class NumbaEngine(TorchEngine):
             d_critic = self._critic_room("d_hidden", critic.hidden.shape)
             self._value_backward(critic.hidden, d_outputs.values, d_critic, accumulate=False)
             critic_done = self._start(critic.backward, d_critic, None)
-        kernels = masked_head.score_backward, squashed_gaussian.score_backward
-        self._on_distribution(*kernels, softmax, batch, *d_outputs[:2], self._log_std.gradient)
+        self._score_backward(softmax, batch, d_outputs)
         d_hidden = self._actor_room("d_hidden", actor.hidden.shape)
         d_items = head_backward(d_hidden)
         if critic is actor:

@@ -36,6 +36,8 @@ class EnvSet:
     """The adapter for its multi-agent interface, or None if it has one agent."""
     first_index: int = 0
     """What a factory got as `index` for the first copy."""
+    is_private: bool = False
+    """Whether it was built from a class or an id, so that no function of the user's has kept it."""
 
     @property
     def is_vector(self) -> bool:
@@ -202,7 +204,8 @@ def _build_copies(
     """
     first = construct(factory, name, config, 0, shard)
     is_held = any(_is_same(held, first) for held in _held_by(factory))
-    env_set = EnvSet([first], name, borrowed=is_held, first_index=shard.first_index)
+    is_private = isinstance(factory, type | Registered)
+    env_set = EnvSet([first], name, is_held, first_index=shard.first_index, is_private=is_private)
     try:
         env_set = replace(env_set, adapter_class=_check_interface(first, name))
         default_count = default_copies(env_set, default_count)

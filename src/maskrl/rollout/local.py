@@ -59,6 +59,8 @@ class LocalCollector(Collector):
         self._rng = np.random.default_rng(actions_seed)
         self._randomness = GlobalRandomness(next(self._seeds))
         self._use_detector = UseDetector(env_set)
+        self._is_within_reach = callbacks.has_hooks or env_set.borrowed or not env_set.is_private
+        """Whether the user's code may hold a copy. Watching for its calls slows the next steps."""
         self._when_lent: Readings | None = None
         """The waiting decisions as they read when the environments were lent, while they are."""
         self._inputs_when_lent: dict[tuple[int, MaskSource], tuple[MaskInputs, Snapshot]] = {}
@@ -111,7 +113,9 @@ class LocalCollector(Collector):
                 "foreach_env was called in the middle of a rollout. Call it from on_update, or "
                 "between two calls of learn."
             )
+        self._is_within_reach = True
         self.lend()
+        self._use_detector.start()
         self._warn_if_masks_are_out_of_reach()
         return [_apply(function, env) for env in self._env_set.reachable_copies()]
 
@@ -144,7 +148,8 @@ class LocalCollector(Collector):
             with self._randomness.in_force() if self._reading_runs_code() else nullcontext():
                 self._when_lent = self._read_again()
             self._keep_mask_inputs(self._when_lent)
-            self._use_detector.start()
+            if self._is_within_reach:
+                self._use_detector.start()
             self._must_restart = False
 
     def _reading_runs_code(self) -> bool:

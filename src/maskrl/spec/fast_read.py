@@ -45,6 +45,8 @@ def reader_into(spec: PolicySpec, features: np.ndarray, flat_mask: np.ndarray) -
     mask_keys = () if source.place == "env" else source.keys
     copies.append((_ARGUMENT_OF[source.place], mask_keys, mask_shape, flat_mask))
 
+    ndarray = np.ndarray  # A local name is quicker to look up, and this runs at every step.
+
     def copy(*arguments: Any) -> None:
         for argument, keys, shape, target in copies:
             value = arguments[argument]
@@ -53,9 +55,9 @@ def reader_into(spec: PolicySpec, features: np.ndarray, flat_mask: np.ndarray) -
                     value = value[key]
             except (KeyError, IndexError, TypeError):
                 return read(*arguments)
-            if type(value) is not np.ndarray:
+            if type(value) is not ndarray:
                 value = as_numpy(value)
-                if type(value) is not np.ndarray:
+                if type(value) is not ndarray:
                     return read(*arguments)
             if value.shape != shape or value.dtype.kind not in "biuf":
                 return read(*arguments)
