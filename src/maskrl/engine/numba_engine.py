@@ -232,7 +232,7 @@ class NumbaEngine(TorchEngine):
 
     def log_probs(self, batch: Minibatch) -> ndarray:
         log_probs = []
-        for part in batch.split(self._head.max_rows):
+        for part in self._head.split(batch):
             trunk = self._actor(part.inputs, fresh, part.rnn_states, part.lengths)
             softmax, _ = self._softmax(trunk, part, fresh)
             log_probs.append(self._score(softmax, part)[0])
@@ -315,10 +315,11 @@ class NumbaEngine(TorchEngine):
     ) -> dict[str, float]:
         """Run the network by kernels both ways. Autograd differentiates at most the loss."""
         derivative = derivative or partial(_differentiate, loss)
-        if len(batch.rows) <= self._head.max_rows:
+        parts = self._head.split(batch)
+        if len(parts) == 1:
             return self._backpropagate(batch, targets, derivative, share=1)
         means: dict[str, float] = {}
-        for part in batch.split(self._head.max_rows):
+        for part in parts:
             share = len(part.rows) / len(batch.rows)
             for name, mean in self._backpropagate(part, targets, derivative, share).items():
                 means[name] = means.get(name, 0.0) + share * mean

@@ -34,6 +34,8 @@ the items, if there are any.
 _TAPE_FLOATS = 2**22
 """How many floats a decoder keeps for its backward pass, unless that leaves too few rows."""
 _LEAST_ROWS = 128
+_MAX_OPTIONS = 2**22
+"""About the most legal options that a decoder scores at once."""
 
 
 class Parameter(NamedTuple):
@@ -49,9 +51,6 @@ class Parameter(NamedTuple):
 
 class LinearHead:
     """One linear layer with an output for every option."""
-
-    max_rows = 2**62
-    """How many decisions to score at once."""
 
     def __init__(self, network: ActorCritic, head: Linear) -> None:
         self.weight = Parameter.of(head.weight)
@@ -79,6 +78,10 @@ class LinearHead:
         return lambda d_hidden: backward(
             hidden, weight, segments, columns, out, d_hidden, d_weight, d_bias
         )
+
+    def split(self, batch: Minibatch) -> list[Minibatch]:
+        """Return the pieces in which to score a batch."""
+        return [batch]
 
     def last_layers(self, actions: ActionSpec) -> tuple[Layers, ndarray]:
         """Return the layer cut into one for each part, and which that is for each."""
@@ -156,6 +159,11 @@ class DecoderHead:
             return d_pointer.items[: len(pointer.items)]
 
         return backward
+
+    def split(self, batch: Minibatch) -> list[Minibatch]:
+        """Return pieces that are small enough to keep their positions and their legal options."""
+        options = int(batch.legal.counts[batch.rows].sum()) + 1
+        return batch.split(min(self.max_rows, _MAX_OPTIONS * len(batch.rows) // options + 1))
 
     def last_layers(self, actions: ActionSpec) -> tuple[Layers, ndarray]:
         """Return the layers, and which of them is each part's last."""
