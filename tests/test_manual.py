@@ -43,7 +43,8 @@ def test_the_code_on_a_page_runs_and_its_policy_plays(page, tmp_path, monkeypatc
         return
 
     # The page's own environment if it defines one. An evaluation refuses an illegal action.
-    env = names.get("Coins") or names.get("Podium") or taxi_id()
+    own = (names[x] for x in ("Coins", "Podium", "Errands", "Workshop") if x in names)
+    env = next(own, taxi_id())
     player = names["policy"]
     if "team" in names:
         env, player = "classic/tictactoe-v3", names["team"]
@@ -115,6 +116,19 @@ def test_the_scheduler_example_runs(tmp_path, monkeypatch, capsys):
     small = "--episodes", 2, "--steps", 1, "--samples", 1
     run_example("scheduler.py", *small, "--out", tmp_path, monkeypatch=monkeypatch)
     assert re.search(r"rule +1\d{3}, 1\d{3}\n  policy +1\d{3}", capsys.readouterr().out)
+
+
+def test_the_tour_example_beats_the_nearest_neighbour(tmp_path, monkeypatch, capsys):
+    small = "--steps", 30_000, "--episodes", 50
+    run_example("tour.py", *small, "--out", tmp_path, monkeypatch=monkeypatch)
+    policy, rule = re.search(r"20 cities: (\S+), .* (\S+)", capsys.readouterr().out).groups()
+    assert float(policy) < float(rule)
+    assert (tmp_path / "tours.svg").read_text().count("<circle") == 70
+
+
+def test_the_fleet_example_runs(monkeypatch, capsys):
+    run_example("fleet.py", "--steps", 1, "--days", 2, "--late", 99, monkeypatch=monkeypatch)
+    assert capsys.readouterr().out.count("late jobs") == 3
 
 
 def test_the_nan_example_says_where(tmp_path, monkeypatch):

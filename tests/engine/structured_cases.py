@@ -10,14 +10,15 @@ from maskrl.networks.actor_critic import Architecture
 from maskrl.policy.inputs import read_many
 from maskrl.policy.model import Model
 from maskrl.spec.masks.source import MaskSource
-from maskrl.spec.spec import ActionStructure, PolicySpec
+from maskrl.spec.spec import PolicySpec
+from maskrl.spec.structure import Structure
 
 
 class Form(NamedTuple):
     """An action space, how its parts depend on each other, and a source of masks."""
 
     action_space: spaces.Space
-    structure: ActionStructure
+    structure: Structure
     draw_mask: Any
     slots: int = 0
     """How many candidates the observation has room for."""
@@ -40,24 +41,22 @@ def plain(rng):
     sizes = rng.integers(1, 50, 3)
     space = spaces.Tuple([*map(spaces.Discrete, sizes), spaces.Box(-2, 3, (2,))])
     order = tuple(rng.permutation(4).tolist())
-    return Form(
-        space, ActionStructure(order=order), lambda: (*(flags(rng, n) for n in sizes), None)
-    )
+    return Form(space, Structure(order=order), lambda: (*(flags(rng, n) for n in sizes), None))
 
 
 def one_part(rng):
     size = int(rng.integers(2, 90))
-    return Form(spaces.Discrete(size), ActionStructure(), lambda: flags(rng, size))
+    return Form(spaces.Discrete(size), Structure(), lambda: flags(rng, size))
 
 
 def tokens(rng):
     space, length, words = sentence(rng)
-    return Form(space, ActionStructure(joint_mask=False), lambda: flags(rng, length, words))
+    return Form(space, Structure(joint_mask=False), lambda: flags(rng, length, words))
 
 
 def joint(rng):
     sizes = (rng.permutation(6)[: rng.integers(2, 5)] + 3).tolist()
-    structure = ActionStructure(order=tuple(rng.permutation(len(sizes)).tolist()))
+    structure = Structure(order=tuple(rng.permutation(len(sizes)).tolist()))
     return Form(
         spaces.MultiDiscrete(sizes), structure, lambda: flags(rng, np.prod(sizes)).reshape(sizes)
     )
@@ -65,7 +64,7 @@ def joint(rng):
 
 def chain_of_tables(rng):
     space = spaces.Dict(a=spaces.Discrete(4), b=spaces.Discrete(5), c=spaces.Discrete(6))
-    structure = ActionStructure((rules.Table("b", by="a"), rules.Table("c", by="b")))
+    structure = Structure((rules.Table("b", by="a"), rules.Table("c", by="b")))
 
     def draw():
         last = flags(rng, 5, 6) & flags(rng, 5)[:, None]
@@ -92,7 +91,7 @@ def parameters(rng):
         target, detail = flags(rng, 5, may_be_empty=True), flags(rng, 3, 3, may_be_empty=True)
         return {"kind": flags(rng, 4), "target": target, "detail": detail.ravel()}
 
-    return Form(space, ActionStructure(conditions), draw)
+    return Form(space, Structure(conditions), draw)
 
 
 def grammar(rng):
@@ -107,16 +106,14 @@ def grammar(rng):
     def draw():
         return flags(rng, length, words) | (rng.random((length, 1)) < 0.5)
 
-    return Form(space, ActionStructure(tuple(chosen), joint_mask=False), draw)
+    return Form(space, Structure(tuple(chosen), joint_mask=False), draw)
 
 
 def two_grammars(rng):
     space = spaces.Dict(a=spaces.MultiDiscrete([3] * 4), b=spaces.MultiDiscrete([5] * 3))
     parity = rules.Automaton([[0, 1, -1], [1, 0, 1]], [1], part="a")
     both = parity, rules.EndToken(4, part="b"), rules.NoRepeat("b")
-    return Form(
-        space, ActionStructure(both), lambda: {"a": flags(rng, 4, 3), "b": flags(rng, 3, 5)}
-    )
+    return Form(space, Structure(both), lambda: {"a": flags(rng, 4, 3), "b": flags(rng, 3, 5)})
 
 
 def assignment(rng):
@@ -131,7 +128,7 @@ def assignment(rng):
         )
         return mask | np.eye(words, dtype=bool)[rng.permutation(words)[:length]] * rng.integers(4)
 
-    structure = ActionStructure((rules.NoRepeat(),))
+    structure = Structure((rules.NoRepeat(),))
     return Form(spaces.MultiDiscrete([words] * length), structure, lambda: draw() > 0)
 
 
@@ -142,7 +139,7 @@ def budget(rng):
     total = rules.Bounds("spend", low=0.1, high="obs.x.0", total=True)
     each = rules.Bounds("spend", low="obs.x.1", high=[4, 2, 3])
     chosen = [(total,), (each,), (rules.Bounds("free", 0.5, 0.5), total)][rng.integers(3)]
-    return Form(space, ActionStructure(chosen), lambda: {"kind": flags(rng, 3)})
+    return Form(space, Structure(chosen), lambda: {"kind": flags(rng, 3)})
 
 
 def functions(rng):
@@ -163,14 +160,14 @@ def functions(rng):
         rules.Batched(not_the_count),
         rules.EndToken(5, part=0),
     ]
-    structure = ActionStructure(tuple(chosen[: rng.integers(2, 5)]))
+    structure = Structure(tuple(chosen[: rng.integers(2, 5)]))
     return Form(space, structure, lambda: (flags(rng, 4, 6) | flags(rng, 4, 6), None))
 
 
 def one_candidate(rng):
     slots = int(rng.integers(1, 30))
     size = slots + int(rng.integers(3))
-    structure = ActionStructure(candidates="obs.items")
+    structure = Structure(candidates="obs.items")
     return Form(
         spaces.Discrete(size), structure, lambda: flags(rng, size, may_be_empty=True), slots
     )
@@ -181,7 +178,7 @@ def several_candidates(rng):
     space = spaces.Dict(
         mode=spaces.Discrete(3), picks=spaces.MultiDiscrete([size] * 3), x=spaces.Box(0, 1, (1,))
     )
-    structure = ActionStructure(
+    structure = Structure(
         rules=(rules.NoRepeat("picks"),)[: rng.integers(2)],
         order=("picks",) if rng.integers(2) else None,
         candidates="obs.items",

@@ -9,6 +9,7 @@ import maskrl
 from maskrl import rules
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.candidates import Candidates
+from maskrl.spec.picks import Resizing
 from maskrl.spec.rules import VALUE_OF, ReadyRule
 from tests.toys import box
 
@@ -27,11 +28,12 @@ class AtMost(ReadyRule):
 
 
 def resized(rule):
-    return vars(CANDIDATES.resized_rule(rule, max_candidates=5))
+    return vars(Resizing(ActionSpec(ACTIONS), [CANDIDATES.pick], [5]).rule(rule))
 
 
 def test_the_extra_options_in_a_rule_move_with_the_number_of_candidates():
     assert resized(rules.OnlyIf("kind", "picks.0", [2, 3]))["equals"] == [2, 5]
+    assert resized(rules.OnlyIf("kind", "picks.0", [0, 1, 2]))["equals"] == [0, 1, 2, 3, 4]
     assert resized(rules.OnlyIf("picks", "kind", 4))["equals"] == 4
     end = resized(rules.EndToken(3, pad=4, part="picks"))
     assert (end["token"], end["pad"]) == (5, 6)

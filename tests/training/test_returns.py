@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from maskrl.buffers.rollout import Values
+from maskrl.buffers.rollout import Rollout, Values
 from maskrl.training.returns import (
     RewardNormalizer,
     RewardOutliers,
@@ -13,6 +13,9 @@ from maskrl.training.returns import (
 
 
 class Rows(SimpleNamespace):
+    durations = None
+    discounts = Rollout.discounts
+
     def __len__(self):
         return len(self.slots)
 

@@ -21,6 +21,11 @@ class MinibatchSampler:
         self._sequences = None
         if rollout.rnn_states is not None:
             self._sequences = _sequences(rollout, min(max_length, size))
+        self._is_forced = None
+        actions = rollout.legal.actions
+        if rollout.rnn_states is None and not actions.continuous_count:
+            is_forced = rollout.legal.counts[: len(rollout)] == actions.discrete_count
+            self._is_forced = is_forced if is_forced.any() else None
 
     def epoch(self, rng: np.random.Generator) -> Iterator[Minibatch]:
         """Yield every decision once.
@@ -51,6 +56,7 @@ class MinibatchSampler:
             rollout.continuous.take(rows, 0),
             None if rollout.rnn_states is None else rollout.rnn_states.take(rows, 0),
             lengths,
+            None if self._is_forced is None else self._is_forced.take(rows),
         )
 
     def log_probs(self, engine: Engine) -> np.ndarray:

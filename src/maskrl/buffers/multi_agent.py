@@ -13,6 +13,7 @@ from maskrl.engine.obs_batch import ObsBatch
 from maskrl.envs.multi_agent.global_state import GlobalState
 from maskrl.envs.multi_agent.group import AgentGroup, AgentSlot
 from maskrl.policy.model import Model
+from maskrl.spec import rows as feature_rows
 
 
 @dataclass(slots=True)
@@ -42,9 +43,11 @@ class MultiAgentRolloutBuffer:
     decision is learnt from once, with all that it earned.
     """
 
-    def __init__(self, model: Model, global_state: GlobalState | None) -> None:
+    def __init__(self, model: Model, global_state: GlobalState | None, limits: int = 0) -> None:
         self.model = model
         self._has_global_state = global_state is not None
+        self._is_timed = model.spec.structure.duration is not None
+        self._has_limits = limits > 0
         actions = model.spec.actions
         global_width = 0 if global_state is None else global_state.features.width + 1
         self._columns: dict[str, np.ndarray] = {
@@ -54,6 +57,8 @@ class MultiAgentRolloutBuffer:
             "log_probs": np.empty(0, np.float32),
             "rnn_states": np.empty((0, model.network.rnn_state_size), np.float32),
             "global_states": np.empty((0, global_width), np.float32),
+            "durations": np.empty(0),
+            "costs": np.empty((0, limits)),
         }
         self._legal = LegalSets(actions, 0)
         self._slots: list[int] = []
@@ -104,7 +109,7 @@ class MultiAgentRolloutBuffer:
         first = len(self._slots)
         rows = slice(first, first + len(slots))
         columns = self._columns
-        columns["features"][rows] = obs.features
+        columns["features"] = feature_rows.put(columns["features"], rows, obs.features)
         columns["discrete"][rows] = sample.discrete
         columns["continuous"][rows] = sample.continuous
         columns["log_probs"][rows] = sample.log_probs
@@ -122,8 +127,8 @@ class MultiAgentRolloutBuffer:
                 number = self._free_numbers.pop() if self._free_numbers else next(self._new_numbers)
                 trajectory = self._trajectories[slot] = _AgentRows(number)
             elif trajectory.last_row >= 0:
-                self._rewards[trajectory.last_row] = slot.pending_reward
-            slot.pending_reward = 0.0
+                self._close(trajectory.last_row, slot)
+            slot.begin_decision()
             trajectory.previous_row = trajectory.last_row
             trajectory.last_row = row
             self._slots.append(trajectory.number)
@@ -151,13 +156,13 @@ class MultiAgentRolloutBuffer:
             if row < 0:
                 continue
             if has_ended:
-                self._rewards[row] = slot.pending_reward
+                self._close(row, slot)
                 dones[row] = True
                 slot.is_settled = True
                 if slot.is_truncated:
                     bootstraps[row] = self._after_truncation(slot, row)
             elif slot in next_features:
-                self._rewards[row] = slot.pending_reward
+                self._close(row, slot)
                 trajectory.last_row = -1
                 global_state = self._with_agent_number(slot.env_slot.global_state, slot)
                 bootstraps[row] = _Bootstrap(next_features[slot], slot.rnn_state, global_state)
@@ -171,6 +176,14 @@ class MultiAgentRolloutBuffer:
             rollout = self._rollout(np.flatnonzero(~is_open), dones, bootstraps)
         self._keep_only(np.flatnonzero(is_open))
         return rollout
+
+    def _close(self, row: int, slot: AgentSlot) -> None:
+        """Give a decision all that has come of it."""
+        self._rewards[row] = slot.pending_reward
+        if self._is_timed:
+            self._columns["durations"][row] = max(slot.pending_time, 0)
+        if self._has_limits:
+            self._columns["costs"][row] = slot.pending_costs
 
     def _after_truncation(self, slot: AgentSlot, row: int) -> _Bootstrap:
         """An agent that was truncated with no final observation bootstraps from its last one."""
@@ -202,7 +215,7 @@ class MultiAgentRolloutBuffer:
 
         def stack(field: str, like: np.ndarray) -> np.ndarray:
             values = [getattr(bootstrap, field) for bootstrap in bootstraps.values()]
-            return np.array(values, np.float32).reshape(len(bootstraps), like.shape[1])
+            return feature_rows.stack(values, like.shape[1])
 
         rollout = Rollout(
             slots=np.array(self._slots)[rows],
@@ -215,6 +228,8 @@ class MultiAgentRolloutBuffer:
             dones=dones[rows],
             bootstrap_rows=np.searchsorted(rows, np.array(list(bootstraps), np.int64)),
             bootstrap_features=stack("features", columns["features"]),
+            durations=columns["durations"] if self._is_timed else None,
+            costs=columns["costs"] if self._has_limits else None,
             empty_masks=self._empty_masks,
         )
         if self.model.network.rnn_state_size:

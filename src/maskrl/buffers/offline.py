@@ -9,6 +9,7 @@ import numpy as np
 
 from maskrl.buffers.rollout import Rollout
 from maskrl.data import trees
+from maskrl.data.durations import durations_of
 from maskrl.data.ordering import spans
 from maskrl.data.spill_array import SpillArray
 from maskrl.data.table import StepTable, blocks
@@ -16,6 +17,7 @@ from maskrl.engine.legal_sets import LegalSets
 from maskrl.engine.obs_batch import IllegalAction, ObsBatch
 from maskrl.errors import DataError
 from maskrl.policy.model import Model
+from maskrl.spec.rows import widened
 
 # The limits on one window.
 _MAX_ROWS = 2**16
@@ -49,7 +51,8 @@ class OfflineBuffer:
             [table.columns["terminated"][table.last_rows] for table in tables]
         )
 
-        values_per_row = model.spec.width + 8 * (len(self._legal.words) // self._legal.rows) + 1
+        width = self._columns["features"].shape[1]
+        values_per_row = width + 8 * (len(self._legal.words) // self._legal.rows) + 1
         max_rows = _MAX_ROWS_WITH_MEMORY if model.network.rnn_state_size else _MAX_ROWS
         self._window_size = min(max(_MAX_VALUES // values_per_row, 256), max_rows)
         self._cut_into_segments(np.concatenate([table.lengths for table in tables]))
@@ -116,6 +119,7 @@ class OfflineBuffer:
             continuous=columns["continuous"].take(rows, 0),
             log_probs=np.zeros(0, np.float32),
             rewards=columns["rewards"][rows],
+            durations=columns["durations"][rows] if "durations" in columns else None,
             dones=dones,
             bootstrap_rows=last_rows[bootstraps],
             bootstrap_features=next_features[bootstraps],
@@ -135,13 +139,17 @@ class OfflineBuffer:
         spec = self._model.spec
         columns = defaultdict[str, SpillArray](SpillArray)
         columns["starts"].append(np.zeros(1, np.int64))
+        width = max(table.width(spec) for table in tables)
         for table in tables:
+            if spec.structure.duration is not None:
+                columns["durations"].append(durations_of(table, spec.structure.duration))
             for rows in blocks(table.order.rows, spec):
                 block = self._prepare_block(table, rows, first_word=columns["words"].rows)
+                block["features"] = widened(block["features"], width)
                 for name, values in block.items():
                     columns[name].append(values)
             for rows in blocks(table.last_rows, spec):
-                columns["final_features"].append(self._final_features(table, rows))
+                columns["final_features"].append(widened(self._final_features(table, rows), width))
         return {name: column.finish() for name, column in columns.items()}
 
     def _prepare_block(

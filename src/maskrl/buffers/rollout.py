@@ -9,6 +9,7 @@ import numpy as np
 from maskrl.engine.legal_sets import LegalSets
 from maskrl.engine.obs_batch import RNNStates
 from maskrl.errors import Locate, nowhere
+from maskrl.spec import rows
 
 
 class Values(NamedTuple):
@@ -40,6 +41,10 @@ class Rollout:
     the rollout is full."""
     bootstrap_features: np.ndarray
     """What was observed after each of those."""
+    durations: np.ndarray | None = None
+    """With `duration=`: the time from each decision to its slot's next."""
+    costs: np.ndarray | None = None
+    """With `limits=`: what each decision has added to each limited value, (rows, limits)."""
     empty_masks: int = 0
     locate: Locate = nowhere
     """Names a row's place in a log. Collected rows have none."""
@@ -57,11 +62,15 @@ class Rollout:
     def __len__(self) -> int:
         return len(self.slots)
 
+    def discounts(self, gamma: float) -> np.ndarray:
+        """Return what all that follows each decision is multiplied by."""
+        return np.full(len(self), gamma) if self.durations is None else gamma**self.durations
+
     @classmethod
     def concatenate(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
         """Join rollouts end to end. No two may have a slot in common."""
         arrays = {
-            name: np.concatenate([getattr(rollout, name) for rollout in rollouts])
+            name: _join(name, [getattr(rollout, name) for rollout in rollouts])
             for name, value in vars(rollouts[0]).items()
             if isinstance(value, np.ndarray)
         }
@@ -74,3 +83,7 @@ class Rollout:
             empty_masks=sum(rollout.empty_masks for rollout in rollouts),
             **arrays,  # type: ignore[arg-type]
         )
+
+
+def _join(name: str, arrays: list[np.ndarray]) -> np.ndarray:
+    return rows.concatenate(arrays) if name.endswith("features") else np.concatenate(arrays)

@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from maskrl.cli.common import command_output, parse_flags, passed_flags, shared_options
-from maskrl.cli.settings import playing_options
+from maskrl.cli.settings import declaring_options, playing_options
 from maskrl.cli.values import env_config_of
+from maskrl.spec.structure import DECLARATIONS
 
 
 @click.command()
@@ -17,6 +18,7 @@ from maskrl.cli.values import env_config_of
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="The most. Default: 20,000.")
 @click.option("--seconds", type=float, metavar="X", help="The most. Default: 3.")
 @playing_options
+@declaring_options(*DECLARATIONS, "candidates_part")
 @shared_options(["env-config", "mask", "rule", "json"])
 def check(name: str, env_config: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Play legal actions in an environment, and say what is wrong. Exits with 1 if anything is."""

@@ -13,7 +13,7 @@ from maskrl.cli.common import (
     shared_options,
 )
 from maskrl.cli.eval_common import env_of_run, evaluation_to_json
-from maskrl.cli.settings import playing_options
+from maskrl.cli.settings import declaring_options, playing_options
 from maskrl.cli.values import env_config_of
 from maskrl.errors import SettingsError
 
@@ -52,6 +52,7 @@ _LOAD_ARGUMENTS = (
 )
 @click.option("--overwrite", is_flag=True, help="Replace a recording at PATH.")
 @playing_options
+@declaring_options("duration", "ignore")
 @shared_options(["vec-normalize"])
 @shared_options()
 def record(

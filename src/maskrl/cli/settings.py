@@ -31,12 +31,19 @@ _TRAINER_OPTIONS = [
 ]
 
 
-def playing_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add the settings that say what is legal, for a command that does not train."""
-    names = "on_empty_mask", "binary_mask", "order", "joint_mask"
-    for setting in reversed([x for x in fields(Settings) if x.name in names]):
-        command = _option(setting)(command)
-    return command
+def declaring_options(*names: str) -> Callable[..., Any]:
+    """Make a decorator that adds a flag for each of these of the trainers' settings."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for setting in reversed([x for x in fields(Settings) if x.name in names]):
+            command = _option(setting)(command)
+        return command
+
+    return decorate
+
+
+playing_options = declaring_options("on_empty_mask", "binary_mask", "order", "joint_mask")
+"""The settings that say what is legal, for a command that does not train."""
 
 
 def trainer_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -23,6 +23,7 @@ from maskrl.data.labels import LabelCoder
 from maskrl.data.masks import ILLEGAL_LOGIT, MaskColumn, flat_masks_from_lists
 from maskrl.data.plain_arrow import plain, to_numpy
 from maskrl.data.row_order import ABSOLUTE_TIME
+from maskrl.data.sets import SetColumn, with_numbers_for_sets
 from maskrl.data.trees import Tree
 from maskrl.data.unflatten import conform
 from maskrl.errors import DataError
@@ -45,9 +46,11 @@ class ChunkParser:
         is_rllib: bool,
         earlier_names: dict[str, str],
         labels: Mapping[str, LabelCoder],
+        sets: Mapping[Keys, SetColumn],
         errors: RowErrors,
     ) -> None:
         self._labels = labels
+        self._sets = sets
         self._roles = _match_listed_to_keys(roles, schema)
         self._schema = schema
         self._mask_column = mask_column
@@ -193,6 +196,9 @@ class ChunkParser:
         space = self._schema.observation_space
         if space is None:
             column = self._without_labels("obs", column, errors)
+        elif self._sets:
+            column = self._without_sets(column, errors)
+            space = with_numbers_for_sets(space, self._sets)
         obs = self._tree(column, errors)
         if obs is None:
             return None, None
@@ -266,6 +272,23 @@ class ChunkParser:
 
     def _without_labels(self, role: str, column: NamedColumn, errors: RowErrors) -> NamedColumn:
         return column._replace(values=self._labels[role].encode(column.values, column.name, errors))
+
+    def _without_sets(self, column: NamedColumn, errors: RowErrors) -> NamedColumn:
+        """Hand each set to its `SetColumn`, and put the numbers of its values in its place."""
+        values = column.values
+        for keys, set_column in self._sets.items():
+            name = trees.dotted(column.name, keys)
+            rest, cells = _split_off(values, keys) if keys else (None, values)
+            if cells is None and errors is not self._errors:  # No step has a next observation.
+                cells = [None] * self._count
+            if cells is None:
+                raise DataError(
+                    f"The column {name} is not there. Give it a list of rows for each step, or "
+                    "pass the space or environment that the log was made with."
+                )
+            numbers = set_column.add(cells, name, errors)
+            values = trees.with_node(rest, tuple(map(str, keys)), numbers)
+        return column._replace(values=values)
 
     def _masks_over_labels(self, name: str, values: Any) -> Tree:
         """Parse masks that name the actions' labels, or else are plain flags."""

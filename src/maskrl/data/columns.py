@@ -256,7 +256,11 @@ def _uneven_rows_to_tree(rows: list[Any], name: str, errors: RowErrors, depth: i
         if arrays[row] is None and isinstance(rows[row], list):
             value += " that is not all numbers"
         usual = f"numbers of shape {usual_shape}" if usual_shape else "one number"
-        return f"the value is {value}, where other rows have {usual}"
+        fault = f"the value is {value}, where other rows have {usual}"
+        shape = getattr(arrays[row], "shape", None)
+        if len(usual_shape) > 1 and shape in ((0,), (*(shape or ())[:1], *usual_shape[1:])):
+            fault += ". For a Sequence of rows, pass env= or observation_space="
+        return fault
 
     fits = [array is not None and array.shape == usual_shape for array in arrays]
     errors.add(np.flatnonzero(np.logical_not(fits)), name, fault)

@@ -136,10 +136,10 @@ def _episode(table: StepTable, index: int, policy: str | None) -> Episode:
     masks = trees.take(columns.get("mask"), rows)
 
     def without_mask(obs: Tree) -> Tree:
-        obs = as_logged(obs, table.observation_space)
+        obs = table.with_sets(as_logged(obs, table.observation_space))
         if table.source.place == "tail" and masks is not None:
             return obs[..., : -masks.shape[-1]]
-        if isinstance(obs, tuple):  # A mask that was taken out has left a None.
+        if type(obs) is tuple:  # A mask that was taken out has left a None.
             return tuple(x for x in obs if x is not None)
         return obs
 

@@ -21,7 +21,8 @@ from maskrl.spec.actions import ActionSpec
 from maskrl.spec.masks.joint import AmbiguousMask
 from maskrl.spec.masks.parser import MaskParser
 from maskrl.spec.masks.source import MaskSource
-from maskrl.spec.spec import ActionStructure, PolicySpec
+from maskrl.spec.spec import PolicySpec
+from maskrl.spec.structure import Structure
 
 _EPISODE_MARKS = {"episode", "t", "terminated", "truncated", "done", "start"}
 """The roles that can tell where an episode ends."""
@@ -84,6 +85,7 @@ def finalize_table(
         agents=builder.agents.ids,
         recorded=schema.recorded,
         candidates=schema.candidates,
+        sets=builder.sets,
         order=EpisodeIndex(np.arange(0), np.zeros(1, np.int64)),  # Until all bad rows are known.
     )
     _check_rows(table, error_policy, warn)
@@ -247,7 +249,7 @@ def _fits_only_as_padded_rows(table: StepTable, spec: PolicySpec) -> bool:
     """Return whether masks with both readings allow more actions as rows than as tables."""
     if table.doubt_about_masks(spec) is None:
         return False
-    structure = ActionStructure(joint_mask=False)
+    structure = Structure(joint_mask=False)
     as_rows = PolicySpec(
         table.observation_space, table.action_space, table.source, structure=structure
     )

@@ -27,6 +27,7 @@ from maskrl.data.column_mapping import (
 from maskrl.data.columns import as_list, length_of
 from maskrl.data.dataset import Dataset
 from maskrl.data.doubts import doubts_about
+from maskrl.data.durations import RECORDED, spare_columns
 from maskrl.data.finalize import finalize_table
 from maskrl.data.masks import locate_mask, offers_mask
 from maskrl.data.options import with_options_grouped
@@ -164,6 +165,11 @@ class _DatasetBuilder:
             return
         self._formats[chunk.format] = None
         self._has_rllib_chunks |= chunk.is_rllib
+        spare = spare_columns(
+            unused, roles["info"].values if "info" in roles else {}, chunk.is_rllib
+        )
+        if chunk.schema.recorded:
+            unused.pop(RECORDED, None)
         self._unused_columns |= dict.fromkeys(unused)
         for policy, rows in _rows_by_policy(chunk, roles):
             if policy not in self._builders:
@@ -175,7 +181,7 @@ class _DatasetBuilder:
                 self._first_chunks[policy] = replace(chunk, columns={})
             self._check_mask_as_before(policy, roles)
             self._check_spaces_as_before(policy, chunk)
-            self._builders[policy].add(chunk, roles, rows)
+            self._builders[policy].add(chunk, roles, spare, rows)
 
     def finish(self, source_name: str, normalized_actions: bool | None) -> Dataset:
         error_policy = self._error_policy

@@ -10,13 +10,14 @@ from gymnasium import Space
 from maskrl.data import trees
 from maskrl.data.chunk import RowOrigins
 from maskrl.data.ordering import EpisodeIndex
+from maskrl.data.sets import SetColumn
 from maskrl.data.trees import Tree
 from maskrl.errors import MaskRLError, SpaceError
 from maskrl.spec.doubt import Doubt
 from maskrl.spec.labels import Labels
 from maskrl.spec.masks.joint import UnexpectedJointMask
 from maskrl.spec.masks.source import MaskSource
-from maskrl.spec.spaces import Keys, children, nodes, pick
+from maskrl.spec.spaces import SET_TYPES, Keys, children, nodes, pick
 from maskrl.spec.spec import PolicySpec
 
 _BLOCK_BYTES = 2**23
@@ -34,6 +35,7 @@ class StepTable:
     Always there: "obs", "action", "terminated", "truncated", "episode" and "agent" (codes, or -1),
     "has_next" (the row's "next_obs" is usable), "bad" (the row is left out) and "after_gap" (the
     line before it was skipped). There if the log has them: "reward", "t", "next_obs" and "mask".
+    "spare" is a dict of other columns of numbers, with NaN where a row has none.
     An observation's mask has been taken out of it, unless it is at its tail.
     """
     names: dict[str, str]
@@ -51,6 +53,8 @@ class StepTable:
     """The header, if `record` wrote the log."""
     candidates: str | None
     """Where the observations have candidates, if the log had a row for each option."""
+    sets: dict[Keys, SetColumn]
+    """The values of each `Sequence` and `Graph`. The observations have only their numbers."""
     order: EpisodeIndex
     """The valid rows, by episode."""
 
@@ -130,7 +134,12 @@ class StepTable:
                     "Their labels must be the same. Learn from the earlier log and this together."
                 )
             log_sizes = {keys: x[0].size for keys, x in trees.arrays_of(self.columns[role])}
-            if log_sizes != spec_sizes:
+            if role == "obs":
+                log_sizes = {
+                    k: x for k, x in log_sizes.items() if k in spec_sizes or not _is_hidden(spec, k)
+                }
+            sets_fit = spec.sets is None or spec.sets.fit(self.observation_space)
+            if log_sizes != spec_sizes or not sets_fit:
                 raise SpaceError(
                     f"The policy was made for the spaces {spec.observation_space} and "
                     f"{spec.actions.space}, but the log has {self.observation_space} and "
@@ -159,12 +168,19 @@ class StepTable:
                 raise error._at(self.places.of(row)) from None
         return flat_mask
 
+    def width(self, spec: PolicySpec) -> int:
+        """Return a length of the rows of features that has room for every step's sets."""
+        return spec.width + sum(column.most_values for column in self.sets.values())
+
     def features(
         self, spec: PolicySpec, rows: np.ndarray, flat_mask: np.ndarray, role: str = "obs"
     ) -> np.ndarray:
-        """Return the features of these rows' "obs" or "next_obs", not yet normalised."""
+        """Return the features of these rows' "obs" or "next_obs", not yet normalised.
+
+        In a log without masks, the rows of sets that do not exist are taken out of `flat_mask`.
+        """
         obs = self.columns[role]
-        features = np.empty((len(rows), spec.width), np.float32)
+        features = np.empty((len(rows), self.width(spec)), np.float32)
         for leaf in spec.features.leaves:
             values = trees.find(obs, leaf.keys)[rows]
             if spec.trained_source.place == "tail":
@@ -174,6 +190,13 @@ class StepTable:
         if spec.candidates is not None:
             for position, row in enumerate(rows):
                 spec.candidates.write(trees.take(obs, row), flat_mask[position], features[position])
+        mask_name = self.names["mask"] if "mask" in self.columns and role == "obs" else None
+        for position, row in enumerate(rows) if spec.sets is not None else ():
+            try:
+                raw = self.raw_observation(row, role)
+                spec.write_after_mask(raw, flat_mask[position], features[position], mask_name)
+            except MaskRLError as error:
+                raise error._at(self.places.of(row)) from None
         return features
 
     def actions(self, spec: PolicySpec, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -181,14 +204,20 @@ class StepTable:
         actions = trees.take(self.columns["action"], rows)
         return spec.actions.encode_rows(len(rows), lambda keys: trees.find(actions, keys))
 
-    def raw_observation(self, row: int) -> Any:
+    def raw_observation(self, row: int, role: str = "obs") -> Any:
         """Return a row's observation as the environment gave it, for a rule function."""
-        obs = trees.take(self.columns["obs"], row)
+        obs = self.with_sets(trees.take(self.columns[role], row))
         for keys, labels in _labels_in(self.observation_space).items():
             obs = trees.with_node(obs, keys, labels.labels[trees.find(obs, keys)])
         mask = trees.take(self.columns.get("mask"), row)
         if self.source.place == "obs" and mask is not None:
             return trees.with_node(obs, self.source.keys, mask)
+        return obs
+
+    def with_sets(self, obs: Tree) -> Tree:
+        """Return some observations with their sets, in place of the numbers of those."""
+        for keys, column in self.sets.items():
+            obs = trees.with_node(obs, keys, column.values(trees.find(obs, keys)))
         return obs
 
     def only(self, episodes: np.ndarray) -> "StepTable":
@@ -205,12 +234,18 @@ def as_logged(tree: Tree, space: Space) -> Tree:
 
     def convert(keys: Keys, array: np.ndarray) -> np.ndarray:
         leaf = pick(space, keys, "")
+        if isinstance(leaf, SET_TYPES):
+            return array
         if isinstance(leaf, Labels):
             return leaf.at(array)
         cast = array.astype(leaf.dtype, copy=False)
         return cast if cast.dtype.kind == "f" or np.array_equal(cast, array) else array
 
     return trees.map_arrays(tree, convert)
+
+
+def _is_hidden(spec: PolicySpec, keys: Keys) -> bool:
+    return any(keys[: len(hidden)] == hidden for hidden in spec.hidden_keys)
 
 
 def _labels_in(space: Space) -> dict[Keys, Labels]:

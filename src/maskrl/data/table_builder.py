@@ -13,16 +13,19 @@ from maskrl.data.chunk import Chunk, ErrorPolicy, RowErrors, RowOrigins, Schema,
 from maskrl.data.chunk_parser import ChunkParser, UnevenColumns, check_length
 from maskrl.data.column_mapping import Roles
 from maskrl.data.columns import as_list, length_of
+from maskrl.data.durations import as_numbers, names_of_numbers
 from maskrl.data.labels import LabelCoder
 from maskrl.data.masks import MaskColumn
 from maskrl.data.plain_arrow import plain
+from maskrl.data.sets import SetColumn
 from maskrl.data.spill_array import SpillArray
 from maskrl.data.trees import Tree
+from maskrl.spec.sets.declarations import unbounded_sets
 from maskrl.spec.spaces import Keys
 
 _OPTIONAL_ROLES = ("next_obs", "logits")
 """The roles that a chunk can do without. If another has no usable value, the chunk is skipped."""
-_UNCOMPARED_ROLES = ("bad", "after_gap", "is_sampled", "logits", "clock", "start")
+_UNCOMPARED_ROLES = ("bad", "after_gap", "is_sampled", "logits", "clock", "start", "spare")
 """The roles that need not be in a chunk as they were in those before it."""
 _WHOLE_NUMBER = re.compile(r"(0|-?[1-9]\d{0,30})(\.0)?")
 _SCIENTIFIC = re.compile(r"\d[.,](?P<decimals>\d+)E\+(?P<exponent>\d\d)", re.I)
@@ -111,6 +114,14 @@ class TableBuilder:
         self.labels = {
             role: LabelCoder(words_are_flags=role == "obs") for role in ("obs", "action")
         }
+        self.sets: dict[Keys, SetColumn] = {}
+        if schema.observation_space is not None:
+            source = mask_column.source
+            skip = [source.keys] if source.place == "obs" else []
+            self.sets = {
+                x.keys: SetColumn(x) for x in unbounded_sets(schema.observation_space, skip)
+            }
+        self._spare_names: list[str] | None = None
         self.names: dict[str, str] = {}
         """The name of each role's column in the log."""
         self._nestings: dict[str, Tree] = {}
@@ -119,8 +130,13 @@ class TableBuilder:
         self._odd_chunks: list[_ParsedChunk] = []
         """The latest chunks, if they are unlike those before. They may be the right ones."""
 
-    def add(self, chunk: Chunk, roles: Roles, rows: np.ndarray | None = None) -> None:
-        """Parse a chunk and append it. `rows` are those of this policy, if not all are."""
+    def add(
+        self, chunk: Chunk, roles: Roles, spare: dict[str, Any], rows: np.ndarray | None = None
+    ) -> None:
+        """Parse a chunk and append it. `rows` are those of this policy, if not all are.
+
+        Of the `spare` columns, those that hold numbers in the first chunk are kept.
+        """
         count = length_of(roles["action"].values)
         errors = RowErrors(self._error_policy, chunk.location.of)
         errors.rows.update(chunk.bad_rows)
@@ -131,6 +147,7 @@ class TableBuilder:
             is_rllib=chunk.is_rllib,
             earlier_names=self.names,
             labels=self.labels,
+            sets=self.sets,
             errors=errors,
         )
         try:
@@ -152,6 +169,9 @@ class TableBuilder:
         columns["bad"][bad_rows] = True
         columns["after_gap"] = self._error_policy.gaps_before(chunk.location, count)
         columns["is_sampled"] = np.full(count, chunk.is_sampled)
+        if self._spare_names is None:
+            self._spare_names = names_of_numbers(spare)
+        columns["spare"] = {name: as_numbers(spare.get(name), count) for name in self._spare_names}
         own_columns = columns if rows is None else trees.take(columns, rows)
         parsed = _ParsedChunk(own_columns, chunk.location, rows)
         if is_like_earlier:
@@ -178,6 +198,8 @@ class TableBuilder:
 
     def finish(self) -> dict[str, Tree]:
         """Hand over the whole column of each role."""
+        for set_column in self.sets.values():
+            set_column.finish()
         return {role: self._finish_column(role) for role in self._nestings}
 
     def _finish_column(self, role: str) -> Tree:

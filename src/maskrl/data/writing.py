@@ -1,8 +1,9 @@
 """Writing episodes as the Parquet that docs/formats.md describes."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,15 @@ import pyarrow.parquet
 from gymnasium import Space
 
 from maskrl._version import __version__
-from maskrl.data.formats.arrow_file import FORMAT_VERSION, HEADER_KEY
+from maskrl.data import trees
+from maskrl.data.durations import RECORDED
+from maskrl.data.formats.arrow_file import HEADER_KEY
 from maskrl.errors import DataError, SpaceError
 from maskrl.files import writing
 from maskrl.spec import spaces
+from maskrl.spec.features import FeatureSpec
+from maskrl.spec.sets.declarations import unbounded_sets
+from maskrl.spec.sets.row_set import RowSet
 from maskrl.spec.spaces import Keys, children, label, leaves, pick, shaped
 from maskrl.spec.spec import PolicySpec
 
@@ -25,7 +31,7 @@ _ARRAY_OVERHEAD = 200
 """The bytes that a small array takes beside its data, roughly."""
 
 Leaves = list[np.ndarray]
-"""One value of a space, as an array for each of its leaves."""
+"""One value of a space, as an array for each of its leaves, and then two for each of its sets."""
 
 
 class SpaceColumn:
@@ -35,7 +41,10 @@ class SpaceColumn:
         """Leave out the nodes at `skip`, unless nothing else is there."""
         self._space = space
         self._name = name
-        self._leaves = dict(leaves(space, name, skip)) or dict(leaves(space, name))
+        self.sets = list(unbounded_sets(space, skip))
+        self._leaves = dict(leaves(space, name, [*skip, *(x.keys for x in self.sets)]))
+        if not (self._leaves or self.sets):
+            self._leaves = dict(leaves(space, name))
 
     def copy(self, value: Any) -> Leaves:
         """Copy a value's leaves in their spaces' dtypes, refusing whole numbers that change."""
@@ -50,13 +59,19 @@ class SpaceColumn:
                     f"{name} is {array}, which does not fit {leaf}. Correct its space."
                 )
             copies.append(copy)
+        for member in self.sets:
+            tables = member.read(pick(value, member.keys, self._name))
+            copies += [table.astype(np.float32) for table in tables]
         return copies
 
     def to_arrow(self, rows: list[Leaves]) -> pa.Array:
         arrays = {}
         for index, (keys, leaf) in enumerate(self._leaves.items()):
             array = np.array([row[index] for row in rows], leaf.dtype)
-            arrays[keys] = array.reshape(len(rows), *leaf.shape)
+            arrays[keys] = _as_lists(array.reshape(len(rows), *leaf.shape))
+        for index, member in enumerate(self.sets):
+            first = len(self._leaves) + 2 * index
+            arrays[member.keys] = _set_to_arrow(member, [row[first : first + 2] for row in rows])
         return _as_structs(self._space, arrays)
 
 
@@ -69,6 +84,7 @@ class Trajectory:
     actions: list[Leaves] = field(default_factory=list)
     flat_mask: list[np.ndarray] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
+    durations: list[float] = field(default_factory=list)
     final: Leaves | None = None
     """The observation after the last action, if there is one."""
     terminated: bool = False
@@ -86,7 +102,9 @@ class Writer:
         spec: PolicySpec,
         observation_space: Space,
         action_space: Space,
+        duration: str | None,
     ) -> None:
+        observation_space = spaces.storable(observation_space, spec.ignored)
         source = spec.source
         mask_keys = [source.keys] if source.place == "obs" else []
         self.observations = SpaceColumn(observation_space, "obs", skip=mask_keys)
@@ -95,7 +113,7 @@ class Writer:
         self._has_masks = source.masked
         self._has_agents = policy is not None
         self._header = {
-            "format": FORMAT_VERSION,
+            "format": 2 if self.observations.sets or duration is not None else 1,
             "written_by": __version__,
             "policy": policy,
             "observation_space": spaces.to_json(observation_space),
@@ -104,6 +122,10 @@ class Writer:
             "binary_mask": spec.binary_mask,
             "structure": spec.structure.to_json(),
         }
+        if duration is not None:
+            self._header["duration"] = duration
+        if spec.sets is not None:
+            self._header["has_sets"] = True
         self._file: Any = None
         self._waiting: list[Trajectory] = []
         self._waiting_bytes = 0
@@ -157,6 +179,8 @@ class Writer:
             columns["action_mask"] = _as_lists(np.array([y for x in waiting for y in x.flat_mask]))
         columns["action"] = self.actions.to_arrow([y for x in waiting for y in x.actions])
         columns["reward"] = np.array([y for x in waiting for y in x.rewards], np.float64)
+        if "duration" in self._header:
+            columns[RECORDED] = np.array([y for x in waiting for y in x.durations], np.float64)
         columns["terminated"] = is_last & terminated
         columns["truncated"] = is_last & ~terminated
         columns["next_obs"] = self._final_observations(owners, is_last)
@@ -178,10 +202,34 @@ def is_recording(path: Path) -> bool:
         return False
 
 
-def _as_structs(space: Space, arrays: dict[Keys, np.ndarray], keys: Keys = ()) -> pa.Array | None:
+def _set_to_arrow(member: RowSet, values: list[Leaves]) -> pa.Array:
+    """Return a list of rows for each step, or for a graph a struct as `GraphInstance` has it."""
+
+    def lists_of(index: int, width: int, convert: Callable[[np.ndarray], Any]) -> pa.Array:
+        tables = [np.empty((0, width), np.float32), *(value[index] for value in values)]
+        offsets = np.cumsum(list(map(len, tables)))
+        return pa.LargeListArray.from_arrays(offsets, convert(np.concatenate(tables)))
+
+    rows = lists_of(0, member.row.width, partial(_rows_to_arrow, member.row))
+    edge = member.edge
+    if edge is None:
+        return rows
+    fields = {"nodes": rows}
+    if edge.width:
+        fields["edges"] = lists_of(1, 2 + edge.width, lambda x: _rows_to_arrow(edge, x[:, 2:]))
+    fields["edge_links"] = lists_of(1, 2 + edge.width, lambda x: _as_lists(x[:, :2].astype(int)))
+    return pa.StructArray.from_arrays(list(fields.values()), list(fields))
+
+
+def _rows_to_arrow(layout: FeatureSpec, rows: np.ndarray) -> pa.Array | None:
+    arrays = {keys: _as_lists(array) for keys, array in trees.arrays_of(layout.unpack(rows))}
+    return _as_structs(layout.space, arrays)
+
+
+def _as_structs(space: Space, arrays: dict[Keys, pa.Array], keys: Keys = ()) -> pa.Array | None:
     """Nest the leaves' arrays like the space, or return None for a branch that has none."""
     if keys in arrays:
-        return _as_lists(arrays[keys])
+        return arrays[keys]
     fields = {}
     for key, subspace in (children(space) or {}).items():
         child = _as_structs(subspace, arrays, (*keys, key))

@@ -40,7 +40,7 @@ _COMPARED_STEPS = 300
 """The steps in which two plays with the same seed must agree."""
 _MAX_OPTIONS_SHOWN = 8
 _DOUBTS_AS_PROBLEMS = ("changed action", "hidden mask", "action space")
-_DOUBTS_AS_NOTES = ("padded rows", "overlooked mask", "inner tail")
+_DOUBTS_AS_NOTES = ("padded rows", "overlooked mask", "inner tail", "duration")
 """The monitor has its own account of the other kinds, which covers more steps."""
 
 _IGNORES_SEED = (
@@ -66,8 +66,8 @@ def check_env(
 
     Args:
         env: As for `PPO`.
-        **keywords: `mask`, `rule`, `on_empty_mask`, `binary_mask`, `order` and `joint_mask`, as
-            they will be given to `PPO`.
+        **keywords: `mask`, `rule`, `on_empty_mask`, `binary_mask`, `order`, `joint_mask`,
+            `duration`, `ignore` and what declares sets, as they will be given to `PPO`.
     """
     if not (is_number(seconds) and seconds > 0):
         raise SettingsError(f"seconds is {seconds!r}. Give a number above 0.")

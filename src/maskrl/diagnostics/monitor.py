@@ -7,14 +7,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from maskrl.envs.events import EpisodeEnd, Step
+from maskrl.envs.multi_agent.group import EnvSlot
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
+from maskrl.envs.step_values import Duration
 from maskrl.envs.watch.bounds import Bounds, describe_feature
 from maskrl.envs.watch.watch import FirstStepsWatch
-from maskrl.errors import MaskRLError, SpaceError
+from maskrl.errors import MaskRLError, SettingsError, SpaceError
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.rollout.callbacks import Callback
 from maskrl.spec.doubt import Doubt
 from maskrl.spec.masks.lists import as_flat
+from maskrl.spec.rows import content_of
 from maskrl.spec.spaces import label, pick
 from maskrl.spec.spec import PolicySpec
 
@@ -24,7 +27,7 @@ outweighs all others."""
 _REUSE_DECISIONS = 200
 """For how many decisions the monitor looks for arrays that are changed in place."""
 
-_Subject = Literal["observation", "reward"]
+_Subject = Literal["observation", "reward", "duration"]
 
 
 class WildValue(MaskRLError):
@@ -78,8 +81,8 @@ class BoundsCheck:
     def fault(self, row: np.ndarray) -> MaskRLError | None:
         """Return what is wrong with a row, if anything: it is unusable, out of bounds or wild."""
         features = self.spec.features
+        unusable = self.spec.error_if_invalid(row)
         row = row[: features.width]
-        unusable = features.error_if_invalid(row)
         if unusable is not None:
             return unusable
         outside = self._bounds.doubt_about(row)
@@ -168,6 +171,7 @@ class EnvMonitor(Callback):
             self.counts.rewarded_steps += 1
         env_slot = self._env_slots.get(step.index)
         if env_slot is not None:
+            self._check_duration(step, env_slot)
             largest = max(rewards, key=abs)
             if abs(largest) >= WILD:
                 fault = WildValue(f"the reward is {largest:g}, which is wildly large. Rescale it.")
@@ -210,6 +214,16 @@ class EnvMonitor(Callback):
         for position, row, flat_mask in zip(due.slots, due.features, due.masks, strict=True):
             reader.show_to_watch(reader.slots[position], row, flat_mask)
 
+    def _check_duration(self, step: Step, env_slot: Slot) -> None:
+        place = next(iter(self.bounds_checks.values())).spec.structure.duration
+        try:
+            if place is not None:
+                Duration(place).of_step(step, has_agents=isinstance(env_slot, EnvSlot))
+        except SettingsError:
+            raise
+        except MaskRLError as fault:
+            self._keep_fault(fault, "duration", env_slot)
+
     def _keep_doubt(self, doubt: Doubt) -> None:
         self.doubts.setdefault(doubt.kind, doubt)
 
@@ -221,9 +235,9 @@ class EnvMonitor(Callback):
         if env_slot.length > self.longest.length:
             self.longest = EpisodeLength(env_slot.length, env_slot.seed)
         if env_slot.length == 0:
-            self.first_observations.add(hash(row.tobytes()))
+            self.first_observations.add(hash(content_of(row)))
         if self._records:
-            self.sightings.append(Sighting(row.tobytes() + flat_mask.tobytes(), env_slot.place))
+            self.sightings.append(Sighting(content_of(row) + flat_mask.tobytes(), env_slot.place))
         elif self.counts.decisions < _REUSE_DECISIONS:
             self._look_for_reuse(slot, spec)
 
@@ -247,8 +261,9 @@ def bootstraps_from_observation(episode: EpisodeEnd) -> bool:
 
 def final_row(spec: PolicySpec, episode: EpisodeEnd) -> np.ndarray:
     """Return the features of an episode's last observation, which need not have a mask."""
-    row = np.zeros(spec.width, np.float32)
-    spec.features.write(episode.observation, row)
+    row = spec.read_without_mask(episode.observation, np.zeros(spec.width, np.float32))
+    if spec.sets is not None and any(x.exists == "legal" for x in spec.sets.members):
+        spec.sets.write_empty(row)  # Only the mask could tell their rows from padding.
     return row
 
 

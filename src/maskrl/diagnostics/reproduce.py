@@ -33,7 +33,8 @@ from maskrl.rollout.callbacks import Callbacks
 from maskrl.spec.masks.source import MaskArgument, MaskSource
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spaces import Keys, assemble, pick
-from maskrl.spec.spec import ActionStructure, PolicySpec
+from maskrl.spec.spec import PolicySpec
+from maskrl.spec.structure import Structure
 
 FILE_NAME = "failure.json"
 
@@ -119,11 +120,11 @@ def _as_in_training(
     mask = eval_config.mask
     if mask is None and saved_spec["mask"]["place"] not in ("absent", "function"):
         mask = MaskSource.from_json(saved_spec["mask"]).argument
-    structure = ActionStructure.from_json(saved_spec["structure"], rule)
+    structure = Structure.from_json(saved_spec["structure"], rule)
     return replace(
         eval_config,
         mask=mask,
-        structure=replace(structure, candidates=None),
+        structure=structure,
         binary_mask=saved_spec["binary_mask"],
         on_empty_mask=saved_spec["on_empty_mask"],
     )
@@ -171,7 +172,7 @@ class _ActionReplayer:
 
 def _refuse_unusable(spec: PolicySpec, slot: Slot, row: np.ndarray) -> None:
     """Raise for a row of features that training stops for."""
-    fault = spec.features.error_if_invalid(row)
+    fault = spec.error_if_invalid(row)
     if fault is not None:
         raise fault._at(slot.place)
 

@@ -93,6 +93,16 @@ class Minibatch(NamedTuple):
     rnn_states: RNNStates = None
     lengths: ndarray | None = None
     """If given, the decisions are sequences of consecutive ones, with these lengths."""
+    is_forced: ndarray | None = None
+    """If given, which decisions had one legal action. An engine may spare its actor those."""
+
+    def unforced(self) -> tuple["Minibatch", ndarray | None]:
+        """Return the decisions that had a choice, and their positions unless that is all."""
+        if self.is_forced is None or not self.is_forced.any():
+            return self, None
+        free = np.flatnonzero(~self.is_forced)
+        arrays = self.discrete.take(free, 0), self.continuous.take(free, 0)
+        return Minibatch(self.inputs.take(free, 0), self.legal, self.rows[free], *arrays), free
 
     def split(self, max_rows: int) -> list["Minibatch"]:
         """Split into micro-batches of about this many rows, keeping each sequence whole."""
@@ -112,6 +122,7 @@ class Minibatch(NamedTuple):
                 continuous=self.continuous[part],
                 rnn_states=None if self.rnn_states is None else self.rnn_states[part],
                 lengths=None if self.lengths is None else lengths[first:end],
+                is_forced=None if self.is_forced is None else self.is_forced[part],
             )
             micro_batches.append(micro_batch)
         return micro_batches

@@ -1,5 +1,6 @@
 """The CPU engine: NumPy views of the PyTorch weights, and kernels over the legal options."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -38,6 +39,9 @@ from maskrl.spec.actions import ActionSpec
 
 WORTH_A_THREAD = 4_000_000
 """From this many multiplications in the critic's forward pass, a second thread saves time."""
+
+_CACHED_TOKENS = 1024
+"""About how many rows of sets fit into the processor's cache with all that attention keeps."""
 
 _act: Callable[..., bool] = fused_actor.act  # mypy cannot count unpacked arguments.
 
@@ -82,6 +86,7 @@ class NumbaEngine(TorchEngine):
         self._fused: tuple[object, ...] | None = None
         """The arguments of `fused_actor.act` that never change, if it can run the actor."""
         is_plain = has_mlp_kernel(network.actor) and not network.rnn_state_size
+        is_plain &= network.actor.sets is None
         if is_plain and isinstance(self._head, LinearHead):
             self._fused = (
                 normalizer.constants(),
@@ -157,12 +162,12 @@ class NumbaEngine(TorchEngine):
         return None
 
     def _sample_independent(
-        self, inputs: ndarray, legal: LegalSets, noise: ndarray | None, rnn_states: RNNStates
+        self, obs: ObsBatch, inputs: ndarray, legal: LegalSets, noise: ndarray | None
     ) -> ActionSample:
         if not isinstance(self._head, LinearHead):
-            return super()._sample_independent(inputs, legal, noise, rnn_states)
+            return super()._sample_independent(obs, inputs, legal, noise)
         sample = _empty_sample(legal.actions, len(inputs))
-        trunk, sample.rnn_states = self._read_for_acting(inputs, rnn_states)
+        trunk, sample.rnn_states = self._read_for_acting(obs, inputs)
         is_finite = masked_head.sample(
             trunk.hidden,
             self._head.weight.value,
@@ -200,7 +205,7 @@ class NumbaEngine(TorchEngine):
         except IndexError:
             sampler = KernelSampler(spec, self._network, self._head)
         inputs = self._normalizer.apply(obs.features, obs.locate)
-        trunk, rnn_states = self._read_for_acting(inputs, obs.rnn_states)
+        trunk, rnn_states = self._read_for_acting(obs, inputs)
         sample = sampler.sample(obs, trunk, noise, legal)
         idle.append(sampler)
         if sample is None:
@@ -219,10 +224,17 @@ class NumbaEngine(TorchEngine):
             samples.append(self.sample(block, None if noise is None else noise[rows], legal))
         return ActionSample.concatenate(samples)
 
-    def _read_for_acting(self, inputs: ndarray, states: RNNStates) -> tuple[TrunkPass, RNNStates]:
-        """Run the actor's trunk. Also returns the next recurrent state, the critic's included."""
-        if not self._network.rnn_state_size:
+    def _read_for_acting(self, obs: ObsBatch, inputs: ndarray) -> tuple[TrunkPass, RNNStates]:
+        """Do as `TorchEngine._run_for_acting`. Also returns the next recurrent state."""
+        if self._network.rnn_state_size:
+            return self._read_with_memory(inputs, obs.rnn_states)
+        free = obs.unforced_rows()
+        if free is None:
             return self._actor(inputs), None
+        return self._actor.on_rows(inputs, free, obs.spec.slots_by_set), None
+
+    def _read_with_memory(self, inputs: ndarray, states: RNNStates) -> tuple[TrunkPass, ndarray]:
+        """Run the actor's trunk. Also returns the next recurrent state, the critic's included."""
         next_states = np.empty((len(inputs), self._network.rnn_state_size), np.float32)
         if self._critic is not None:
             self._critic(inputs, fresh, states, None, next_states)
@@ -232,7 +244,7 @@ class NumbaEngine(TorchEngine):
 
     def log_probs(self, batch: Minibatch) -> ndarray:
         log_probs = []
-        for part in self._head.split(batch):
+        for part in self._split(batch):
             trunk = self._actor(part.inputs, fresh, part.rnn_states, part.lengths)
             softmax, _ = self._softmax(trunk, part, fresh)
             log_probs.append(self._score(softmax, part)[0])
@@ -253,8 +265,22 @@ class NumbaEngine(TorchEngine):
         return self._value_head(trunk(inputs, fresh, rnn_states).hidden)
 
     def next_rnn_states(self, inputs: ndarray, rnn_states: ndarray) -> ndarray:
-        _, after = self._read_for_acting(inputs, rnn_states)
-        return rnn_states if after is None else after
+        if not self._network.rnn_state_size:
+            return rnn_states
+        return self._read_with_memory(inputs, rnn_states)[1]
+
+    def _split(self, batch: Minibatch) -> list[Minibatch]:
+        """Return the pieces in which to score a batch."""
+        if self._network.actor.sets is None:
+            return self._head.split(batch)
+        pieces = batch.split(self._max_rows_with_sets(batch.inputs))
+        return [part for piece in pieces for part in self._head.split(piece)]
+
+    def _rows_for_attention(self, counts: ndarray) -> int:
+        if not self._has_only_kernels:
+            return super()._rows_for_attention(counts)
+        pieces = math.ceil((len(counts) + counts.sum()) / _CACHED_TOKENS)
+        return math.ceil(len(counts) / pieces)
 
     def _value_head(self, hidden: ndarray) -> ndarray:
         values = np.empty(len(hidden), np.float32)
@@ -315,7 +341,7 @@ class NumbaEngine(TorchEngine):
     ) -> dict[str, float]:
         """Run the network by kernels both ways. Autograd differentiates at most the loss."""
         derivative = derivative or partial(_differentiate, loss)
-        parts = self._head.split(batch)
+        parts = self._split(batch)
         if len(parts) == 1:
             return self._backpropagate(batch, targets, derivative, share=1)
         means: dict[str, float] = {}
@@ -333,27 +359,36 @@ class NumbaEngine(TorchEngine):
         critic_result = None
         if self._critic is not None:
             critic_result = self._start(self._critic, inputs, self._critic_room, *sequences)
-        actor = self._actor(inputs, self._actor_room, *sequences)
-        softmax, head_backward = self._softmax(actor, batch, self._head_room)
-        log_probs, entropies = self._score(softmax, batch)
+        acted, free = (batch, None) if self._critic is None else batch.unforced()
+        scores: Any = None
+        if len(acted.rows):
+            actor = self._actor(acted.inputs, self._actor_room, *sequences)
+            softmax, head_backward = self._softmax(actor, acted, self._head_room)
+            scores = self._score(softmax, acted)
+        if free is not None:  # A forced move is certain.
+            scores, of_free = np.zeros((2, len(inputs)), np.float32), scores
+            scores[:, free] = of_free or 0
         critic = actor if critic_result is None else critic_result()
-        policy_outputs = PolicyOutputs(log_probs, entropies, self._value_head(critic.hidden))
+        policy_outputs = PolicyOutputs(scores[0], scores[1], self._value_head(critic.hidden))
 
         d_outputs, metrics = derivative(policy_outputs, targets.take(batch.rows, 0))
         if share != 1:
             d_outputs = PolicyOutputs(*(gradient * np.float32(share) for gradient in d_outputs))
 
         critic_done = None
-        if critic is not actor:
+        if critic_result is not None:
             d_critic = self._critic_room("d_hidden", critic.hidden.shape)
             self._value_backward(critic.hidden, d_outputs.values, d_critic, accumulate=False)
             critic_done = self._start(critic.backward, d_critic, None)
-        self._score_backward(softmax, batch, d_outputs)
-        d_hidden = self._actor_room("d_hidden", actor.hidden.shape)
-        d_items = head_backward(d_hidden)
-        if critic is actor:
-            self._value_backward(actor.hidden, d_outputs.values, d_hidden, accumulate=True)
-        actor.backward(d_hidden, d_items)
+        if free is not None:
+            d_outputs = PolicyOutputs(*(gradient[free] for gradient in d_outputs))
+        if len(acted.rows):
+            self._score_backward(softmax, acted, d_outputs)
+            d_hidden = self._actor_room("d_hidden", actor.hidden.shape)
+            d_items = head_backward(d_hidden)
+            if critic_result is None:
+                self._value_backward(actor.hidden, d_outputs.values, d_hidden, accumulate=True)
+            actor.backward(d_hidden, d_items)
         if critic_done is not None:
             critic_done()
         return metrics

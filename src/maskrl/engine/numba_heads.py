@@ -8,7 +8,8 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from maskrl.engine.base import Minibatch
-from maskrl.engine.numba_trunk import Candidates, TrunkPass, layers_of, recurrent_layers
+from maskrl.engine.numba_sets import Candidates
+from maskrl.engine.numba_trunk import TrunkPass, layers_of, recurrent_layers
 from maskrl.engine.scratch import Room
 from maskrl.kernels import decoder as decoder_kernels
 from maskrl.kernels import masked_head
@@ -20,6 +21,7 @@ from maskrl.networks.heads import (
     NEVER_LOGIT,
     AutoregressiveHead,
     ContinuousLayers,
+    Picker,
     PointerLayers,
 )
 from maskrl.spec.actions import ActionSpec
@@ -108,18 +110,22 @@ class DecoderHead:
         ranges = []
         self._pointer: PointerLayers | None = None
         for parts, group in head.part_groups:
-            last_layer = POINTS if isinstance(group, PointerLayers) else len(layers)
+            last_layer = POINTS if isinstance(group, Picker) else len(layers)
             last_layers += [last_layer] * (parts.stop - parts.start)
-            if isinstance(group, PointerLayers):
-                self._pointer = group
-                linears = group.key, group.query, group.score, group.embedding
-                own_layers = [*map(_weight_and_bias, linears), (group.extras, None)]
-                self._pointer_layers = layers_of(network, own_layers)
+            if isinstance(group, Picker):
+                pointer = self._pointer = group.pointer
+                linears = pointer.key, pointer.query, pointer.score, pointer.embedding
+                tables = [(x, None) for x in (pointer.extras, pointer.link) if x is not None]
+                self._pointer_layers = layers_of(
+                    network, [*map(_weight_and_bias, linears), *tables]
+                )
             else:
                 layers += [_weight_and_bias(group.out), _weight_and_bias(group.embedding)]
             if isinstance(group, ContinuousLayers):
                 ranges.append((group.low, group.high))
 
+        self._head = head
+        self._parts_by_slots: dict[tuple[int, ...], ndarray] = {}
         self._layers = layers_of(network, layers)
         self._last_layers = np.array(last_layers, np.int64)
         self._ranges = np.array(ranges, np.float32).reshape(-1, 2)
@@ -152,9 +158,10 @@ class DecoderHead:
             if pointer is None:
                 decoder_kernels.backward(decoder, gru, None, None, *arrays, d_hidden)
                 return None
-            gradients = room("d_pointer", (2, *pointer.keys.shape))
-            gradients.fill(0)
-            d_pointer = Gradients(*gradients)
+            d_items = room("d_items", (len(pointer.keys), pointer.items.shape[1]))
+            d_pointer = Gradients(d_items, room("d_keys", pointer.keys.shape))
+            for gradient in d_pointer:
+                gradient.fill(0)
             decoder_kernels.backward(decoder, gru, pointer, d_pointer, *arrays, d_hidden)
             return d_pointer.items[: len(pointer.items)]
 
@@ -200,9 +207,24 @@ class DecoderHead:
             is_unseen = np.isin(np.arange(len(self._pointer.extras)), unseen)
             self._extra_logits[unseen] = np.float32(NEVER_LOGIT) * is_unseen
         extra_logits = self._extra_logits[unseen]
-        count, width = candidates.items.shape
-        keys = room("keys", (count + 1 + len(extra_logits), width))
-        return Pointer(self._pointer_layers, extra_logits, *candidates, keys)
+        items, item_rows, pair_rows, pairs, slots = candidates
+        keys = room("keys", (len(items) + 1 + len(extra_logits), self._pointer.key.out_features))
+        parts = self._pointer_parts(slots)
+        return Pointer(
+            self._pointer_layers, extra_logits, parts, items, item_rows, pair_rows, pairs, keys
+        )
+
+    def _pointer_parts(self, slots: tuple[int, ...]) -> ndarray:
+        """Return `Pointer.parts`, for sets with these numbers of slots."""
+        if slots not in self._parts_by_slots:
+            parts = np.zeros((len(self._order), 4), np.int64)
+            for part, picker in enumerate(self._head.layers_of_part):
+                if isinstance(picker, Picker):
+                    index = picker.set_index
+                    before = self._head.pick_before.get(part, -1)
+                    parts[part] = sum(slots[:index]), slots[index], picker.extras.start, before
+            self._parts_by_slots[slots] = parts
+        return self._parts_by_slots[slots]
 
 
 def _weight_and_bias(layer: nn.Linear | nn.Embedding) -> tuple[Tensor, Tensor | None]:

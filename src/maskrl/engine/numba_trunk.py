@@ -1,6 +1,6 @@
 """A trunk's forward and backward pass on NumPy arrays.
 
-An MLP, the candidates' encoder and the LSTM have kernels. Other layers run under autograd.
+An MLP, the layers over sets and the LSTM have kernels. Other layers run under autograd.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,25 +12,21 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from maskrl.engine.numba_sets import NO_PAIR_ROWS, NO_PAIRS, ArraySets, Candidates
 from maskrl.engine.obs_batch import RNNStates
 from maskrl.engine.scratch import Room, fresh
 from maskrl.engine.torch_engine import HEAVY
 from maskrl.kernels import lstm, mlp, set_encoder
 from maskrl.kernels.linear import Layers
 from maskrl.networks.actor_critic import ActorCritic, Linear, Trunk
+from maskrl.networks.attention import AttentionLayer, SetTransformer
 from maskrl.networks.heads import SetEncoder
+from maskrl.networks.items import Items
 from maskrl.networks.torch_defaults import with_torch_defaults
 
 Backward = Callable[[ndarray, ndarray | None], None]
 """A function that adds to the parameters' gradients, given those at a trunk's output and at its
 items, if anything read them. It may overwrite both."""
-
-
-class Candidates(NamedTuple):
-    """A batch's items, laid out as `kernels.set_encoder` describes."""
-
-    items: ndarray
-    item_rows: ndarray
 
 
 class TrunkPass(NamedTuple):
@@ -70,7 +66,9 @@ def layers_of(network: ActorCritic, layers: Sequence[tuple[Tensor, Tensor | None
         [weight.storage_offset(), 0 if bias is None else bias.storage_offset(), *weight.T.shape]
         for weight, bias in layers
     ]
-    return Layers(network.weights.numpy(), network.gradients.numpy(), np.array(table, np.int64))
+    return Layers(
+        network.weights.numpy(), network.gradients.numpy(), np.array(table, np.int64).reshape(-1, 4)
+    )
 
 
 def has_mlp_kernel(trunk: Trunk) -> bool:
@@ -86,10 +84,14 @@ class ArrayTrunk:
         self._feed_forward: Callable[[ndarray, Room], TrunkPass]
         if not has_mlp_kernel(trunk):
             self._feed_forward = _AutogradLayers(trunk)
+        elif trunk.sets is not None:
+            self._feed_forward = _MLPOverSets(network, trunk, trunk.sets)
         elif trunk.items is None:
             self._feed_forward = _MLP(network, trunk)
         else:
             self._feed_forward = _MLPOverCandidates(network, trunk, trunk.items)
+        self._width = trunk.width
+        self._item_width = trunk.item_width
         self._memory = None if trunk.memory is None else _Memory(network, trunk, trunk.memory.lstm)
 
     def __call__(
@@ -106,6 +108,23 @@ class ArrayTrunk:
             return below
         return self._memory(below, room, rnn_states, lengths, next_rnn_states)
 
+    def on_rows(self, inputs: ndarray, rows: ndarray, slots: tuple[int, ...]) -> TrunkPass:
+        """Run a trunk without memory on some rows. The others get zeros, and no items."""
+        hidden = np.zeros((len(inputs), self._width), np.float32)
+        item_rows = np.full((len(inputs), sum(slots)), set_encoder.NO_ITEM, np.int32)
+        no_items = np.empty((0, self._item_width), np.float32)
+        candidates = Candidates(no_items, item_rows, NO_PAIR_ROWS, NO_PAIRS, slots)
+        if len(rows):
+            hidden[rows], found, _ = self(inputs.take(rows, 0))
+            if found is not None:
+                item_rows[rows] = found.item_rows
+                candidates = found._replace(item_rows=item_rows)
+        return TrunkPass(hidden, candidates, _not_recorded)
+
+
+def _not_recorded(d_hidden: ndarray, d_items: ndarray | None) -> None:
+    raise RuntimeError("this pass was for acting, and has kept nothing")
+
 
 class _AutogradLayers:
     """Any layers before the LSTM, run by PyTorch."""
@@ -117,22 +136,33 @@ class _AutogradLayers:
     def __call__(self, inputs: ndarray, room: Room) -> TrunkPass:
         with torch.set_grad_enabled(room is not fresh):
             hidden, items = self._trunk.feed_forward(torch.from_numpy(inputs))
-            candidates = None
-            if items is not None:
-                rows, slots, _ = items.shape
-                items = items.flatten(0, 1)
-                item_rows = np.arange(rows * slots, dtype=np.int32).reshape(rows, slots)
-                candidates = Candidates(items.detach().contiguous().numpy(), item_rows)
+            candidates = None if items is None else _as_candidates(items)
 
         @with_torch_defaults
+        @torch.enable_grad()
         def backward(d_hidden: ndarray, d_items: ndarray | None) -> None:
             if items is not None and d_items is not None:
                 gradients = torch.from_numpy(d_hidden), torch.from_numpy(d_items)
-                torch.autograd.backward((hidden, items), gradients)
+                torch.autograd.backward((hidden, items.vectors.flatten(0, 1)), gradients)
             elif hidden.requires_grad:
                 hidden.backward(torch.from_numpy(d_hidden))
 
         return TrunkPass(hidden.detach().contiguous().numpy(), candidates, backward)
+
+
+def _as_candidates(items: Items) -> Candidates:
+    """Lay the items of all decisions end to end, with their padding."""
+    decisions, count, _ = items.vectors.shape
+    firsts = np.arange(decisions) * count
+    item_rows = (torch.cat(items.by_slot, 1).numpy() + firsts[:, None]).astype(np.int32)
+    pair_rows, pairs = NO_PAIR_ROWS, NO_PAIRS
+    if items.pairs is not None:
+        pair_rows = np.arange(decisions * count) * count - firsts.repeat(count)
+        pairs = items.pairs.flatten(0, 2).contiguous().numpy()
+    vectors = items.vectors.detach().flatten(0, 1).contiguous().numpy()
+    return Candidates(
+        vectors, item_rows, pair_rows, pairs, tuple(x.shape[1] for x in items.by_slot)
+    )
 
 
 class _MLP:
@@ -153,6 +183,15 @@ class _MLP:
             mlp.backward(inputs, *self._layout, activations, d_hidden, self._gradients)
 
         return TrunkPass(hidden, None, backward)
+
+    def _backward_to_inputs(
+        self, inputs: ndarray, activations: ndarray, d_hidden: ndarray, room: Room
+    ) -> ndarray:
+        """Go back through all layers, and return the gradient at the inputs that are numbers."""
+        mlp.backward(inputs, *self._layout, activations, d_hidden, self._gradients)
+        d_inputs = room("d_encoded", (len(inputs), int(self._layout.layers[0, 2])))
+        mlp.input_gradient(self._layout.weights, self._layout.layers, activations, d_inputs)
+        return d_inputs
 
     def _forward(self, inputs: ndarray, room: Room) -> tuple[ndarray, ndarray]:
         """Return all layers' activations as `kernels.mlp` keeps them, and the last one's."""
@@ -190,17 +229,42 @@ class _MLPOverCandidates(_MLP):
         activations, hidden = self._forward(encoded, room)
 
         def backward(d_hidden: ndarray, d_items: ndarray | None) -> None:
-            mlp.backward(encoded, *self._layout, activations, d_hidden, self._gradients)
-            d_encoded = room("d_encoded", (rows, self._plain_count + self._summary_width))
-            mlp.input_gradient(self._layout.weights, self._layout.layers, activations, d_encoded)
-            if d_items is None:
-                d_items = room("d_items", tape.items.shape)
-                d_items.fill(0)
+            d_encoded = self._backward_to_inputs(encoded, activations, d_hidden, room)
+            d_items = _or_zeros(d_items, tape.items, room)
             set_encoder.backward(
                 self._layers, self._plain_count, item_rows, tape, encoded, d_encoded, d_items
             )
 
-        return TrunkPass(hidden, Candidates(tape.items, item_rows), backward)
+        return TrunkPass(hidden, Candidates.of_one_set(tape.items, item_rows), backward)
+
+
+class _MLPOverSets(_MLP):
+    """Attention over the sets, and then an MLP that reads their summary."""
+
+    def __init__(self, network: ActorCritic, trunk: Trunk, transformer: SetTransformer) -> None:
+        super().__init__(network, trunk)
+        layers: list[tuple[Tensor, Tensor | None]] = []
+        for layer in cast(list[AttentionLayer], list(transformer.layers)):
+            layers += [(layer.project.weight, layer.project.bias), (layer.pair_logits, None)]
+            layers += [(x.weight, x.bias) for x in (layer.merge, layer.expand, layer.contract)]
+        self._sets = ArraySets(transformer, layers_of(network, layers))
+
+    def __call__(self, inputs: ndarray, room: Room) -> TrunkPass:
+        encoded, candidates, sets_backward = self._sets(inputs, room)
+        activations, hidden = self._forward(encoded, room)
+
+        def backward(d_hidden: ndarray, d_items: ndarray | None) -> None:
+            d_encoded = self._backward_to_inputs(encoded, activations, d_hidden, room)
+            sets_backward(d_encoded, _or_zeros(d_items, candidates.items, room))
+
+        return TrunkPass(hidden, candidates, backward)
+
+
+def _or_zeros(d_items: ndarray | None, items: ndarray, room: Room) -> ndarray:
+    if d_items is None:
+        d_items = room("d_items", items.shape)
+        d_items.fill(0)
+    return d_items
 
 
 class _Memory:

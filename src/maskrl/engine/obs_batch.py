@@ -8,8 +8,9 @@ import numpy as np
 
 from maskrl.engine.legal_sets import LegalSets
 from maskrl.errors import Locate, MaskRLError
+from maskrl.kernels.legal_sets import find_forced
 from maskrl.spec.constraints.decoding import DecodingState
-from maskrl.spec.masks.lists import as_flat
+from maskrl.spec.masks.lists import as_flat, is_single_action
 from maskrl.spec.spec import PolicySpec
 
 RNNStates = np.ndarray | None
@@ -70,6 +71,18 @@ class ObsBatch:
             rnn_states=None if self.rnn_states is None else self.rnn_states[rows],
         )
 
+    def unforced_rows(self) -> np.ndarray | None:
+        """Return the rows whose masks leave a choice, or None if all do."""
+        actions = self.spec.actions
+        if actions.continuous_count:
+            return None
+        if self.masks.dtype.hasobject:
+            flags = [is_single_action(mask, actions) for mask in self.masks[:, 0]]
+            return np.flatnonzero(np.logical_not(flags)) if any(flags) else None
+        is_forced = np.empty(len(self.masks), bool)
+        forced = find_forced(self.masks, self.spec.joint.deciding_segments, is_forced)
+        return np.flatnonzero(~is_forced) if forced else None
+
     def repair_masks(self) -> int:
         """Fill the masks that are empty, or raise what is wrong. Returns how many were filled."""
         invalid_rows = self.spec.mask_validator.invalid_rows(self.flat_mask)
@@ -78,6 +91,8 @@ class ObsBatch:
                 self.repair(self.flat_mask[row])
             except MaskRLError as error:
                 raise error._at(self.locate(row)) from None
+            if self.spec.sets is not None:
+                self.spec.sets.keep_existing(self.features[row], self.flat_mask[row])
         return len(invalid_rows)
 
     def decoding(self) -> tuple[DecodingState, int]:

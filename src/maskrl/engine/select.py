@@ -17,7 +17,7 @@ def select_engine(
     network: ActorCritic, normalizer: Normalizer, spec: PolicySpec, decoder_size: int, fast: bool
 ) -> Engine:
     """Build the fastest engine that can run this network. Without `fast`, the one in PyTorch."""
-    cost_per_logit = 1 if spec.candidates is None else item_width_for(decoder_size)
+    cost_per_logit = item_width_for(decoder_size) if spec.picks else 1
     if fast and _has_kernels(network) and _products_compile():
         from maskrl.engine.numba_engine import NumbaEngine
 

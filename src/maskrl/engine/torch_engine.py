@@ -9,13 +9,14 @@ from maskrl.engine.base import ActionSample, Engine, Loss, LossDerivative, Minib
 from maskrl.engine.legal_sets import LegalSets
 from maskrl.engine.normalizer import Normalizer
 from maskrl.engine.obs_batch import ObsBatch, RNNStates
+from maskrl.engine.set_normalizer import SetNormalizer
 from maskrl.errors import NonFiniteNetworkError
 from maskrl.networks.actor_critic import ActorCritic, TrunkOutput
 from maskrl.networks.distributions import ActionDistribution, MaskedCategorical, SquashedGaussian
 from maskrl.networks.heads import AutoregressiveHead
+from maskrl.networks.items import Items
 from maskrl.networks.nan_trace import non_finite_output
 from maskrl.networks.torch_defaults import with_torch_defaults
-from maskrl.spec.actions import ActionSpec
 from maskrl.spec.constraints.decoding import DecodingState
 from maskrl.spec.spec import PolicySpec
 
@@ -24,6 +25,9 @@ HEAVY = 500_000
 
 _MAX_LOGITS = 2**21
 """The most logits in one forward pass, which keeps about a dozen tensors of that size."""
+
+_MAX_PAIRS = 2**19
+"""The most pairs of rows in one pass of attention, which keeps some dozens of floats for each."""
 
 _MAX_VALUE_ROWS = 512
 """The most rows that the critic reads at once, so that memory does not grow with a rollout."""
@@ -57,12 +61,11 @@ class TorchEngine(Engine):
         try:
             if is_decoded(self._network, obs.spec):
                 decoding, empty_masks = obs.decoding()
-                with torch.no_grad():
-                    trunks = self._run_trunks(inputs, obs.rnn_states)
+                trunks = self._run_for_acting(obs, inputs)
                 sample = self.sample_autoregressive(*trunks, inputs, decoding, legal, noise)
             else:
                 empty_masks = legal.append(obs.flat_mask, obs.repair, obs.locate)
-                sample = self._sample_independent(inputs, legal, noise, obs.rnn_states)
+                sample = self._sample_independent(obs, inputs, legal, noise)
         except NonFiniteNetworkError as error:
             raise error._at(obs.locate(error._row)) from None
         sample.empty_masks = empty_masks
@@ -70,10 +73,10 @@ class TorchEngine(Engine):
 
     @torch.no_grad()
     def _sample_independent(
-        self, inputs: ndarray, legal: LegalSets, noise: ndarray | None, rnn_states: RNNStates
+        self, obs: ObsBatch, inputs: ndarray, legal: LegalSets, noise: ndarray | None
     ) -> ActionSample:
         """Pick all parts at once, from the last rows of `legal`."""
-        actor, critic = self._run_trunks(inputs, rnn_states)
+        actor, critic = self._run_for_acting(obs, inputs)
         rows = np.arange(legal.rows - len(inputs), legal.rows)
         distribution = self.distribution(actor, inputs, legal, rows)
         action = distribution.sample(self._optional_tensor(noise))
@@ -127,6 +130,23 @@ class TorchEngine(Engine):
         action = self.tensor(decoding.discrete), self.tensor(decoding.continuous)
         return self._as_sample(action, distribution, inputs, actor, critic)
 
+    @torch.no_grad()
+    def _run_for_acting(self, obs: ObsBatch, inputs: ndarray) -> tuple[TrunkOutput, TrunkOutput]:
+        """Run the trunks. Without memory, a forced move gets zeros in place of their outputs."""
+        free = None if self._network.rnn_state_size else obs.unforced_rows()
+        if free is None:
+            return self._run_trunks(inputs, obs.rnn_states)
+        trunk = self._network.actor
+        hidden = self._network.log_std.new_zeros(len(inputs), trunk.width)
+        slots = obs.spec.slots_by_set
+        items = Items.none(hidden, trunk.item_width, slots) if slots else None
+        if len(free):
+            rows = self.tensor(free)
+            hidden[rows], found, _ = trunk.read(self.tensor(inputs[free]), None, None)
+            items = None if found is None else found.spread(rows, len(inputs))
+        actor = TrunkOutput(hidden, items, None)
+        return actor, actor
+
     def _as_sample(
         self,
         action: tuple[Tensor, Tensor],
@@ -150,13 +170,27 @@ class TorchEngine(Engine):
 
     def evaluate_actions(self, batch: Minibatch) -> PolicyOutputs[Tensor]:
         """Score the actions under autograd."""
-        actor, critic = self._run_trunks(
-            batch.inputs, batch.rnn_states, batch.lengths, with_critic=True
-        )
+        network = self._network
+        acted, free = batch.unforced()
+        if free is None or network.critic is None:
+            actor, critic = self._run_trunks(
+                batch.inputs, batch.rnn_states, batch.lengths, with_critic=True
+            )
+            values = network.value(critic.hidden).squeeze(1)
+            return PolicyOutputs(*self._score_actions(actor, batch), values)
+
+        values = network.value(network.critic(self.tensor(batch.inputs))).squeeze(1)
+        scores = values.new_zeros(2, len(values))  # A forced move is certain.
+        if len(free):
+            actor = network.actor.read(self.tensor(acted.inputs), None, None)
+            scores[:, self.tensor(free)] = torch.stack(self._score_actions(actor, acted))
+        return PolicyOutputs(scores[0], scores[1], values)
+
+    def _score_actions(self, actor: TrunkOutput, batch: Minibatch) -> tuple[Tensor, Tensor]:
+        """Return each action's log-probability, and the entropy."""
         action = self.tensor(batch.discrete), self.tensor(batch.continuous)
         distribution = self.distribution(actor, batch.inputs, batch.legal, batch.rows, action)
-        values = self._network.value(critic.hidden).squeeze(1)
-        return PolicyOutputs(distribution.log_prob(*action), distribution.entropy(), values)
+        return distribution.log_prob(*action), distribution.entropy()
 
     def distribution(
         self,
@@ -178,7 +212,7 @@ class TorchEngine(Engine):
     @with_torch_defaults
     @torch.no_grad()
     def log_probs(self, batch: Minibatch) -> ndarray:
-        micro_batches = batch.split(self._max_rows(batch.legal.actions))
+        micro_batches = batch.split(self._max_rows(batch))
         log_probs = [self.evaluate_actions(part).log_probs for part in micro_batches]
         return torch.cat(log_probs).cpu().numpy()
 
@@ -200,8 +234,9 @@ class TorchEngine(Engine):
 
     def values(self, inputs: ndarray, rnn_states: RNNStates = None) -> ndarray:
         values = np.empty(len(inputs), np.float32)
-        for first in range(0, len(inputs), _MAX_VALUE_ROWS):
-            rows = slice(first, first + _MAX_VALUE_ROWS)
+        size = min(_MAX_VALUE_ROWS, self._max_rows_with_sets(inputs))
+        for first in range(0, len(inputs), size):
+            rows = slice(first, first + size)
             block = self._run_critic(inputs[rows], None if rnn_states is None else rnn_states[rows])
             if not np.isfinite(block).all():
                 raise non_finite_output(self._network, inputs[rows])
@@ -211,8 +246,12 @@ class TorchEngine(Engine):
     @with_torch_defaults
     @torch.no_grad()
     def _run_critic(self, inputs: ndarray, rnn_states: RNNStates) -> ndarray:
-        _, critic = self._run_trunks(inputs, rnn_states, with_critic=True)
-        return self._network.value(critic.hidden).squeeze(1).cpu().numpy()
+        network = self._network
+        if network.critic is not None and not network.rnn_state_size:
+            hidden = network.critic(self.tensor(inputs))
+        else:
+            hidden = self._run_trunks(inputs, rnn_states, with_critic=True)[1].hidden
+        return network.value(hidden).squeeze(1).cpu().numpy()
 
     @with_torch_defaults
     @torch.no_grad()
@@ -233,7 +272,7 @@ class TorchEngine(Engine):
     ) -> dict[str, float]:
         """Accumulate over micro-batches, if the whole one's logits would fill the memory."""
         means: dict[str, float] = {}
-        for part in batch.split(self._max_rows(batch.legal.actions)):
+        for part in batch.split(self._max_rows(batch)):
             share = len(part.rows) / len(batch.rows)
             part_targets = self.tensor(targets.take(part.rows, 0))
             value, metrics = loss(self.evaluate_actions(part), part_targets)
@@ -258,8 +297,19 @@ class TorchEngine(Engine):
     def _optional_tensor(self, array: ndarray | None) -> Tensor | None:
         return None if array is None else self.tensor(array)
 
-    def _max_rows(self, actions: ActionSpec) -> int:
-        return max(_MAX_LOGITS // ((actions.width + 1) * self._cost_per_logit), 1)
+    def _max_rows(self, batch: Minibatch) -> int:
+        by_logits = _MAX_LOGITS // ((batch.legal.actions.width + 1) * self._cost_per_logit)
+        return max(min(by_logits, self._max_rows_with_sets(batch.inputs)), 1)
+
+    def _max_rows_with_sets(self, inputs: ndarray) -> int:
+        """Return how many of these decisions attention should take at once, at least 1."""
+        if not (isinstance(self._normalizer, SetNormalizer) and len(inputs)):
+            return max(len(inputs), 1)
+        return max(self._rows_for_attention(self._normalizer.count_rows(inputs)), 1)
+
+    def _rows_for_attention(self, counts: ndarray) -> int:
+        """`counts` has the rows of each set in each decision. Here all are padded to the most."""
+        return _MAX_PAIRS // int(1 + counts.max(0).sum()) ** 2
 
     def _run_trunks(
         self,

@@ -28,6 +28,7 @@ from maskrl.spec.doubt import Doubt
 from maskrl.spec.fast_read import reader_into
 from maskrl.spec.masks.lists import as_editable
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
+from maskrl.spec.rows import put
 from maskrl.spec.spaces import describe, numeric
 from maskrl.spec.spec import PolicySpec
 
@@ -178,7 +179,7 @@ class ObsReader(ABC):
             for slot, features, flat_mask in zip(slots, *room, strict=True):
                 try:
                     env_mask = self._env_mask(slot, spec.source)
-                    spec.read(slot.obs, slot.info, features, flat_mask, env_mask)
+                    features = spec.read(slot.obs, slot.info, features, flat_mask, env_mask)
                     self._keep_in_action_space(slot, flat_mask)
                 except MaskRLError as error:
                     raise error._at(slot.place) from None
@@ -186,7 +187,14 @@ class ObsReader(ABC):
         return readings
 
     def write_row(self, row: int, reading: Reading) -> None:
-        self._rows.features[row], self._rows.masks[row] = reading
+        self._rows.masks[row] = reading.mask
+        self._write_features(row, reading.features)
+
+    def _write_features(self, rows: int | slice, values: np.ndarray) -> None:
+        """Write rows of features. If sets have outgrown the room, all rows move."""
+        features = put(self._rows.features, rows, values)
+        if features is not self._rows.features:
+            self._set_rows(features, self._rows.masks)
 
     def _set_spec(self, spec: PolicySpec) -> None:
         self.spec = spec
@@ -197,10 +205,12 @@ class ObsReader(ABC):
         self._until_space_check = 1
 
     def _allocate_rows(self, count: int) -> None:
-        features, flat_mask = self.spec.allocate_for_sampling(count)
-        self._rows = DecisionBatch(np.arange(count), features, flat_mask)
+        self._set_rows(*self.spec.allocate_for_sampling(count))
+
+    def _set_rows(self, features: np.ndarray, flat_mask: np.ndarray) -> None:
+        self._rows = DecisionBatch(np.arange(len(features)), features, flat_mask)
         self._row_readers = [
-            reader_into(self.spec, features[row], flat_mask[row]) for row in range(count)
+            reader_into(self.spec, *room) for room in zip(features, flat_mask, strict=True)
         ]
 
     def _observe(self, slot: Slot, obs: Any, info: Any, row: int) -> None:
@@ -210,7 +220,9 @@ class ObsReader(ABC):
         try:
             source = self.spec.source
             env_mask = self._env_mask(slot, source) if source.place == "env" else None
-            self._row_readers[row](obs, info, env_mask)
+            longer_row = self._row_readers[row](obs, info, env_mask)
+            if longer_row is not None:
+                self._write_features(row, longer_row)
             if self._twin_specs:
                 self._compare_twins(slot, row)
             if self._expects_no_mask and info:
@@ -246,15 +258,13 @@ class ObsReader(ABC):
         """Return the features to bootstrap from. `env_mask` is one read before an autoreset."""
         (features,), (flat_mask,) = self.spec.allocate_for_sampling(1)
         try:
-            if self.spec.features_need_mask:
-                if env_mask is None:
-                    env_mask = self._env_mask(slot, self.spec.source)
-                self.spec.read(obs, info, features, flat_mask, env_mask)
-            else:
-                self.spec.features.write(obs, features)
+            if not self.spec.features_need_mask:
+                return self.spec.read_without_mask(obs, features)
+            if env_mask is None:
+                env_mask = self._env_mask(slot, self.spec.source)
+            return self.spec.read(obs, info, features, flat_mask, env_mask, is_decision=False)
         except MaskRLError as error:
             raise error._at(slot.place) from None
-        return features
 
     def _env_mask(self, slot: Slot, source: MaskSource) -> Any:
         """Return the mask if its source is an attribute of the environment, or else None."""

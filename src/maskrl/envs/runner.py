@@ -10,6 +10,7 @@ import numpy as np
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.reader import ObsReader, Slot, checked_reward
+from maskrl.envs.step_values import Costs, Duration
 from maskrl.errors import MaskRLError
 from maskrl.spec.spec import PolicySpec
 
@@ -58,6 +59,11 @@ class EnvRunner(ObsReader):
         """What the hooks are told as `training`. The runner's owner sets it."""
         self.episode_numbers = count()
         """What the episodes are numbered by as they begin. The runner's owner may set it."""
+        self.duration: Duration | None = None
+        self.costs: Costs | None = None
+        """What to read from each step besides its reward. The runner's owner may set them."""
+        self.step_values: list[list[float]] = []
+        """With either: the duration and then the costs of each step, until the owner takes them."""
         self._seeds = seeds
         self._hooks = hooks
         self._wants_steps = hooks.wants_steps
@@ -95,6 +101,14 @@ class EnvRunner(ObsReader):
                 raise error._at(slot.place) from None
         slot.total_reward += reward
         return reward
+
+    def _read_step_values(self, slot: Slot, obs: Any, info: Any) -> None:
+        try:
+            duration = 1.0 if self.duration is None else self.duration.read(obs, info)
+            costs = [] if self.costs is None else self.costs.read(obs, info)
+        except MaskRLError as error:
+            raise error._at(slot.place) from None
+        self.step_values.append([duration, *costs])
 
     def _report_step(self, slot: Slot, action: Any, reward: float, obs: Any, info: Any) -> None:
         step = Step(

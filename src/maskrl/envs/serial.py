@@ -73,6 +73,7 @@ class SerialEnvRunner(EnvRunner):
     def step(self, actions: list[Any]) -> tuple[list[float], list[EpisodeResult]]:
         rewards = []
         episodes = []
+        reads_values = self.duration is not None or self.costs is not None
         for slot, action in zip(self._running, actions, strict=True):
             if slot.length < MAX_ACTION_HISTORY:
                 slot.action_history.append(action if type(action) is int else copy_action(action))
@@ -100,6 +101,8 @@ class SerialEnvRunner(EnvRunner):
             else:
                 reward = self._count_step(slot, reward)
             rewards.append(reward)
+            if reads_values:
+                self._read_step_values(slot, obs, info)
             if watch is not None:
                 watch.see_outcome(slot, action, reward, terminated)
             if self._wants_steps:

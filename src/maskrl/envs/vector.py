@@ -19,6 +19,7 @@ from maskrl.envs.runner import EnvHooks, EnvRunner, EpisodeResult
 from maskrl.envs.watch.wrappers import Who, WrapperTrace
 from maskrl.errors import EnvError, note_raised_by_step
 from maskrl.spec.masks.parser import mask_rows
+from maskrl.spec.rows import content_of
 from maskrl.spec.spaces import as_numpy, describe, info_row, unstack
 
 # The values of `gymnasium.vector.AutoresetMode`, which Gymnasium 1.0 lacks.
@@ -65,7 +66,7 @@ class VectorEnvRunner(EnvRunner):
             env.observation_space.seed(next(self._seeds))
         seed = next(self._seeds)
         batch, infos = self._reset_env(seed=seed)
-        observations = unstack(batch)
+        observations = unstack(batch, self._env.single_observation_space)
         if on_first_reset is not None:
             on_first_reset(self._first_reset(observations[0], info_row(infos, 0)))
         for slot in self.slots:
@@ -85,16 +86,17 @@ class VectorEnvRunner(EnvRunner):
             self._actions[slot.index] = action
         batch, *outcomes, infos = self._step_env()
         raw_rewards, terminated, truncated = map(as_numpy, outcomes)
-        observations = unstack(batch)
+        observations = unstack(batch, self._env.single_observation_space)
         rewards = []
         episodes = []
+        reads_values = self.duration is not None or self.costs is not None
         for row, slot in enumerate(acting):
             index = slot.index
             ended = terminated[index] or truncated[index]
             rewards.append(self._count_step(slot, raw_rewards[index]))
             if self._watch is not None:
                 self._watch.see_outcome(slot, actions[row], rewards[row], terminated[index])
-            if not (ended or self._wants_steps):
+            if not (ended or self._wants_steps or reads_values):
                 continue
             obs = observations[index]
             info = info_row(infos, index)
@@ -103,6 +105,8 @@ class VectorEnvRunner(EnvRunner):
             if ended and self._mode == SAME_STEP:
                 obs, info = self._final_obs_and_info(slot, obs, info, terminated[index])
                 metrics, env_mask = self._before_reset.pop(index, (None, None))
+            if reads_values:
+                self._read_step_values(slot, obs, info)
             if self._wants_steps and metrics is None:  # With metrics, it has been reported.
                 self._report_step(slot, actions[row], rewards[row], obs, info)
             if ended:
@@ -174,7 +178,7 @@ class VectorEnvRunner(EnvRunner):
             batch, *_, infos = self._step_env()
         else:
             return
-        self._observe_all(ended, unstack(batch), infos)
+        self._observe_all(ended, unstack(batch, self._env.single_observation_space), infos)
         self._due = self.slots
 
     def _observe_all(self, slots: list[Slot], observations: list[Any], infos: Any) -> None:
@@ -207,11 +211,11 @@ class VectorEnvRunner(EnvRunner):
         """Whether the final observation equals the one after it, but not the one before it."""
         rows, _ = self.spec.allocate(3)
         rows[:] = 0
-        final, following, preceding = rows
-        self.spec.features.write(final_obs, final)
-        self.spec.features.write(reset_obs, following)
-        self.spec.features.write(slot.obs, preceding)
-        return np.array_equal(final, following) and not np.array_equal(final, preceding)
+        final, following, preceding = (
+            content_of(self.spec.read_without_mask(obs, row))
+            for obs, row in zip((final_obs, reset_obs, slot.obs), rows, strict=True)
+        )
+        return final == following != preceding
 
     def _on_final_step(self, slot: Slot, action: Any, result: tuple[Any, ...]) -> None:
         """Run the hooks and read the last mask, while the copy is not yet reset."""

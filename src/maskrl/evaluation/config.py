@@ -18,7 +18,7 @@ from maskrl.rollout.callbacks import Callbacks
 from maskrl.spec.doubt import Doubt
 from maskrl.spec.masks.parser import BinaryMask
 from maskrl.spec.masks.source import MaskArgument
-from maskrl.spec.spec import ActionStructure
+from maskrl.spec.structure import Structure
 
 ENDLESS_STEPS = 100_000
 """The length at which an episode is taken never to end, unless `max_steps` is given."""
@@ -49,7 +49,7 @@ class EvalConfig:
     """The policy or team whose masks and rules hold for players that have none of their own."""
     mask: MaskArgument = None
     binary_mask: BinaryMask = "pairs"
-    structure: ActionStructure = field(default_factory=ActionStructure)
+    structure: Structure = field(default_factory=Structure)
     """The rules, order and joint masks for players that have none, and no `like` to follow."""
     on_empty_mask: Any = None
     on_decisions: DecisionHook | None = None

@@ -23,9 +23,10 @@ from maskrl.rollout.callbacks import Callbacks, CallbacksArgument
 from maskrl.spec.doubt import Doubt
 from maskrl.spec.masks.parser import BinaryMask
 from maskrl.spec.masks.source import MaskArgument
+from maskrl.spec.rows import content_of
 from maskrl.spec.rules import RuleArgument, as_rules
 from maskrl.spec.spaces import plain
-from maskrl.spec.spec import ActionStructure
+from maskrl.spec.structure import Structure, checked_declarations
 from maskrl.validation import as_order, whole_number
 
 _COMPARED_STEPS = 3
@@ -153,9 +154,15 @@ def make_eval_config(
     joint_mask: bool | None = None,
     **unknown: Any,
 ) -> EvalConfig:
-    """Check the arguments that other functions share with `evaluate`, and return their config."""
-    if unknown:
-        name = next(iter(unknown))
+    """Check the arguments that other functions share with `evaluate`, and return their config.
+
+    They may also declare sets and durations, which hold for a player that is no policy.
+    """
+    declared = checked_declarations(unknown)
+    if "candidates_part" in unknown:
+        declared["candidates_part"] = unknown["candidates_part"]
+    if unknown.keys() - declared.keys():
+        name = min(unknown.keys() - declared.keys())
         raise SettingsError(
             f"There is no argument {name!r} here. Those shared with evaluate are deterministic, "
             "mask, max_steps, binary_mask, on_empty_mask, rule, order, joint_mask and num_envs."
@@ -168,16 +175,16 @@ def make_eval_config(
         max_steps=None if max_steps is None else whole_number("max_steps", max_steps, 1),
         mask=mask,
         binary_mask=binary_mask,
-        structure=_checked_structure(player, rule, order, joint_mask),
+        structure=replace(_checked_structure(player, rule, order, joint_mask), **declared),
         on_empty_mask=on_empty_mask,
     )
 
 
 def _checked_structure(
     player: Any, rule: RuleArgument, order: Sequence[str | int] | None, joint_mask: bool | None
-) -> ActionStructure:
+) -> Structure:
     """Return the structure that the arguments describe. A policy must have its rules already."""
-    structure = ActionStructure(as_rules(rule), as_order(order), joint_mask)
+    structure = Structure(as_rules(rule), as_order(order), joint_mask)
     if not structure.rules or not isinstance(player, Policy | Team):
         return structure
     policies = [player[name] for name in player] if isinstance(player, Team) else [player]
@@ -268,8 +275,8 @@ class DeterminismCheck:
                 continue
             past_actions = repr(plain(env_slot.action_history))
             # Players with different specs read the same state into rows of different lengths.
-            history = (env_slot.seed, slot.agent, len(features), past_actions)
-            state = hash((features.tobytes(), slot.total_reward))
+            history = (env_slot.seed, slot.agent, reader.spec.width, past_actions)
+            state = hash((content_of(features), slot.total_reward))
             if self._state_by_history.setdefault(history, state) != state:
                 self._has_warned = True
                 warnings.warn(

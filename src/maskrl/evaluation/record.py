@@ -16,13 +16,15 @@ from maskrl.data.writing import Trajectory, Writer, is_recording
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.make import EnvSet, split_evenly
 from maskrl.envs.reader import DecisionBatch, ObsReader
-from maskrl.errors import DataError, SpaceError
+from maskrl.envs.step_values import Duration, is_in_step
+from maskrl.errors import DataError, MaskRLError, SpaceError
 from maskrl.evaluation.config import EvalConfig
 from maskrl.evaluation.evaluate import make_eval_config, opening_envs, play
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.evaluation.result import Evaluation
 from maskrl.interop.load import load_player
 from maskrl.policy.mapping import PolicyMapping
+from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
 from maskrl.rollout.callbacks import Callback, CallbacksArgument
 from maskrl.rollout.players import mapping_by_spaces
@@ -44,6 +46,7 @@ def record(
     overwrite: bool = False,
     callbacks: CallbacksArgument = None,
     num_envs: int | None = None,
+    duration: str | None = None,
     **keywords: Any,
 ) -> Evaluation:
     """Play as `evaluate` does, and write the episodes as Parquet, with their masks and spaces.
@@ -53,12 +56,22 @@ def record(
             Nothing appears there until all episodes have been played.
         overwrite: Replace a recording that is there.
         num_envs: As for `evaluate`.
+        duration: As for `PPO`, to keep the time that each step took. A policy brings its own.
         **keywords: `deterministic`, `mask`, `rule` and others as for `evaluate`. No opponent.
     """
     policy = load_player(policy)
-    eval_config = make_eval_config(policy, episodes, seed, callbacks, **keywords)
+    eval_config = make_eval_config(
+        policy, episodes, seed, callbacks, duration=duration or _duration_of(policy), **keywords
+    )
     with opening_envs(env, env_config, num_envs, eval_config) as (env_set, eval_config):
         return _play_and_write(policy, env_set, eval_config, Path(path), overwrite)
+
+
+def _duration_of(player: Any) -> str | None:
+    """Return where in the environment a policy or a team has read the time of a step."""
+    policies = player._group.policies().values() if isinstance(player, Team) else [player]
+    places = [x._model.spec.structure.duration for x in policies if isinstance(x, Policy)]
+    return next((place for place in places if place is not None and is_in_step(place)), None)
 
 
 def _play_and_write(
@@ -79,6 +92,7 @@ def _play_and_write(
                 player=player,
                 env_set=env_set,
                 episodes=eval_config.episodes,
+                duration=eval_config.structure.duration,
                 folder=staging.path,
                 single_file=is_file,
                 open_writers=open_writers,
@@ -136,10 +150,12 @@ class _Recorder(Callback):
         player: Any,
         env_set: EnvSet,
         episodes: int,
+        duration: str | None,
         folder: Path,
         single_file: bool,
         open_writers: ExitStack,
     ) -> None:
+        self._duration = None if duration is None else Duration(duration)
         self._folder = folder
         self._single_file = single_file
         self._open_writers = open_writers
@@ -182,6 +198,7 @@ class _Recorder(Callback):
             trajectory.actions.append(writer.actions.copy(action))
             trajectory.flat_mask.append(flat_mask)
             trajectory.rewards.append(self._early_rewards[slot.index].pop(slot.agent, 0.0))
+            trajectory.durations.append(0.0)
             trajectory.final = None
 
     def on_step(self, step: Step) -> None:
@@ -193,12 +210,25 @@ class _Recorder(Callback):
                 latest[agent].trajectory.rewards[-1] += reward
             else:
                 early_rewards[agent] = early_rewards.get(agent, 0.0) + reward
+        if self._duration is not None and latest:
+            self._add_time(step, self._duration)
 
         if self._is_multi_agent:
             # Any observation may turn out to be an agent's last. Its next decision clears it.
             for agent in step.observation.keys() & latest.keys():
                 if not latest[agent].slot.has_left:
                     latest[agent].set_final_observation(step.observation[agent])
+
+    def _add_time(self, step: Step, duration: Duration) -> None:
+        """Add a step's time to the latest decision of each agent that was there."""
+        latest = self._latest_by_agent[step.index]
+        try:
+            shared, by_mover = duration.of_step(step, self._is_multi_agent)
+        except MaskRLError as error:
+            raise error._at(next(iter(latest.values())).slot.whole.place) from None
+        for agent, (slot, _, trajectory) in latest.items():
+            if not (self._is_multi_agent and slot.has_left):
+                trajectory.durations[-1] += by_mover.get(agent, shared)
 
     def on_episode_end(self, episode: EpisodeEnd) -> None:
         index = episode.index
@@ -249,6 +279,7 @@ class _Recorder(Callback):
                 reader.spec,
                 eval_player.first_reset.observation_space,
                 eval_player.first_reset.action_space,
+                None if self._duration is None else self._duration.place,
             )
             self._writers[policy_name] = self._open_writers.enter_context(closing(writer))
         return self._writers[policy_name]

@@ -14,6 +14,7 @@ from typing import Any
 from maskrl.envs.reader import DecisionBatch, ObsReader
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.spec.masks.lists import as_bytes
+from maskrl.spec.rows import content_of
 from maskrl.spec.spaces import plain
 
 VARY_THE_EPISODES = "Let the seed of reset vary them, or take the mean as exact and play fewer."
@@ -72,7 +73,7 @@ class Tracer:
                 continue
             # A greedy policy's action follows from what it sees, and a controller's may not.
             action = repr(plain(actions[row])) if eval_player.is_script else None
-            seen = due.features[row].tobytes(), as_bytes(due.masks[row])
+            seen = content_of(due.features[row]), as_bytes(due.masks[row])
             trace.course = hash((trace.course, seen, action))
 
     def finish(self, index: int, length: int, returns: Any) -> Trace:

@@ -30,6 +30,7 @@ from maskrl.evaluation.player import EvalPlayer
 from maskrl.evaluation.replays import Trace
 from maskrl.rollout.callbacks import Callbacks
 from maskrl.spec.masks.lists import as_bytes
+from maskrl.spec.rows import content_of
 
 _TRIAL_EPISODES = 2
 _TRIAL_STEPS = 64
@@ -234,5 +235,5 @@ class _Fingerprints:
             return
         for position, features, mask in zip(*due, strict=True):
             slot = reader.slots[position]
-            seen = slot.whole.length, slot.agent, features.tobytes(), as_bytes(mask)
+            seen = slot.whole.length, slot.agent, content_of(features), as_bytes(mask)
             self.by_episode[slot.whole.episode] += hash(seen)

@@ -139,7 +139,9 @@ def forward(
             queries = pointing.make_queries(pointer, states)
             for row in range(len(states)):
                 first, end = spans[part, row]
-                pointing.logits(pointer, row, queries[row], options[first:end], out[first:])
+                pointing.logits(
+                    pointer, discrete, row, part, queries, options[first:end], out[first:]
+                )
 
 
 @long_kernel
@@ -172,7 +174,9 @@ def backward(
         if layer != POINTS:
             _last_layer_backward(layers, layer, states, spans[part], options, d_out, d_states)
         elif pointer is not None and d_pointer is not None:
-            _point_backward(pointer, d_pointer, states, spans[part], options, d_out, d_states)
+            _point_backward(
+                pointer, d_pointer, discrete, part, states, spans[part], options, d_out, d_states
+            )
         for row in range(len(states)):
             for i in range(shape[1]):
                 d_states[row, i] *= float32(1) - states[row, i] * states[row, i]
@@ -279,6 +283,8 @@ def _last_layer_backward(
 def _point_backward(
     pointer: Pointer,
     d_pointer: Gradients,
+    discrete: ndarray,
+    part: int,
     states: ndarray,
     spans: ndarray,
     options: ndarray,
@@ -286,11 +292,12 @@ def _point_backward(
     d_states: ndarray,
 ) -> None:
     queries = pointing.make_queries(pointer, states)
-    d_queries = np.zeros(queries.shape, float32)
+    d_queries = np.zeros((len(states), queries.shape[1]), float32)
     for row in range(len(states)):
         first, end = spans[row]
+        legal, d_logits = options[first:end], d_out[first:]
         pointing.logits_backward(
-            pointer, d_pointer, row, queries[row], options[first:end], d_out[first:], d_queries[row]
+            pointer, d_pointer, discrete, row, part, queries, legal, d_logits, d_queries[row]
         )
     linear.backward(pointer.layers, pointing.QUERY, states, d_queries, d_states)
 

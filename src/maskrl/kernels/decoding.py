@@ -121,10 +121,11 @@ def _pick_options(
     noise: ndarray,
 ) -> bool:
     layer = head.last_layers[part]
+    rows = len(states)
     if pointer is not None and layer == POINTS:
         states = pointing.make_queries(pointer, states)
     first_extra = lists.offsets[part + 1] - lists.offsets[part] - head.extras[part]
-    for row in range(len(states)):
+    for row in range(rows):
         first, end = current(lists, row, part)
         options = lists.pool[first:end]
         logits = head.room[0, : len(options)]
@@ -132,7 +133,7 @@ def _pick_options(
         if layer != POINTS:
             linear.some_outputs(head.layers, layer, states[row], options, logits)
         elif pointer is not None:
-            pointing.logits(pointer, row, states[row], options, logits)
+            pointing.logits(pointer, picks.discrete, row, part, states, options, logits)
         if not (len(options) and _softmax(logits, probs)):
             return False
 

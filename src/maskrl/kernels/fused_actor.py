@@ -6,6 +6,7 @@ from numpy import ndarray
 from maskrl.kernels import masked_head, mlp
 from maskrl.kernels.jit import kernel
 from maskrl.kernels.legal_sets import pack
+from maskrl.kernels.linear import copy
 from maskrl.kernels.normalize import normalize
 
 NO_LEGAL_SETS = -1, np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.uint32)
@@ -60,10 +61,29 @@ def act(
     for depth in range(len(layers)):
         widest = max(widest, layers[depth, 3])
     activations = np.empty((len(layers), rows * widest), np.float32)
-    mlp.forward(inputs, weights, layers, embeddings, is_tanh, activations)
     width = head_weight.shape[1]
+    hidden = activations[-1, : rows * width].reshape(rows, width)
+
+    # A forced move needs no network. The other rows close up for it, and then go back.
+    least_options = 0 if len(log_std) else len(offsets)
+    free = 0
+    for row in range(rows):
+        if counts[first_set + row] >= least_options:
+            if free < row:
+                copy(inputs[row], inputs[free])
+            free += 1
+    mlp.forward(inputs[:free], weights, layers, embeddings, is_tanh, activations)
+    for row in range(rows - 1, -1, -1):
+        if free > row:
+            break
+        if counts[first_set + row] >= least_options:
+            free -= 1
+            copy(hidden[free], hidden[row])
+        else:
+            hidden[row].fill(0)
+
     return masked_head.sample(
-        activations[-1, : rows * width].reshape(rows, width),
+        hidden,
         head_weight,
         head_bias,
         log_std,

@@ -140,3 +140,22 @@ def list_columns(
             columns[end] = offsets[parts] + index
             end += 1
         segments[i, parts + 1] = end
+
+
+@kernel
+def find_forced(flat_mask: np.ndarray, segments: np.ndarray, is_forced: np.ndarray) -> int:
+    """Mark the rows with exactly one flag in each (first, end) of `segments`. Returns how many."""
+    forced = 0
+    for row in range(len(flat_mask)):
+        flags = 1
+        for segment in range(len(segments)):
+            flags = 0
+            for column in range(segments[segment, 0], segments[segment, 1]):
+                flags += flat_mask[row, column] != 0
+                if flags > 1:
+                    break
+            if flags != 1:
+                break
+        is_forced[row] = flags == 1
+        forced += flags == 1
+    return forced

@@ -138,3 +138,15 @@ def copy(values: ndarray, out: ndarray) -> None:
     """out[:] = values, which Numba is slow to compile and to run when it is written so."""
     for i in range(len(out)):
         out[i] = values[i]
+
+
+@per_row
+def relu(values: ndarray) -> None:
+    for i in range(len(values)):
+        values[i] = np.float32(0) if values[i] < 0 else values[i]  # NaN must survive.
+
+
+@per_row
+def relu_backward(outputs: ndarray, gradients: ndarray) -> None:
+    for i in range(len(outputs)):
+        gradients[i] *= np.float32(outputs[i] > 0)

@@ -14,7 +14,7 @@ def gae(
     values: ndarray,
     stops: ndarray,
     final_values: ndarray,
-    gamma: float,
+    discounts: ndarray,
     gae_lambda: float,
     advantages: ndarray,
 ) -> None:
@@ -26,8 +26,8 @@ def gae(
         if stops[row]:
             next_value[slot] = final_values[row]
             next_advantage[slot] = 0.0
-        delta = rewards[row] + gamma * next_value[slot] - values[row]
-        advantage = delta + gamma * gae_lambda * next_advantage[slot]
+        delta = rewards[row] + discounts[row] * next_value[slot] - values[row]
+        advantage = delta + discounts[row] * gae_lambda * next_advantage[slot]
         advantages[row] = advantage
         next_advantage[slot] = advantage
         next_value[slot] = values[row]
@@ -35,12 +35,12 @@ def gae(
 
 @kernel
 def discounted_squares(
-    slots: ndarray, rewards: ndarray, dones: ndarray, gamma: float, sums: ndarray
+    slots: ndarray, rewards: ndarray, dones: ndarray, discounts: ndarray, sums: ndarray
 ) -> float:
     """Carry each slot's discounted sum of rewards on in `sums`. Returns the sum of its squares."""
     squares = 0.0
     for row in range(len(slots)):
-        total = gamma * sums[slots[row]] + rewards[row]
+        total = sums[slots[row]] + rewards[row]
         squares += total * total
-        sums[slots[row]] = 0.0 if dones[row] else total
+        sums[slots[row]] = 0.0 if dones[row] else discounts[row] * total
     return squares

@@ -11,7 +11,7 @@ from numpy import float32, ndarray
 
 from maskrl.kernels import linear
 from maskrl.kernels.jit import inner, kernel, long_kernel
-from maskrl.kernels.linear import Layers, add, copy
+from maskrl.kernels.linear import Layers, add, copy, relu, relu_backward
 
 NO_ITEM = -1
 _FIRST, _SECOND = linear.layer_numbers(2)
@@ -57,9 +57,9 @@ def forward(
             if item != NO_ITEM:
                 copy(inputs[row, first_column + slot * slot_width :], tape.features[item])
     linear.forward(layers, _FIRST, tape.features, tape.hidden)
-    _relu(tape.hidden.reshape(-1))
+    relu(tape.hidden.reshape(-1))
     linear.forward(layers, _SECOND, tape.hidden, tape.items)
-    _relu(tape.items.reshape(-1))
+    relu(tape.items.reshape(-1))
 
     width = tape.items.shape[1]
     end = 0
@@ -91,11 +91,11 @@ def backward(
         d_summary = d_out[row, plain_count:]
         _summarise_backward(tape.items[first:end], summary, d_summary, d_items[first:end])
 
-    _relu_backward(tape.items.reshape(-1), d_items.reshape(-1))
+    relu_backward(tape.items.reshape(-1), d_items.reshape(-1))
     d_hidden = tape.items
     d_hidden.fill(0)
     linear.backward(layers, _SECOND, tape.hidden, d_items, d_hidden)
-    _relu_backward(tape.hidden.reshape(-1), d_hidden.reshape(-1))
+    relu_backward(tape.hidden.reshape(-1), d_hidden.reshape(-1))
     linear.add_gradients(layers, _FIRST, tape.features, d_hidden)
 
 
@@ -137,15 +137,3 @@ def _summarise_backward(
             as_top = d_top[i] * float32(items[item, i] == top[i])
             d_top[i] -= as_top
             d_items[item, i] += share * d_summary[i] + as_top
-
-
-@inner
-def _relu(values: ndarray) -> None:
-    for i in range(len(values)):
-        values[i] = float32(0) if values[i] < 0 else values[i]  # NaN must survive.
-
-
-@inner
-def _relu_backward(outputs: ndarray, gradients: ndarray) -> None:
-    for i in range(len(outputs)):
-        gradients[i] *= float32(outputs[i] > 0)

@@ -16,9 +16,9 @@ _DENOMINATOR = tuple(
     np.array([7.80473151e-07, 3.29103874e-04, 2.58902072e-02, 0.467173019, 1], float32)
 )
 
-_LEAST_EXPONENT = float32(-87)
+LEAST_EXPONENT = float32(-87)
 """Below this, exp is no normal float32, and counts as 0."""
-_TAYLOR = tuple(float32(math.log(2) ** n / math.factorial(n)) for n in range(7, -1, -1))
+TAYLOR = tuple(float32(math.log(2) ** n / math.factorial(n)) for n in range(7, -1, -1))
 """The Taylor coefficients of 2 ** x, the highest first."""
 
 
@@ -55,12 +55,12 @@ def exp(values: ndarray, out: ndarray) -> None:
     It is 2 ** whole, written as bits, times 2 ** rest.
     """
     for i in range(len(values)):
-        is_normal = values[i] > _LEAST_EXPONENT
-        power = (values[i] if is_normal else _LEAST_EXPONENT) * float32(1 / math.log(2))
+        is_normal = values[i] > LEAST_EXPONENT
+        power = (values[i] if is_normal else LEAST_EXPONENT) * float32(1 / math.log(2))
         whole = np.floor(power + float32(0.5))
         rest = power - whole
-        series = _TAYLOR[0]
+        series = TAYLOR[0]
         for k in range(1, 8):
-            series = series * rest + _TAYLOR[k]
+            series = series * rest + TAYLOR[k]
         scale = np.int32((np.int32(whole) + 127) << 23).view(float32)
         out[i] = series * scale if is_normal else float32(0)

@@ -10,17 +10,21 @@ from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from maskrl.errors import SettingsError
 from maskrl.networks.anchoring import anchor_rnn
+from maskrl.networks.attention import RowEmbedding, SetTransformer
 from maskrl.networks.encoders import ImageEncoder, UserEncoder
 from maskrl.networks.heads import AutoregressiveHead, SetEncoder, TokenLayers, item_width_for
+from maskrl.networks.items import Items, SetBatch, unpack_sets
 from maskrl.networks.recurrent import RecurrentCore
 from maskrl.networks.user_module import ModuleArgument, UserModule
 from maskrl.networks.user_network import OutputColumns, UserNetwork, output_layers
+from maskrl.networks.user_sets import UserSetEncoder
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.spec import PolicySpec
 
@@ -75,6 +79,9 @@ class Architecture:
     """The options after the candidates that a clone's log never allowed, counted from 0."""
     has_user_network: bool = False
     """Whether the user's module gives the logits. `hidden` is then for a critic, if it has none."""
+    attention_size: int = 0
+    """The width of a `SetTransformer`; 0 for none."""
+    attention_layers: int = 0
 
     # What imported checkpoints may need.
     critic_hidden: tuple[int, ...] | None = None
@@ -92,7 +99,7 @@ class Architecture:
     def to_json(self, spec: PolicySpec) -> dict[str, Any]:
         """Return the fields to save. Those that format 1 lacks are left out unless they matter."""
         fields = asdict(self)
-        if not (self.pools_candidates and spec.candidates and spec.candidates.extras):
+        if not (self.pools_candidates and any(pick.extras for pick in spec.picks)):
             del fields["pools_candidates"]
         if not self.unseen_extras:
             del fields["unseen_extras"]
@@ -102,6 +109,8 @@ class Architecture:
             del fields["has_user_network"]
         if not self.weight_noise:
             del fields["weight_noise"]
+        if not self.attention_size:
+            del fields["attention_size"], fields["attention_layers"]
         return fields
 
     @classmethod
@@ -123,8 +132,8 @@ class TrunkOutput(NamedTuple):
 
     hidden: Tensor
     """The vector that a head reads: (rows, the trunk's width)."""
-    items: Tensor | None
-    """A vector for each candidate, if there are any: (rows, max_candidates, item_width)."""
+    items: Items | None
+    """A vector for each row of the sets, if there are any."""
     rnn_states: Tensor | None
     """The LSTM's state after each row, if there is one: (rows, 2 * memory_size)."""
 
@@ -155,16 +164,18 @@ class Trunk(nn.Module):
     """The layers from normalised features to the vector that a head reads.
 
     Attributes:
-        items: The encoder of the candidates, if there are any.
+        items: The encoder of `Candidates`, if there are any.
+        sets: The attention over `Sets`, if there are any.
         encoder: The user's encoder or network, or else the encoder of images, if there are any.
         layers: The hidden layers. The first reads the encoder's output, the plain features and
-            the summary of the candidates.
+            the summary of the sets.
         memory: The LSTM after the hidden layers, if there is one.
         table: The embeddings of categorical features, if there are any, with a row for each value
             of each. They are added to the first layer's output, which is a product with their
             one-hot codes at the cost of a look-up.
         table_starts: The first row in `table` of each categorical feature.
         width: The width of the output.
+        item_width: The width of a row's vector, if there are sets.
     """
 
     table_starts: Tensor
@@ -189,6 +200,8 @@ class Trunk(nn.Module):
         if module is not None:
             if architecture.has_user_network:
                 self.encoder = UserNetwork(module, spec, raw_pixels=not architecture.normalize_obs)
+            elif spec.sets is not None:
+                self.encoder = UserSetEncoder(module, spec)
             else:
                 self.encoder = UserEncoder(module, features, spec.actions.space)
             # The user's module reads the whole observation, which leaves only a mask as input.
@@ -197,10 +210,15 @@ class Trunk(nn.Module):
         elif images:
             self.encoder = ImageEncoder(images)
 
+        self.sets: SetTransformer | None = None
+        if spec.sets is not None:
+            self.sets = self._make_transformer(spec, architecture)
+
         with torch.no_grad():
             trial_inputs = torch.zeros(2, spec.width)
             trial_inputs[:, features.mask_columns] = 1
-            encoded, _ = self._encode(trial_inputs)
+            encoded, items = self._encode(trial_inputs)
+        self.item_width = 0 if items is None else items.vectors.shape[2]
         widths = [encoded.shape[1], *architecture.hidden]
         self.layers = nn.ModuleList(Linear(before, after) for before, after in pairwise(widths))
         self.width = widths[-1] + architecture.memory_size
@@ -208,8 +226,7 @@ class Trunk(nn.Module):
         if architecture.memory_size:
             self.memory = RecurrentCore(widths[-1], architecture.memory_size)
 
-        spans = features.most[self._category_columns] - features.least[self._category_columns]
-        category_sizes = torch.from_numpy(spans).long() + 1
+        category_sizes = torch.from_numpy(self._category_sizes(spec))
         table_starts = category_sizes.cumsum(0) - category_sizes
         self.register_buffer("table_starts", table_starts, persistent=False)
         self.table: nn.Parameter | None = None
@@ -225,17 +242,23 @@ class Trunk(nn.Module):
         return self.read(inputs, None, None).hidden
 
     def read(
-        self, inputs: Tensor, rnn_states: Tensor | None, lengths: Tensor | None
+        self,
+        inputs: Tensor,
+        rnn_states: Tensor | None,
+        lengths: Tensor | None,
+        sets: list[SetBatch] | None = None,
     ) -> TrunkOutput:
-        """Run all layers on (rows, spec.width). The other arguments are the `RecurrentCore`'s."""
-        hidden, items = self.feed_forward(inputs)
+        """Run all layers. The arguments are those of `ActorCritic.read`."""
+        hidden, items = self.feed_forward(inputs, sets)
         if self.memory is not None:
             hidden, rnn_states = self.memory(hidden, rnn_states, lengths)
         return TrunkOutput(hidden, items, rnn_states)
 
-    def feed_forward(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Run the layers before the LSTM. Also returns a vector for each candidate."""
-        hidden, items = self._encode(inputs)
+    def feed_forward(
+        self, inputs: Tensor, sets: list[SetBatch] | None = None
+    ) -> tuple[Tensor, Items | None]:
+        """Run the layers before the LSTM. Also returns a vector for each row of the sets."""
+        hidden, items = self._encode(inputs, sets)
         for depth, layer in enumerate(self.layers):
             hidden = layer(hidden)
             if depth == 0 and self.table is not None:
@@ -244,17 +267,49 @@ class Trunk(nn.Module):
             hidden = ACTIVATIONS[self.activations[depth]](hidden)
         return hidden, items
 
-    def _encode(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return what the first hidden layer reads, and a vector for each candidate."""
-        pieces = [inputs[:, self._plain_columns]]
-        if self.encoder is not None:
-            pieces.insert(0, self.encoder(inputs))
-        items = None
-        if self.items is not None:
-            items, summary = self.items(inputs)
-            pieces.append(summary)
-        encoded = torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
-        return encoded, items
+    def _encode(
+        self, inputs: Tensor, sets: list[SetBatch] | None = None
+    ) -> tuple[Tensor, Items | None]:
+        """Return what the first hidden layer reads, and a vector for each row of the sets."""
+        if self.sets is not None and sets is None:
+            sets = unpack_sets(self.sets.sets, inputs)
+        numbers, encoded_rows = self._numbers(inputs, sets)
+        if self.sets is not None and sets is not None:
+            context = torch.cat([numbers, inputs[:, self._category_columns]], 1)
+            items, summary = self.sets(context, sets, encoded_rows)
+        elif self.items is not None:
+            vectors, summary = self.items(inputs)
+            items = Items.in_slots(vectors)
+        else:
+            return numbers, None
+        return torch.cat([numbers, summary], 1), items
+
+    def _numbers(
+        self, inputs: Tensor, sets: list[SetBatch] | None
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Return the encoder's output and the plain features, and the rows that it has encoded."""
+        plain = inputs[:, self._plain_columns]
+        if self.encoder is None:
+            return plain, {}
+        if isinstance(self.encoder, UserSetEncoder) and sets is not None:
+            encoded, rows = self.encoder.read_sets(inputs, sets)
+            return torch.cat([encoded, plain], 1), rows
+        return torch.cat([self.encoder(inputs), plain], 1), {}
+
+    def _category_sizes(self, spec: PolicySpec) -> np.ndarray:
+        """Return the sizes of the categories that our layers read."""
+        columns = self._category_columns
+        return spec.features.category_sizes[: columns.stop - columns.start]
+
+    @torch.no_grad()
+    def _make_transformer(self, spec: PolicySpec, architecture: Architecture) -> SetTransformer:
+        assert spec.sets is not None
+        inputs = torch.zeros(2, spec.width)
+        numbers, rows = self._numbers(inputs, unpack_sets(spec.sets, inputs))
+        sizes = self._category_sizes(spec).tolist()
+        context = RowEmbedding(numbers.shape[1], sizes, architecture.attention_size)
+        widths = {index: vectors.shape[2] for index, vectors in rows.items()}
+        return SetTransformer(spec.sets, context, architecture.attention_layers, widths)
 
 
 class ActorCritic(nn.Module):
@@ -296,9 +351,8 @@ class ActorCritic(nn.Module):
         self.rnn_state_size = trunk_count * 2 * architecture.memory_size
 
         self.extras = [0] * actions.discrete_count
-        if spec.candidates is not None and architecture.pools_candidates:
-            parts = spec.candidates.leaf.parts
-            self.extras[parts] = [spec.candidates.extras] * (parts.stop - parts.start)
+        for pick in spec.picks if architecture.pools_candidates else ():
+            self.extras[pick.parts.start : pick.parts.stop] = [pick.extras] * len(pick.parts)
 
         self.log_std = nn.Parameter(torch.zeros(actions.continuous_count))
         if architecture.has_user_network:
@@ -323,9 +377,13 @@ class ActorCritic(nn.Module):
     ) -> None:
         actions = spec.actions
         self.actor = Trunk(spec, architecture, encoder)
-        if architecture.autoregressive or spec.candidates is not None:
+        if architecture.autoregressive or spec.picks:
             self.head = AutoregressiveHead(
-                spec, self.actor.width, architecture.decoder_size, architecture.unseen_extras
+                spec,
+                self.actor.width,
+                architecture.decoder_size,
+                architecture.unseen_extras,
+                self.actor.sets,
             )
         else:
             self.head = Linear(self.actor.width, actions.width + actions.continuous_count)
@@ -387,7 +445,12 @@ class ActorCritic(nn.Module):
         return self.outputs(actor), self.value(critic.hidden).squeeze(1)
 
     def read(
-        self, inputs: Tensor, rnn_states: Tensor | None, lengths: Tensor | None, with_critic: bool
+        self,
+        inputs: Tensor,
+        rnn_states: Tensor | None,
+        lengths: Tensor | None,
+        with_critic: bool,
+        sets: list[SetBatch] | None = None,
     ) -> tuple[TrunkOutput, TrunkOutput]:
         """Return the outputs of the actor's trunk and of the critic's.
 
@@ -397,15 +460,16 @@ class ActorCritic(nn.Module):
             lengths: As for `RecurrentCore`.
             with_critic: Whether the critic's output is needed. If not, the actor's stands in for
                 it, except that a recurrent critic has to follow every step.
+            sets: The sets, if they are not to be taken from the end of the inputs.
         """
         if self.critic is None or not (with_critic or self.rnn_state_size):
-            actor = self.actor.read(inputs, rnn_states, lengths)
+            actor = self.actor.read(inputs, rnn_states, lengths, sets)
             return actor, actor
         actor_states = critic_states = None
         if rnn_states is not None:
             actor_states, critic_states = rnn_states.chunk(2, 1)
-        actor = self.actor.read(inputs, actor_states, lengths)
-        critic = self.critic.read(inputs, critic_states, lengths)
+        actor = self.actor.read(inputs, actor_states, lengths, sets)
+        critic = self.critic.read(inputs, critic_states, lengths, sets)
         return actor, critic
 
     def next_rnn_states(self, actor: TrunkOutput, critic: TrunkOutput) -> Tensor | None:
@@ -454,7 +518,7 @@ class ActorCritic(nn.Module):
     def initialise(self, log_std: float) -> None:
         """Draw orthogonal weights, with a head so small that the first policy is nearly uniform.
 
-        The user's module, the candidates' encoder, the LSTM and an autoregressive head keep the
+        The user's module, the layers over sets, the LSTM and an autoregressive head keep the
         weights that they were made with.
         """
         for trunk in self.trunks():

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from maskrl.errors import SettingsError
 from maskrl.networks.anchoring import Anchor, copy_module
 from maskrl.spec.features import FeatureLeaf, FeatureSpec
-from maskrl.spec.spaces import describe, label
+from maskrl.spec.spaces import Keys, describe, label
 from maskrl.validation import accepts
 
 ModuleArgument = nn.Module | Callable[..., nn.Module] | None
@@ -63,11 +63,14 @@ class UserModule(nn.Module):
         features: FeatureSpec,
         action_space: Space,
         raw_pixels: bool = False,
+        observation_space: Space | None = None,
     ) -> None:
+        """`observation_space` is what the module reads, if that is more than the features."""
         super().__init__()
         name = self.argument
         with _building():
-            self.module = build_module(name, given, features, action_space).eval()
+            module = build_module(name, given, features, action_space, observation_space)
+        self.module = module.eval()
         self._features = features
         self._raw_pixels = raw_pixels
         self._takes_bare_tensor = False
@@ -86,6 +89,15 @@ class UserModule(nn.Module):
         raise NotImplementedError
 
     def _call(self, inputs: Tensor) -> Any:
+        tensors = self._leaf_tensors(inputs)
+        if self._takes_bare_tensor:
+            (obs,) = tensors.values()
+        else:
+            obs = self._features.tree(tensors)
+        with self._anchor:
+            return self._call_module(obs, inputs)
+
+    def _leaf_tensors(self, inputs: Tensor) -> dict[Keys, Any]:
         tensors = {}
         for leaf in self._features.leaves:
             value = inputs[:, leaf.columns].reshape(inputs.shape[0], *leaf.shape)
@@ -96,12 +108,7 @@ class UserModule(nn.Module):
                 value = (value * 255).round()
             # A copy, so that a module which works in place cannot spoil the stored rollout.
             tensors[leaf.keys] = value.clone(memory_format=torch.contiguous_format)
-        if self._takes_bare_tensor:
-            (obs,) = tensors.values()
-        else:
-            obs = self._features.tree(tensors)
-        with self._anchor:
-            return self._call_module(obs, inputs)
+        return tensors
 
     def _call_module(self, obs: Any, inputs: Tensor) -> Any:
         """Call the module on `obs`, which was made from `inputs`."""
@@ -181,15 +188,21 @@ def _describe_leaf(leaf: FeatureLeaf, rows: int) -> str:
 
 
 def build_module(
-    name: str, given: ModuleArgument, features: FeatureSpec, action_space: Space
+    name: str,
+    given: ModuleArgument,
+    features: FeatureSpec,
+    action_space: Space,
+    observation_space: Space | None = None,
 ) -> nn.Module:
     """Return a copy, on the CPU, of the user's module or of the one that their factory makes."""
-    if not features.leaves:
+    if not features.leaves and observation_space is None:
         raise SettingsError(f"{name}= has nothing to read: the observation is only a mask.")
     module: Any = given
     if callable(given) and not isinstance(given, nn.Module):
         spaces = {
-            "observation space without its mask": features.space,
+            "observation space without its mask": (
+                features.space if observation_space is None else observation_space
+            ),
             "action space": action_space,
         }
         with _explaining_foreign_model(name, given):

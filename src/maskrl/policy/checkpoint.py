@@ -7,7 +7,7 @@ a whole file. Writers take turns, since each removes all other arrays.
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,19 @@ from maskrl.errors import CheckpointError
 from maskrl.files import ATTEMPTS, describe_path, one_writer, replace_file, with_retries, writing
 from maskrl.policy.size_limits import check_document
 from maskrl.spec.spaces import has_labels
+from maskrl.spec.structure import FORMAT_3_FIELDS
 
-NEWEST_FORMATS = {"policy": 2, "run": 3}
+NEWEST_FORMATS = {"policy": 3, "run": 4}
 """The kinds of checkpoint, each with the newest format that this release reads.
 
 Each is written in the oldest format that holds it, so that earlier releases read all they can.
 """
+
+FORMAT_4_SETTINGS = {
+    *("entities", "extra_actions", "coordinates", "ignore", "attention_size", "attention_layers"),
+    *("duration", "limits", "decay_steps"),
+}
+"""The settings that earlier formats of runs lack."""
 
 _SIGNS_OF_DAMAGE = (
     KeyError,
@@ -57,7 +64,14 @@ def strip_prefix(prefix: str, state: Mapping[str, np.ndarray]) -> StateDict:
 def policy_format(description: Mapping[str, Any]) -> int:
     """Return the oldest format that holds the policy or team with this description."""
     members = [entry.get("policy", entry) for entry in description.get("team", [description])]
+    if any(map(_needs_format_3, members)):
+        return 3
     return 2 if any(map(_needs_format_2, members)) else 1
+
+
+def _needs_format_3(member: Mapping[str, Any]) -> bool:
+    spec = member["spec"]
+    return "sets" in spec or not spec["structure"].keys().isdisjoint(FORMAT_3_FIELDS)
 
 
 def _needs_format_2(member: Mapping[str, Any]) -> bool:
@@ -75,9 +89,11 @@ def _needs_format_2(member: Mapping[str, Any]) -> bool:
     return not added_fields.isdisjoint(member.get("network", ()))
 
 
-def run_format(description: Mapping[str, Any], of_algorithm: int) -> int:
-    """Return the format of a run that holds this policy: its algorithm's, unless that cannot."""
-    return 3 if policy_format(description) == 2 else of_algorithm
+def run_format(description: Mapping[str, Any], of_algorithm: int, settings: Collection[str]) -> int:
+    """Return the format of a run with this policy and these settings: the oldest that holds it."""
+    if not FORMAT_4_SETTINGS.isdisjoint(settings):
+        return 4
+    return {1: of_algorithm, 2: max(3, of_algorithm), 3: 4}[policy_format(description)]
 
 
 def write_policy(folder: Path, description: Mapping[str, Any], arrays: StateDict) -> None:

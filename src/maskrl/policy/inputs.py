@@ -13,6 +13,7 @@ from maskrl.spec.labels import Labels
 from maskrl.spec.masks.joint import UnexpectedJointMask
 from maskrl.spec.masks.parser import mask_rows
 from maskrl.spec.masks.validator import WHEN_ACTING
+from maskrl.spec.rows import put
 from maskrl.spec.spaces import describe, info_row, unstack
 from maskrl.spec.spec import PolicySpec
 
@@ -23,16 +24,18 @@ def read_one(spec: PolicySpec, obs: Any, info: Any, mask: Any, on_empty_mask: An
     """Read one decision as `read_rows` would. Its loop would add a tenth to the time of `act`."""
     if mask is not None:
         obs = spec.whole_observation(obs, mask)
-    if spec.candidates is not None:
-        spec = spec.with_max_candidates(spec.candidates.count_in_obs(obs))
+    if spec.picks:
+        spec = spec.for_decision(obs, info, mask)
     features, flat_mask = spec.allocate_for_sampling(1)
     try:
         if mask is None:
-            spec.read(obs, info, features[0], flat_mask[0])
+            written = spec.read(obs, info, features[0], flat_mask[0])
         else:
-            spec.read_with_mask(obs, mask, features[0], flat_mask[0])
+            written = spec.read_with_mask(obs, mask, features[0], flat_mask[0])
     except UnexpectedJointMask as joint_mask:
         return read_one(spec.with_joint_mask(joint_mask.parts), obs, info, mask, on_empty_mask)
+    if spec.sets is not None:
+        features = written[None]
     repair = partial(_repair, spec, mask is not None, on_empty_mask)
     return ObsBatch(spec, features, flat_mask, (obs,), repair, nowhere)
 
@@ -43,18 +46,17 @@ def read_many(
     infos: Any,
     masks: Any,
     on_empty_mask: Any,
-    with_mask: bool = True,
+    for_value: bool = False,
 ) -> ObsBatch:
     """Read lists with an entry for each decision, or a vector environment's arrays."""
-    has_tuples = isinstance(spec.observation_space, spaces.Tuple)
-    observations = as_rows(observations, "observations", tuple_is_columns=has_tuples)
+    observations = as_rows(observations, "observations", spec.observation_space)
     count = len(observations)
     infos = _info_rows(infos, count)
     if masks is None:
         masks = [None] * count
     else:
         masks = mask_rows(masks, count, spec.actions.space, "mask=")
-    return read_rows(spec, observations, infos, masks, on_empty_mask, _in_batch, with_mask)
+    return read_rows(spec, observations, infos, masks, on_empty_mask, _in_batch, for_value)
 
 
 def read_rows(
@@ -64,30 +66,40 @@ def read_rows(
     masks: Sequence[Any],
     on_empty_mask: Any,
     locate: Locate,
-    with_mask: bool = True,
+    for_value: bool = False,
 ) -> ObsBatch:
-    """Read sequences of equal length. A mask that is None is looked for as in training."""
+    """Read sequences of equal length. A mask that is None is looked for as in training.
+
+    With `for_value`, masks are read only if the features need them.
+    """
+    with_mask = spec.features_need_mask or not for_value
     observations = [
         obs if mask is None and with_mask else spec.whole_observation(obs, mask)
         for obs, mask in zip(observations, masks, strict=True)
     ]
     row = 0
     try:
-        if spec.candidates is not None and observations:
-            spec = spec.with_max_candidates(spec.candidates.count_in_obs(observations[0]))
+        if spec.picks and observations:
+            spec = spec.for_decision(observations[0], infos[0], masks[0])
         features, flat_mask = spec.allocate_for_sampling(len(observations))
         for row, obs in enumerate(observations):
             if spec.candidates is not None and row:
                 spec.candidates.check_count(obs)
             if not with_mask:
-                spec.features.write(obs, features[row])
+                written = spec.read_without_mask(obs, features[row])
             elif masks[row] is None:
-                spec.read(obs, infos[row], features[row], flat_mask[row])
+                written = spec.read(
+                    obs, infos[row], features[row], flat_mask[row], is_decision=not for_value
+                )
             else:
-                spec.read_with_mask(obs, masks[row], features[row], flat_mask[row])
+                written = spec.read_with_mask(
+                    obs, masks[row], features[row], flat_mask[row], is_decision=not for_value
+                )
+            if len(written) > features.shape[1]:
+                features = put(features, row, written)
     except UnexpectedJointMask as joint_mask:  # It is honoured also if training had none.
         wider = spec.with_joint_mask(joint_mask.parts)
-        return read_rows(wider, observations, infos, masks, on_empty_mask, locate)
+        return read_rows(wider, observations, infos, masks, on_empty_mask, locate, for_value)
     except MaskRLError as error:
         if row == 0 and locate is _in_batch:
             error.args = (f"{error}\n{_BATCH_HINT}",)
@@ -102,12 +114,12 @@ def _repair(spec: PolicySpec, is_given: bool, on_empty_mask: Any, mask_row: np.n
     spec.mask_validator.repair(mask_row, on_empty_mask, name, WHEN_ACTING)
 
 
-def as_rows(batch: Any, name: str, tuple_is_columns: bool) -> Sequence[Any]:
+def as_rows(batch: Any, name: str, space: Space | None) -> Sequence[Any]:
     """Split a batch into its rows. A tuple is a batch of a Tuple space, or else a list of rows."""
-    if isinstance(batch, tuple) and not tuple_is_columns:
+    if isinstance(batch, tuple) and not isinstance(space, spaces.Tuple):
         return list(batch)
     try:
-        return unstack(batch)
+        return unstack(batch, space)
     except (TypeError, ValueError):
         message = f"{name} is {describe(batch)}, which has no rows. {_BATCH_HINT}"
         raise SpaceError(message) from None
@@ -131,7 +143,7 @@ def _info_rows(infos: Any, count: int) -> Sequence[Any]:
             raise SpaceError(
                 f"infos has fewer rows than the {count} observations. Give one each."
             ) from None
-    rows = as_rows(infos, "infos", tuple_is_columns=False)
+    rows = as_rows(infos, "infos", space=None)
     if len(rows) != count:
         raise SpaceError(f"infos has {len(rows)} rows for {count} observations. Give one each.")
     return rows

@@ -12,6 +12,7 @@ from maskrl.engine.fixed_normalizer import FixedNormalizer
 from maskrl.engine.normalizer import CandidateNormalizer, Normalizer
 from maskrl.engine.obs_batch import ObsBatch
 from maskrl.engine.select import select_engine
+from maskrl.engine.set_normalizer import SetNormalizer
 from maskrl.errors import CheckpointError, SettingsError, nowhere
 from maskrl.kernels.jit import IS_COMPILING
 from maskrl.networks.actor_critic import ActorCritic, Architecture
@@ -133,6 +134,8 @@ class Model:
         features, flat_mask = self.spec.allocate(1)
         features[:] = 0
         features[:, : layout.width] = layout.least.clip(0, layout.most)
+        if self.spec.sets is not None:
+            self.spec.sets.write_empty(features[0])
         obs = ObsBatch(self.spec, features, flat_mask, (), self.spec.repair_mask, nowhere)
         self.engine.warm_up(obs, self.noise(np.random.default_rng(0), 1))
 
@@ -249,6 +252,8 @@ def _new_normalizer(spec: PolicySpec, architecture: Architecture, has_module: bo
     if architecture.normalize_obs:
         # The user's module may use whole numbers as indices, so they reach it unchanged.
         kinds = ("real",) if has_module else ("real", "count")
+    if spec.sets is not None:
+        return SetNormalizer(spec.features, kinds, spec.sets)
     if spec.candidates is None:
         return Normalizer(spec.features, kinds)
     return CandidateNormalizer(spec.features, kinds, spec.candidates.features)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from maskrl.engine.legal_sets import LegalSets
@@ -235,8 +234,7 @@ class MaskedDistribution:
 
     def _encode(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
         actions = self._obs.spec.actions
-        has_tuples = isinstance(actions.space, spaces.Tuple)
-        rows = as_rows(_from_torch(batch), "actions", tuple_is_columns=has_tuples)
+        rows = as_rows(_from_torch(batch), "actions", actions.space)
         if len(rows) != len(self._inputs):
             raise SpaceError(
                 f"actions has {len(rows)} rows for {len(self._inputs)} observations. Give one each."
@@ -277,7 +275,9 @@ class MaskedDistribution:
         followed = self._obs.take(rows).follow(discrete[rows], continuous[rows])
         action = tensor(followed.discrete), tensor(followed.continuous)
         hidden, items, _ = self._actor
-        actor = TrunkOutput(hidden[rows], None if items is None else items[rows], rnn_states=None)
+        actor = TrunkOutput(
+            hidden[rows], None if items is None else items.take(rows), rnn_states=None
+        )
         distribution = self._engine.distribution(
             actor, self._inputs[rows], followed.legal, np.arange(len(rows)), action
         )

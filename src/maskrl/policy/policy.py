@@ -106,8 +106,7 @@ class Policy:
         A mask is needed only with `mask_as_input` or `candidates`, and may be empty.
         """
         model = self._model
-        with_mask = model.spec.features_need_mask
-        batch = read_many(model.spec, observations, infos, mask, "error", with_mask)
+        batch = read_many(model.spec, observations, infos, mask, "error", for_value=True)
         inputs = model.normalizer.apply(batch.features, batch.locate)
         return model.engine.values(inputs) * np.float32(model.value_scale)
 

@@ -16,6 +16,8 @@ Masks, candidates and scripted players take no weights, so some room is needed.
 """
 _NUMBERS_PER_PART = 256
 """What a part of an action counts as, since each is laid out by itself."""
+_NUMBERS_PER_LAYER = 2**13
+"""The weights of the narrowest layer of attention."""
 
 
 def numbers_in(arrays: Mapping[str, Any]) -> int:
@@ -40,6 +42,8 @@ def check_document(document: Mapping[str, Any], stored: int) -> None:
     # A resumed run builds its central critic from the settings.
     networks = [member.get("network", {}) for member in members] + [document.get("settings", {})]
     for network in networks:
+        attention = abs(int(network.get("attention_layers") or 0)) * _NUMBERS_PER_LAYER
+        check_size("attention layers", attention, stored)
         for name in ("hidden", "critic_hidden"):
             widths = [int(width) for width in network.get(name) or ()]
             weights = sum(abs(before * after) for before, after in pairwise(widths))

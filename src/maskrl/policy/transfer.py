@@ -22,7 +22,7 @@ from maskrl.spec import rules
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.labels import Labels
 from maskrl.spec.masks.source import MaskSource
-from maskrl.spec.spaces import Keys, children, label, leaves
+from maskrl.spec.spaces import Keys, children, label, leaves, pick
 from maskrl.spec.spec import PolicySpec
 
 _MAX_CATEGORIES = 2**16
@@ -183,8 +183,15 @@ def _merged_observation_space(old: PolicySpec, env_space: Space, source: MaskSou
     """Return the environment's tree with the leaves that the network was made for, in order."""
     old_mask_paths = _mask_paths(old.trained_source)
     env_mask_paths = _mask_paths(source)
-    old_leaves = dict(leaves(old.observation_space, "obs", old_mask_paths))
-    env_leaves = dict(leaves(env_space, "obs", env_mask_paths))
+    # Sets keep the policy's spaces, since their number of rows is free.
+    sets = {} if old.sets is None else {x.keys: x.space for x in old.sets.members}
+    flags = [keys for keys in old.hidden_keys if keys not in [*sets, *old.ignored]] if sets else []
+    if old.sets is not None and not old.sets.fit(env_space):
+        raise _mismatch("observation", old.observation_space, env_space)
+    kept = {keys: pick(old.observation_space, keys, "obs") for keys in [*sets, *flags]}
+    hidden = [*kept, *old.ignored]
+    old_leaves = dict(leaves(old.observation_space, "obs", [*old_mask_paths, *hidden]))
+    env_leaves = dict(leaves(env_space, "obs", [*env_mask_paths, *hidden]))
     is_inferred = "observation" in old.inferred
 
     # A lone array may be bare on one side, and in a container beside the mask on the other.
@@ -205,7 +212,7 @@ def _merged_observation_space(old: PolicySpec, env_space: Space, source: MaskSou
         keys: _merged_leaf(keys, old_leaf, env_leaves[keys], is_inferred)
         for keys, old_leaf in old_leaves.items()
     }
-    return _with_leaves(env_space, new_leaves, env_mask_paths)
+    return _with_leaves(env_space, new_leaves | kept, env_mask_paths)
 
 
 def _with_leaves(tree: Space, new_leaves: dict[Keys, Space], mask_paths: list[Keys]) -> Space:
@@ -260,22 +267,19 @@ def _is_scalar(space: Any) -> bool:
 
 def _widen_embeddings(arrays: StateDict, old: PolicySpec, new: PolicySpec) -> None:
     """Give each category that the log never showed the mean embedding of those that it did."""
-    old_ends = _category_sizes(old).cumsum().astype(int)
-    new_sizes = _category_sizes(new)
-    for name in arrays.keys() & {"network.actor.table", "network.critic.table"}:
-        by_feature = np.split(arrays[name], old_ends[:-1])
-        widened = []
+    old_sizes = old.features.category_sizes
+    new_sizes = new.features.category_sizes
+    tables = [
+        f"network.{x}.{y}" for x in ("actor", "critic") for y in ("table", "sets.context.table")
+    ]
+    for name in arrays.keys() & set(tables) if len(old_sizes) else ():
+        first_row = len(arrays[name]) - old_sizes.sum()  # Numbers may come before.
+        *widened, rest = np.split(arrays[name], [first_row])
+        by_feature = np.split(rest, old_sizes.cumsum()[:-1])
         for embeddings, new_size in zip(by_feature, new_sizes, strict=True):
             added_rows = int(new_size) - len(embeddings)
             widened.append(np.pad(embeddings, ((0, added_rows), (0, 0)), "mean"))
         arrays[name] = np.concatenate(widened)
-
-
-def _category_sizes(spec: PolicySpec) -> np.ndarray:
-    """Return how many values each categorical feature has."""
-    features = spec.features
-    columns = features.category_columns
-    return features.most[columns] - features.least[columns] + 1
 
 
 def _transfer_head(arrays: StateDict, old: ActionSpec, new: ActionSpec, may_widen: bool) -> None:

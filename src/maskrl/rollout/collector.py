@@ -35,6 +35,8 @@ class CollectorConfig(NamedTuple):
     """The share of episodes that are played against the opponent, if there is one."""
     collectors: int = 1
     """How many collectors make up a rollout between them."""
+    limited: tuple[str, ...] = ()
+    """The places of the values that `limits=` bounds."""
 
 
 class PolicySource(Protocol):
@@ -45,6 +47,9 @@ class PolicySource(Protocol):
 
     def map_agents(self, adapter: MultiAgentAdapter) -> None:
         """Settle who follows which policy. Called after the first reset, with several agents."""
+
+    def gamma_of(self, name: str) -> float:
+        """Return this policy's discount."""
 
     def spec_for(self, name: str, first_reset: FirstReset) -> PolicySpec:
         """See to it that `group` has this member, and give the spec that its agents are read by."""

@@ -17,6 +17,7 @@ from maskrl.envs.multi_agent.runner import MultiAgentEnvRunner, MultiAgentEpisod
 from maskrl.envs.multi_agent.turnover import EARLIER_AGENTS
 from maskrl.envs.reader import Reading, Slot
 from maskrl.envs.runner import EnvHooks
+from maskrl.envs.step_values import Costs, Duration
 from maskrl.policy.group import spec_of
 from maskrl.policy.model import Model
 from maskrl.rollout.callbacks import Callbacks
@@ -152,9 +153,7 @@ class MultiAgentCollector(LocalCollector):
     def _sample_and_store(self, agent_group: AgentGroup) -> list[Any]:
         """Pick the actions of a group whose policy learns."""
         if agent_group not in self._buffers:
-            self._buffers[agent_group] = MultiAgentRolloutBuffer(
-                self._model_of(agent_group), self.global_state
-            )
+            self._buffers[agent_group] = self._new_buffer(agent_group)
         buffer = self._buffers[agent_group]
         model = buffer.model
         due = agent_group.decisions()
@@ -164,6 +163,14 @@ class MultiAgentCollector(LocalCollector):
         keep_rnn_states(agent_group, due, sample.rnn_states)
         buffer.add(agent_group.slots, obs, sample)
         return model.spec.actions.decode(sample.discrete, sample.continuous)
+
+    def _new_buffer(self, agent_group: AgentGroup) -> MultiAgentRolloutBuffer:
+        """Also have the runner keep the time, if this group's policy discounts by it."""
+        model = self._model_of(agent_group)
+        if (duration := model.spec.structure.duration) is not None:
+            self._runner.duration = Duration(duration)
+            agent_group.gamma = self._policies.gamma_of(agent_group.name)
+        return MultiAgentRolloutBuffer(model, self.global_state, len(self._config.limited))
 
     def _model_of(self, agent_group: AgentGroup) -> Model:
         return self._policies.group.trainable()[agent_group.name]
@@ -203,6 +210,7 @@ class MultiAgentCollector(LocalCollector):
             self._env_set.adapters(), self, self._seeds, hooks, None, self.global_state
         )
         self._runner.training = True
+        self._runner.costs = Costs(self._config.limited) if self._config.limited else None
         self._runner.restart()
         self._admit_absent_agents()
 

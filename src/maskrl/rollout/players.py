@@ -24,7 +24,8 @@ from maskrl.policy.transfer import transfer_weights
 from maskrl.spec.masks.parser import BinaryMask
 from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rules import RuleArgument
-from maskrl.spec.spec import ActionStructure, PolicySpec
+from maskrl.spec.spec import PolicySpec
+from maskrl.spec.structure import Structure
 from maskrl.validation import SHARED
 
 ActFn = Callable[[ObsReader, DecisionBatch, np.random.Generator], list[Any]]
@@ -84,7 +85,7 @@ def _script_act_fn(script: Script) -> ActFn:
 
 def spec_for_env(member: Member, mask: MaskArgument, first_reset: FirstReset) -> PolicySpec:
     """Say how a policy reads this environment: as in training, unless `mask` says otherwise."""
-    spec = _with_candidates_of_env(spec_of(member), first_reset)
+    spec = spec_of(member).for_spaces(first_reset.observation_space, first_reset.action_space)
     spec.check_fits(first_reset.observation_space, first_reset.action_space)
     if mask is not None or spec.source.place == "absent":
         spec = spec.with_mask_source(find_mask(mask, first_reset, spec.binary_mask))
@@ -93,7 +94,7 @@ def spec_for_env(member: Member, mask: MaskArgument, first_reset: FirstReset) ->
 
 
 def spec_for_script(
-    mask: MaskArgument, binary_mask: BinaryMask, structure: ActionStructure, first_reset: FirstReset
+    mask: MaskArgument, binary_mask: BinaryMask, structure: Structure, first_reset: FirstReset
 ) -> PolicySpec:
     """Say how a player that has no network reads this environment."""
     spec = PolicySpec(
@@ -129,7 +130,7 @@ def copy_for_env(
 
     `keep_greedy` and `placement` are as for `transfer_weights`.
     """
-    spec = _with_candidates_of_env(policy._model.spec, first_reset)
+    spec = policy._model.spec.for_spaces(first_reset.observation_space, first_reset.action_space)
     source = spec.source
     has_keys = isinstance(first_reset.observation_space, spaces.Dict | spaces.Tuple)
     is_unknown = source.place == "absent" or "mask" in spec.inferred
@@ -154,13 +155,6 @@ def copy_for_env(
     model = copy._model
     model.set_spec(with_joint_masks(model.spec, first_reset, trained=True))
     return copy
-
-
-def _with_candidates_of_env(spec: PolicySpec, first_reset: FirstReset) -> PolicySpec:
-    if spec.candidates is None:
-        return spec
-    max_candidates = spec.candidates.count_in_space(first_reset.observation_space)
-    return spec.with_max_candidates(max_candidates) if max_candidates else spec
 
 
 def mapping_by_spaces(adapter: MultiAgentAdapter) -> PolicyMapping:

@@ -15,6 +15,7 @@ from maskrl.envs.outside_use import UseDetector
 from maskrl.envs.ownership import make_runner
 from maskrl.envs.reader import Reading, Slot
 from maskrl.envs.runner import EnvHooks, EpisodeResult
+from maskrl.envs.step_values import Costs, Duration
 from maskrl.policy.group import SINGLE_AGENT
 from maskrl.policy.model import Model
 from maskrl.rollout.collector import (
@@ -27,6 +28,7 @@ from maskrl.rollout.collector import (
 from maskrl.rollout.local import LocalCollector, Readings
 from maskrl.rollout.players import keep_rnn_states, obs_batch_of
 from maskrl.spec.masks.source import MaskSource
+from maskrl.spec.rows import put, stack
 
 _PROGRESS_EVERY = 16
 """Decisions between reports of progress."""
@@ -85,7 +87,6 @@ class _RolloutBuffer:
         }
         bootstraps |= self._cuts | self._running(due_slots, due_features)
         bootstrap_rows = np.array(list(bootstraps), np.int64)
-        bootstrap_features = np.array(list(bootstraps.values()), np.float32)
 
         has_memory = self.rnn_states.shape[1] > 0
         return Rollout(
@@ -98,7 +99,7 @@ class _RolloutBuffer:
             rewards=np.array(self.rewards),
             dones=dones,
             bootstrap_rows=bootstrap_rows,
-            bootstrap_features=bootstrap_features.reshape(-1, self.features.shape[1]),
+            bootstrap_features=stack(bootstraps.values(), self.features.shape[1]),
             empty_masks=self.actions.empty_masks,
             rnn_states=self.rnn_states[:size] if has_memory else None,
             bootstrap_rnn_states=self.next_rnn_states[bootstrap_rows] if has_memory else None,
@@ -119,6 +120,11 @@ class SingleAgentCollector(LocalCollector):
             due = self._runner.decisions()
             model.normalizer.apply(due.features, obs_batch_of(self._runner, due).locate)
             rollout = buffer.to_rollout(due.slots, due.features)
+        values = np.array(self._runner.step_values)
+        if self._runner.duration is not None:
+            rollout.durations = values[:, 0]
+        if self._runner.costs is not None:
+            rollout.costs = values[:, 1:]
         episodes = [
             EpisodeSummary(episode.total_reward, episode.length, episode.metrics)
             for episode in buffer.episodes.values()
@@ -131,6 +137,7 @@ class SingleAgentCollector(LocalCollector):
         It has `step_multiple` decisions; more only if the last batch of them does not fit exactly.
         """
         runner = self._runner
+        runner.step_values = []
         size = self.step_multiple
         buffer = _RolloutBuffer(model, model.noise(self._rng, size + len(runner.slots) - 1))
         actions = buffer.actions
@@ -151,7 +158,7 @@ class SingleAgentCollector(LocalCollector):
             end = first + len(due.slots)
             rows = slice(first, end)
             buffer.slots[rows] = due.slots
-            buffer.features[rows] = due.features
+            buffer.features = put(buffer.features, rows, due.features)
 
             next_rnn_states = model.engine.sample_into(obs, actions)
             if next_rnn_states is not None:
@@ -189,6 +196,9 @@ class SingleAgentCollector(LocalCollector):
         self._originals = UseDetector(self._env_set)
         with self._keeping_originals():
             self._runner.start(partial(self._policies.spec_for, SINGLE_AGENT))
+        duration = self._runner.spec.structure.duration
+        self._runner.duration = None if duration is None else Duration(duration)
+        self._runner.costs = Costs(self._config.limited) if self._config.limited else None
 
     def _restart(self) -> None:
         with self._keeping_originals():

@@ -1,16 +1,18 @@
-"""A varying number of candidates with features, of which the action picks by position."""
+"""One padded set of candidates that do not see each other, of which only the legal ones exist.
+
+This is what `candidates="obs.KEY"` means when nothing else is declared. `spec/sets/` has the rest.
+"""
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from maskrl.errors import NonFiniteError, RuleError, SettingsError, SpaceError
-from maskrl.spec import rules
-from maskrl.spec.actions import ActionLeaf, ActionSpec
-from maskrl.spec.spaces import Keys, children, dotted, label, numeric, pick, shaped
+from maskrl.errors import NonFiniteError, SettingsError, SpaceError
+from maskrl.spec.actions import ActionSpec
+from maskrl.spec.picks import Pick, picking_parts
+from maskrl.spec.spaces import Keys, children, dotted, label, numeric, pick, shaped, with_node
 
 
 class Candidates:
@@ -25,19 +27,23 @@ class Candidates:
         self, place: str, part: Any, observation_space: Space, actions: ActionSpec
     ) -> None:
         """`place` and `part` are the settings `candidates` and `candidates_part`."""
-        self._actions = actions
         self.keys, box = _find_matrix(observation_space, place)
         self.name = label("obs", self.keys)
         self.max_candidates, self.features = box.shape
         self.width = self.max_candidates * (self.features + 1)
 
-        self.leaf = self._picking_leaf(part)
-        """The action leaf whose parts each pick a candidate."""
-        first, end = self.leaf.parts.start, self.leaf.parts.stop
-        self.extras = int(actions.sizes[first]) - self.max_candidates
+        parts = picking_parts(actions, part)
+        if parts is None or actions.sizes[parts.start] < self.max_candidates:
+            raise SettingsError(
+                f"{self.name} has {self.max_candidates} slots, so the action needs one Discrete or "
+                f"MultiDiscrete part with at least that many values. It is {actions.space}. If it "
+                "has several discrete parts, name the one with candidates_part."
+            )
+        self.extras = int(actions.sizes[parts.start]) - self.max_candidates
         """The number of options after the candidates, such as "wait", which have no features."""
-        self.mask_columns = slice(int(actions.offsets[first]), int(actions.offsets[end]))
-        """Where that leaf's options are in the flat mask."""
+        self.pick = Pick(parts, 0, self.name, self.max_candidates, self.extras)
+        self.mask_columns = slice(*actions.offsets[[parts.start, parts.stop]].tolist())
+        """Where the options of the parts that pick are in the flat mask."""
 
     def count_in_space(self, observation_space: Space) -> int | None:
         """Return how many candidates of this kind the space has room for, if it has them."""
@@ -89,90 +95,10 @@ class Candidates:
                 "division by zero or an overflow where the environment computes it."
             )
 
-    def resized_spaces(self, observation_space: Space, max_candidates: int) -> tuple[Space, Space]:
-        """Return the observation and action spaces with room for another number of candidates."""
-        leaf = self.leaf.space
-        size = max_candidates + self.extras
-        if isinstance(leaf, spaces.Discrete):
-            resized_leaf: Space = spaces.Discrete(size, start=leaf.start)
-        else:
-            start = getattr(leaf, "start", None)
-            resized_leaf = spaces.MultiDiscrete(np.full(leaf.shape, size), leaf.dtype, start=start)
+    def resized(self, observation_space: Space, max_candidates: int) -> Space:
+        """Return the observation space with room for another number of candidates."""
         matrix = spaces.Box(-np.inf, np.inf, (max_candidates, self.features))
-        return (
-            _with_leaf(observation_space, self.keys, matrix),
-            _with_leaf(self._actions.space, self.leaf.keys, resized_leaf),
-        )
-
-    def resized_rule(self, rule: rules.Rule, max_candidates: int) -> rules.Rule:
-        """Return the rule for another number of candidates, which shifts the values after them.
-
-        A ready rule marks the fields that hold such values: see `rules.ReadyRule`.
-        """
-        if not isinstance(rule, rules.ReadyRule):
-            return rule
-        if isinstance(rule, rules.Automaton) and self._picks_candidates(rule.part):
-            raise RuleError(
-                f"An Automaton fixes {self.name} at {self.max_candidates} slots. Give that many."
-            )
-        changes: dict[str, Any] = {}
-        for field in fields(rule):
-            value = getattr(rule, field.name)
-            part_field = field.metadata.get(rules.VALUE_OF) or field.metadata.get(rules.VALUES_OF)
-            if part_field is None or value is None:
-                continue
-            if not self._picks_candidates(getattr(rule, part_field)):
-                continue
-            if rules.VALUE_OF in field.metadata:
-                changes[field.name] = self._shifted(value, max_candidates)
-            else:
-                values = rules.as_values(value)
-                changes[field.name] = [self._shifted(x, max_candidates) for x in values]
-        return replace(rule, **changes) if changes else rule
-
-    def resized_fallback(self, on_empty_mask: Any, resized: ActionSpec) -> Any:
-        """Return `on_empty_mask` for a resized action space.
-
-        In a fallback action, an extra option keeps its meaning, and a candidate for which there is
-        no room becomes the last one.
-        """
-        if isinstance(on_empty_mask, str):
-            return on_empty_mask
-        discrete, continuous = self._actions.encode(on_empty_mask)
-        parts = self.leaf.parts
-        options = discrete[parts]
-        growth = (resized.sizes - self._actions.sizes)[parts]
-        last_candidate = self.max_candidates + growth - 1
-        is_extra = options >= self.max_candidates
-        discrete[parts] = np.where(is_extra, options + growth, np.minimum(options, last_candidate))
-        return resized.decode(discrete[None], continuous[None])[0]
-
-    def _picking_leaf(self, part: Any) -> ActionLeaf:
-        """Return the one discrete leaf, among those named, with an option for each candidate."""
-        actions = self._actions
-        named = actions.space_order if part is None else actions.find(part)
-        leaves = [leaf for leaf in actions.leaves if leaf.is_discrete and leaf.parts.start in named]
-        if len(leaves) == 1 and not isinstance(leaves[0].space, spaces.Box):
-            sizes = set(actions.sizes[leaves[0].parts].tolist())
-            if len(sizes) == 1 and min(sizes) >= self.max_candidates:
-                return leaves[0]
-        raise SettingsError(
-            f"{self.name} has {self.max_candidates} slots, so the action needs one Discrete or "
-            f"MultiDiscrete part with at least that many values. It is {actions.space}. If it "
-            "has several discrete parts, name the one with candidates_part."
-        )
-
-    def _picks_candidates(self, name: rules.PartName | None) -> bool:
-        """Return whether any part under this name picks a candidate. None names every part."""
-        first, end = self.leaf.parts.start, self.leaf.parts.stop
-        return name is None or any(first <= part < end for part in self._actions.find(name))
-
-    def _shifted(self, value: int, max_candidates: int) -> int:
-        """Return a value for another number of candidates. Only an extra option's changes."""
-        option = value - self._actions.starts[self.leaf.parts.start]
-        if option < self.max_candidates:
-            return int(value)
-        return int(value) + max_candidates - self.max_candidates
+        return with_node(observation_space, self.keys, matrix)
 
 
 def _matrices(space: Space, keys: Keys = ()) -> Iterator[tuple[Keys, spaces.Box]]:
@@ -193,14 +119,3 @@ def _find_matrix(observation_space: Space, place: str) -> tuple[Keys, spaces.Box
             f"observation. {available} Pad a list to a fixed length, and mask the unused slots."
         )
     return by_place[place]
-
-
-def _with_leaf(space: Space, keys: Keys, leaf: Space) -> Space:
-    """Return a copy of the space with `leaf` at `keys`."""
-    subspaces = children(space)
-    if subspaces is None or not keys:
-        return leaf
-    subspaces[keys[0]] = _with_leaf(subspaces[keys[0]], keys[1:], leaf)
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict(list(subspaces.items()))
-    return spaces.Tuple(list(subspaces.values()))

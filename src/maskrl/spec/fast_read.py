@@ -8,8 +8,11 @@ import numpy as np
 from maskrl.spec.spaces import as_numpy
 from maskrl.spec.spec import PolicySpec
 
-Read = Callable[[Any, Any, Any], None]
-"""A function that reads a decision from (obs, info, the value of an `"env.NAME"` source)."""
+Read = Callable[[Any, Any, Any], np.ndarray | None]
+"""A function that reads a decision from (obs, info, the value of an `"env.NAME"` source).
+
+It returns None, or a longer row of features if sets did not fit into its own.
+"""
 
 _ARGUMENT_OF = {"obs": 0, "info": 1, "env": 2}
 """The argument of a `Read` that holds what is in each place."""
@@ -21,8 +24,9 @@ def reader_into(spec: PolicySpec, features: np.ndarray, flat_mask: np.ndarray) -
     It copies arrays of the expected shapes at once, and hands anything else to `PolicySpec.read`.
     """
 
-    def read(obs: Any, info: Any, from_env: Any) -> None:
-        spec.read(obs, info, features, flat_mask, from_env)
+    def read(obs: Any, info: Any, from_env: Any) -> np.ndarray | None:
+        written = spec.read(obs, info, features, flat_mask, from_env)
+        return None if written is features else written
 
     source = spec.source
     mask_shape = spec.mask_parser.ready_shape
@@ -32,6 +36,7 @@ def reader_into(spec: PolicySpec, features: np.ndarray, flat_mask: np.ndarray) -
         or flat_mask.dtype == object
         or source.stacked
         or spec.features_need_mask
+        or spec.sets
         or mask_shape is None
         or not all(leaf.shape for leaf in spec.features.leaves)
     ):
@@ -47,7 +52,7 @@ def reader_into(spec: PolicySpec, features: np.ndarray, flat_mask: np.ndarray) -
 
     ndarray = np.ndarray  # A local name is quicker to look up, and this runs at every step.
 
-    def copy(*arguments: Any) -> None:
+    def copy(*arguments: Any) -> np.ndarray | None:
         for argument, keys, shape, target in copies:
             value = arguments[argument]
             try:
@@ -62,5 +67,6 @@ def reader_into(spec: PolicySpec, features: np.ndarray, flat_mask: np.ndarray) -
             if value.shape != shape or value.dtype.kind not in "biuf":
                 return read(*arguments)
             target[...] = value
+        return None
 
     return copy

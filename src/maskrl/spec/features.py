@@ -36,24 +36,34 @@ class FeatureLeaf:
     shape: tuple[int, ...]
     columns: slice
 
+    @property
+    def size(self) -> int:
+        return self.columns.stop - self.columns.start
+
 
 class FeatureSpec:
     """The layout of a row of features: [images | other numbers | a copy of the mask | categories].
 
     Args:
         space: The whole observation space.
-        skip: The nodes that hold the mask or candidates.
+        skip: The nodes that hold the mask or sets, or are ignored.
         tail: The number of mask entries at the end of a flat observation.
         mask_copy: The number of columns to leave for the copy of the mask.
+        root: What the error for a space that is not supported calls the whole.
     """
 
     def __init__(
-        self, space: Space, skip: Collection[Keys] = (), tail: int = 0, mask_copy: int = 0
+        self,
+        space: Space,
+        skip: Collection[Keys] = (),
+        tail: int = 0,
+        mask_copy: int = 0,
+        root: str = "obs",
     ) -> None:
         self._whole_space = space
-        self._skip = skip
+        self.skip = skip
         self._tail = tail
-        subspaces = list(leaves(space, "obs", skip))
+        subspaces = list(leaves(space, root, skip))
         if tail:
             subspaces = [((), _without_tail(space, tail))]
 
@@ -79,11 +89,22 @@ class FeatureSpec:
     def space(self) -> Space:
         """The observation space without the mask."""
         by_keys = {leaf.keys: leaf.space for leaf in self.leaves}
-        return _as_space(self.tree(by_keys))
+        return as_space(self.tree(by_keys))
+
+    @property
+    def category_sizes(self) -> np.ndarray:
+        """How many values each categorical feature has."""
+        columns = self.category_columns
+        return (self.most[columns] - self.least[columns]).astype(np.int64) + 1
+
+    @property
+    def one_hot_width(self) -> int:
+        """The length of a row in which each category has a column of its own."""
+        return self.category_columns.start + int(self.category_sizes.sum())
 
     def tree(self, by_keys: dict[Keys, Any]) -> Any:
         """Nest one value for each leaf like the observation without its mask."""
-        return assemble(self._whole_space, by_keys.__getitem__, self._skip)
+        return assemble(self._whole_space, by_keys.__getitem__, self.skip)
 
     def unpack(self, rows: np.ndarray) -> Any:
         """Return rows as arrays nested like the observation without its mask, in its dtypes."""
@@ -134,14 +155,14 @@ class FeatureSpec:
                 value = value[..., : -self._tail]
             row[leaf.columns] = value if len(shape) == 1 else value.ravel()
 
-    def error_if_invalid(self, row: np.ndarray) -> MaskRLError | None:
+    def error_if_invalid(self, row: np.ndarray, root: str = "obs") -> MaskRLError | None:
         """Return the error that training would raise for this row, or None if it is valid."""
         is_inside = ((row >= self.least) & (row <= self.most)).all()
         if is_inside and not (row[self.category_columns] % 1).any():
             return None
-        return self.error_for(row)
+        return self.error_for(row, root)
 
-    def error_for(self, row: np.ndarray) -> MaskRLError:
+    def error_for(self, row: np.ndarray, root: str = "obs") -> MaskRLError:
         """Return the error for a row that is known to be invalid."""
         is_invalid = ~((row >= self.least) & (row <= self.most))
         categories = row[self.category_columns]
@@ -149,7 +170,7 @@ class FeatureSpec:
         for leaf in self.leaves:
             invalid = np.flatnonzero(is_invalid[leaf.columns])
             if len(invalid):
-                return _leaf_error(leaf, row[leaf.columns], invalid)
+                return _leaf_error(leaf, row[leaf.columns], invalid, root)
         return MaskError("the mask holds NaN or Inf. Give 1 for legal and 0 for illegal.")
 
     def matches(self, other: "FeatureSpec") -> bool:
@@ -205,10 +226,12 @@ def _category_range(leaf: FeatureLeaf) -> tuple[np.ndarray, np.ndarray]:
     return low, high
 
 
-def _leaf_error(leaf: FeatureLeaf, values: np.ndarray, invalid: np.ndarray) -> MaskRLError:
+def _leaf_error(
+    leaf: FeatureLeaf, values: np.ndarray, invalid: np.ndarray, root: str
+) -> MaskRLError:
     """Return the error for the first of the `invalid` positions among a leaf's flat values."""
     index = tuple(map(int, np.unravel_index(invalid[0], leaf.shape)))
-    name = label("obs", leaf.keys, index)
+    name = label(root, leaf.keys, index)
     value = values[invalid[0]]
     if np.isfinite(value):
         return SpaceError(
@@ -236,10 +259,10 @@ def _without_tail(space: Any, tail: int) -> Space:
     return spaces.Box(space.low[..., :-tail], space.high[..., :-tail], dtype=space.dtype)
 
 
-def _as_space(tree: Any) -> Space:
+def as_space(tree: Any) -> Space:
     """Turn dicts and tuples of spaces into Dict and Tuple spaces."""
     if isinstance(tree, dict):
-        return spaces.Dict([(key, _as_space(child)) for key, child in tree.items()])
+        return spaces.Dict([(key, as_space(child)) for key, child in tree.items()])
     if isinstance(tree, tuple):
-        return spaces.Tuple([_as_space(child) for child in tree])
+        return spaces.Tuple([as_space(child) for child in tree])
     return tree

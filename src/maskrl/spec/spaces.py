@@ -13,6 +13,7 @@ Keys = tuple[str | int, ...]
 """The path from the root of a tree to one of its nodes."""
 
 LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+SET_TYPES = (spaces.Sequence, spaces.Graph)
 
 
 def children(space: Space) -> dict[Any, Space] | None:
@@ -67,6 +68,27 @@ def assemble(
         if (*keys, key) not in skip
     }
     return built if isinstance(space, spaces.Dict) else tuple(built.values())
+
+
+def with_node(space: Space, keys: Keys, node: Space) -> Space:
+    """Return a copy of the space with `node` at `keys`."""
+    subspaces = children(space)
+    if subspaces is None or not keys:
+        return node
+    subspaces[keys[0]] = with_node(subspaces[keys[0]], keys[1:], node)
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(list(subspaces.items()))
+    return spaces.Tuple(list(subspaces.values()))
+
+
+def storable(space: Space, ignored: Collection[Keys]) -> Space:
+    """Return the space with an empty Dict for each ignored node that `to_json` would refuse."""
+    for keys in ignored:
+        try:
+            to_json(pick(space, keys, "obs"))
+        except SpaceError:
+            space = with_node(space, keys, spaces.Dict())
+    return space
 
 
 def pick(value: Any, keys: Keys, root: str) -> Any:
@@ -171,14 +193,22 @@ def plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
-def unstack(batch: Any) -> list[Any]:
-    """Turn dicts and tuples of arrays with a row each into a list of dicts and tuples."""
-    if isinstance(batch, Mapping):
-        rows = zip(*map(unstack, batch.values()), strict=True)
-        return [dict(zip(batch, row, strict=True)) for row in rows]
+def unstack(batch: Any, space: Space | None = None) -> list[Any]:
+    """Turn dicts and tuples of arrays with a row each into a list of dicts and tuples.
+
+    Values that make no array, such as sets and text, come as a tuple with one for each row. Only
+    their `space` tells that from a batch of tuples.
+    """
+    if not isinstance(batch, Mapping | tuple):
+        return list(as_numpy(batch))
+    subspaces = {} if space is None else children(space)
+    if subspaces is None and isinstance(batch, tuple) and getattr(space, "shape", None) is None:
+        return list(batch)
+    by_key = batch if isinstance(batch, Mapping) else dict(enumerate(batch))
+    columns = [unstack(column, (subspaces or {}).get(key)) for key, column in by_key.items()]
     if isinstance(batch, tuple):
-        return list(zip(*map(unstack, batch), strict=True))
-    return list(as_numpy(batch))
+        return list(zip(*columns, strict=True))
+    return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def info_row(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
@@ -207,8 +237,12 @@ def to_json(space: Space) -> dict[str, Any]:
             return {"type": "Dict", "spaces": [[k, to_json(s)] for k, s in space.spaces.items()]}
         case spaces.Tuple():
             return {"type": "Tuple", "spaces": [to_json(s) for s in space.spaces]}
-        case spaces.Sequence():  # Holds lists of legal actions; never a feature.
-            return {"type": "Sequence", "space": to_json(space.feature_space)}
+        case spaces.Sequence():
+            stack = {"stack": True} if space.stack else {}
+            return {"type": "Sequence", "space": to_json(space.feature_space), **stack}
+        case spaces.Graph():
+            present = [x for x in (space.node_space, space.edge_space) if x is not None]
+            return {"type": "Graph", "spaces": [to_json(s) for s in present]}
         case Labels():
             return {"type": "Labels", "labels": list(space.labels)}
         case spaces.Discrete():
@@ -246,7 +280,10 @@ def from_json(data: Mapping[str, Any]) -> Space:
         case "Tuple":
             return spaces.Tuple([from_json(child) for child in data["spaces"]])
         case "Sequence":
-            return spaces.Sequence(from_json(data["space"]))
+            return spaces.Sequence(from_json(data["space"]), stack=data.get("stack", False))
+        case "Graph":
+            node_space, *edge_space = map(from_json, data["spaces"])
+            return spaces.Graph(node_space, edge_space[0] if edge_space else None)
         case "Labels":
             return Labels(data["labels"])
         case "Discrete":
@@ -285,5 +322,6 @@ def _unsupported(name: str, space: object) -> SpaceError:
     return SpaceError(
         f"{name} is a {type(space).__module__}.{type(space).__name__}, which is not supported. "
         "Use Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, in any nesting of Dict "
-        "and Tuple; a wrapper can convert or drop it."
+        "and Tuple. An observation may also hold a Sequence or Graph of those, and ignore= drops "
+        "any key of it."
     )

@@ -2,15 +2,15 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict
 
-from maskrl.errors import SettingsError, SpaceError
-from maskrl.spec import rules as rule_data
+from maskrl.errors import MaskError, MaskRLError, SettingsError, SpaceError
 from maskrl.spec import spaces
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.candidates import Candidates
@@ -21,34 +21,15 @@ from maskrl.spec.masks.joint import JointMasks, Parts, UnexpectedJointMask
 from maskrl.spec.masks.parser import BinaryMask, MaskParser
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
 from maskrl.spec.masks.validator import WHEN_TRAINING, MaskValidator
-from maskrl.spec.rules import PartName, Rule, RuleArgument
-from maskrl.validation import as_order
+from maskrl.spec.picks import Pick, Resizing
+from maskrl.spec.rules import RuleArgument
+from maskrl.spec.sets.declarations import check_extra_actions, find_picks, find_sets, ignored_keys
+from maskrl.spec.sets.layout import Sets, hidden_keys
+from maskrl.spec.sets.row_set import RowSet
+from maskrl.spec.sets.sizes import slots_in
+from maskrl.spec.structure import Structure
 
-
-@dataclass(frozen=True)
-class ActionStructure:
-    """The settings that say how the parts of an action depend on each other and on candidates."""
-
-    rules: tuple[Rule, ...] = ()
-    order: tuple[PartName, ...] | None = None
-    joint_mask: bool | None = None
-    candidates: str | None = None
-    candidates_part: PartName | None = None
-    tables: tuple[Parts, ...] = ()
-    """The parts that each joint mask covers. These are found in the masks, not set by the user."""
-
-    def to_json(self) -> dict[str, Any]:
-        rules = [rule_data.to_json(rule) for rule in self.rules]
-        return spaces.plain({**vars(self), "rules": rules})
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any], rule: RuleArgument) -> "ActionStructure":
-        """Rebuild a saved structure. `rule` supplies the rule functions, and may add rules."""
-        values = dict(data)
-        values["rules"] = rule_data.restore(data["rules"], rule)
-        values["order"] = as_order(data["order"])
-        values["tables"] = tuple(map(tuple, data["tables"]))
-        return cls(**values)
+_MOST_VARIANTS = 1024
 
 
 class PolicySpec:
@@ -63,9 +44,10 @@ class PolicySpec:
         action_space: The action space.
         source: Where the mask is in training.
         binary_mask: How the mask of a MultiBinary action is to be read.
-        mask_as_input: Whether the networks see the mask. By default, only if they see nothing else.
+        mask_as_input: Whether the networks see the mask. By default they do if they see nothing
+            else, or as a flag on each row of a set that is picked from.
         on_empty_mask: "error", "allow_all" or a fallback action.
-        structure: Rules, order, joint masks and candidates.
+        structure: Rules, order, joint masks and sets.
         mask_copy: How many entries of the flat mask the networks read, if they exist already.
         inferred: What was read off a log, and may give way to an environment's: any of
             "observation", "action" and "mask".
@@ -80,11 +62,11 @@ class PolicySpec:
         binary_mask: BinaryMask = "pairs",
         mask_as_input: bool | None = None,
         on_empty_mask: Any = "error",
-        structure: ActionStructure | None = None,
+        structure: Structure | None = None,
         mask_copy: int | None = None,
         inferred: Sequence[str] = (),
     ) -> None:
-        structure = structure or ActionStructure()
+        structure = structure or Structure()
         self.observation_space = observation_space
         self.structure = structure
         self.binary_mask = binary_mask
@@ -101,44 +83,71 @@ class PolicySpec:
         self.order = self.compiled_rules.order
         """The action parts, in the order in which they are picked."""
         self.joint = JointMasks(
-            actions, self.compiled_rules, covered=structure.tables, is_joint=structure.joint_mask
+            actions,
+            self.compiled_rules,
+            covered=structure.tables,
+            is_joint=structure.joint_mask,
+            trained_axes=structure.axes or (),
         )
+        self.ignored = ignored_keys(observation_space, structure)
+        """The nodes of the observation that `ignore=` names."""
+        members = find_sets(observation_space, structure, _mask_keys(source), self.ignored)
         self.candidates: Candidates | None = None
-        if structure.candidates is not None:
-            self.candidates = Candidates(
-                structure.candidates, structure.candidates_part, observation_space, actions
-            )
+        self.picks = self._find_picks(members)
+        """The action parts that pick a row of a set."""
+        self.hidden_keys = [*self.ignored, *hidden_keys(members)]
+        """The nodes of the observation that are neither plain features nor the mask."""
+        if self.candidates is not None:
+            self.hidden_keys.append(self.candidates.keys)
             if mask_as_input or structure.tables or source.place == "tail":
                 raise SettingsError(
                     'candidates cannot be combined with mask_as_input, mask="tail" or a joint '
-                    "mask, whose sizes are fixed. Give each part a mask of its own."
+                    "mask, whose sizes are fixed. Give each part a mask of its own, or name the "
+                    'part that picks: candidates={"PART": "obs.KEY"}.'
                 )
+        elif members and source.place == "tail":
+            raise SettingsError('Sets cannot be combined with mask="tail". Give the mask a key.')
         self.mask_parser = MaskParser(actions, binary_mask, self.joint, self._sequence_parts())
         self.mask_validator = MaskValidator(actions, self.joint, self.compiled_rules.optional)
 
         self.features = self._feature_spec(observation_space, mask_copy=0)
-        is_featureless = self.features.width == 0 and self.candidates is None
-        self.mask_as_input = is_featureless if mask_as_input is None else mask_as_input
-        if is_featureless and not (self.mask_as_input and source.masked):
+        is_featureless = not (self.features.width or self.candidates or members)
+        rows_can_show_mask = bool(members and self.picks)
+        if mask_as_input is None:
+            mask_as_input = is_featureless or (rows_can_show_mask and source.masked)
+        self.mask_as_input = mask_as_input
+        if is_featureless and not (mask_as_input and source.masked):
             raise SpaceError(
                 f"The observation space {observation_space} holds no features. Add some, or "
                 "let the networks see the mask with mask_as_input=True."
             )
+        if mask_as_input and not source.masked:
+            raise SettingsError("mask_as_input=True needs a mask. Name one with mask=.")
         self.mask_copy = 0
-        if self.mask_as_input:
-            if not source.masked:
-                raise SettingsError("mask_as_input=True needs a mask. Name one with mask=.")
+        if mask_as_input and not rows_can_show_mask:
             self.mask_copy = mask_copy or self.mask_parser.width
             self.features = self._feature_spec(observation_space, self.mask_copy)
+
         self.width = self.features.width + (self.candidates.width if self.candidates else 0)
-        """The length of a row of features, with the candidates."""
-        self.features_need_mask = self.mask_as_input or self.candidates is not None
+        """The length of a row of features. With sets it may grow: see `spec/rows.py`."""
+        self.features_need_mask = mask_as_input or self.candidates is not None
+        self.sets: Sets | None = None
+        if members:
+            shows_legality = mask_as_input and rows_can_show_mask
+            self.sets = Sets(members, self.picks, actions, self.joint, self.width, shows_legality)
+            self.width = self.sets.width
+            self.features_need_mask |= self.sets.need_mask
 
         self.mask_validator.fallback_mask(on_empty_mask)  # Refuses an invalid setting.
         self.constraints = self.compiled_rules.constraints(self.features, self.joint.columns)
         """The rules and joint masks, in the order in which they narrow each part."""
-        self._variants: dict[tuple[Parts, bool] | int, PolicySpec] = {}
-        """The specs that `with_joint_mask` and `with_max_candidates` made, by their arguments."""
+        self._variants: dict[tuple[Any, ...], PolicySpec] = {}
+        """The specs that `with_joint_mask` and `with_slots` made, by their arguments."""
+
+    @property
+    def slots_by_set(self) -> tuple[int, ...]:
+        """How many options stand for a row of each set."""
+        return tuple(x.slots for x in self.picks) if self.sets is None else tuple(self.sets.slots)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the variants out of a pickle, and out of a copy, whose settings will differ."""
@@ -186,26 +195,60 @@ class PolicySpec:
             on_empty_mask=self.on_empty_mask,
         )
 
-    def with_max_candidates(self, max_candidates: int) -> "PolicySpec":
-        """Return the spec for another number of candidates."""
-        candidates = self.candidates
-        if candidates is None or max_candidates == candidates.max_candidates:
+    def with_duration(self, duration: str | None) -> "PolicySpec":
+        """Return the same layout, with another place for the time that a step takes."""
+        spec = copy.copy(self)
+        spec.structure = replace(self.structure, duration=duration)
+        return spec
+
+    def with_slots(self, slots: tuple[int, ...]) -> "PolicySpec":
+        """Return the spec in which each of the `picks` has room for so many rows."""
+        if slots == tuple(found.slots for found in self.picks):
             return self
-        if max_candidates not in self._variants:
-            observation_space, action_space = candidates.resized_spaces(
-                self.observation_space, max_candidates
-            )
-            rules = [candidates.resized_rule(rule, max_candidates) for rule in self.structure.rules]
+        if slots not in self._variants:
+            resizing = Resizing(self.actions, self.picks, slots)
+            rules = tuple(map(resizing.rule, self.structure.rules))
+            space = self.observation_space
+            if self.candidates is not None:
+                space = self.candidates.resized(space, slots[0])
+            elif self.sets is not None:
+                space = self.sets.resized(space, slots)
             spec = self._rebuilt(
-                observation_space,
-                action_space,
-                structure=replace(self.structure, rules=tuple(rules)),
+                space,
+                resizing.action_space(),
+                structure=replace(self._structure_as_read(), rules=rules),
                 mask_copy=None,
                 on_empty_mask="error",
             )
-            spec.on_empty_mask = candidates.resized_fallback(self.on_empty_mask, spec.actions)
-            self._variants[max_candidates] = spec
-        return self._variants[max_candidates]
+            spec.on_empty_mask = resizing.fallback(self.on_empty_mask, spec.actions)
+            if len(self._variants) >= _MOST_VARIANTS:
+                self._variants.clear()
+            self._variants[slots] = spec
+        return self._variants[slots]
+
+    def for_decision(self, obs: Any, info: Any, mask: Any) -> "PolicySpec":
+        """Return the spec with room for as many rows as this decision can pick."""
+        if self.candidates is not None:
+            return self.with_slots((self.candidates.count_in_obs(obs),))
+        if self.sets is None or not self.picks:
+            return self
+        source = self.source
+        if mask is None and source.place in ("obs", "info"):
+            with suppress(MaskError):  # Whoever needs the mask will say that it is missing.
+                mask = source.fetch(obs, info, 0)
+        flags = None if source.listed and not self.mask_parser.is_dense(mask) else mask
+        return self.with_slots(slots_in(self.sets, self.actions, self.joint, obs, flags))
+
+    def for_spaces(self, observation_space: Space, action_space: Space) -> "PolicySpec":
+        """Return the spec with room for as many rows as that environment can pick."""
+        if self.candidates is not None:
+            count = self.candidates.count_in_space(observation_space)
+            return self.with_slots((count,)) if count else self
+        sizes = ActionSpec(action_space).sizes if self.picks else ()
+        if len(sizes) != self.actions.discrete_count:
+            return self
+        slots = tuple(int(sizes[found.parts.start]) - found.extras for found in self.picks)
+        return self.with_slots(slots) if min(slots, default=0) > 0 else self
 
     def allocate(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return room for the features and flat masks of `count` decisions, with all legal."""
@@ -224,15 +267,27 @@ class PolicySpec:
             (is_plain and not source.listed)
             or self.joint.columns
             or self.features_need_mask
+            or self.sets
             or source.twins
         ):
             return self.allocate(count)
         return np.empty((count, self.width), np.float32), lists.allocate_listed(count)
 
+    # Each of these returns the row of features: the one given, or a longer copy if sets need one.
+
     def read(
-        self, obs: Any, info: Any, features: np.ndarray, flat_mask: np.ndarray, from_env: Any = None
-    ) -> None:
-        """Copy one decision into its rows. `from_env` is the value of an `"env.NAME"` source."""
+        self,
+        obs: Any,
+        info: Any,
+        features: np.ndarray,
+        flat_mask: np.ndarray,
+        from_env: Any = None,
+        is_decision: bool = True,
+    ) -> np.ndarray:
+        """Copy one decision into its rows. `from_env` is the value of an `"env.NAME"` source.
+
+        Unless it `is_decision`, only its value is wanted, and its mask need not fit its sets.
+        """
         self.features.write(obs, features)
         source = self.source
         if from_env is not None:
@@ -240,32 +295,60 @@ class PolicySpec:
         elif source.masked:
             mask = source.fetch(obs, info, self.mask_parser.vector_size)
             self.mask_parser.write(mask, flat_mask, source.name, source.listed)
-        elif source.place == "absent" and self.actions.width:
-            # There was no mask in training, but one that is offered now must not be ignored.
-            for holder in (obs, info):
-                if isinstance(holder, dict):
-                    for name in STANDARD_NAMES:
-                        if name in holder:
-                            self.mask_parser.write(holder[name], flat_mask, name)
-        if self.features_need_mask:
-            self._write_masked_features(obs, features, flat_mask)
+        else:
+            self._write_unexpected_mask(obs, info, flat_mask)
+        if not (self.features_need_mask or self.sets):
+            return features
+        mask_name = source.name if source.masked and is_decision else None
+        return self.write_after_mask(obs, flat_mask, features, mask_name)
 
     def read_with_mask(
-        self, obs: Any, mask: Any, features: np.ndarray, flat_mask: np.ndarray
-    ) -> None:
+        self,
+        obs: Any,
+        mask: Any,
+        features: np.ndarray,
+        flat_mask: np.ndarray,
+        is_decision: bool = True,
+    ) -> np.ndarray:
         """Copy one decision whose mask the caller gave: dense, a set, or in the trained form."""
         self.features.write(obs, features)
         is_list = self.source.listed and not self.mask_parser.is_dense(mask)
         listed = is_list or isinstance(mask, set | frozenset)
         self.mask_parser.write(mask, flat_mask, "mask=", listed)
-        if self.features_need_mask:
-            self._write_masked_features(obs, features, flat_mask)
+        if not (self.features_need_mask or self.sets):
+            return features
+        return self.write_after_mask(obs, flat_mask, features, "mask=" if is_decision else None)
 
-    def read_with_flat_mask(self, obs: Any, flat_mask: np.ndarray, features: np.ndarray) -> None:
+    def read_with_flat_mask(
+        self, obs: Any, flat_mask: np.ndarray, features: np.ndarray
+    ) -> np.ndarray:
         """Copy one observation whose flat mask is known."""
         self.features.write(obs, features)
-        if self.features_need_mask:
-            self._write_masked_features(obs, features, flat_mask)
+        return self.write_after_mask(
+            obs, flat_mask, features, "the mask" if self.source.masked else None
+        )
+
+    def read_without_mask(self, obs: Any, features: np.ndarray) -> np.ndarray:
+        """Copy an observation as far as that takes no mask: whole, unless `features_need_mask`."""
+        self.features.write(obs, features)
+        return features if self.sets is None else self.sets.write(obs, None, features, None)
+
+    def write_after_mask(
+        self, obs: Any, flat_mask: np.ndarray, features: np.ndarray, mask_name: str | None
+    ) -> np.ndarray:
+        """Write what depends on the mask: its copy, and the sets. See `Sets.write`."""
+        if self.mask_copy:
+            features[self.features.mask_columns] = flat_mask[: self.mask_copy]
+        if self.candidates is not None:
+            self.candidates.write(obs, flat_mask, features)
+        return (
+            features if self.sets is None else self.sets.write(obs, flat_mask, features, mask_name)
+        )
+
+    def error_if_invalid(self, features: np.ndarray) -> MaskRLError | None:
+        """Return the error that training would raise for a row of features, if there is one."""
+        error = self.features.error_if_invalid(features[: self.features.width])
+        return error or (None if self.sets is None else self.sets.error_if_invalid(features))
 
     def whole_observation(self, obs: Any, mask: Any) -> Any:
         """Return `obs`, put back in its Dict if that holds only these features and the mask."""
@@ -311,7 +394,9 @@ class PolicySpec:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "observation_space": spaces.to_json(self.observation_space),
+            "observation_space": spaces.to_json(
+                spaces.storable(self.observation_space, self.ignored)
+            ),
             "action_space": spaces.to_json(self.actions.space),
             "trained_mask": self.trained_source.to_json(),
             "mask": self.source.to_json(),
@@ -319,8 +404,9 @@ class PolicySpec:
             "mask_as_input": self.mask_as_input,
             "mask_copy": self.mask_copy,
             "on_empty_mask": spaces.plain(self.on_empty_mask),
-            "structure": self.structure.to_json(),
+            "structure": self._structure_as_read().to_json(),
             "inferred": list(self.inferred),
+            **({} if self.sets is None else {"sets": [x.name for x in self.sets.members]}),
         }
 
     @classmethod
@@ -333,33 +419,51 @@ class PolicySpec:
             binary_mask=data["binary_mask"],
             mask_as_input=data["mask_as_input"],
             on_empty_mask=data["on_empty_mask"],
-            structure=ActionStructure.from_json(data["structure"], rule),
+            structure=Structure.from_json(data["structure"], rule),
             mask_copy=data["mask_copy"],
             inferred=data.get("inferred", ()),
         )
         return spec.with_mask_source(MaskSource.from_json(data["mask"]))
 
+    def _find_picks(self, members: list[RowSet]) -> list[Pick]:
+        """Settle which parts pick a row. A lone padded set becomes `candidates`."""
+        structure = self.structure
+        picks = []
+        if members:
+            picks = find_picks(self.observation_space, self.actions, structure, members)
+        elif isinstance(structure.candidates, str):
+            self.candidates = Candidates(
+                structure.candidates,
+                structure.candidates_part,
+                self.observation_space,
+                self.actions,
+            )
+            picks = [self.candidates.pick]
+        check_extra_actions(self.actions, structure, picks)
+        return picks
+
     def _sequence_parts(self) -> set[int]:
         """Return the parts that are known to share a vocabulary with the rest of their leaf."""
         parts = {part for span in self.compiled_rules.spans() for part in span.parts}
-        if self.candidates is not None:
-            leaf = self.candidates.leaf
-            parts.update(range(leaf.parts.start, leaf.parts.stop))
-        return parts
+        return parts.union(*(found.parts for found in self.picks if len(found.parts) > 1))
+
+    def _structure_as_read(self) -> Structure:
+        """Return the structure, with the axes of the joint masks if their sizes may change."""
+        if self.sets is None or not self.picks:
+            return self.structure
+        return replace(self.structure, axes=self.joint.trained_axes or None)
 
     def _feature_spec(self, observation_space: Space, mask_copy: int) -> FeatureSpec:
-        """Lay out what remains of an observation without its mask and candidates."""
+        """Lay out what remains of an observation without its mask and sets."""
         source = self.trained_source
-        skip = []
-        if source.place == "obs":
-            skip.append(source.keys)
-        if self.candidates is not None:
-            skip.append(self.candidates.keys)
         tail = self.mask_parser.vector_size if source.place == "tail" else 0
+        skip = [*_mask_keys(source), *self.hidden_keys]
         return FeatureSpec(observation_space, skip, tail, mask_copy)
 
     def _can_read(self, observation_space: Space) -> bool:
         """Return whether a network made for this spec can read observations from that space."""
+        if self.sets is not None and not self.sets.fit(observation_space):
+            return False
         features = self._feature_spec(observation_space, mask_copy=0)
         if "observation" in self.inferred:
             # What was inferred from a log has been matched already, and is checked on every step.
@@ -370,17 +474,23 @@ class PolicySpec:
             return features_fit
         return self.candidates.count_in_space(observation_space) == self.candidates.max_candidates
 
-    def _write_masked_features(self, obs: Any, features: np.ndarray, flat_mask: np.ndarray) -> None:
-        """Write the features that depend on the mask: its copy, and the candidates."""
-        features[self.features.mask_columns] = flat_mask[: self.mask_copy]
-        if self.candidates is not None:
-            self.candidates.write(obs, flat_mask, features)
+    def _write_unexpected_mask(self, obs: Any, info: Any, flat_mask: np.ndarray) -> None:
+        """There was no mask in training, but one that is offered now must not be ignored."""
+        if self.sets is not None:
+            self.sets.allow_all(flat_mask)
+        if self.source.place != "absent" or not self.actions.width:
+            return
+        for holder in (obs, info):
+            if isinstance(holder, dict):
+                for name in STANDARD_NAMES:
+                    if name in holder:
+                        self.mask_parser.write(holder[name], flat_mask, name)
 
     def _rebuilt(
         self,
         observation_space: Space,
         action_space: Space,
-        structure: ActionStructure,
+        structure: Structure,
         mask_copy: int | None,
         on_empty_mask: Any,
     ) -> "PolicySpec":
@@ -397,6 +507,10 @@ class PolicySpec:
             inferred=self.inferred,
         )
         return spec.with_mask_source(self.source)
+
+
+def _mask_keys(source: MaskSource) -> list[spaces.Keys]:
+    return [source.keys] if source.place == "obs" else []
 
 
 def _mismatch(what: str, expected: Space, actual: Space) -> SpaceError:

@@ -78,7 +78,9 @@ class PeriodicEvaluator:
         every = self._settings.eval_every
         return self._is_requested or steps // every > self._evaluated_at // every
 
-    def evaluate(self, policy: Policy | Team, steps: int) -> tuple[Metrics, bool]:
+    def evaluate(
+        self, policy: Policy | Team, steps: int, may_be_best: bool = True
+    ) -> tuple[Metrics, bool]:
         """Score the policy. Returns the metrics to log, and whether it is the new best."""
         self._evaluated_at = steps
         self._is_requested = False
@@ -92,7 +94,7 @@ class PeriodicEvaluator:
 
         result = self._play(policy, self.env_set, episodes)
         self._latest = result
-        score = self._score(result)
+        score = self._score(result) if may_be_best else None
         # A tie goes to the later policy, which has learnt from more.
         is_best = score is not None and (self._best_score is None or score >= self._best_score)
         if is_best:

@@ -145,7 +145,15 @@ class OddValueWarnings:
 
 
 def _feature_name(spec: PolicySpec, column: int) -> str:
-    """Return the name of a normaliser's column. One candidate's columns come after the others."""
-    if spec.candidates is None or column < spec.features.width:
+    """Return the name of a normaliser's column. Those of the sets' rows come after the others."""
+    if column < spec.features.width:
         return spec.features.name_of(column)
-    return f"{spec.candidates.name}[:, {column - spec.features.width}]"
+    column -= spec.features.width
+    if spec.candidates is not None:
+        return f"{spec.candidates.name}[:, {column}]"
+    for member in spec.sets.members if spec.sets is not None else ():
+        for name, layout in [(member.rows_name, member.row), (f"{member.name}.edges", member.edge)]:
+            if layout is not None and column < layout.width:
+                return layout.name_of(column, root=f"{name}[:]")
+            column -= 0 if layout is None else layout.width
+    raise IndexError(column)

@@ -16,14 +16,18 @@ from maskrl.buffers.rollout import Rollout
 from maskrl.diagnostics.reproduce import save_failure
 from maskrl.envs.env_record import EnvConfigArgument, record_env
 from maskrl.envs.make import EnvSet, make_envs, takes_config
-from maskrl.errors import SettingsError, say
+from maskrl.errors import MaskRLError, SettingsError, say
+from maskrl.evaluation.config import EvalConfig
+from maskrl.evaluation.copies import Copies
+from maskrl.evaluation.evaluate import play
+from maskrl.evaluation.result import Evaluation
 from maskrl.interop.load import load_frozen_players, load_player
 from maskrl.networks.user_module import ModuleArgument
-from maskrl.policy.checkpoint import StateDict
+from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.mapping import PoliciesArgument
 from maskrl.policy.restore import UserCode
 from maskrl.report.metrics import Metrics, mean_by_name, merge_policy_metrics
-from maskrl.rollout.callbacks import CallbacksArgument
+from maskrl.rollout.callbacks import Callback, Callbacks, CallbacksArgument
 from maskrl.rollout.collector import (
     DEFAULT_ENVS,
     Collector,
@@ -37,6 +41,7 @@ from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spaces import describe
 from maskrl.training.factory.from_env import EnvPolicyFactory
+from maskrl.training.limits import CostTally, Limits
 from maskrl.training.saved_run import SavedRun
 from maskrl.training.self_play import OpponentPool, ZeroSumDetector
 from maskrl.training.settings import OnlineSettings
@@ -51,6 +56,7 @@ AnyOnlineSettings = TypeVar("AnyOnlineSettings", bound=OnlineSettings)
 _COLLECTOR_SEED = (0,)
 _OPPONENTS_SEED = (0, 1)
 _UPDATES_SEED = (1,)
+_LIMITS_SEED = (2,)
 
 
 class _EnvArguments(NamedTuple):
@@ -201,13 +207,54 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         masks = {name: _mask_metrics(rollout) for name, rollout in result.rollouts.items()}
         metrics = _episode_metrics(result.episodes)
         metrics |= merge_policy_metrics(masks, include_each=len(self._group.trainable()) > 1)
+        self._new_steps = result.steps
         return TrainBatch(
-            data=result.rollouts,
+            data=result.rollouts
+            if self._limits is None
+            else self._limits.penalised(result.rollouts),
             counts={"steps": result.steps, "updates": 1, "episodes": len(result.episodes)},
             metrics=metrics | self._collector.metrics(),
             seconds=time.perf_counter() - started,
             place=f"update {self._counters['updates'] + 1}, after {steps + result.steps} steps",
         )
+
+    def _evaluate_log_save(self, is_last: bool) -> bool:
+        """Also steer the limits, and see to it that they hold when learning stops."""
+        limits = self._limits
+        if limits is None:
+            return super()._evaluate_log_save(is_last)
+        limits.after_update(self._new_steps, self.steps)
+        if is_last:
+            limits.settle(self.steps)
+        self._metrics |= limits.metrics()
+        stops = super()._evaluate_log_save(is_last)
+        if stops and not is_last:
+            limits.settle(self.steps)
+        return stops
+
+    def _may_be_best(self) -> bool:
+        return self._limits is None or self._limits.seem_to_hold
+
+    def _play_greedily(self, episodes: int, callback: Callback) -> Evaluation:
+        """Play new episodes for the limits. An instance that training uses then starts anew."""
+        copies = self._greedy_copies
+        config = EvalConfig(
+            episodes=episodes,
+            seed=int(self._limits_rng.integers(2**31)),
+            callbacks=Callbacks(callback),
+            deterministic=True,
+            max_steps=self._settings.eval_max_steps,
+            in_training=True,
+            copies=copies,
+        )
+        try:
+            return play(self._policy, copies.first, config)
+        except MaskRLError as error:
+            raise error._at("the greedy episodes for limits") from error.__cause__
+        finally:
+            is_shared = copies.first.shares_with(self._env_set)
+            if is_shared and isinstance(self._collector, LocalCollector):
+                self._collector.restart_episodes()
 
     # Setting up
 
@@ -235,6 +282,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         )
         self._zero_sum = ZeroSumDetector(self._factory.has_several_agents, settings.self_play)
         self._set_up_evaluation()
+        self._limits = self._make_limits() if settings.limits else None
         self._collector: Collector = local if workers == 0 else self._start_workers(workers, local)
         self._resources.callback(self._collector.close)
         if workers == 0:
@@ -246,7 +294,24 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
 
     def _collector_config(self) -> CollectorConfig:
         settings = self._settings
-        return CollectorConfig(settings.rollout_steps, settings.global_state, settings.pool_share)
+        return CollectorConfig(
+            rollout_steps=settings.rollout_steps,
+            global_state=settings.global_state,
+            opponent_share=settings.pool_share,
+            limited=tuple(settings.limits or ()),
+        )
+
+    def _make_limits(self) -> Limits:
+        settings = self._settings
+        env_set = self._env_set
+        can_be_built = not (env_set.borrowed or env_set.is_vector)
+        count = min(settings.num_envs or DEFAULT_ENVS, DEFAULT_ENVS) if can_be_built else None
+        copies = Copies(self._arguments.env, self._arguments.env_config, count, has_callbacks=True)
+        self._greedy_copies = self._resources.enter_context(closing(copies))
+        self._limits_rng = np.random.default_rng(self._child_seed(_LIMITS_SEED))
+        takes_turns = None if env_set.adapter_class is None else env_set.adapter_class.takes_turns
+        tally = CostTally(list(settings.limits), takes_turns)
+        return Limits(settings.limits, self._group, self._play_greedily, tally)
 
     def _start_collector(self) -> LocalCollector:
         env_set = self._env_set
@@ -325,13 +390,16 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
     # Saving and resuming
 
     def _extra_checkpoint(self) -> tuple[dict[str, Any], StateDict]:
+        of_limits = {} if self._limits is None else add_prefix("limits", self._limits.state_dict())
         if not self._group.is_team:
-            return {}, {}
+            return {}, of_limits
         pool, arrays = self._opponents.to_checkpoint()
-        return {"pool": pool, "contest": self._zero_sum.is_zero_sum}, arrays
+        return {"pool": pool, "contest": self._zero_sum.is_zero_sum}, arrays | of_limits
 
     def _load_extra_checkpoint(self, saved: SavedRun) -> None:
         with saved.reading():
+            if self._limits is not None:
+                self._limits.load_state_dict(strip_prefix("limits", saved.arrays))
             if self._group.is_team:
                 self._opponents.load_checkpoint(saved.document["pool"], saved.arrays)
                 self._zero_sum.is_zero_sum |= saved.document["contest"]

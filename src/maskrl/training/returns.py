@@ -31,7 +31,8 @@ def generalized_advantages(
     """Compute GAE (Schulman et al. 2016, arXiv:1506.02438): A_t = d_t + gamma lambda A_t+1.
 
     d_t = r_t + gamma V_t+1 - V_t. V_t+1 is 0 after termination, and the bootstrap value where a
-    trajectory was truncated or the rollout was full.
+    trajectory was truncated or the rollout was full. Where steps have durations, gamma is raised to
+    each step's, as in a semi-Markov process. Lambda stays one for each decision.
     """
     stops = rollout.dones.copy()
     stops[rollout.bootstrap_rows] = True
@@ -45,7 +46,7 @@ def generalized_advantages(
         values.decisions,
         stops,
         final_values,
-        gamma,
+        rollout.discounts(gamma),
         gae_lambda,
         advantages,
     )
@@ -81,7 +82,7 @@ class RewardNormalizer:
         if not self.mean_square and np.count_nonzero(rollout.rewards) == 1:
             self._lone_reward = float(rollout.rewards.sum())
         squares = returns.discounted_squares(
-            rollout.slots, rollout.rewards, rollout.dones, gamma, self._sums
+            rollout.slots, rollout.rewards, rollout.dones, rollout.discounts(gamma), self._sums
         )
         self.count += len(rollout)
         self.mean_square += (squares - len(rollout) * self.mean_square) / self.count
@@ -108,7 +109,8 @@ def pull_in_rewards(
     it doubles that sum, until it is no outlier any more.
     """
     rewards = rollout.rewards
-    most_reach = len(rollout) if gamma == 1 else 1 / (1 - gamma**2)
+    discount = gamma if rollout.durations is None else float(rollout.discounts(gamma).mean())
+    most_reach = len(rollout) if discount == 1 else 1 / (1 - discount**2)
     if float(np.abs(rewards).max()) ** 2 * most_reach <= outliers.weight * squares_before:
         return rewards
 
@@ -139,4 +141,6 @@ def _reach(rollout: Rollout, gamma: float, most: float) -> np.ndarray:
 def _discounted_squares(rollout: Rollout, rewards: np.ndarray, gamma: float) -> float:
     """Return the sum of squares of the discounted sums of these rewards alone."""
     sums = np.zeros(int(rollout.slots.max()) + 1)
-    return returns.discounted_squares(rollout.slots, rewards, rollout.dones, gamma, sums)
+    return returns.discounted_squares(
+        rollout.slots, rewards, rollout.dones, rollout.discounts(gamma), sums
+    )

@@ -126,6 +126,8 @@ def _check_same_networks(before: Settings, after: Settings, policy: Mapping[str,
     """A setting that was left to its default may be given as the value that it came to."""
     came_to = {
         "hidden": tuple(policy["network"]["hidden"]),
+        "decoder_size": policy["network"]["decoder_size"],
+        "share_encoder": policy["network"]["share_encoder"],
         "mask_as_input": policy["spec"]["mask_as_input"],
     }
     for name in before.names_with("fixed_on_resume"):

@@ -80,6 +80,7 @@ def setting(
     fixed_on_resume: bool = False,
     whole_run: bool = False,
     teams_only: bool = False,
+    saved_if_set: bool = False,
     **limits: float,
 ) -> Any:
     """Declare a field of a settings class.
@@ -89,10 +90,12 @@ def setting(
         fixed_on_resume: The weights depend on it, so it cannot change when a run is resumed.
         whole_run: It cannot differ between a team's policies.
         teams_only: It is refused with one agent.
+        saved_if_set: A run's first formats lack it or its default, so that default is not saved.
         **limits: Any of `at_least`, `above` and `at_most`.
     """
     traits = {"fixed_on_resume": fixed_on_resume, "whole_run": whole_run, "teams_only": teams_only}
-    return field(default=default, metadata={"help": text, "limits": limits, **traits})
+    metadata = {"help": text, "limits": limits, "saved_if_set": saved_if_set, **traits}
+    return field(default=default, metadata=metadata)
 
 
 def unknown_setting(name: str, known: list[str]) -> SettingsError:

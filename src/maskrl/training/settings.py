@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
+from maskrl.envs.step_values import Duration, StepValue
 from maskrl.errors import SettingsError
+from maskrl.spec.spaces import plain
+from maskrl.spec.structure import checked_declarations
 from maskrl.training.setting_fields import ARGUMENTS, checked, setting, unknown_setting
 from maskrl.validation import as_order, is_number
 
@@ -28,11 +31,12 @@ class Settings:
         "Condition each part on those before it. Default: if there is a rule or joint mask.",
         fixed_on_resume=True,
     )
-    decoder_size: int = setting(
-        128,
-        "Width of the head for dependent parts and candidates.",
+    decoder_size: int | None = setting(
+        None,
+        "Width of the head for dependent parts and candidates. Default: 128, or 64 with attention.",
         at_least=1,
         fixed_on_resume=True,
+        saved_if_set=True,
     )
     order: Any = setting(
         None, "The order in which parts are picked. Default: the space's.", fixed_on_resume=True
@@ -42,19 +46,58 @@ class Settings:
         "Whether a mask that could be either is a table of legal pairs, or a row for each part.",
         fixed_on_resume=True,
     )
-    candidates: str | None = setting(
-        None, 'The features of candidates, such as "obs.jobs".', fixed_on_resume=True
-    )
-    candidates_part: Any = setting(
-        None, "The part that picks a candidate, if several could.", fixed_on_resume=True
-    )
     memory: Literal["lstm"] | None = setting(
         None, "Remember earlier steps of the episode.", fixed_on_resume=True
     )
     memory_size: int = setting(64, "The LSTM's width.", at_least=1, fixed_on_resume=True)
     memory_steps: int = setting(32, "The most steps that a gradient goes back.", at_least=1)
 
+    # Sets
+    candidates: Any = setting(
+        None,
+        'The set that the action picks from, "obs.jobs", or one by part: {"job": "obs.jobs"}.',
+        fixed_on_resume=True,
+    )
+    candidates_part: Any = setting(
+        None, "The part that picks from one set, if several could.", fixed_on_resume=True
+    )
+    entities: Any = setting(
+        None,
+        'Padded sets, each with the flags of its rows or "all": {"obs.cities": "obs.present"}.',
+        fixed_on_resume=True,
+        saved_if_set=True,
+    )
+    extra_actions: Any = setting(
+        None,
+        "How many last values of a part that picks from a Sequence or Graph have no row: 1, or "
+        '{"job": 1}.',
+        fixed_on_resume=True,
+        saved_if_set=True,
+    )
+    coordinates: Any = setting(
+        None,
+        'The features of each set that are a place: {"obs.jobs": [0, 1]}.',
+        fixed_on_resume=True,
+        saved_if_set=True,
+    )
+    attention_size: int = setting(
+        32,
+        "Width of attention over sets, a multiple of 32.",
+        at_least=32,
+        fixed_on_resume=True,
+        saved_if_set=True,
+    )
+    attention_layers: int = setting(
+        3, "Layers of attention over sets.", at_least=0, fixed_on_resume=True, saved_if_set=True
+    )
+
     # Networks
+    ignore: Any = setting(
+        None,
+        'Keys that the networks do not read: ["obs.edge_index"].',
+        fixed_on_resume=True,
+        saved_if_set=True,
+    )
     hidden: tuple[int, ...] | None = setting(
         None,
         "Sizes of the hidden layers. Default: (64, 64), or none after an encoder.",
@@ -64,12 +107,16 @@ class Settings:
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
         "tanh", "Of the hidden layers. tanh and relu are the fastest.", fixed_on_resume=True
     )
-    share_encoder: bool = setting(
-        False, "Actor and critic share their encoder and hidden layers.", fixed_on_resume=True
+    share_encoder: bool | None = setting(
+        None,
+        "Actor and critic share their encoder and hidden layers. Default: only with attention.",
+        fixed_on_resume=True,
+        saved_if_set=True,
     )
     mask_as_input: bool | None = setting(
         None,
-        "Feed the networks a copy of the mask. Default: only if there are no other features.",
+        "Feed the networks the mask. Default: if there are no other features, or as a flag on "
+        "the rows that attention reads.",
         fixed_on_resume=True,
     )
     normalize_obs: bool = setting(
@@ -84,7 +131,18 @@ class Settings:
 
     # The optimiser
     lr: float = setting(7e-4, "Adam's learning rate.", at_least=0)
-    gamma: float = setting(0.99, "The discount for each step.", at_least=0, at_most=1)
+    gamma: float = setting(
+        0.99,
+        "The discount for each step, or with duration for each unit of time.",
+        at_least=0,
+        at_most=1,
+    )
+    duration: str | None = setting(
+        None,
+        'How much time a step took: "info.KEY", "obs.KEY", or a column of the log.',
+        whole_run=True,
+        saved_if_set=True,
+    )
     value_coef: float = setting(0.5, "Weight of the critic's squared error.", at_least=0)
     max_grad_norm: float | None = setting(0.5, "Clip the gradient's norm to this.", above=0)
 
@@ -137,6 +195,10 @@ class Settings:
         for field in fields(self):
             object.__setattr__(self, field.name, checked(field, getattr(self, field.name)))
         object.__setattr__(self, "order", as_order(self.order))
+        for name, value in checked_declarations(vars(self)).items():
+            object.__setattr__(self, name, value)
+        if self.attention_size % 32:
+            raise SettingsError(f"attention_size is {self.attention_size}. Give a multiple of 32.")
         if self.per_policy is not None:
             self._check_per_policy()
 
@@ -153,6 +215,15 @@ class Settings:
     def names_with(cls, trait: Literal["fixed_on_resume", "whole_run", "teams_only"]) -> list[str]:
         """List the settings that `setting` has declared to be so."""
         return [field.name for field in fields(cls) if field.metadata[trait]]
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the settings that a run saves, in the oldest form that holds them."""
+        values = plain(vars(self))
+        del values["overwrite"]
+        for field in fields(self):
+            if field.metadata["saved_if_set"] and values[field.name] == field.default:
+                del values[field.name]
+        return values
 
     def for_policy(self, name: str) -> Self:
         """Return one policy's settings, with its entry of `per_policy` applied."""
@@ -214,6 +285,14 @@ class OnlineSettings(Settings):
         whole_run=True,
     )
 
+    limits: Any = setting(
+        None,
+        "The most that a value may add up to in an episode of greedy play, on average: "
+        '{"info.late": 3}.',
+        whole_run=True,
+        saved_if_set=True,
+    )
+
     # Self-play
     self_play: bool = setting(
         False,
@@ -250,6 +329,9 @@ class OnlineSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "limits", _checked_limits(self.limits))
+        if self.duration is not None:
+            Duration(self.duration)
         needs = {} if self.worker_resources is None else self.worker_resources
         is_mapping = isinstance(needs, Mapping)
         if not (is_mapping and all(is_number(x) and x >= 0 for x in needs.values())):
@@ -261,6 +343,17 @@ class OnlineSettings(Settings):
     def global_state(self) -> str | None:
         """The kind of `GlobalState` that the algorithm needs with each decision, if any."""
         return None
+
+
+def _checked_limits(limits: Any) -> dict[str, float] | None:
+    if limits is None:
+        return None
+    is_mapping = isinstance(limits, Mapping)
+    if not (is_mapping and all(isinstance(k, str) and is_number(x) for k, x in limits.items())):
+        raise SettingsError(
+            f'limits is {limits!r}. Give a number for each place: {{"info.late": 3}}.'
+        )
+    return {StepValue(k, "limits").place: float(x) for k, x in sorted(limits.items())} or None
 
 
 @dataclass(frozen=True)
@@ -283,6 +376,11 @@ class OfflineSettings(Settings):
     eval_every: int = setting(
         100_000, "Steps between evaluations, at an epoch's end.", at_least=1, whole_run=True
     )
+
+    @property
+    def reads_returns(self) -> bool:
+        """Whether the discount matters to what the policy learns."""
+        return True
 
     def check_log(self, has_rewards: bool) -> None:
         """Refuse a log that the algorithm cannot learn from with these settings."""

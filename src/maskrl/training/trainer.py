@@ -34,7 +34,6 @@ from maskrl.report import tensorboard
 from maskrl.report.metrics import Metrics
 from maskrl.report.progress import ProgressDisplay, progress_display
 from maskrl.rollout.callbacks import Callbacks, CallbacksArgument
-from maskrl.spec.spaces import plain
 from maskrl.training.evaluator import PeriodicEvaluator
 from maskrl.training.learner import Learner, LearnerGroup, saved_learners
 from maskrl.training.run_folder import RunFolder
@@ -131,6 +130,10 @@ class Trainer(ABC, Generic[AnySettings]):
     def _expected_last_step(self, last_step: int) -> int:
         """Say where learning will really stop, for the progress bar."""
         return last_step
+
+    def _may_be_best(self) -> bool:
+        """Say whether the policy as it is now may become `best_policy`."""
+        return True
 
     def _call_on_update(self) -> bool:
         return self._callbacks.update(self, self._metrics)
@@ -313,7 +316,7 @@ class Trainer(ABC, Generic[AnySettings]):
         return callback_stops or is_last
 
     def _evaluate(self) -> None:
-        metrics, is_best = self._evaluator.evaluate(self._policy, self.steps)
+        metrics, is_best = self._evaluator.evaluate(self._policy, self.steps, self._may_be_best())
         if is_best and self._folder is not None:
             self._folder.save_best(self._policy)
         self._metrics |= metrics
@@ -327,20 +330,21 @@ class Trainer(ABC, Generic[AnySettings]):
         description, weights = self._group.to_checkpoint()
         learner_entries, learner_arrays = self._learners.to_checkpoint()
         extra_entries, extra_arrays = self._extra_checkpoint()
-        settings = {name: x for name, x in vars(self._settings).items() if name != "overwrite"}
+        settings = self._settings.to_json()
         document = {
             "algorithm": self._algorithm,
             "counts": self._counters,
             "seed": self._seed,
             "is_seeded": self._is_seeded,
             **self._records,
-            "settings": plain(settings),
+            "settings": settings,
             "policy": description,
             **learner_entries,
             **extra_entries,
         }
         arrays = add_prefix("policy", weights) | learner_arrays | extra_arrays
-        self._folder.save(self._policy, document, arrays, run_format(description, self._run_format))
+        format_number = run_format(description, self._run_format, settings)
+        self._folder.save(self._policy, document, arrays, format_number)
         if self.best_policy is not None and not self._folder.has_best:
             self._folder.save_best(self.best_policy)  # The run was resumed into another folder.
         self._saved_at = time.monotonic()

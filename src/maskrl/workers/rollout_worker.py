@@ -185,6 +185,9 @@ class _SyncedPolicies:
     def map_agents(self, adapter: MultiAgentAdapter) -> None:
         self._source.map_agents(adapter)
 
+    def gamma_of(self, name: str) -> float:
+        return self._source.gamma_of(name)
+
     def spec_for(self, name: str, first_reset: FirstReset) -> PolicySpec:
         spec = self._source.spec_for(name, first_reset)
         if name in self._weights:

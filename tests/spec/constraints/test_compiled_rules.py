@@ -16,7 +16,8 @@ import maskrl
 from maskrl import rules
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.rules import ReadyRule
-from maskrl.spec.spec import ActionStructure, PolicySpec
+from maskrl.spec.spec import PolicySpec
+from maskrl.spec.structure import Structure
 from tests import random_spaces as rs
 from tests.toys import Fixed, box, roughened, trainer
 
@@ -325,7 +326,7 @@ def test_constraints_have_one_order_however_the_rules_are_listed():
         rules.OnlyIf("spend", "kind", 1),
     )
     for rule_list in (listed, listed[::-1]):
-        structure = ActionStructure(rules=rule_list, tables=((0, 1),))
+        structure = Structure(rules=rule_list, tables=((0, 1),))
         spec = PolicySpec(box(1), space, MaskSource("none"), structure=structure)
         assert [type(constraint).__name__ for constraint in spec.constraints] == [
             "OnlyIfConstraint",

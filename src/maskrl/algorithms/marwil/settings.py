@@ -32,6 +32,10 @@ class MARWILSettings(OfflineSettings):
         -3.0, "The least log of a continuous part's spread, so that PPO can explore.", at_most=20
     )
 
+    @property
+    def reads_returns(self) -> bool:
+        return self.beta > 0
+
     def check_log(self, has_rewards: bool) -> None:
         if self.beta and not has_rewards:
             raise DataError(

@@ -6,7 +6,7 @@ single action, whose policy loss is constant, so that a `PPOLearner` trains its 
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -21,12 +21,23 @@ from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics
 from maskrl.spec.masks.source import MaskSource
+from maskrl.spec.spaces import dotted
 from maskrl.spec.spec import PolicySpec
+from maskrl.spec.structure import Structure
 from maskrl.training.learner import Learner
 from maskrl.training.statistics import updating_obs_statistics
 
 if TYPE_CHECKING:
     from maskrl.algorithms.ppo.ppo import PPOLearner
+
+
+class CriticColumns(NamedTuple):
+    """How a critic's row of features is made. The policy's sets follow at its end, as they are."""
+
+    own_width: int
+    """How many of the policy's features come before its sets."""
+    sources: np.ndarray
+    """Where each other feature is, among those of the policy's and then the global state's."""
 
 
 class CentralCriticLearner:
@@ -35,8 +46,9 @@ class CentralCriticLearner:
     The policy's own critic learns as well.
     """
 
-    def __init__(self, for_policy: Learner, of_critic: "PPOLearner", columns: np.ndarray) -> None:
-        """`columns` is what `central_critic_for` has given."""
+    def __init__(
+        self, for_policy: Learner, of_critic: "PPOLearner", columns: CriticColumns
+    ) -> None:
         self._of_policy = for_policy
         self._of_critic = of_critic
         self._columns = columns
@@ -93,53 +105,72 @@ class CentralCriticLearner:
 
     def _join(self, features: np.ndarray, global_states: np.ndarray | None) -> np.ndarray:
         assert global_states is not None
-        return np.hstack([features, global_states]).take(self._columns, 1)
+        own_width = self._columns.own_width
+        plain = np.hstack([features[:, :own_width], global_states]).take(self._columns.sources, 1)
+        return np.hstack([plain, features[:, own_width:]])
 
 
 def central_critic_for(
     policy: Model, settings: PPOSettings, global_state: GlobalState, seed: int
-) -> tuple[Model, np.ndarray]:
-    """Build a policy's central critic.
-
-    Also returns where each of its features is, among the policy's and then the global state's.
-    """
-    inputs = _inputs_of(policy.spec, global_state)
-    observation_space = spaces.Tuple([space for space, _ in inputs])
-    spec = PolicySpec(observation_space, spaces.Discrete(1), MaskSource("none"))
+) -> tuple[Model, CriticColumns]:
+    """Build a policy's central critic."""
+    own_width = policy.spec.width if policy.spec.sets is None else policy.spec.features.width
+    inputs = _inputs_of(policy.spec, own_width, global_state)
+    sets, coordinates = _sets_of(policy.spec, position=len(inputs))
+    observation_space = spaces.Tuple([*(space for space, _ in inputs), sets])
+    structure = Structure(coordinates=coordinates or None)
+    spec = PolicySpec(
+        observation_space, spaces.Discrete(1), MaskSource("none"), structure=structure
+    )
     architecture = Architecture(
         hidden=policy.architecture.hidden or settings.default_hidden,
         activation=settings.activation,
         share_encoder=True,
         normalize_obs=settings.normalize_obs,
+        attention_size=policy.architecture.attention_size,
+        attention_layers=policy.architecture.attention_layers,
     )
     critic = Model(spec, architecture, device=policy.device, fast=policy.fast, seed=seed)
     columns_by_position = [columns for _, columns in inputs]
     columns = [columns_by_position[int(leaf.keys[0])] for leaf in spec.features.leaves]
-    return critic, np.concatenate(columns)
+    return critic, CriticColumns(own_width, np.concatenate(columns))
 
 
 def state_feature_name(
-    global_state: GlobalState, state_columns: np.ndarray, column: int
+    global_state: GlobalState, columns: CriticColumns, column: int
 ) -> str | None:
-    """Name a critic's feature that comes from `env.state()`. The policies name the others.
-
-    `state_columns` says where each feature is in the global state, and is negative for the others.
-    """
-    if global_state.kind != "state" or state_columns[column] < 0:
+    """Name a critic's feature that comes from `env.state()`. The policies name the others."""
+    state_columns = columns.sources - columns.own_width
+    if global_state.kind != "state" or column >= len(state_columns) or state_columns[column] < 0:
         return None
     return global_state.features.name_of(state_columns[column], root="env.state()")
 
 
-def _inputs_of(spec: PolicySpec, global_state: GlobalState) -> list[tuple[Space, np.ndarray]]:
+def _sets_of(spec: PolicySpec, position: int) -> tuple[Space, dict[str, Any]]:
+    """Return a space with the policy's sets in their order, and `coordinates` for it there."""
+    sets: dict[str, Space] = {}
+    coordinates = {}
+    for index, member in enumerate(spec.sets.members if spec.sets is not None else ()):
+        key = f"{index:05}"
+        sets[key] = spaces.Sequence(member.row.space) if member.is_padded else member.space
+        place = (spec.structure.coordinates or {}).get(dotted(("obs", *member.keys)))
+        if place is not None:
+            coordinates[f"obs.{position}.{key}"] = place
+    return spaces.Dict(sets), coordinates
+
+
+def _inputs_of(
+    spec: PolicySpec, own_width: int, global_state: GlobalState
+) -> list[tuple[Space, np.ndarray]]:
     """List the space and the columns of each thing that the critic reads."""
-    policy_columns = np.arange(spec.width)
+    policy_columns = np.arange(own_width)
     inputs = [(leaf.space, policy_columns[leaf.columns]) for leaf in spec.features.leaves]
     covered = np.concatenate([[], *(columns for _, columns in inputs)])
     rest = np.setdiff1d(policy_columns, covered)
     if len(rest):  # A copy of the mask, or candidates.
         inputs.append((spaces.Box(-np.inf, np.inf, rest.shape), rest))
 
-    state_columns = spec.width + np.arange(global_state.features.width + 1)
+    state_columns = own_width + np.arange(global_state.features.width + 1)
     inputs += [(leaf.space, state_columns[leaf.columns]) for leaf in global_state.features.leaves]
     agent_number = spaces.Discrete(len(global_state.agents) + 1)
     return [*inputs, (agent_number, state_columns[-1:])]

@@ -27,6 +27,7 @@ from maskrl.algorithms.ppo.central_critic import (
 from maskrl.algorithms.ppo.finetune import FineTuningLearner
 from maskrl.algorithms.ppo.settings import (
     FINE_TUNING_DEFAULTS,
+    SET_DEFAULTS,
     SMALL_MLP_DEFAULTS,
     PPOSettings,
     is_small_mlp,
@@ -122,7 +123,7 @@ class PPO(OnlineTrainer[PPOSettings]):
         if self._global_state is not None:
             seed = self._factory.seed_of(name) + 1
             critic, columns = central_critic_for(model, settings, self._global_state, seed)
-            name_of = partial(state_feature_name, self._global_state, columns - model.spec.width)
+            name_of = partial(state_feature_name, self._global_state, columns)
             of_critic = PPOLearner(critic, settings, OddValueWarnings(name_of, name))
             learner = CentralCriticLearner(learner, of_critic, columns)
         return learner
@@ -132,6 +133,8 @@ class PPO(OnlineTrainer[PPOSettings]):
         if pretrained:
             has_continuous = any(model.spec.actions.continuous_count for model in pretrained)
             return {} if has_continuous else FINE_TUNING_DEFAULTS
+        if any(model.spec.sets is not None for model in self._group.trainable().values()):
+            return SET_DEFAULTS
         if not self._group.is_team and is_small_mlp(self.policy._model):
             return SMALL_MLP_DEFAULTS
         return {}

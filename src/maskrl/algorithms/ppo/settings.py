@@ -1,5 +1,6 @@
 """PPO's settings, and the defaults that depend on what is trained."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -16,6 +17,10 @@ SELF_PLAY_DEFAULTS = {"activation": "relu", "lr": 2e-3, "entropy_coef": 0.1}
 SMALL_MLP_DEFAULTS = {"epochs": 8, "kl_coef": 1.5}
 """For a lone agent's new small MLP, where passes cost little and get more out of each step. They
 also take the policy further, so the penalty is stronger."""
+
+SET_DEFAULTS = {"epochs": 2, "lr": 2e-3, "entropy_coef": 0.03, "decay_steps": 200_000}
+"""For attention over sets, where a pass costs more than a step of most environments. The rates
+fall by themselves, since such runs are long, and are often stopped by the clock."""
 
 FINE_TUNING_DEFAULTS = {"clip": 1.0}
 """With the usual clip, a good action that a clone rarely takes gains too slowly. Not for
@@ -80,6 +85,13 @@ class PPOSettings(OnlineSettings):
         None, "entropy_coef at total_steps. Default: unchanged.", at_least=0
     )
 
+    decay_steps: int | None = setting(
+        None,
+        "Without total_steps: divide lr and entropy_coef by the root of 1 + steps / this.",
+        at_least=1,
+        saved_if_set=True,
+    )
+
     # Fine-tuning
     warmup_steps: int = setting(
         4096, "With init: steps in which only the critic learns.", at_least=0
@@ -96,6 +108,13 @@ class PPOSettings(OnlineSettings):
         if values.get("self_play") is True:
             values = {**SELF_PLAY_DEFAULTS, **values}
         return super().from_dict(values)
+
+    def scheduled(self, steps: int) -> dict[str, float]:
+        values = super().scheduled(steps)
+        if self.decay_steps is not None and self.total_steps is None:
+            for name in ("lr", "entropy_coef"):
+                values[name] /= math.sqrt(1 + steps / self.decay_steps)
+        return values
 
     @property
     def default_hidden(self) -> tuple[int, ...]:
@@ -124,7 +143,7 @@ def is_small_mlp(model: "Model") -> bool:
     architecture = model.architecture
     spec = model.spec
     trunk = model.network.actor
-    is_structured = architecture.autoregressive or spec.candidates or spec.structure.rules
+    is_structured = architecture.autoregressive or spec.picks or spec.sets or spec.structure.rules
     if is_structured or architecture.memory_size or trunk.encoder is not None:
         return False
     if not architecture.hidden or architecture.activation not in ("tanh", "relu"):

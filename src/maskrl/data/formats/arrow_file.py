@@ -17,8 +17,8 @@ from maskrl.errors import DataError
 from maskrl.spec import spaces
 from maskrl.spec.masks.source import MaskSource
 
-FORMAT_VERSION = 1
-"""The version of the files that `record` writes."""
+FORMAT_VERSION = 2
+"""The newest version of the files that `record` writes. They are 1 without sets and durations."""
 HEADER_KEY = b"maskrl"
 """The key in a table's metadata under which `record` puts its header."""
 

@@ -43,6 +43,8 @@ class EnvSlot(Slot):
     """How many steps in a row nobody has acted in."""
     global_state: np.ndarray | None = None
     """What a central critic sees now."""
+    clock: float = 0.0
+    """With `duration=`, the time since the episode began."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -52,7 +54,12 @@ class AgentSlot(Slot):
     env_slot: EnvSlot
     group: "AgentGroup"
     pending_reward: float = 0.0
-    """The sum of its rewards since its latest decision."""
+    """The sum of its rewards since its latest decision. With `duration=`, they are discounted."""
+    pending_costs: Any = 0.0
+    """The same for the values that `limits=` bounds."""
+    decided_at: float = 0.0
+    left_at: float | None = None
+    """When it last decided and when it left, by its copy's `clock`."""
     former: "AgentSlot | None" = None
     """The slot that this id had before it rejoined, which gets its rewards until it decides."""
     has_left: bool = False
@@ -73,6 +80,15 @@ class AgentSlot(Slot):
     def place(self) -> EpisodePlace:
         return self.env_slot.place.for_agent(self.agent)
 
+    @property
+    def pending_time(self) -> float:
+        """How long its latest decision has lasted."""
+        return (self.env_slot.clock if self.left_at is None else self.left_at) - self.decided_at
+
+    def begin_decision(self) -> None:
+        self.pending_reward = self.pending_costs = 0.0
+        self.decided_at = self.env_slot.clock
+
     def stop_rewards(self) -> None:
         """Mark that this agent's last decision has all that it will get."""
         self.is_over = True
@@ -92,6 +108,8 @@ class AgentGroup(ObsReader):
     def __init__(self, name: str, make_spec: Callable[[FirstReset], PolicySpec]) -> None:
         self.name = name
         self.slots = []
+        self.gamma = 1.0
+        """What a unit of time discounts a reward by, until its agent's next decision."""
         self.first_reset: FirstReset | None = None
         """What the spec was made from, or None until it has been."""
         self._make_spec = make_spec
@@ -142,7 +160,7 @@ class AgentGroup(ObsReader):
         if row == len(self._row_readers):
             filled = self._rows
             self._allocate_rows(2 * row)
-            self._rows.features[:row] = filled.features
+            self._write_features(slice(row), filled.features)
             self._rows.masks[:row] = filled.masks
         self._observe(slot, obs, info, row)
         self.slots.append(slot)

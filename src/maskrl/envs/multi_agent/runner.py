@@ -20,6 +20,7 @@ from maskrl.envs.reader import (
     seeded_reset,
 )
 from maskrl.envs.runner import EnvHooks
+from maskrl.envs.step_values import COMMON, Costs, Duration
 from maskrl.envs.watch.layers import all_layers, delayed_mask
 from maskrl.errors import EmptyMaskError, EnvError, MaskRLError, note_raised_by_step
 
@@ -77,6 +78,9 @@ class MultiAgentEnvRunner:
         """Whether an agent has ever been rewarded after it left."""
         self.episode_numbers = count()
         """What the episodes are numbered by as they begin. The runner's owner may set it."""
+        self.duration: Duration | None = None
+        self.costs: Costs | None = None
+        """What to read from each step besides its rewards. The runner's owner may set them."""
         self._running = self.env_slots
         self._router = router
         self._seeds = seeds
@@ -176,6 +180,7 @@ class MultiAgentEnvRunner:
                 self._running = [other for other in self._running if other is not env_slot]
                 return
             env_slot.episode = next(self.episode_numbers)
+            env_slot.clock = 0.0
             env_slot.slots = {}
             env_slot.returns = {}
             env_slot.actions = {}
@@ -233,6 +238,8 @@ class MultiAgentEnvRunner:
         ):
             self._global_state.update(env_slot, outcome)
         rewards = self._credit_rewards(env_slot, outcome)
+        if actions is not None and (self.duration is not None or self.costs is not None):
+            self._credit_time_and_costs(env_slot, outcome, actions)
         if self._wants_steps and actions is not None:
             self._report_step(env_slot, outcome, actions, rewards)
         for agent, (terminated, obs) in outcome.leaving.items():
@@ -267,7 +274,8 @@ class MultiAgentEnvRunner:
             slot = slots.get(agent)
             if slot is not None:
                 slot = slot.former or slot
-                slot.pending_reward += reward
+                waited = env_slot.clock - slot.decided_at
+                slot.pending_reward += reward * slot.group.gamma**waited if waited else reward
                 if slot.has_left and reward:
                     self._note_late_reward(slot)
             elif not _may_have_been_agent(env_slot, agent):
@@ -277,6 +285,30 @@ class MultiAgentEnvRunner:
             rewards[agent] = reward
             returns[agent] = returns.get(agent, 0.0) + reward
         return rewards
+
+    def _credit_time_and_costs(
+        self, env_slot: EnvSlot, outcome: MultiAgentStep, actions: dict[AgentID, Any]
+    ) -> None:
+        """Move the clock on, and add each cost to its agent's latest decision."""
+        slots = env_slot.slots
+        seen = _all_observations(outcome), outcome.infos
+        try:
+            if self.duration is not None:
+                duration, by_mover = self.duration.read_shared(actions, *seen)
+                env_slot.clock += duration
+                for agent, own in by_mover.items():
+                    slots[agent].decided_at += duration - own
+            if self.costs is not None:
+                agents = actions if env_slot.adapter.takes_turns else {**seen[0], **seen[1]}
+                by_agent = self.costs.read_by_agent(agents, *seen)
+                common = by_agent.pop(COMMON)
+                present = [x for x in slots.values() if not x.has_left] if common.any() else []
+                charged = [(slots[x], costs) for x, costs in by_agent.items() if x in slots]
+                for slot, costs in [*charged, *((slot, common) for slot in present)]:
+                    slot = slot.former or slot
+                    slot.pending_costs = slot.pending_costs + costs
+        except MaskRLError as error:
+            raise error._at(env_slot.place) from None
 
     def _note_late_reward(self, slot: AgentSlot) -> None:
         self.rewards_after_leaving = True
@@ -339,6 +371,7 @@ class MultiAgentEnvRunner:
         if slot.has_left:
             return
         slot.has_left = True
+        slot.left_at = slot.env_slot.clock
         if not terminated:
             slot.group.truncate(slot, obs, info)
             slot.final_global_state = slot.env_slot.global_state

@@ -8,6 +8,7 @@ import numpy as np
 
 from maskrl.envs.mask_detection import FirstReset, overlooked_mask
 from maskrl.envs.watch.bounds import Bounds
+from maskrl.envs.watch.durations import DurationSigns
 from maskrl.envs.watch.layers import (
     action_changed_in_spare,
     all_layers,
@@ -52,6 +53,7 @@ class FirstStepsWatch:
         self._rows_doubt: Doubt | None = None
         self._may_be_delayed = spec.source.place in ("obs", "tail")
         """Whether a wrapper that delays observations has yet to be looked for."""
+        self._durations = DurationSigns() if spec.structure.duration is None else None
 
         doubt = None
         lacks_mask = spec.source.place == "absent" and spec.actions.width > 0
@@ -105,6 +107,9 @@ class FirstStepsWatch:
             delayed = delayed_mask(all_layers(slot.env), slot.agent, self.spec.source)
             if delayed is not None:
                 self.report(delayed)
+        if self._durations is not None and (duration := self._durations.see(slot)) is not None:
+            self._durations = None
+            self.report(duration)
         self.tail.add(slot, slot.obs[-1] if self._is_stacked else slot.obs)
         if innermost_obs is not None:
             self._inner_tail.add(slot, innermost_obs)

@@ -311,7 +311,8 @@ def _shown_by_decider(
     obs, *_, info = result
     match layer.interface:
         case "vector":
-            return [(row, x, info_row(info, row)) for row, x in enumerate(unstack(obs))]
+            rows = unstack(obs, layer.env.single_observation_space)
+            return [(row, x, info_row(info, row)) for row, x in enumerate(rows)]
         case "parallel":
             return [(agent, x, (info or {}).get(agent)) for agent, x in obs.items()]
     return [(layer.who, obs, info)]

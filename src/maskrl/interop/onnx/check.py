@@ -9,11 +9,15 @@ from gymnasium import Space
 
 from maskrl.engine.obs_batch import ObsBatch
 from maskrl.errors import CheckpointError, MaskError, nowhere
-from maskrl.interop.onnx.graph import EMPTY, MASK, STATE_IN, STATE_OUT, Graph, tensor_name
+from maskrl.interop.onnx.graph import Graph
+from maskrl.interop.onnx.inputs import EMPTY, MASK, STATE_IN, STATE_OUT, Free, tensor_name
 from maskrl.policy import inspection
 from maskrl.policy.policy import Policy
 from maskrl.spec.labels import Labels
+from maskrl.spec.picks import Pick
+from maskrl.spec.rows import put
 from maskrl.spec.spaces import Keys, assemble, integer_range, pick
+from maskrl.spec.spec import PolicySpec
 
 Feed = dict[str, np.ndarray]
 """A batch of a graph's inputs, by name."""
@@ -43,13 +47,45 @@ def check_against_policy(session: Any, graph: Graph, policy: Policy) -> None:
 
 def random_feed(graph: Graph, policy: Policy, rows: int, rng: np.random.Generator) -> Feed:
     """Draw inputs near what the policy was trained on, with random masks."""
-    feed = {name: rng.normal(0, 0.5, (rows, *x.shape)) for name, x in graph.inputs.items()}
+    free = [x for shape, _ in graph.inputs.values() for x in shape if isinstance(x, Free)]
+    names = sorted({name for length in free for name in length.counts})
+    # Tracing takes axes of equal length for the same, so all differ.
+    least = max(rows, graph.spec.actions.discrete_count) % 20 + 6
+    counts = {name: least + 5 * index for index, name in enumerate(names)}
+    shapes = {name: (rows, *x.shape_at(counts)) for name, x in graph.inputs.items()}
+    feed = {name: rng.normal(0, 0.5, shape) for name, shape in shapes.items()}
     _draw_observations(feed, graph, policy, rows, rng)
-    _draw_masks(feed, graph, rows, rng)
+    existing = [of_set.draw(feed, rng) for of_set in graph.sets]
+    spec = _spec_for(graph, feed)
+    _draw_masks(feed, graph, spec, rows, rng)
+    for found in spec.picks if existing else ():
+        _mask_missing_rows(feed, graph, spec, found, existing[found.set_index])
     return {
-        name: np.array(feed[name], dtype).reshape(rows, *shape)
-        for name, (shape, dtype) in graph.inputs.items()
+        name: np.array(feed[name], dtype).reshape(shapes[name])
+        for name, (_, dtype) in graph.inputs.items()
     }
+
+
+def _spec_for(graph: Graph, feed: Feed) -> PolicySpec:
+    """Return the spec with room for as many rows as these inputs have."""
+    if not graph.sets:
+        return graph.spec
+    tensors = {name: torch.tensor(array) for name, array in feed.items()}
+    counts = [of_set.table(tensors).shape[1] for of_set in graph.sets]
+    return graph.spec.with_slots(tuple(counts[found.set_index] for found in graph.spec.picks))
+
+
+def _mask_missing_rows(
+    feed: Feed, graph: Graph, spec: PolicySpec, found: Pick, exists: np.ndarray
+) -> None:
+    flags = np.pad(exists, ((0, 0), (0, found.extras)), constant_values=True)
+    for part in found.parts:
+        if MASK in feed and MASK not in graph.joint_axes:
+            feed[MASK][:, spec.actions.offsets[part] : spec.actions.offsets[part + 1]] &= flags
+        for name, axes in graph.joint_axes.items():
+            if part in axes:
+                others = [axis for axis, other in enumerate(axes, 1) if other != part]
+                feed[name] &= np.expand_dims(flags, others)
 
 
 def _draw_observations(
@@ -76,7 +112,9 @@ def _draw_observations(
         feed[name] = feed[name].clip(getattr(space, "low", 0), getattr(space, "high", 1))
 
 
-def _draw_masks(feed: Feed, graph: Graph, rows: int, rng: np.random.Generator) -> None:
+def _draw_masks(
+    feed: Feed, graph: Graph, spec: PolicySpec, rows: int, rng: np.random.Generator
+) -> None:
     """Draw masks of varying density. In a batch of several, the last mask is empty."""
     for name in sorted({MASK, *graph.joint_axes} & feed.keys()):
         density = rng.uniform(0.4, 1, rows)
@@ -85,7 +123,7 @@ def _draw_masks(feed: Feed, graph: Graph, rows: int, rng: np.random.Generator) -
             feed[name][-1] = False
     if MASK in feed and MASK not in graph.joint_axes:
         # In every row but the last, make sure that each part has a legal option.
-        actions = graph.spec.actions
+        actions = spec.actions
         options = rng.integers(actions.sizes, size=(rows - 1, actions.discrete_count))
         feed[MASK] = feed[MASK].reshape(rows, -1)
         np.put_along_axis(feed[MASK][:-1], actions.offsets[:-1] + options, True, axis=1)
@@ -93,15 +131,13 @@ def _draw_masks(feed: Feed, graph: Graph, rows: int, rng: np.random.Generator) -
 
 def _as_obs_batch(graph: Graph, feed: Feed) -> ObsBatch:
     """Read a graph's inputs as the policy reads observations."""
-    spec = graph.spec
+    spec = _spec_for(graph, feed)
     tensors = {name: torch.from_numpy(array) for name, array in feed.items()}
     flat_mask = graph.flat_mask(tensors).numpy()[:, : spec.mask_parser.width].copy()
     features, _ = spec.allocate(len(flat_mask))
     for row in range(len(flat_mask)):
-        obs = assemble(
-            spec.observation_space, partial(_leaf_value, spec.observation_space, feed, row)
-        )
-        spec.read_with_flat_mask(obs, flat_mask[row], features[row])
+        obs = assemble(spec.observation_space, partial(_leaf_value, graph, feed, row))
+        features = put(features, row, spec.read_with_flat_mask(obs, flat_mask[row], features[row]))
 
     def repair(row_mask: np.ndarray) -> None:
         spec.mask_validator.repair(row_mask, on_empty_mask="error", name=MASK, remedy="")
@@ -109,12 +145,16 @@ def _as_obs_batch(graph: Graph, feed: Feed) -> ObsBatch:
     return ObsBatch(spec, features, flat_mask, (), repair, nowhere, feed.get(STATE_IN))
 
 
-def _leaf_value(space: Space, feed: Feed, row: int, keys: Keys) -> Any:
+def _leaf_value(graph: Graph, feed: Feed, row: int, keys: Keys) -> Any:
     """Return one row of an observation leaf, or None for a leaf that is no input."""
-    name = tensor_name(keys, "obs")
+    for of_set in graph.sets:
+        if of_set.member.keys == keys and not of_set.member.is_padded:
+            return of_set.value(feed, row)
+    is_mask = graph.spec.trained_source.place == "obs" and keys == graph.spec.trained_source.keys
+    name = MASK if is_mask and graph.sets else tensor_name(keys, "obs")
     if name not in feed:
         return None
-    return _as_value(pick(space, keys, "obs"), feed[name][row])
+    return _as_value(pick(graph.spec.observation_space, keys, "obs"), feed[name][row])
 
 
 def _as_value(leaf: Space, numbers: Any) -> Any:

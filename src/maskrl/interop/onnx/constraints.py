@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,9 @@ _MAX_LOOKAHEAD = 10
 _EPSILON = 2.0**-23
 """The spacing of float32 at 1."""
 
+JointMasks = dict[tuple[int, ...], Tensor]
+"""Boolean tables by their parts, each with an axis for the batch and then one for each part."""
+
 
 @dataclass
 class TensorDecodingState:
@@ -40,7 +44,7 @@ class TensorDecodingState:
 
     actions: ActionSpec
     features: Tensor
-    flat_mask: Tensor
+    joint_masks: JointMasks
     options: dict[int, Tensor]
     low: dict[int, Tensor]
     high: dict[int, Tensor]
@@ -50,17 +54,21 @@ class TensorDecodingState:
 
     @classmethod
     def initial(
-        cls, actions: ActionSpec, features: Tensor, flat_mask: Tensor, bounds: Tensor
+        cls,
+        actions: ActionSpec,
+        features: Tensor,
+        options: dict[int, Tensor],
+        joint_masks: JointMasks,
+        bounds: Tensor,
     ) -> "TensorDecodingState":
-        """Split boolean flat masks, and bounds of shape (rows, continuous parts, 2), by part."""
+        """Begin with these flags, and with bounds of shape (rows, continuous parts, 2)."""
         count = actions.discrete_count
-        offsets = actions.offsets.tolist()
         columns = range(actions.continuous_count)
         return cls(
             actions=actions,
             features=features,
-            flat_mask=flat_mask,
-            options={x: flat_mask[:, offsets[x] : offsets[x + 1]] for x in range(count)},
+            joint_masks=joint_masks,
+            options=dict(options),
             low={count + column: bounds[:, column, 0] for column in columns},
             high={count + column: bounds[:, column, 1] for column in columns},
         )
@@ -102,9 +110,38 @@ def _one_hot(discrete: Tensor, size: int) -> Tensor:
     return discrete[:, None] == torch.arange(size)
 
 
+def _for_size(flags: np.ndarray, size: int) -> Tensor:
+    """Return flags for a part whose first options, all alike, may have become more or fewer."""
+    return torch.tensor(flags)[(torch.arange(size) + len(flags) - size).clamp(min=0)]
+
+
+def supported_options(part: int, options: dict[int, Tensor], joint_masks: JointMasks) -> Tensor:
+    """Return the options of a part that its own flags and each joint mask allow."""
+    supported = options[part]
+    for parts, joint_mask in joint_masks.items():
+        if part in parts:
+            supported = supported & _marginals(parts, joint_mask, options)[part]
+    return supported
+
+
+def _marginals(
+    parts: tuple[int, ...], joint_mask: Tensor, options: dict[int, Tensor]
+) -> dict[int, Tensor]:
+    """Return each part's options that are in some combination which all flags allow."""
+    axes = range(1, len(parts) + 1)
+    other_axes = [[x for x in axes if x != axis] for axis in axes]
+    for part, others in zip(parts, other_axes, strict=True):
+        flags = options[part]
+        for axis in others:
+            flags = flags.unsqueeze(axis)
+        joint_mask = joint_mask & flags
+    by_part = zip(parts, other_axes, strict=True)
+    return {part: joint_mask.float().amax(others) > 0 for part, others in by_part}
+
+
 def _only_if(constraint: OnlyIfConstraint, decoding: TensorDecodingState) -> Narrow:
     when = constraint.when
-    applies = torch.tensor(constraint.applies)
+    applies = _for_size(constraint.applies, decoding.options[when].shape[1])
     for part in constraint.parts:
         if part in decoding.options:
             has_option = decoding.options[part].any(1)
@@ -113,7 +150,7 @@ def _only_if(constraint: OnlyIfConstraint, decoding: TensorDecodingState) -> Nar
     def narrow(part: int) -> None:
         if part not in constraint.parts:
             return
-        is_unused = ~(_one_hot(decoding.picked[when], len(applies)) & applies).any(1)
+        is_unused = ~(_one_hot(decoding.picked[when], applies.shape[0]) & applies).any(1)
         for marked in (when, part):
             if marked in decoding.unused:
                 is_unused = is_unused | decoding.unused[marked]
@@ -146,37 +183,18 @@ def _placeholders(constraint: PlaceholderConstraint, decoding: TensorDecodingSta
 
 
 def _joint_masks(constraint: JointMaskConstraint, decoding: TensorDecodingState) -> Narrow:
-    joint_masks = {}
-    for parts, columns in constraint.columns.items():
-        sizes = decoding.actions.sizes[list(parts)].tolist()
-        joint_masks[parts] = decoding.flat_mask[:, columns].unflatten(1, sizes)
-
     def narrow(part: int) -> None:
         if decoding.picked and part not in constraint.parts:
             return
         # A graph cannot repeat until nothing changes. In a tree, a round for each mask is enough.
-        for _ in joint_masks:
-            for parts, joint_mask in joint_masks.items():
-                _keep_supported(decoding, parts, joint_mask)
+        for _ in decoding.joint_masks:
+            for parts, joint_mask in decoding.joint_masks.items():
+                options = {x: decoding.options[x] for x in parts}
+                for picked in options.keys() & decoding.picked.keys():
+                    options[picked] = _one_hot(decoding.picked[picked], options[picked].shape[1])
+                decoding.options |= _marginals(parts, joint_mask, options)
 
     return narrow
-
-
-def _keep_supported(
-    decoding: TensorDecodingState, parts: tuple[int, ...], joint_mask: Tensor
-) -> None:
-    """Narrow each part to the options that a joint mask supports, given what has been picked."""
-    axes = range(1, len(parts) + 1)
-    other_axes = [[x for x in axes if x != axis] for axis in axes]
-    for part, others in zip(parts, other_axes, strict=True):
-        options = decoding.options[part]
-        if part in decoding.picked:
-            options = _one_hot(decoding.picked[part], options.shape[1])
-        for axis in others:
-            options = options.unsqueeze(axis)
-        joint_mask = joint_mask & options
-    for part, others in zip(parts, other_axes, strict=True):
-        decoding.options[part] = joint_mask.float().amax(others) > 0
 
 
 def _dfa(constraint: DFAConstraint, decoding: TensorDecodingState) -> Narrow:

@@ -23,7 +23,8 @@ from maskrl._version import __version__
 from maskrl.errors import CheckpointError, MaskRLError, SettingsError
 from maskrl.interop.load import load_player
 from maskrl.interop.onnx.check import Feed, check_against_policy, random_feed
-from maskrl.interop.onnx.graph import Graph, tensor_name
+from maskrl.interop.onnx.graph import Graph
+from maskrl.interop.onnx.inputs import Free, tensor_name
 from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
@@ -150,8 +151,12 @@ def _run_check(content: bytes, graph: Graph, policy: Policy) -> None:
 
 
 def _trace(graph: Graph, feed: Feed) -> Any:
-    """Return the graph as an ONNX `ModelProto` whose first axes take any batch size."""
+    """Return the graph as an ONNX `ModelProto` for any batch size and number of rows."""
     batch = torch.export.Dim("batch")
+    free_axes = [
+        {axis: torch.export.Dim.DYNAMIC for axis, x in enumerate(shape, 1) if isinstance(x, Free)}
+        for shape, _ in graph.inputs.values()
+    ]
     try:
         with _silenced():
             program: Any = torch.onnx.export(
@@ -159,7 +164,7 @@ def _trace(graph: Graph, feed: Feed) -> Any:
                 tuple(map(torch.from_numpy, feed.values())),
                 input_names=list(graph.inputs),
                 output_names=graph.output_names,
-                dynamic_shapes=(tuple({0: batch} for _ in feed),),
+                dynamic_shapes=(tuple({0: batch, **axes} for axes in free_axes),),
                 opset_version=OPSET,
                 dynamo=True,
                 verbose=False,

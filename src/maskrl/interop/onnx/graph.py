@@ -1,6 +1,7 @@
 """A policy's greedy step as one module: raw observations and masks in, actions out."""
 
 import copy
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -9,28 +10,29 @@ from torch import Tensor, nn
 
 from maskrl.engine.torch_engine import is_decoded
 from maskrl.interop.onnx.constraints import (
+    JointMasks,
     TensorDecodingState,
     check_exportable,
     start_constraints,
+    supported_options,
 )
+from maskrl.interop.onnx.inputs import (
+    EMPTY,
+    MASK,
+    STATE_IN,
+    STATE_OUT,
+    InputSpec,
+    Length,
+    tensor_name,
+    total_of,
+)
+from maskrl.interop.onnx.sets import set_inputs
 from maskrl.networks.actor_critic import TrunkOutput
 from maskrl.networks.distributions import ActionDistribution, MaskedCategorical, SquashedGaussian
+from maskrl.networks.items import SetBatch
 from maskrl.policy.policy import Policy
-from maskrl.spec.spaces import Keys, dotted, pick
+from maskrl.spec.spaces import Keys, pick
 from maskrl.spec.spec import PolicySpec
-
-# The names of the inputs and outputs that do not come from a space.
-MASK = "action_mask"
-STATE_IN = "state_in"
-STATE_OUT = "state_out"
-EMPTY = "empty_mask"
-
-
-class InputSpec(NamedTuple):
-    """The shape and dtype of one of a graph's inputs, without the batch axis."""
-
-    shape: tuple[int, ...]
-    dtype: type = np.float32
 
 
 class _GreedyAction(NamedTuple):
@@ -39,13 +41,6 @@ class _GreedyAction(NamedTuple):
     discrete: Tensor
     continuous: Tensor
     is_legal: Tensor
-
-
-def tensor_name(keys: Keys, root: str) -> str:
-    """Name a leaf's input or output by its keys. `root` goes first unless a Dict's key does."""
-    if keys and isinstance(keys[0], str):
-        return dotted(keys)
-    return dotted((root, *keys))
 
 
 class Graph(nn.Module):
@@ -63,11 +58,15 @@ class Graph(nn.Module):
         self._picks_in_turn = is_decoded(policy._model.network, spec)
         self.network = copy.deepcopy(policy._model.network).cpu()
         self.network.requires_grad_(False).eval()
-        self._normalization = _per_column(policy._model.normalizer.constants(), spec)
+        constants = policy._model.normalizer.constants()
+        self._normalization = _per_column(constants, spec)
+        self.sets = set_inputs(spec, constants)
         rnn_state_size = self.network.rnn_state_size
 
         self.inputs = _observation_inputs(spec)
         """The inputs by name, in the order in which `forward` takes them."""
+        for of_set in self.sets:
+            self.inputs |= of_set.inputs()
         self.joint_axes: dict[str, list[int]] = {}
         """The name of each joint mask's input, and the parts along its axes."""
         self._add_mask_inputs()
@@ -91,10 +90,16 @@ class Graph(nn.Module):
         is_valid = is_valid & ((flat_mask == 0) | (flat_mask == 1)).all(1)
         normalized = ((features - shift) * scale).clamp(-clip, clip)
         normalized = torch.where(is_valid[:, None], normalized, 0)
-        actor, critic = self.network.read(normalized, feed.get(STATE_IN), None, False)
+        options, joint_masks = self._masks(feed)
+        sets, are_sets_valid = self._read_sets(feed, options, joint_masks)
+        for is_set_valid in are_sets_valid:
+            is_valid = is_valid & is_set_valid
+        actor, critic = self.network.read(normalized, feed.get(STATE_IN), None, False, sets or None)
 
-        pick_action = self._pick_in_turn if self._picks_in_turn else self._pick_at_once
-        action = pick_action(actor, features, flat_mask != 0)
+        if self._picks_in_turn:
+            action = self._pick_in_turn(actor, features, options, joint_masks)
+        else:
+            action = self._pick_at_once(actor, features, flat_mask != 0)
         has_no_action = ~(is_valid & action.is_legal)
 
         outputs = [*self._action_outputs(action, has_no_action), has_no_action]
@@ -109,11 +114,62 @@ class Graph(nn.Module):
             pieces = [feed[MASK].flatten(1).float()]
         else:
             rows = next(iter(feed.values())).shape[0]
-            pieces = [torch.ones(rows, max(self.spec.actions.width, 1))]
+            pieces = [torch.ones(rows, sum(self._sizes(feed)) if self.spec.actions.width else 1)]
         for name, axes in self.joint_axes.items():
             ascending = (1 + np.argsort(axes)).tolist()
             pieces.append(feed[name].permute(0, *ascending).flatten(1))
         return torch.cat(pieces, 1)
+
+    def _sizes(self, feed: dict[str, Tensor]) -> list[int]:
+        """Return how many options each discrete part has, with as many rows as the sets have."""
+        sizes = self.spec.actions.sizes.tolist()
+        for found in self.spec.picks if self.sets else ():
+            for part in found.parts:
+                sizes[part] = self.sets[found.set_index].table(feed).shape[1] + found.extras
+        return sizes
+
+    def _masks(self, feed: dict[str, Tensor]) -> tuple[dict[int, Tensor], JointMasks]:
+        """Return the flags of each discrete part, and each joint mask by its parts."""
+        sizes = self._sizes(feed)
+        rows = next(iter(feed.values())).shape[0]
+        options = {}
+        for part, first in enumerate(list(accumulate(sizes, initial=0))[:-1]):
+            if self.spec.source.masked and MASK not in self.joint_axes:
+                options[part] = feed[MASK].flatten(1).narrow(1, first, sizes[part]) != 0
+            else:
+                options[part] = torch.ones(rows, sizes[part]) > 0
+        joint_masks = {
+            tuple(sorted(axes)): feed[name].permute(0, *(1 + np.argsort(axes)).tolist()) != 0
+            for name, axes in self.joint_axes.items()
+        }
+        return options, joint_masks
+
+    def _read_sets(
+        self, feed: dict[str, Tensor], options: dict[int, Tensor], joint_masks: JointMasks
+    ) -> tuple[list[SetBatch], list[Tensor]]:
+        """Do as `Sets.write` and the normaliser. Also returns checks, with a flag a decision."""
+        spec = self.spec
+        batches = []
+        checks = []
+        for index, of_set in enumerate(self.sets):
+            rows = of_set.table(feed)
+            count = rows.shape[1]
+            parts = [part for x in spec.picks if x.set_index == index for part in x.parts]
+            legal = None
+            for part in parts:
+                allowed = supported_options(part, options, joint_masks)[:, :count]
+                legal = allowed if legal is None else legal | allowed
+            exists = of_set.exists(feed, rows, legal)
+            if legal is not None and spec.source.masked:
+                checks.append((exists | ~legal).all(1))
+            for part in () if spec.source.masked else parts:
+                options[part] = torch.cat([exists, options[part][:, count:]], 1)
+            is_shown = legal is not None and spec.sets is not None and spec.sets.shows_legality
+            shown = exists & legal if is_shown else torch.zeros_like(exists)  # type: ignore[operator]
+            batch, is_valid = of_set.batch(feed, rows, exists, shown)
+            batches.append(batch)
+            checks.append(is_valid)
+        return batches, checks
 
     def _add_mask_inputs(self) -> None:
         """Add the mask and the joint masks. A lone joint mask over all parts is the mask."""
@@ -121,18 +177,22 @@ class Graph(nn.Module):
         actions = spec.actions
         joint_parts = spec.structure.tables
         mask_is_joint = len(joint_parts) == 1 and len(joint_parts[0]) == actions.discrete_count
+        lengths: list[Length] = actions.sizes.tolist()
+        for found in spec.picks if self.sets else ():
+            for part in found.parts:
+                lengths[part] = total_of([self.sets[found.set_index].rows, found.extras])
         if spec.source.masked and not mask_is_joint:
-            self.inputs.setdefault(MASK, InputSpec((actions.width,)))
+            self.inputs.setdefault(MASK, InputSpec((total_of(lengths),)))
         for index, parts in enumerate(joint_parts):
             name = MASK if mask_is_joint else f"joint_mask_{index}"
             axes = sorted(parts, key=spec.order.index)
             self.joint_axes[name] = axes
-            self.inputs[name] = InputSpec(tuple(actions.sizes[axes].tolist()))
+            self.inputs[name] = InputSpec(tuple(lengths[part] for part in axes))
 
     def _features(self, feed: dict[str, Tensor], flat_mask: Tensor) -> Tensor:
         """Join the inputs into rows of raw features, as `PolicySpec.read` lays them out."""
         spec = self.spec
-        by_first_column = {}
+        by_first_column = {-1: flat_mask[:, :0]} if self.sets else {}  # There may be no others.
         for leaf in spec.features.leaves:
             value = feed[tensor_name(leaf.keys, "obs")].float()
             # The slice drops a mask at the tail.
@@ -172,13 +232,15 @@ class Graph(nn.Module):
             is_legal = is_legal & legal.gather(1, columns).all(1)
         return _GreedyAction(discrete, continuous, is_legal)
 
-    def _pick_in_turn(self, actor: TrunkOutput, features: Tensor, legal: Tensor) -> _GreedyAction:
+    def _pick_in_turn(
+        self, actor: TrunkOutput, features: Tensor, options: dict[int, Tensor], joint: JointMasks
+    ) -> _GreedyAction:
         """Pick the parts one at a time, under the constraints."""
         spec = self.spec
         actions = spec.actions
         count = actions.discrete_count
         bounds = self._initial_bounds(features)
-        decoding = TensorDecodingState.initial(actions, features, legal, bounds)
+        decoding = TensorDecodingState.initial(actions, features, options, joint, bounds)
         narrows = start_constraints(spec, decoding)
         decoder = self.network.decode_parts(actor, actions, spec.order)
         checks = []
@@ -188,11 +250,11 @@ class Graph(nn.Module):
                 narrow(part)
             output = next(decoder) if picked is None else decoder.send(picked)
             if part < count:
-                options = decoding.options[part]
+                legal = decoding.options[part]
                 extras = self.network.extras[part]
-                categorical = MaskedCategorical(output[:, None], options[:, None], extras)
+                categorical = MaskedCategorical(output[:, None], legal[:, None], extras)
                 picked = categorical.sample(None)[:, 0]
-                checks.append(options.gather(1, picked[:, None])[:, 0])
+                checks.append(legal.gather(1, picked[:, None])[:, 0])
             else:
                 low, high = decoding.low[part], decoding.high[part]
                 part_bounds = torch.stack([low, high], 1)[:, None]

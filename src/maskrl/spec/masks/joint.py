@@ -39,6 +39,7 @@ class JointMasks:
         compiled_rules: The order and `Table` rules, which say what a mask's axes are.
         covered: The parts of each joint mask to make room for.
         is_joint: The setting `joint_mask`.
+        trained_axes: The axes that joint masks had in training, where sizes may not tell later.
     """
 
     def __init__(
@@ -47,7 +48,9 @@ class JointMasks:
         compiled_rules: CompiledRules,
         covered: Sequence[Parts],
         is_joint: bool | None,
+        trained_axes: Sequence[list[int]] = (),
     ) -> None:
+        self._trained_axes = trained_axes
         self._actions = actions
         self._compiled_rules = compiled_rules
         self.is_joint = is_joint
@@ -68,6 +71,11 @@ class JointMasks:
         for parts in covered:
             self.columns[parts] = slice(self.width, self.width + self._checked_size(parts))
             self.width = self.columns[parts].stop
+        alone = sorted(set(range(actions.discrete_count)).difference(*covered))
+        segments = [(x.start, x.stop) for x in self.columns.values()]
+        segments += [(actions.offsets[part], actions.offsets[part + 1]) for part in alone]
+        self.deciding_segments = np.array(segments, np.int64).reshape(-1, 2)
+        """(first, end) in the flat mask of each joint mask, and of each part outside those."""
 
     def write(
         self, space: Space, keys: Keys, mask: Any, flat_mask: np.ndarray, name: str, listed: bool
@@ -101,12 +109,13 @@ class JointMasks:
             return False
         if sizes == [2, 2] and not isinstance(space, spaces.Dict):
             is_rows = isinstance(mask, tuple) or isinstance(space, spaces.MultiBinary)
-            if self.is_joint is None and not is_rows:
+            is_known = any(sorted(axes) == parts for axes in self._trained_axes)
+            if self.is_joint is None and not (is_rows or is_known):
                 raise AmbiguousMask(
                     f"{name} has shape (2, 2), which for {space} could be a table of legal pairs "
                     "or a row for each part. Set joint_mask=True or joint_mask=False."
                 )
-            if not self.is_joint:
+            if not (self.is_joint or is_known):
                 return False
         if self.is_joint is False:
             return False
@@ -116,6 +125,11 @@ class JointMasks:
         if form is not None and mask.dtype != object:
             self._known_axes[form] = axes
         return True
+
+    @property
+    def trained_axes(self) -> list[list[int]]:
+        """The parts along the axes of each joint mask, as the first masks had them."""
+        return list(self._trained_axes or self.as_read.values())
 
     @property
     def has_seen_list_for_each(self) -> bool:
@@ -161,6 +175,7 @@ class JointMasks:
             others = [self._compiled_rules.indexed_by[part]]
         else:
             others = [x for x in order if x < actions.discrete_count and x != part]
+        others = [axes[0] for axes in self._trained_axes if axes[1:] == [part]] or others
         fitting = [x for x in others if actions.sizes[x] == len(array)]
         if len(fitting) > 1:
             # Prefer those picked earlier, provided that the user also lists them earlier.
@@ -220,6 +235,9 @@ class JointMasks:
     def _axes(self, parts: list[int], shape: tuple[int, ...] | None, name: str) -> list[int]:
         """Return the part along each axis, or with no shape in each entry of a listed action."""
         sizes = self._actions.sizes
+        for known in self._trained_axes:
+            if sorted(known) == parts and shape in (None, tuple(sizes[known])):
+                return known
         if shape is not None and len(set(shape)) == len(shape):
             return sorted(parts, key=lambda part: shape.index(sizes[part]))
         axes = self._in_users_order(parts)

@@ -30,6 +30,13 @@ def are_all_listed(masks: np.ndarray) -> bool:
     return masks.dtype == object and all(mask.dtype == np.int64 for mask in masks[:, 0])
 
 
+def is_single_action(mask: np.ndarray, actions: ActionSpec) -> bool:
+    """Return whether an entry of a batch is a listed mask with one option for each part."""
+    if len(mask) != actions.discrete_count or mask.dtype != np.int64:
+        return False
+    return bool(((mask >= actions.offsets[:-1]) & (mask < actions.offsets[1:])).all())
+
+
 def as_flat(masks: np.ndarray, actions: ActionSpec) -> np.ndarray:
     """Return a batch of masks, or one of its rows, as flat masks."""
     if masks.dtype != object:

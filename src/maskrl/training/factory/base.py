@@ -1,5 +1,6 @@
 """`PolicyFactory`: what making a run's policies takes, whether for an environment or a log."""
 
+import warnings
 import zlib
 from collections.abc import Callable, Collection, Sequence
 
@@ -15,8 +16,10 @@ from maskrl.policy.restore import UserCode
 from maskrl.policy.team import Team, group_of
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.rules import Rule
-from maskrl.spec.spec import ActionStructure, PolicySpec
+from maskrl.spec.spec import PolicySpec
+from maskrl.spec.structure import DECLARATIONS, Structure
 from maskrl.training.factory.initial import InitialPolicies
+from maskrl.training.factory.layout_doubts import doubts_about_layout
 from maskrl.training.factory.user_network import (
     architecture_around_network,
     check_network,
@@ -56,6 +59,9 @@ class PolicyFactory:
         """Return a policy's own seed. A lone agent's name is empty, so its seed is the run's."""
         return self._seed + zlib.crc32(name.encode())
 
+    def gamma_of(self, name: str) -> float:
+        return self.settings.for_policy(name).gamma
+
     def is_pretrained(self, name: str) -> bool:
         """Whether this policy starts from one in `init=`."""
         return self.initial.of(name) is not None
@@ -93,8 +99,10 @@ class PolicyFactory:
                 )
         return start
 
-    def _with_given_on_empty_mask(self, name: str, spec: PolicySpec) -> PolicySpec:
-        """A trained policy keeps its own answer to an empty mask, unless the user gives another."""
+    def _with_given_settings(self, name: str, spec: PolicySpec) -> PolicySpec:
+        """A trained policy keeps its duration and its answer to an empty mask, unless given."""
+        if "duration" in self._given:
+            spec = spec.with_duration(self.settings.duration)
         if "on_empty_mask" not in self._given:
             return spec
         return spec.with_on_empty_mask(self.settings.for_policy(name).on_empty_mask)
@@ -103,10 +111,13 @@ class PolicyFactory:
         settings = self.settings.for_policy(name)
         code = self.code.for_policy(name)
         seed = self.seed_of(name)
+        if code.network is None and code.encoder is None:
+            for doubt in doubts_about_layout(spec):
+                warnings.warn(str(doubt), stacklevel=1)
         if code.network is None:
             architecture = _new_architecture(settings, spec, has_encoder=code.encoder is not None)
         else:
-            architecture = architecture_around_network(settings, code)
+            architecture = architecture_around_network(settings, code, spec)
         model = Model(
             spec,
             architecture,
@@ -130,12 +141,12 @@ def new_spec(
     inferred: Sequence[str] = (),
 ) -> PolicySpec:
     """Make the spec that the settings describe, with no room yet for joint masks."""
-    structure = ActionStructure(
+    structure = Structure(
         rules=rules,
         order=settings.order,
         joint_mask=settings.joint_mask,
-        candidates=settings.candidates,
         candidates_part=settings.candidates_part,
+        **{name: getattr(settings, name) for name in DECLARATIONS},
     )
     return PolicySpec(
         observation_space,
@@ -166,6 +177,8 @@ def check_structure(settings: Settings, spec: PolicySpec, say: Callable[[str], N
     # What has been read from shapes or sorted keys is shown, since a swap would go unnoticed.
     for axes in spec.joint.as_read.values():
         say(f"a joint mask has the axes {', '.join(map(name_of, axes))}.")
+    if spec.sets is not None:
+        say(f"attention reads {', '.join(member.name for member in spec.sets.members)}.")
     if spec.structure.rules and len(spec.actions.leaves) > 1:
         say(f"picking {spec.actions.name_of(spec.order)} in turn.")
 
@@ -174,26 +187,30 @@ def _new_architecture(settings: Settings, spec: PolicySpec, has_encoder: bool) -
     """Fill in the defaults that depend on the spaces and the rules."""
     hidden = settings.hidden
     if hidden is None:
-        encoder_reads_all = has_encoder and not spec.features_need_mask
+        encoder_reads_all = has_encoder and not (spec.features_need_mask or spec.sets)
         hidden = () if encoder_reads_all else settings.default_hidden
 
     has_several_parts = len(spec.order) > 1
     autoregressive = settings.autoregressive
-    if autoregressive is False and has_several_parts and spec.candidates:
+    if autoregressive is False and has_several_parts and spec.picks:
         raise SettingsError(
             "With candidates, each part depends on those before it. Leave autoregressive out."
         )
     if autoregressive is None:
-        autoregressive = bool(spec.constraints or spec.candidates)
+        autoregressive = bool(spec.constraints or spec.picks)
+
+    has_sets = spec.sets is not None
 
     return Architecture(
         hidden=hidden,
         activation=settings.activation,
-        share_encoder=settings.share_encoder,
+        share_encoder=has_sets if settings.share_encoder is None else settings.share_encoder,
         normalize_obs=settings.normalize_obs,
         autoregressive=autoregressive and has_several_parts,
-        decoder_size=settings.decoder_size,
+        decoder_size=settings.decoder_size or (64 if has_sets else 128),
         memory_size=settings.memory_size if settings.memory else 0,
+        attention_size=settings.attention_size if has_sets else 0,
+        attention_layers=settings.attention_layers if has_sets else 0,
     )
 
 
@@ -211,6 +228,9 @@ def _check_settings_fit(start: Model, settings: Settings, given: Collection[str]
         in_effect["joint_mask"] = start.spec.structure.joint_mask is not False
     if not has_memory:
         del in_effect["memory_size"]
+    if start.spec.sets is None:
+        del in_effect["attention_size"], in_effect["attention_layers"]
+    del in_effect["duration"]
     for name in sorted((in_effect.keys() & given) - settings_without_effect(start)):
         if getattr(settings, name) not in (None, in_effect[name]):
             raise SettingsError(

@@ -9,6 +9,7 @@ from typing import Any
 
 from maskrl.envs.mask_detection import FirstReset, describe_detection, find_mask, with_joint_masks
 from maskrl.envs.multi_agent.adapters import MultiAgentAdapter
+from maskrl.envs.step_values import is_in_step
 from maskrl.errors import SettingsError, say
 from maskrl.policy.group import SINGLE_AGENT, Member, PolicyGroup, script_of, spec_of
 from maskrl.policy.mapping import PolicyMapping
@@ -92,6 +93,8 @@ class EnvPolicyFactory(PolicyFactory):
     def _doubt_about(self, name: str, doubt: Doubt) -> None:
         if doubt.kind == "padded rows" and self.settings.for_policy(name).joint_mask:
             return  # It was given for weights from `init=`, whose spec does not have it.
+        if doubt.kind == "duration" and (self.gamma_of(name) == 1 or name in self.group.frozen):
+            return
         if len(self.group.mapping.names or ()) > 1:
             doubt = doubt._replace(cause=f"For the policy {name!r}: {doubt.cause}")
         self.warn_once(doubt)
@@ -166,7 +169,7 @@ class EnvPolicyFactory(PolicyFactory):
     def _fit_restored(self, name: str, first_reset: FirstReset) -> None:
         policy = self.group.policies()[name]
         spec = spec_for_env(policy, self.code.for_policy(name).mask, first_reset)
-        policy._model.set_spec(self._with_given_on_empty_mask(name, spec))
+        policy._model.set_spec(self._with_given_settings(name, spec))
 
     def _copy_initial(self, name: str, start: Policy, first_reset: FirstReset) -> Policy:
         code = self.code.for_policy(name)
@@ -174,10 +177,20 @@ class EnvPolicyFactory(PolicyFactory):
             start, code.mask, first_reset, code.rule, device=code.device, fast=self.settings.fast
         )
         model = policy._model
-        model.set_spec(self._with_given_on_empty_mask(name, model.spec))
+        model.set_spec(self._with_given_settings(name, model.spec))
         if code.mask is None:
             self._say_once(name, describe_detection(model.spec, first_reset))
         return policy
+
+    def _with_given_settings(self, name: str, spec: PolicySpec) -> PolicySpec:
+        spec = super()._with_given_settings(name, spec)
+        duration = spec.structure.duration
+        if duration is not None and not is_in_step(duration):
+            raise SettingsError(
+                f"The policy has learnt with the time of each step, from the log's {duration!r}. "
+                'Say where the environment has it, as in duration="info.dt", or pass duration=None.'
+            )
+        return spec
 
     def _add_frozen(self, name: str, first_reset: FirstReset) -> PolicySpec:
         code = self.code.for_policy(name)

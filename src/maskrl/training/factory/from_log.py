@@ -9,10 +9,12 @@ import numpy as np
 
 from maskrl.buffers.offline import OfflineBuffer
 from maskrl.data.dataset import Dataset
+from maskrl.data.durations import doubt_about_durations
 from maskrl.data.table import StepTable
 from maskrl.errors import DataError, MaskRLError, SettingsError, SpaceError, say
 from maskrl.policy.group import SINGLE_AGENT
 from maskrl.policy.mapping import PolicyMapping
+from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
 from maskrl.policy.transfer import transfer_weights
 from maskrl.spec import rules
@@ -23,6 +25,7 @@ from maskrl.training.settings import OfflineSettings
 
 _MIN_EPISODES_TO_SPLIT = 20
 _DEFAULT_HELD_OUT = 0.1
+_SETS = ("candidates", "candidates_part", "entities", "extra_actions", "coordinates", "ignore")
 
 
 class LogPolicyFactory(PolicyFactory):
@@ -86,15 +89,32 @@ class LogPolicyFactory(PolicyFactory):
             policy = self.group.policies()[name]
             _check_same_masking(policy._model.spec, first)
             _fit_to_log(policy, first)
-            policy._model.set_spec(self._with_given_on_empty_mask(name, policy._model.spec))
+            policy._model.set_spec(self._with_given_settings(name, policy._model.spec))
         elif (start := self._start_of(name)) is not None:
             policy = self._copy_initial(name, start, first)
         else:
             policy = self._new_policy(name, self._new_spec(name, first))
         self.group.members[name] = policy
+        self._settle_duration(policy._model, first, settings)
 
         rng = np.random.default_rng(self.seed_of(name))
         return OfflineBuffer(tables, policy._model, _held_out(tables, settings.validation, rng))
+
+    def _settle_duration(self, model: Model, table: StepTable, settings: OfflineSettings) -> None:
+        """A recording brings its durations. One that a policy in `init=` had is for other data."""
+        if "duration" in self._given:
+            duration = settings.duration
+        elif self.is_resumed:
+            duration = model.spec.structure.duration
+        elif (duration := (table.recorded or {}).get("duration")) is not None:
+            say(f"discounting by the time that each step took, as recorded from {duration}.")
+        elif (
+            settings.gamma < 1
+            and settings.reads_returns
+            and (doubt := doubt_about_durations(table))
+        ):
+            warnings.warn(str(doubt), stacklevel=1)
+        model.set_spec(model.spec.with_duration(duration))
 
     def _new_spec(self, name: str, table: StepTable) -> PolicySpec:
         """A recording brings the rules and mask settings that it was made under."""
@@ -112,6 +132,8 @@ class LogPolicyFactory(PolicyFactory):
                     "; rule=[] learns without",
                 )
             unset = [key for key in ("order", "joint_mask") if getattr(settings, key) is None]
+            if table.recorded.get("has_sets") and all(getattr(settings, x) is None for x in _SETS):
+                unset += [key for key in _SETS if key in structure]
             recorded_settings = {key: structure[key] for key in unset}
             settings = replace(
                 settings, binary_mask=table.recorded["binary_mask"], **recorded_settings

@@ -12,6 +12,7 @@ from maskrl.networks.user_module import ModuleArgument
 from maskrl.networks.user_network import UserNetwork
 from maskrl.policy.model import Model
 from maskrl.policy.restore import UserCode
+from maskrl.spec.spec import PolicySpec
 from maskrl.training.settings import Settings
 
 _NEED_OUR_LAYERS = {
@@ -25,7 +26,9 @@ _PROBE_ROWS = 4
 _BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 
 
-def architecture_around_network(settings: Settings, code: UserCode) -> Architecture:
+def architecture_around_network(
+    settings: Settings, code: UserCode, spec: PolicySpec
+) -> Architecture:
     """Return the architecture of a policy with `network=`, or refuse what cannot go with one."""
     if code.encoder is not None:
         raise SettingsError(
@@ -38,6 +41,11 @@ def architecture_around_network(settings: Settings, code: UserCode) -> Architect
                 f"{name} cannot be combined with network=, since {reason}. Leave {name} out, or "
                 "pass the layers before your logits as encoder=."
             )
+    if spec.sets is not None:
+        raise SettingsError(
+            f"network= cannot read the set {spec.sets.members[0].name}, whose number of rows is "
+            "free. Pass your module as encoder=, which may return a vector for each row."
+        )
     return Architecture(
         hidden=settings.default_hidden if settings.hidden is None else settings.hidden,
         activation=settings.activation,

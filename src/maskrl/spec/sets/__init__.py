@@ -1,0 +1,1 @@
+"""Sets of rows in an observation: `Sequence` and `Graph` spaces, and padded Boxes."""

@@ -1,0 +1,120 @@
+"""Sets with all else: logs, fine-tuning, teams, memory, vector environments and workers."""
+
+import json
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import maskrl
+from maskrl.cli.main import main
+from tests.set_toys import Crews, Follow, Nearest, Queue, pick_best
+from tests.toys import collect, trainer
+
+QUIET = {"progress": False, "seed": 0}
+
+
+def finite_nearest(form, slots=6):
+    """A log refuses NaN, also in padding."""
+
+    def zeroed(env, obs):
+        return obs | {"rows": np.nan_to_num(obs["rows"])} if form == "padded" else obs
+
+    return partial(Nearest, form, slots, spoil=zeroed)
+
+
+@pytest.mark.parametrize("form", ["padded", "sequence", "dicts"])
+def test_a_recording_is_cloned_and_fine_tuned_on_more_rows(form, tmp_path):
+    env = finite_nearest(form)
+    maskrl.record(pick_best, env, tmp_path, episodes=300)
+    clone = maskrl.BC(tmp_path, **Nearest.settings(form), **QUIET).learn(12).policy
+    assert maskrl.evaluate(clone, env, seed=1).mean_return > 3.3
+    ppo = trainer(finite_nearest(form, 9), init=clone, hidden=None, warmup_steps=256).learn(512)
+    assert ppo.policy.action_space.n == 10 and ppo.metrics["return"] > 2
+
+
+def test_a_recording_has_each_graph_as_it_was(tmp_path):
+    result = maskrl.record(pick_best, Follow, tmp_path, episodes=200)
+    data = maskrl.read_dataset(tmp_path)
+    for episode, seed in zip(data[:5], result.seeds, strict=False):
+        for got, wanted in zip(episode.observations[0], Follow().reset(seed=seed)[0], strict=True):
+            np.testing.assert_array_equal(got, wanted)
+    clone = maskrl.MARWIL(data, candidates="obs", **QUIET).learn(15).policy
+    assert maskrl.evaluate(clone, Follow, seed=1).mean_return > 0.9
+
+
+def test_a_policys_recording_brings_its_declarations(tmp_path):
+    policy = trainer(Queue, ignore="obs.note").policy
+    maskrl.record(policy, Queue, tmp_path, episodes=4)
+    assert [len(x) for x in maskrl.read_dataset(tmp_path)[0].observations["queue"]][:3] == [
+        0,
+        7,
+        14,
+    ]
+    assert maskrl.BC(tmp_path, **QUIET).learn(1).policy._model.spec.structure.ignore == ["obs.note"]
+
+
+def test_a_log_written_by_hand_needs_the_space_and_names_a_bad_row(tmp_path):
+    path = tmp_path / "log.jsonl"
+
+    def write(third):
+        steps = [[[0, 1, 0]] * 2, [[1, 1, 1]] * 2, third, [], [[0, 0, 0]] * 2]
+        lines = [{"obs": {"rows": x}, "action": 6, "reward": 1, "done": True} for x in steps]
+        path.write_text("\n".join(map(json.dumps, lines)))
+
+    space = gym.spaces.Dict(rows=Nearest("sequence").observation_space["rows"])
+    spaces = {"observation_space": space, "action_space": gym.spaces.Discrete(7)}
+    write([[1, 0, 0]])
+    with pytest.raises(maskrl.DataError, match="For a Sequence of rows, pass env="):
+        maskrl.read_dataset(path)
+    data = maskrl.read_dataset(path, **spaces)
+    assert [len(x.observations["rows"][0]) for x in data] == [2, 2, 1, 0, 2]
+    maskrl.BC(data, **Nearest.settings("sequence"), **QUIET).learn(1)
+    write([[1, 0]])
+    with pytest.raises(maskrl.DataError, match=r"line 3.*obs\.rows.*shape \(2,\)"):
+        maskrl.read_dataset(path, **spaces)
+
+
+@pytest.mark.parametrize("mode", [None, *gym.vector.AutoresetMode])
+def test_rows_that_outgrow_their_room_are_stored_whole(mode):
+    env = Queue if mode is None else gym.vector.SyncVectorEnv([Queue] * 3, autoreset_mode=mode)
+    ppo = trainer(env, ignore=["obs.note"], memory="lstm", memory_size=8)
+    rollout = collect(ppo).rollouts[""]
+    normalizer = ppo.policy._model.normalizer
+    counts = normalizer.count_rows(rollout.features)[rollout.slots == 1, 0]
+    assert counts[:8].tolist() == [0, 7, 14, 21, 28, 35, 0, 7]
+    assert normalizer.count_rows(rollout.bootstrap_features).max() == 42
+    assert ppo.learn(1).metrics["kl"] < 0.1
+
+
+def test_a_team_with_a_central_critic_in_a_worker(tmp_path):
+    settings = Nearest.settings("dicts") | {"critic": "joined", "out": tmp_path}
+    with trainer(Crews, workers=2, num_envs=2, **settings) as ppo:
+        assert "central/value_loss" in ppo.learn(200).metrics
+    team = maskrl.PPO.resume(tmp_path, Crews, progress=False).learn(1).policy
+    observations, _ = Crews().reset(seed=0)
+    assert all(observations[k]["action_mask"][x] for k, x in team.act(observations).items())
+
+
+def test_the_module_and_explain_agree_with_the_policy():
+    policy = trainer(partial(Nearest, "dicts"), **Nearest.settings("dicts")).learn(1).policy
+    batch = [Nearest("dicts").reset(seed=seed)[0] for seed in range(9)]
+    distribution = policy.module()(batch)
+    actions = distribution.sample()
+    wanted = [policy.log_prob(*pair) for pair in zip(batch, actions, strict=True)]
+    np.testing.assert_allclose(distribution.log_prob(actions).detach(), wanted, atol=1e-5)
+    assert f"{batch[0]['action_mask'].sum()} of 7 allowed" in policy.explain(batch[0])
+
+
+def test_the_declarations_are_flags(tmp_path):
+    flags = [f"--{name}={json.dumps(x)}" for name, x in Nearest.settings().items()]
+    env = "tests.set_toys:Nearest"
+    for command in (
+        ["train", env, "--steps", "1", "--out", tmp_path],
+        ["check", env, "--steps=99"],
+    ):
+        result = CliRunner().invoke(main, [*map(str, command), *flags])
+        assert result.exit_code == 0, result.output
+    assert maskrl.load(tmp_path)._model.spec.sets.members[0].place == (0, 1)
