@@ -6,6 +6,7 @@ Each run has one thread. Scores are of the greedy policy, on instances that trai
 import argparse
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from examples import fleet, tour
 
 UNSEEN = {"seed": 1234, "num_envs": 16}
 DAYS = 1000
+TOURS = 10_000
 
 
 class Task(NamedTuple):
@@ -51,7 +53,7 @@ def mean_length(player: Any, env: Any, episodes: float, **config: Any) -> float:
 
 
 def score_tours(player: Any, share: float) -> str:
-    small = mean_length(player, tour.Tour, 10_000 * share)
+    small = mean_length(player, tour.Tour, TOURS * share)
     large = mean_length(player, tour.Tour, 1000 * share, cities=50)
     return f"{small:.3f} on 20 cities, {large:.3f} on 50"
 
@@ -109,13 +111,28 @@ def train(task: Task, minutes: float, **settings: Any) -> maskrl.PPO:
         return ppo.learn(10**12)
 
 
+def write_tours(path: Path) -> None:
+    """Write the cities of the tours that are scored, for another tool."""
+    points = []
+
+    def keep(episode: maskrl.EpisodeEnd) -> None:
+        points.append(episode.env.points)
+
+    maskrl.evaluate("random", tour.Tour, episodes=TOURS, callbacks=keep, **UNSEEN)
+    np.save(path, points)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
     parser.add_argument("--minutes", type=float, default=5.0, help="of training, for each run")
     parser.add_argument("--rules", action="store_true", help="also score the heuristics")
+    parser.add_argument("--write-tours", type=Path, metavar="PATH", help="only write those as .npy")
     arguments = parser.parse_args()
+    if arguments.write_tours is not None:
+        write_tours(arguments.write_tours)
+        return
     for name in arguments.tasks:
         task = TASKS[name]
         for rule in task.rules if arguments.rules else ():
