@@ -10,8 +10,9 @@ from click.testing import CliRunner
 
 import maskrl
 from maskrl.cli.main import main
+from tests.envs.test_step_values import log_window
 from tests.set_toys import Crews, Follow, Nearest, Queue, pick_best
-from tests.toys import collect, trainer
+from tests.toys import box, collect, trainer
 
 QUIET = {"progress": False, "seed": 0}
 
@@ -118,3 +119,27 @@ def test_the_declarations_are_flags(tmp_path):
         result = CliRunner().invoke(main, [*map(str, command), *flags])
         assert result.exit_code == 0, result.output
     assert maskrl.load(tmp_path)._model.spec.sets.members[0].place == (0, 1)
+
+
+def test_a_log_may_have_more_context_than_the_policy_in_init(tmp_path):
+    class Context(Queue):
+        def __init__(self, slots):
+            present = gym.spaces.MultiBinary(slots)
+            self.observation_space = gym.spaces.Dict(rows=box(slots, 2), present=present)
+            self.observation_space.seed(0)
+            self.best = 0
+
+        def draw(self):
+            return self.observation_space.sample()
+
+    policy = trainer(partial(Context, 3), entities={"obs.rows": "obs.present"}).policy
+    maskrl.record(policy, partial(Context, 30), tmp_path, episodes=3)
+    window = log_window(tmp_path, init=policy)
+    wanted = [x.observations["present"].sum(1) for x in maskrl.read_dataset(tmp_path)]
+    counts = policy._model.normalizer.count_rows(policy._model.normalizer.apply(window.features))
+    assert counts[:, 0].tolist() == np.concatenate(wanted).tolist()
+
+
+def test_a_logs_ignored_sequence_takes_no_room(tmp_path):
+    maskrl.record(pick_best, finite_nearest("sequence"), tmp_path, episodes=3)
+    assert log_window(tmp_path, ignore="obs.rows").features.shape[1] == 7

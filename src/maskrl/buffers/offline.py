@@ -143,12 +143,12 @@ class OfflineBuffer:
         for table in tables:
             if spec.structure.duration is not None:
                 columns["durations"].append(durations_of(table, spec.structure.duration))
-            for rows in blocks(table.order.rows, spec):
+            for rows in blocks(table.order.rows, spec, width):
                 block = self._prepare_block(table, rows, first_word=columns["words"].rows)
                 block["features"] = widened(block["features"], width)
                 for name, values in block.items():
                     columns[name].append(values)
-            for rows in blocks(table.last_rows, spec):
+            for rows in blocks(table.last_rows, spec, width):
                 columns["final_features"].append(widened(self._final_features(table, rows), width))
         return {name: column.finish() for name, column in columns.items()}
 

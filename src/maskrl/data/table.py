@@ -17,6 +17,7 @@ from maskrl.spec.doubt import Doubt
 from maskrl.spec.labels import Labels
 from maskrl.spec.masks.joint import UnexpectedJointMask
 from maskrl.spec.masks.source import MaskSource
+from maskrl.spec.sets.layout import LEAD
 from maskrl.spec.spaces import SET_TYPES, Keys, children, nodes, pick
 from maskrl.spec.spec import PolicySpec
 
@@ -170,7 +171,14 @@ class StepTable:
 
     def width(self, spec: PolicySpec) -> int:
         """Return a length of the rows of features that has room for every step's sets."""
-        return spec.width + sum(column.most_values for column in self.sets.values())
+        width = spec.width
+        for member in spec.sets.members if spec.sets is not None else ():
+            if not member.is_padded:
+                width += self.sets[member.keys].most_values
+            elif len(member.space.shape) > 1:
+                slots = trees.find(self.columns["obs"], member.keys).shape[1]
+                width += max(slots - member.space.shape[0], 0) * (LEAD + member.row.width)
+        return width
 
     def features(
         self, spec: PolicySpec, rows: np.ndarray, flat_mask: np.ndarray, role: str = "obs"
@@ -253,8 +261,11 @@ def _labels_in(space: Space) -> dict[Keys, Labels]:
     return {keys: leaf for keys, leaf in leaves.items() if isinstance(leaf, Labels)}
 
 
-def blocks(rows: np.ndarray, spec: PolicySpec) -> Iterator[np.ndarray]:
-    """Split rows into blocks whose features and flat masks take little memory."""
-    row_bytes = 4 * (spec.width + spec.mask_parser.width)
+def blocks(rows: np.ndarray, spec: PolicySpec, width: int = 0) -> Iterator[np.ndarray]:
+    """Split rows into blocks whose features and flat masks take little memory.
+
+    `width` is that of the features, where sets make it more than the spec's.
+    """
+    row_bytes = 4 * (max(width, spec.width) + spec.mask_parser.width)
     size = max(_BLOCK_BYTES // row_bytes, 1)
     return (rows[first : first + size] for first in range(0, len(rows), size))
