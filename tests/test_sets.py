@@ -143,3 +143,10 @@ def test_a_log_may_have_more_context_than_the_policy_in_init(tmp_path):
 def test_a_logs_ignored_sequence_takes_no_room(tmp_path):
     maskrl.record(pick_best, finite_nearest("sequence"), tmp_path, episodes=3)
     assert log_window(tmp_path, ignore="obs.rows").features.shape[1] == 7
+
+
+@pytest.mark.parametrize("form", ["padded", "sequence"])
+def test_init_takes_a_log_with_more_slots(form, tmp_path):
+    policy = trainer(partial(Nearest, form), **Nearest.settings(form)).policy
+    maskrl.record(pick_best, finite_nearest(form, 9), tmp_path, episodes=3)
+    assert maskrl.BC(tmp_path, init=policy, **QUIET).learn(1).policy.action_space.n == 10

@@ -166,6 +166,9 @@ class LogPolicyFactory(PolicyFactory):
         """Where the log's spaces were inferred, the policy's own stand, and the rows must fit."""
         code = self.code.for_policy(name)
         trained_source = start._model.spec.source
+        if not table.inferred_spaces:
+            spec = start._model.spec.for_spaces(table.observation_space, table.action_space)
+            start = Policy(start._model.with_spec(spec))
         policy = transfer_weights(
             start,
             start.observation_space if "observation" in table.inferred else table.observation_space,
