@@ -150,3 +150,17 @@ def test_init_takes_a_log_with_more_slots(form, tmp_path):
     policy = trainer(partial(Nearest, form), **Nearest.settings(form)).policy
     maskrl.record(pick_best, finite_nearest(form, 9), tmp_path, episodes=3)
     assert maskrl.BC(tmp_path, init=policy, **QUIET).learn(1).policy.action_space.n == 10
+
+
+class Noted(Queue):
+    observation_space = gym.spaces.Dict(sign=gym.spaces.Discrete(2), note=gym.spaces.Text(5))
+
+    def draw(self):
+        return {"note": super().draw()["note"], "sign": self.best}
+
+
+@pytest.mark.parametrize("settings", [{}, {"env": Noted}])
+def test_a_recording_without_sets_brings_what_was_ignored(settings, tmp_path):
+    maskrl.record("random", Noted, tmp_path, episodes=3, ignore="obs.note")
+    clone = maskrl.BC(tmp_path, **settings, **QUIET).policy
+    assert maskrl.evaluate(clone, Noted, episodes=2).lengths[0] == 6

@@ -40,7 +40,7 @@ from maskrl.envs.env_info import EnvInfo, read_env_info
 from maskrl.envs.make import make_envs
 from maskrl.errors import DataError, SettingsError, say
 from maskrl.spec.masks.source import MaskArgument
-from maskrl.spec.spaces import describe
+from maskrl.spec.spaces import children, describe, dotted, nodes, storable
 from maskrl.validation import SHARED
 
 _MAY_BE_DATA = re.compile(r"\.(txt|dat|gz|bz2|xz|zst|zip|pkl|npy|h5|hdf5|xlsx?)$", re.I)
@@ -233,6 +233,11 @@ class _DatasetBuilder:
             schema = schema._replace(observation_space=self._user_schema.observation_space)
         if self._user_schema.action_space is not None:
             schema = schema._replace(action_space=self._user_schema.action_space)
+        if schema.recorded and (space := schema.observation_space) is not None:
+            # A recording lacks the ignored keys that it cannot hold, such as text.
+            places = schema.recorded["structure"].get("ignore", ())
+            ignored = [keys for keys in nodes(space, children) if dotted(("obs", *keys)) in places]
+            schema = schema._replace(observation_space=storable(space, ignored))
         return schema
 
     def _check_mask_as_before(self, policy: str | None, roles: Roles) -> None:

@@ -25,7 +25,7 @@ from maskrl.training.settings import OfflineSettings
 
 _MIN_EPISODES_TO_SPLIT = 20
 _DEFAULT_HELD_OUT = 0.1
-_SETS = ("candidates", "candidates_part", "entities", "extra_actions", "coordinates", "ignore")
+_SETS = ("candidates", "candidates_part", "entities", "extra_actions", "coordinates")
 
 
 class LogPolicyFactory(PolicyFactory):
@@ -134,6 +134,8 @@ class LogPolicyFactory(PolicyFactory):
             unset = [key for key in ("order", "joint_mask") if getattr(settings, key) is None]
             if table.recorded.get("has_sets") and all(getattr(settings, x) is None for x in _SETS):
                 unset += [key for key in _SETS if key in structure]
+            if "ignore" in structure and settings.ignore is None and "ignore" not in self._given:
+                unset.append("ignore")
             recorded_settings = {key: structure[key] for key in unset}
             settings = replace(
                 settings, binary_mask=table.recorded["binary_mask"], **recorded_settings
