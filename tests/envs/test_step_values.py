@@ -177,3 +177,9 @@ def test_a_cost_goes_to_its_agent_and_a_common_one_to_all(told, costs):
     (rollout,) = collect(ppo).rollouts.values()
     assert rollout.costs[:3, 0].tolist() == costs
     assert ppo.learn(1).metrics["limit/info.late/mean"] == 3
+
+
+@pytest.mark.parametrize("value", [np.array(3), np.float32(3), {1, 2}, "text", None])
+def test_an_unused_entry_that_is_no_column_is_passed_over(value):
+    log = {"obs": np.arange(2), "action": np.arange(2), "reward": np.ones(2), "done": np.ones(2)}
+    assert maskrl.read_dataset(log | {"version": value}).steps == 2

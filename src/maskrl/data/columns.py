@@ -29,6 +29,14 @@ _MASK_OR_ENDING = re.compile(r"action_mask|TimeLimit")
 """What must not be lost with a cell that cannot be read."""
 
 
+def head_of(column: Any, count: int) -> Any:
+    """Return a column's first rows, or none for an entry that is one value for the whole log."""
+    try:
+        return column[:count]
+    except (TypeError, IndexError):
+        return []
+
+
 def length_of(column: Any) -> int:
     """Return a column's number of rows. A nested one has as many as its longest part."""
     if isinstance(column, Mapping | tuple):

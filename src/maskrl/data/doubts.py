@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from maskrl.data.column_mapping import Roles
-from maskrl.data.columns import as_list, fields_of
+from maskrl.data.columns import as_list, fields_of, head_of
 from maskrl.spec.masks.source import STANDARD_NAMES
 
 _DAY_AND_MONTH = re.compile(r"\s*\d\d?[/-]\d\d?[/-]\d{2}")
@@ -28,7 +28,7 @@ def doubts_about(roles: Roles, unused: Mapping[str, Any], has_mask: bool) -> Ite
     for name, column in unused.items():
         if has_mask or column is None:
             continue
-        sample = column if isinstance(column, Mapping) else column[:1]
+        sample = column if isinstance(column, Mapping) else head_of(column, 1)
         for key in fields_of(sample).keys() & STANDARD_NAMES:
             yield (
                 f"No mask is in use, but the column {name} holds {key}. If that marks what is "

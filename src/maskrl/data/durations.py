@@ -12,7 +12,7 @@ import numpy as np
 from maskrl.data import trees
 from maskrl.data.cells import parse_cell
 from maskrl.data.chunk import ErrorPolicy, RowErrors
-from maskrl.data.columns import as_list, fields_of, to_tree
+from maskrl.data.columns import as_list, fields_of, head_of, to_tree
 from maskrl.envs.watch.durations import (
     doubt_about_duration,
     is_named_like_duration,
@@ -42,9 +42,10 @@ def names_of_numbers(columns: Mapping[str, Any]) -> list[str]:
     """Return those of the columns that begin with one number a row, the likeliest first."""
     names = []
     for name, column in columns.items():
-        if isinstance(column, Mapping | tuple) or not hasattr(column, "__len__"):
+        if isinstance(column, Mapping | tuple):
             continue
-        cells = (parse_cell(x) if isinstance(x, str) else x for x in as_list(column[:_SAMPLE]))
+        sample = as_list(head_of(column, _SAMPLE))
+        cells = (parse_cell(x) if isinstance(x, str) else x for x in sample)
         if isinstance(next((x for x in cells if x is not None), None), int | float | np.number):
             names.append(name)
     names.sort(key=lambda name: not is_named_like_duration(name.removeprefix("info.")))
