@@ -164,3 +164,22 @@ def test_a_recording_without_sets_brings_what_was_ignored(settings, tmp_path):
     maskrl.record("random", Noted, tmp_path, episodes=3, ignore="obs.note")
     clone = maskrl.BC(tmp_path, **settings, **QUIET).policy
     assert maskrl.evaluate(clone, Noted, episodes=2).lengths[0] == 6
+
+
+def test_a_joined_critic_leaves_out_padding_also_after_init_and_resume(tmp_path):
+    env = partial(Crews, "padded")
+    settings = {"critic": "joined", "num_envs": 1}
+    team = trainer(env, out=tmp_path, **Nearest.settings(), **settings).learn(1).policy
+    trainer(env, init=team, **settings).learn(1)
+    maskrl.PPO.resume(tmp_path, env, progress=False).learn(1)
+
+
+def test_a_joined_critic_of_agents_that_see_only_a_graph():
+    def crews():
+        env = Crews()
+        env.envs = {agent: Follow() for agent in env.envs}
+        env.observation_space, env.action_space = Follow().observation_space, Follow().action_space
+        return env
+
+    ppo = trainer(crews, candidates="obs", critic="joined", num_envs=1)
+    assert "central/value_loss" in ppo.learn(1).metrics

@@ -37,6 +37,8 @@ class CollectorConfig(NamedTuple):
     """How many collectors make up a rollout between them."""
     limited: tuple[str, ...] = ()
     """The places of the values that `limits=` bounds."""
+    unjoined: tuple[str, ...] = ()
+    """The places of an observation that a global state of joined ones leaves out."""
 
 
 class PolicySource(Protocol):

@@ -74,7 +74,7 @@ class MultiAgentCollector(LocalCollector):
         seed: np.random.SeedSequence,
     ) -> None:
         if config.global_state is not None:
-            self.global_state = GlobalState(config.global_state)
+            self.global_state = GlobalState(config.global_state, config.unjoined)
         self._groups: dict[str, _PlayedGroup] = {}
         self._opponent_groups = WeakKeyDictionary[Opponent, dict[str, _PlayedGroup]]()
         self._buffers: dict[AgentGroup, MultiAgentRolloutBuffer] = {}

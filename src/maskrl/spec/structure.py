@@ -37,6 +37,17 @@ class Structure:
     axes: list[list[int]] | None = None
     """Where sets may change their sizes: the parts of each joint mask, as its axes had them."""
 
+    @property
+    def hidden_places(self) -> set[str]:
+        """The places that are declared to be ignored, sets for attention, or the flags of such."""
+        entities = self.entities or {}
+        places = {*(self.ignore or ()), *entities, *entities.values()} - {"all"}
+        if isinstance(self.candidates, dict):
+            places.update(self.candidates.values())
+        elif self.candidates is not None and (entities or self.coordinates):
+            places.add(self.candidates)
+        return places
+
     def to_json(self) -> dict[str, Any]:
         values = {
             name: value

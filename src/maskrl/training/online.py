@@ -299,6 +299,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
             global_state=settings.global_state,
             opponent_share=settings.pool_share,
             limited=tuple(settings.limits or ()),
+            unjoined=tuple(self._factory.hidden_places()),
         )
 
     def _make_limits(self) -> Limits:

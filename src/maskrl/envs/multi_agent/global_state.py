@@ -1,5 +1,6 @@
 """What a central critic sees: the environment's state, or all agents' observations joined."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,15 @@ from maskrl.envs.multi_agent.group import EnvSlot
 from maskrl.errors import MaskRLError, SettingsError
 from maskrl.spec.features import FeatureSpec
 from maskrl.spec.masks.source import STANDARD_NAMES
-from maskrl.spec.spaces import LEAF_TYPES, children, describe, numeric
+from maskrl.spec.spaces import LEAF_TYPES, Keys, children, describe, dotted, numeric, with_node
 
 
 class GlobalState:
     """The reader of the global state of a multi-agent environment, as a row of features.
 
     `kind` is "state" for `env.state()`, or "joined" for all agents' observations. "central"
-    becomes "state" at the first update if the environment has one, and "joined" if not.
+    becomes "state" at the first update if the environment has one, and "joined" if not. Joined
+    observations lack the places in `unjoined`, and all sets.
     """
 
     features: FeatureSpec
@@ -25,8 +27,9 @@ class GlobalState:
     _blanks: list[Any]
     """For each agent, the observation that stands in while it has none."""
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, unjoined: Collection[str] = ()) -> None:
         self.kind = kind
+        self._unjoined = unjoined
         self.agents: list[AgentID] = []
         self._is_laid_out = False
 
@@ -92,7 +95,7 @@ class GlobalState:
         agent_spaces = []
         for agent in self.agents:
             observation_space, _ = adapter.spaces(agent)
-            agent_spaces.append(_without_mask(observation_space))
+            agent_spaces.append(_without_mask(_only_features(observation_space, self._unjoined)))
         self._blanks = [_blank_obs(space) for space in agent_spaces]
         return spaces.Tuple([spaces.Tuple(agent_spaces), spaces.MultiBinary(len(agent_spaces))])
 
@@ -113,13 +116,24 @@ class GlobalState:
         return observations, np.array(is_seen)
 
 
+def _only_features(space: Space, unjoined: Collection[str], keys: Keys = ()) -> Space:
+    """Return the space with an empty Dict at those places, and for each kind that is no feature."""
+    subspaces = children(space)
+    is_known_kind = subspaces is not None or isinstance(space, LEAF_TYPES)
+    if not is_known_kind or dotted(("obs", *keys)) in unjoined:
+        return spaces.Dict()
+    for key, child in (subspaces or {}).items():
+        space = with_node(space, (key,), _only_features(child, unjoined, (*keys, key)))
+    return space
+
+
 def _without_mask(space: Space) -> Space:
-    """Return the space without its mask, nor any other key of a kind that is no feature."""
+    """Return the space without its mask."""
     if not isinstance(space, spaces.Dict):
         return space
     subspaces = []
     for key, child in space.spaces.items():
-        if key not in STANDARD_NAMES and (isinstance(child, LEAF_TYPES) or children(child)):
+        if key not in STANDARD_NAMES:
             subspaces.append((key, _without_mask(child)))
     return spaces.Dict(subspaces)
 

@@ -62,6 +62,17 @@ class PolicyFactory:
     def gamma_of(self, name: str) -> float:
         return self.settings.for_policy(name).gamma
 
+    def hidden_places(self) -> set[str]:
+        """Return the `Structure.hidden_places` of all learners, also of those yet to be made."""
+        names = self.settings.per_policy or ()
+        structures = [
+            Structure(**{name: getattr(settings, name) for name in DECLARATIONS})
+            for settings in (self.settings, *map(self.settings.for_policy, names))
+        ]
+        trained = [*self.group.trainable().values(), *(x._model for x in self.initial.policies)]
+        structures += [model.spec.structure for model in trained]
+        return {place for structure in structures for place in structure.hidden_places}
+
     def is_pretrained(self, name: str) -> bool:
         """Whether this policy starts from one in `init=`."""
         return self.initial.of(name) is not None
