@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 import maskrl
 from maskrl.buffers.rollout import Values
+from maskrl.diagnostics.reproduce import reproduce_failure
 from maskrl.training.returns import generalized_advantages
 from tests.toys import box, collect, trainer
 
@@ -183,3 +184,18 @@ def test_a_cost_goes_to_its_agent_and_a_common_one_to_all(told, costs):
 def test_an_unused_entry_that_is_no_column_is_passed_over(value):
     log = {"obs": np.arange(2), "action": np.arange(2), "reward": np.ones(2), "done": np.ones(2)}
     assert maskrl.read_dataset(log | {"version": value}).steps == 2
+
+
+class SpoiltRelay(Relay):
+    def step(self, actions):
+        *outcome, infos = super().step(actions)
+        return *outcome, {agent: {"dt": np.nan if self.t == 2 else 1} for agent in infos}
+
+
+@pytest.mark.parametrize("env", [partial(Timed, (1, np.nan, 1)), SpoiltRelay])
+@pytest.mark.parametrize("settings", [{"duration": "info.dt"}, {"limits": {"info.dt": 9}}])
+def test_a_bad_duration_or_cost_is_replayed(env, settings, tmp_path):
+    with pytest.raises(maskrl.MaskRLError, match="is nan"):
+        trainer(env, out=tmp_path, **settings).learn(1)
+    with pytest.raises(maskrl.MaskRLError, match=r"step 2.*is nan"):
+        reproduce_failure(tmp_path, env, None, None, None)

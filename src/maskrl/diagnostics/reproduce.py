@@ -21,15 +21,16 @@ from maskrl.diagnostics.monitor import (
 )
 from maskrl.envs import failure_trace
 from maskrl.envs.env_record import EnvConfigArgument, reopen
-from maskrl.envs.events import EpisodeEnd
+from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.make import Shard, make_envs
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
 from maskrl.envs.registry import is_registered
-from maskrl.errors import CheckpointError
+from maskrl.envs.step_values import Costs, Duration
+from maskrl.errors import CheckpointError, MaskRLError
 from maskrl.evaluation.config import EvalConfig
 from maskrl.evaluation.evaluate import play
 from maskrl.evaluation.player import EvalPlayer
-from maskrl.rollout.callbacks import Callbacks
+from maskrl.rollout.callbacks import Callback, Callbacks
 from maskrl.spec.masks.source import MaskArgument, MaskSource
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spaces import Keys, assemble, pick
@@ -40,12 +41,16 @@ FILE_NAME = "failure.json"
 
 
 def save_failure(
-    error: Exception, env: Mapping[str, Any], specs: Sequence[PolicySpec], folder: Path | None
+    error: Exception,
+    env: Mapping[str, Any],
+    specs: Sequence[PolicySpec],
+    folder: Path | None,
+    limited: Sequence[str] = (),
 ) -> None:
     """Write the error's trace to a file, if it has one, and note on the error how to replay it.
 
     `env` is the run's record of its environment. The file goes in the run's folder, or without
-    one in the temporary folder.
+    one in the temporary folder. `limited` has the places that `limits=` bounds.
     """
     trace = getattr(error, failure_trace.ATTRIBUTE, None)
     if not trace:
@@ -57,6 +62,8 @@ def save_failure(
         "env": env,
         **trace,
         "spec": specs[0].to_json() if len(specs) == 1 else None,
+        "duration": next(filter(None, (spec.structure.duration for spec in specs)), None),
+        "limited": list(limited),
     }
     if folder is None:
         path = Path(tempfile.gettempdir(), f"maskrl-{os.getpid()}-{FILE_NAME}")
@@ -96,11 +103,11 @@ def reproduce_failure(
             "named."
         ) from None
     env, config = reopen(env_record, env, config, "--env")
-    replayer = _ActionReplayer(action_history)
+    replayer = _ActionReplayer(action_history, saved.get("duration"), saved.get("limited", ()))
     eval_config = EvalConfig(
         episodes=1,
         seed=0,
-        callbacks=Callbacks(replayer.check_end),
+        callbacks=Callbacks(replayer),
         mask=mask,
         on_decisions=replayer,
         reset_seed=saved["seed"],
@@ -130,15 +137,19 @@ def _as_in_training(
     )
 
 
-class _ActionReplayer:
+class _ActionReplayer(Callback):
     """An `EvalConfig.on_decisions` that puts the recorded actions in place of the random ones.
 
     The random player has checked each decision's mask by then, as training did. Its observation
-    is checked here.
+    is checked here, and so are each step's duration and costs.
     """
 
-    def __init__(self, action_history: list[Any]) -> None:
+    def __init__(
+        self, action_history: list[Any], duration: str | None, limited: Sequence[str]
+    ) -> None:
         self._action_history = action_history
+        self._duration = None if duration is None else Duration(duration)
+        self._costs = Costs(limited)
         self._latest: tuple[PolicySpec, Slot] | None = None
         """The spec and the slot of the latest decision."""
 
@@ -155,7 +166,23 @@ class _ActionReplayer:
                 raise StopCheck
             actions[row] = assemble(space, partial(_typed_leaf, action, space))
 
-    def check_end(self, episode: EpisodeEnd) -> None:
+    def on_step(self, step: Step) -> None:
+        if self._latest is None:
+            return
+        _, slot = self._latest
+        has_agents = slot.whole is not slot
+        try:
+            if self._duration is not None:
+                self._duration.of_step(step, has_agents)
+            if has_agents:
+                agents = {*step.observation, *step.info}
+                self._costs.read_by_agent(agents, step.observation, step.info)
+            else:
+                self._costs.read(step.observation, step.info)
+        except MaskRLError as error:
+            raise error._at(slot.whole.place) from None
+
+    def on_episode_end(self, episode: EpisodeEnd) -> None:
         """Check the observation that training bootstrapped from, if there is one."""
         if self._latest is not None and bootstraps_from_observation(episode):
             spec, slot = self._latest

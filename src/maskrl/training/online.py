@@ -196,7 +196,9 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         except Exception as error:
             specs = [model.spec for model in self._group.trainable().values()]
             folder = None if self._folder is None else self._folder.path
-            save_failure(error, self._records["env"], specs, folder)
+            save_failure(
+                error, self._records["env"], specs, folder, list(self._settings.limits or ())
+            )
             raise
 
         self._zero_sum.add(result.episodes)
