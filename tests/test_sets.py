@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import maskrl
 from maskrl.cli.main import main
-from tests.envs.test_step_values import log_window
+from tests.envs.test_step_values import Relay, log_window
 from tests.set_toys import Crews, Follow, Nearest, Queue, pick_best
 from tests.toys import box, collect, trainer
 
@@ -183,3 +183,8 @@ def test_a_joined_critic_of_agents_that_see_only_a_graph():
 
     ppo = trainer(crews, candidates="obs", critic="joined", num_envs=1)
     assert "central/value_loss" in ppo.learn(1).metrics
+
+
+def test_a_new_setting_of_one_policy_needs_the_new_format(tmp_path):
+    trainer(Relay, per_policy={"shared": {"decay_steps": 9}}, out=tmp_path).learn(1)
+    assert json.loads((tmp_path / "run.json").read_text())["format"] == 4

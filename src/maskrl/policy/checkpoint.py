@@ -7,7 +7,7 @@ a whole file. Writers take turns, since each removes all other arrays.
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -89,9 +89,12 @@ def _needs_format_2(member: Mapping[str, Any]) -> bool:
     return not added_fields.isdisjoint(member.get("network", ()))
 
 
-def run_format(description: Mapping[str, Any], of_algorithm: int, settings: Collection[str]) -> int:
+def run_format(
+    description: Mapping[str, Any], of_algorithm: int, settings: Mapping[str, Any]
+) -> int:
     """Return the format of a run with this policy and these settings: the oldest that holds it."""
-    if not FORMAT_4_SETTINGS.isdisjoint(settings):
+    by_policy = settings.get("per_policy") or {}
+    if any(FORMAT_4_SETTINGS.intersection(names) for names in (settings, *by_policy.values())):
         return 4
     return {1: of_algorithm, 2: max(3, of_algorithm), 3: 4}[policy_format(description)]
 
