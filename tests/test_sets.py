@@ -188,3 +188,27 @@ def test_a_joined_critic_of_agents_that_see_only_a_graph():
 def test_a_new_setting_of_one_policy_needs_the_new_format(tmp_path):
     trainer(Relay, per_policy={"shared": {"decay_steps": 9}}, out=tmp_path).learn(1)
     assert json.loads((tmp_path / "run.json").read_text())["format"] == 4
+
+
+class Pairs(gym.Env):
+    """One pair of rows is legal. The table has "v" first, unlike the action's space."""
+
+    observation_space = gym.spaces.Dict({key: gym.spaces.Sequence(box(1)) for key in "uv"})
+
+    def __init__(self, u=3, v=4):
+        self.action_space = gym.spaces.Dict(u=gym.spaces.Discrete(u), v=gym.spaces.Discrete(v))
+        self.obs = {"u": tuple(np.zeros((u, 1))), "v": tuple(np.zeros((v, 1)))}
+        self.info = {"action_mask": np.arange(u * v).reshape(v, u) == 1}
+
+    def reset(self, *, seed=None, options=None):
+        return self.obs, self.info
+
+    def step(self, action):
+        assert action == {"u": 1, "v": 0}
+        return self.obs, 1.0, True, False, self.info
+
+
+def test_a_clone_knows_the_axes_of_a_recorded_table_when_it_turns_square(tmp_path):
+    maskrl.record("random", Pairs, tmp_path, episodes=2)
+    clone = maskrl.BC(tmp_path, candidates={"u": "obs.u", "v": "obs.v"}, **QUIET).policy
+    assert clone.act(*Pairs(5, 5).reset()) == {"u": 1, "v": 0}

@@ -112,7 +112,7 @@ class Writer:
         self._path = path
         self._has_masks = source.masked
         self._has_agents = policy is not None
-        self._header = {
+        self._header: dict[str, Any] = {
             "format": 2 if self.observations.sets or duration is not None else 1,
             "written_by": __version__,
             "policy": policy,
@@ -126,6 +126,8 @@ class Writer:
             self._header["duration"] = duration
         if spec.sets is not None:
             self._header["has_sets"] = True
+        if spec.joint.trained_axes:
+            self._header["axes"] = spec.joint.trained_axes
         self._file: Any = None
         self._waiting: list[Trajectory] = []
         self._waiting_bytes = 0

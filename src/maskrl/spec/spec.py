@@ -195,6 +195,16 @@ class PolicySpec:
             on_empty_mask=self.on_empty_mask,
         )
 
+    def with_axes(self, axes: list[list[int]]) -> "PolicySpec":
+        """Return the spec that knows the parts along the axes of each joint mask."""
+        return self._rebuilt(
+            self.observation_space,
+            self.actions.space,
+            structure=replace(self.structure, axes=axes),
+            mask_copy=self.mask_copy,
+            on_empty_mask=self.on_empty_mask,
+        )
+
     def with_duration(self, duration: str | None) -> "PolicySpec":
         """Return the same layout, with another place for the time that a step takes."""
         spec = copy.copy(self)

@@ -158,6 +158,8 @@ class LogPolicyFactory(PolicyFactory):
         spaces = table.observation_space, table.action_space
         spec = new_spec(settings, *spaces, table.source, policy_rules, inferred)
         spec = table.with_joint_masks(spec, trained=False)
+        if spec.sets is not None and spec.picks and (axes := (table.recorded or {}).get("axes")):
+            spec = spec.with_axes(axes)  # With other numbers of rows, a mask's shape may not tell.
         check_structure(settings, spec, say)
         doubt = table.doubt_about_masks(spec)
         if doubt is not None:
