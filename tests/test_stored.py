@@ -15,8 +15,11 @@ from gymnasium import spaces
 from torch import nn
 
 import maskrl
+from tests.envs.test_step_values import log_window
+from tests.set_toys import Follow, Nearest
 from tests.team_toys import Picks
 from tests.toys import Fixed, Pick, box, learner_state, trainer
+from tests.training.test_limits import Offers
 
 STORED = Path(__file__).with_name("stored")
 
@@ -185,3 +188,30 @@ def test_a_stored_clone_keeps_its_labels_and_last_resorts(name):
     obs, masks = expected["obs"], expected["masks"]
     np.testing.assert_allclose(policy.probs(obs, mask=masks), expected["probs"], atol=1e-5)
     assert list(policy.act_batch(obs, mask=masks)) == expected["actions"]
+
+
+@pytest.mark.parametrize(("name", "env"), [("sets", Nearest("dicts")), ("graph", Follow())])
+def test_a_stored_policy_reads_sets_as_it_did(name, env):
+    expected = json.loads((STORED / "format-3/sets-expected.json").read_text())[name]
+    policy = maskrl.load(STORED / "format-3" / name)
+    obs = [env.reset(seed=seed)[0] for seed in range(4)]
+    np.testing.assert_allclose(policy.probs(obs), expected["probs"], atol=1e-5)
+    np.testing.assert_allclose(policy.value(obs), expected["values"], atol=1e-4)
+    assert policy.act_batch(obs).tolist() == expected["actions"]
+
+
+@pytest.mark.filterwarnings("ignore:The limit of 3")
+def test_a_stored_run_resumes_with_its_limits_multiplier(tmp_path):
+    folder = shutil.copytree(STORED / "format-4/limits", tmp_path / "run")
+    ppo = maskrl.PPO.resume(folder, Offers, progress=False)
+    assert ppo.steps == 3072
+    # It was stored at 0.8635, with the cost still over the limit. A new one starts from 0.
+    assert 0.8 < ppo.learn(1).metrics["limit/info.taken/multiplier"] < 1.2
+
+
+def test_stored_recordings_keep_their_graphs_and_durations():
+    for episode in maskrl.read_dataset(STORED / "format-2/graphs"):
+        nodes, kinds, links = episode.observations[0]
+        assert nodes.sum() == 1 and kinds.tolist() == [1, 0, 1]
+        assert links[0].tolist() == [nodes.argmax(), episode.actions[0]]
+    assert log_window(STORED / "format-2/timed").durations[:3].tolist() == [3, 3, 4]
