@@ -27,7 +27,9 @@ class StopAfter(lightning.Callback):
         self.started: float | None = None
         self.tours = 0
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, _: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Any, module: Any, outputs: Any, batch: Any, _: Any
+    ) -> None:
         self.started = self.started or time.perf_counter()
         self.tours += len(batch)
         trainer.should_stop = time.perf_counter() - self.started > self.seconds

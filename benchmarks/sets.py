@@ -5,7 +5,9 @@ Each run has one thread. Scores are of the greedy policy, on instances that trai
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +15,10 @@ import numpy as np
 
 import maskrl
 from benchmarks import set_tasks
+from benchmarks.contestants import Contestant
 from benchmarks.set_tasks import Routes, Shop
+from benchmarks.speed import race, time_training
+from benchmarks.structured import show
 from examples import fleet, tour
 
 UNSEEN = {"seed": 1234, "num_envs": 16}
@@ -111,6 +116,19 @@ def train(task: Task, minutes: float, **settings: Any) -> maskrl.PPO:
         return ppo.learn(10**12)
 
 
+@contextmanager
+def engine(name: str, fast: bool) -> Iterator[Contestant]:
+    task = TASKS[name]
+    with maskrl.PPO(task.env, fast=fast, threads=1, progress=False, **task.settings()) as ppo:
+        yield Contestant(lambda: ppo.learn(1).steps)
+
+
+def time_engines(name: str) -> None:
+    """Print the steps a second of training, with the environment's own time in them."""
+    makers = {"kernels": partial(engine, name, True), "the reference": partial(engine, name, False)}
+    show(name, race(makers, time_training, turns=3, seconds=1.0))
+
+
 def write_tours(path: Path) -> None:
     """Write the cities of the tours that are scored, for another tool."""
     points = []
@@ -128,12 +146,16 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
     parser.add_argument("--minutes", type=float, default=5.0, help="of training, for each run")
     parser.add_argument("--rules", action="store_true", help="also score the heuristics")
+    parser.add_argument("--speed", action="store_true", help="only time the two engines")
     parser.add_argument("--write-tours", type=Path, metavar="PATH", help="only write those as .npy")
     arguments = parser.parse_args()
     if arguments.write_tours is not None:
         write_tours(arguments.write_tours)
         return
     for name in arguments.tasks:
+        if arguments.speed:
+            time_engines(name)
+            continue
         task = TASKS[name]
         for rule in task.rules if arguments.rules else ():
             print(f"{name}, {rule.__name__}: {task.score(rule, 1)}", flush=True)
