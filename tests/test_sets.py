@@ -18,12 +18,24 @@ QUIET = {"progress": False, "seed": 0}
 
 
 def finite_nearest(form, slots=6):
-    """A log refuses NaN, also in padding."""
+    """A log refuses NaN, also in padding, unless `record` knows that it is padding."""
 
     def zeroed(env, obs):
         return obs | {"rows": np.nan_to_num(obs["rows"])} if form == "padded" else obs
 
     return partial(Nearest, form, slots, spoil=zeroed)
+
+
+def test_declared_padding_is_recorded_as_zeros(tmp_path):
+    maskrl.record("random", Nearest, tmp_path, episodes=5, **Nearest.settings())
+    obs = maskrl.read_dataset(tmp_path)[0].observations
+    assert not obs["rows"][obs["present"] == 0].any() and obs["rows"].any()
+
+
+def test_a_random_player_takes_declarations_and_a_policy_has_its_own():
+    assert len(maskrl.evaluate("random", Follow, candidates="obs", episodes=50).returns) == 50
+    with pytest.raises(maskrl.SettingsError, match="Leave candidates out"):
+        maskrl.evaluate(trainer(Queue, ignore="obs.note").policy, Queue, candidates="obs.queue")
 
 
 @pytest.mark.parametrize("form", ["padded", "sequence", "dicts"])

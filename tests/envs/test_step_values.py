@@ -71,6 +71,7 @@ def test_the_critic_learns_them_and_fine_tuning_keeps_the_setting(tmp_path):
         (np.inf, "is inf"),
         (None, "missing"),
         ("2", "one number"),
+        (np.timedelta64(2, "m"), "one number"),
     ],
 )
 def test_a_duration_that_is_none_is_an_error(dt, message):
@@ -95,6 +96,15 @@ def test_a_clock_a_constant_and_no_discount_get_no_warning():
     trainer(partial(Timed, (2, 2, 2, 2))).learn(1)
     trainer(partial(Timed, (1, 3, 2, 1), "queue_length")).learn(1)
     trainer(partial(Timed, (1, 3, 2, 1)), gamma=1).learn(1)
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [((0, 0), "0 in every step"), (range(1, 9), "like a clock"), ((900, 700), "larger unit")],
+)
+def test_a_duration_that_cannot_be_meant(times, message):
+    with pytest.warns(UserWarning, match=message):
+        trainer(partial(Timed, times), duration="info.dt").learn(1)
 
 
 class Relay:

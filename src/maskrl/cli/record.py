@@ -16,6 +16,7 @@ from maskrl.cli.eval_common import env_of_run, evaluation_to_json
 from maskrl.cli.settings import declaring_options, playing_options
 from maskrl.cli.values import env_config_of
 from maskrl.errors import SettingsError
+from maskrl.spec.structure import DECLARATIONS
 
 _LOAD_ARGUMENTS = (
     "encoder",
@@ -52,7 +53,7 @@ _LOAD_ARGUMENTS = (
 )
 @click.option("--overwrite", is_flag=True, help="Replace a recording at PATH.")
 @playing_options
-@declaring_options("duration", "ignore")
+@declaring_options(*DECLARATIONS, "candidates_part")
 @shared_options(["vec-normalize"])
 @shared_options()
 def record(

@@ -250,9 +250,14 @@ class _DatasetBuilder:
 
     def _check_spaces_as_before(self, policy: str | None, chunk: Chunk) -> None:
         """Refuse files that declare different spaces, unless the user has said which hold."""
+        first = self._first_chunks[policy]
+        is_timed = ["duration" in (x.schema.recorded or ()) for x in (first, chunk)]
+        if is_timed == [False, True]:
+            raise DataError(
+                f"it has durations, and {first.location.source} has none. Read them apart."
+            )
         if self._env_info is not None or self._user_schema.spaces != (None, None):
             return
-        first = self._first_chunks[policy]
         earlier, current = first.schema.spaces, chunk.schema.spaces
         if None not in (*earlier, *current) and earlier != current:
             raise DataError(

@@ -104,7 +104,7 @@ def _mask_shares(table: StepTable, spec: PolicySpec) -> tuple[float, float]:
     legal_options = 0.0
     forced_steps = 0
     for rows in blocks(table.order.rows, spec):
-        counts = table.flat_mask(spec, rows)[:, : actions.width].sum(1, np.float64)
+        counts = spec.joint.supported_options(table.flat_mask(spec, rows)).sum(1, np.float64)
         legal_options += counts.sum()
         forced_steps += (counts == actions.discrete_count).sum()
     steps = len(table.order.rows)

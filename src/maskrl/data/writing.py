@@ -37,8 +37,14 @@ Leaves = list[np.ndarray]
 class SpaceColumn:
     """The converter from values of one space to `Leaves`, and from many of those to Arrow."""
 
-    def __init__(self, space: Space, name: str, skip: Collection[Keys] = ()) -> None:
-        """Leave out the nodes at `skip`, unless nothing else is there."""
+    def __init__(
+        self, space: Space, name: str, skip: Collection[Keys] = (), padded: Collection[Keys] = ()
+    ) -> None:
+        """Leave out the nodes at `skip`, unless nothing else is there.
+
+        The leaves at `padded` may hold anything in their padding, and a log only what is finite.
+        """
+        self._padded = padded
         self._space = space
         self._name = name
         self.sets = list(unbounded_sets(space, skip))
@@ -58,7 +64,7 @@ class SpaceColumn:
                 raise SpaceError(
                     f"{name} is {array}, which does not fit {leaf}. Correct its space."
                 )
-            copies.append(copy)
+            copies.append(np.nan_to_num(copy, posinf=0, neginf=0) if keys in self._padded else copy)
         for member in self.sets:
             tables = member.read(pick(value, member.keys, self._name))
             copies += [table.astype(np.float32) for table in tables]
@@ -107,7 +113,7 @@ class Writer:
         observation_space = spaces.storable(observation_space, spec.ignored)
         source = spec.source
         mask_keys = [source.keys] if source.place == "obs" else []
-        self.observations = SpaceColumn(observation_space, "obs", skip=mask_keys)
+        self.observations = SpaceColumn(observation_space, "obs", mask_keys, spec.hidden_keys)
         self.actions = SpaceColumn(action_space, "action")
         self._path = path
         self._has_masks = source.masked

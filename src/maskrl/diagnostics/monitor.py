@@ -150,7 +150,7 @@ class EnvMonitor(Callback):
         if not (self._records or reader.is_watched):
             self._start_watch(player, reader, due)
         flat_masks = as_flat(due.masks, spec.actions)
-        is_legal = flat_masks[:, : spec.actions.width]
+        is_legal = spec.joint.supported_options(flat_masks)
         self.legal_counts[player.name] += is_legal.sum(0)
         self.counts.decisions += len(is_legal)
         self.counts.options += is_legal.size
@@ -262,8 +262,8 @@ def bootstraps_from_observation(episode: EpisodeEnd) -> bool:
 def final_row(spec: PolicySpec, episode: EpisodeEnd) -> np.ndarray:
     """Return the features of an episode's last observation, which need not have a mask."""
     row = spec.read_without_mask(episode.observation, np.zeros(spec.width, np.float32))
-    if spec.sets is not None and any(x.exists == "legal" for x in spec.sets.members):
-        spec.sets.write_empty(row)  # Only the mask could tell their rows from padding.
+    if spec.sets is not None and spec.sets.exist_by_mask:
+        spec.sets.write_empty(row)
     return row
 
 

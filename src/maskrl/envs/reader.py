@@ -260,9 +260,16 @@ class ObsReader(ABC):
         try:
             if not self.spec.features_need_mask:
                 return self.spec.read_without_mask(obs, features)
-            if env_mask is None:
-                env_mask = self._env_mask(slot, self.spec.source)
-            return self.spec.read(obs, info, features, flat_mask, env_mask, is_decision=False)
+            try:
+                if env_mask is None:
+                    env_mask = self._env_mask(slot, self.spec.source)
+                return self.spec.read(obs, info, features, flat_mask, env_mask, is_decision=False)
+            except MaskError:  # An episode's end needs no mask, if sets can do without.
+                if self.spec.sets is None or self.spec.mask_copy or self.spec.sets.exist_by_mask:
+                    raise
+                flat_mask.fill(1)
+                self.spec.features.write(obs, features)
+                return self.spec.write_after_mask(obs, flat_mask, features, mask_name=None)
         except MaskRLError as error:
             raise error._at(slot.place) from None
 

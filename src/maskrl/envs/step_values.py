@@ -37,7 +37,7 @@ class StepValue:
         value = _look_up(info if self.root == "info" else obs, self._path)
         if value is None:
             return None
-        if not isinstance(value, float | int | np.floating | np.integer):
+        if not isinstance(value, float | int):
             array = numeric(value)
             if array is None or array.size != 1:
                 raise EnvError(

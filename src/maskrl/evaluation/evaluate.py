@@ -26,7 +26,7 @@ from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rows import content_of
 from maskrl.spec.rules import RuleArgument, as_rules
 from maskrl.spec.spaces import plain
-from maskrl.spec.structure import Structure, checked_declarations
+from maskrl.spec.structure import DECLARATIONS, Structure, checked_declarations
 from maskrl.validation import as_order, whole_number
 
 _COMPARED_STEPS = 3
@@ -54,6 +54,7 @@ def evaluate(
     baseline: Any = None,
     random_opening: int = 0,
     num_envs: int | None = None,
+    **declarations: Any,
 ) -> Evaluation:
     """Play `episodes` episodes. The same seed gives every player the same episodes.
 
@@ -86,6 +87,8 @@ def evaluate(
         num_envs: How many episodes to play at once, each on its own copy of the environment. Left
             out, it is up to 32 where that gives the same results sooner, and 1 with a controller
             or callbacks, which may hold state.
+        **declarations: `ignore`, `candidates` and what else declares sets, as for `PPO`, for a
+            player that is no `Policy`.
     """
     policy = load_player(policy)
     opponent = load_player(opponent)
@@ -103,6 +106,7 @@ def evaluate(
         rule=rule,
         order=order,
         joint_mask=joint_mask,
+        **declarations,
     )
     random_opening = whole_number("random_opening", random_opening, 0)
     eval_config = replace(eval_config, random_opening=random_opening, on_doubt=_MaskWarnings())
@@ -165,8 +169,14 @@ def make_eval_config(
         name = min(unknown.keys() - declared.keys())
         raise SettingsError(
             f"There is no argument {name!r} here. Those shared with evaluate are deterministic, "
-            "mask, max_steps, binary_mask, on_empty_mask, rule, order, joint_mask and num_envs."
+            "mask, max_steps, binary_mask, on_empty_mask, rule, order, joint_mask, num_envs, "
+            f"{', '.join(DECLARATIONS)}."
         )
+    if isinstance(player, Policy):
+        own = player._model.spec.structure
+        for name in declared.keys() - {"duration"}:
+            if declared[name] not in (None, getattr(own, name)):
+                raise SettingsError(f"A policy reads sets as it was trained to. Leave {name} out.")
     return EvalConfig(
         episodes=whole_number("episodes", episodes, 1),
         seed=whole_number("seed", seed, 0),

@@ -185,6 +185,10 @@ class _Recorder(Callback):
         for row in reader.spec.mask_validator.invalid_rows(flat_masks):
             reader.spec.repair_mask(flat_masks[row])
         flat_masks = flat_masks.astype(np.int8)
+        if eval_player.is_script and reader.spec.sets is not None:  # A network would have checked.
+            for position, features in zip(due.slots, due.features, strict=True):
+                if (error := reader.spec.sets.error_if_invalid(features)) is not None:
+                    raise error._at(reader.slots[position].place)
 
         for position, flat_mask, action in zip(due.slots, flat_masks, actions, strict=True):
             slot = reader.slots[position]

@@ -21,7 +21,7 @@ the features of all tables."""
 
 
 @per_row
-def length_of(row: ndarray, first_column: int, index: int, is_edges: int) -> int:
+def length_of(row: ndarray, first_column: int, index: int, is_edges: int | np.integer) -> int:
     """Return how many rows or edges a set has in this row of features, with any padding."""
     return int(row[first_column + HEADER * index + (EDGES if is_edges else ROWS)])
 

@@ -171,11 +171,13 @@ class ActionSpec:
         """Return the parts under a key, a position, several joined by dots, or a list of such."""
         if isinstance(name, list | tuple):
             return [part for item in name for part in self.find(item)]
-        parts = [part for part in self.space_order if f"{self._path(part)}.".startswith(f"{name}.")]
+        parts = [
+            part for part in self.space_order if f"{self.path_of(part)}.".startswith(f"{name}.")
+        ]
         if not parts:
             raise RuleError(
                 f"The action has no part {name!r}. Name a key or a position in {self.space}, such "
-                f"as {self._path(self.space_order[0])!r}."
+                f"as {self.path_of(self.space_order[0])!r}."
             )
         return parts
 
@@ -220,7 +222,7 @@ class ActionSpec:
         index = np.unravel_index(part - self._parts_of(leaf).start, leaf.space.shape)
         return leaf.keys, tuple(map(int, index))
 
-    def _path(self, part: int) -> str:
+    def path_of(self, part: int) -> str:
         """Name a part as a rule would, such as "target.1"."""
         keys, index = self._locate(part)
         return dotted(keys + index)

@@ -155,12 +155,15 @@ class FeatureSpec:
                 value = value[..., : -self._tail]
             row[leaf.columns] = value if len(shape) == 1 else value.ravel()
 
-    def error_if_invalid(self, row: np.ndarray, root: str = "obs") -> MaskRLError | None:
+    def are_invalid(self, rows: np.ndarray) -> np.ndarray:
+        """Return whether each row has a value that is not finite, or is no valid category."""
+        categories = rows[:, self.category_columns]
+        is_inside = ((rows >= self.least) & (rows <= self.most)).all(1)
+        return ~is_inside | (np.floor(categories) != categories).any(1)
+
+    def error_if_invalid(self, row: np.ndarray) -> MaskRLError | None:
         """Return the error that training would raise for this row, or None if it is valid."""
-        is_inside = ((row >= self.least) & (row <= self.most)).all()
-        if is_inside and not (row[self.category_columns] % 1).any():
-            return None
-        return self.error_for(row, root)
+        return self.error_for(row) if self.are_invalid(row[None])[0] else None
 
     def error_for(self, row: np.ndarray, root: str = "obs") -> MaskRLError:
         """Return the error for a row that is known to be invalid."""

@@ -136,7 +136,7 @@ class PolicySpec:
             shows_legality = mask_as_input and rows_can_show_mask
             self.sets = Sets(members, self.picks, actions, self.joint, self.width, shows_legality)
             self.width = self.sets.width
-            self.features_need_mask |= self.sets.need_mask
+            self.features_need_mask |= self.sets.exist_by_mask
 
         self.mask_validator.fallback_mask(on_empty_mask)  # Refuses an invalid setting.
         self.constraints = self.compiled_rules.constraints(self.features, self.joint.columns)

@@ -12,9 +12,11 @@ from maskrl.engine.normalizer import VARIANCE_FLOOR, Normalizer
 from maskrl.engine.outliers import Outlier
 from maskrl.errors import Locate
 from maskrl.policy.group import SINGLE_AGENT
+from maskrl.policy.model import Model
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.features import LARGEST_EXACT
 from maskrl.spec.spec import PolicySpec
+from maskrl.training.first_rollout import doubts_about_rollout
 
 _MAX_WARNINGS = 5
 """How often one policy warns of outliers. Each warning names features that none before it has."""
@@ -39,6 +41,7 @@ class OddValueWarnings:
         self._outlier_warnings = 0
         self._has_named_reward = False
         self._has_named_action = False
+        self._has_seen_rollout = False
 
     @classmethod
     def for_policy(cls, name: str, spec: PolicySpec) -> Self:
@@ -104,6 +107,13 @@ class OddValueWarnings:
             f"{f' and {more:,} more' if more else ''}. The clone takes such an option only when "
             "nothing else is legal. To learn its worth, log it, or fine-tune with PPO.",
         )
+
+    def first_rollout(self, model: Model, rollout: Rollout, gamma: float) -> None:
+        """Say what a run's first decisions suggest about its declarations."""
+        if not self._has_seen_rollout:
+            self._has_seen_rollout = True
+            for doubt in doubts_about_rollout(model, rollout, gamma):
+                self._warn("", str(doubt))
 
     def unseen_features(self, normalizer: Normalizer) -> None:
         """Name the features whose differences cannot reach the networks, by their statistics."""

@@ -7,6 +7,7 @@ import pytest
 from gymnasium import spaces
 
 import maskrl
+from examples import fleet
 from tests.set_toys import Follow, Nearest, Queue
 from tests.toys import Fixed, box, trainer
 
@@ -82,10 +83,10 @@ def test_a_fault_in_a_graph(change, message):
         ("padded", {"coordinates": {"obs.rows": [0, 3]}}, "positions in a row"),
         ("padded", {"entities": None, "candidates": None}, "no set yet"),
         ("padded", {"extra_actions": 2}, "has 1 values after the 6 slots"),
-        ("padded", {"ignore": ["obs.rows"]}, "the mask or is ignored"),
+        ("padded", {"ignore": ["obs.rows"]}, "is ignored"),
         ("padded", {"attention_size": 48}, "multiple of 32"),
         ("sequence", {"candidates": None}, "Name both with candidates"),
-        ("sequence", {"extra_actions": 7}, "too few to pick from"),
+        ("sequence", {"extra_actions": 7}, "no value for a row"),
         ("sequence", {"candidates": None, "extra_actions": None, "network": object}, "as encoder="),
         ("dicts", {"coordinates": {"obs.rows": "busy"}}, "the key of a Box"),
     ],
@@ -132,6 +133,43 @@ def test_a_table_of_indices_gets_a_warning_and_a_board_does_not(recwarn):
     assert not recwarn.list
 
 
-def test_a_set_that_the_action_seems_to_pick_from_needs_candidates():
-    with pytest.warns(UserWarning, match='candidates="obs.rows"'):
-        trainer(Nearest, entities={"obs.rows": "obs.present"})
+@pytest.mark.parametrize(
+    ("env", "settings", "remedy"),
+    [
+        (Nearest, {"entities": {"obs.rows": "obs.present"}}, '"obs.rows"'),
+        (partial(Nearest, "sequence", slots=200), {}, '"obs.rows"'),
+        (
+            fleet.Fleet,
+            {"candidates": {"vehicle": "obs.vehicles"}, "gamma": 1},
+            '{"job": "obs.jobs"}',
+        ),
+    ],
+)
+def test_a_set_that_the_action_seems_to_pick_from_needs_candidates(env, settings, remedy):
+    with pytest.warns(UserWarning, match=f"candidates={remedy}"):
+        trainer(env, **settings).learn(1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_size_of_a_mask_says_which_rows_can_be_picked():
+    policy = trainer(partial(Nearest, "sequence"), **Nearest.settings("sequence")).policy
+    assert policy.act({"rows": ()}, mask=[True]) == 0
+    rows = {"rows": np.zeros((9, 3))}
+    assert policy.act(rows, mask=np.eye(10)[8]) == 8
+    assert policy.act(rows, mask=np.eye(7)[6]) == 6  # As in training, where 6 is "wait".
+    for mask in (np.ones(9), {6}):
+        with pytest.warns(UserWarning, match="more rows than the action can pick"):
+            policy.act(rows, mask=mask)
+
+
+def test_a_cut_episode_needs_no_last_mask():
+    def without_last_mask(env, obs):
+        return {"rows": obs["rows"]} if env.t == env.length else obs
+
+    env = partial(Nearest, "sequence", spoil=without_last_mask)
+    assert trainer(env, **Nearest.settings("sequence")).learn(1).metrics["length"] == 4
+
+
+def test_a_check_counts_what_a_joint_mask_leaves():
+    found = maskrl.check_env(fleet.Fleet, steps=200, **fleet.DECLARATIONS).found
+    assert 0.05 < found["legal_share"] < 0.5

@@ -38,6 +38,7 @@ def init_from_log(
     squares = np.zeros(1 + actions.continuous_count)
     times_legal = np.zeros(actions.width, np.int64)
     for window in windows:
+        warn_of.first_rollout(model, window, settings.gamma if settings.reads_returns else 1)
         window.legal.tally(len(window), times_legal)
         warn_of.features(model.normalizer.update(window.features), window.locate)
         window = with_rewards_pulled_in(window, settings.gamma, squares[0], warn_of)

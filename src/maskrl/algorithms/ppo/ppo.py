@@ -196,6 +196,7 @@ class PPOLearner:
         """
         normalizer = self.reward_normalizer
         gamma = self.settings.gamma
+        self.warn_of.first_rollout(self.model, rollout, gamma)
         if self.settings.normalize_reward:
             forgotten = normalizer.forget_lone_outlier(rollout, gamma)
             if forgotten is not None:

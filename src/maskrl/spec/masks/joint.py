@@ -136,6 +136,17 @@ class JointMasks:
         """Whether a mask has had a list for each of some parts that a joint mask could cover."""
         return bool(self._listed_by_part)
 
+    def supported_options(self, flat_masks: np.ndarray) -> np.ndarray:
+        """Return (rows, options): those with a flag of their own, and one in each joint mask."""
+        actions = self._actions
+        options = flat_masks[:, : actions.width] != 0
+        for parts, columns in self.columns.items():
+            tables = flat_masks[:, columns].reshape(-1, *actions.sizes[list(parts)])
+            for axis, part in enumerate(parts, 1):
+                others = tuple(x for x in range(1, tables.ndim) if x != axis)
+                options[:, actions.offsets[part] : actions.offsets[part + 1]] &= tables.any(others)
+        return options
+
     def axes_of(self, mask: np.ndarray) -> list[int] | None:
         """Return the part along each axis, if such an array was a joint mask over all parts."""
         return self._known_axes.get(((), mask.shape, mask.dtype))

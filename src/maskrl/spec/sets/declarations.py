@@ -54,6 +54,8 @@ def find_sets(
             )
         return RowSet.of(keys, node)
 
+    if isinstance(structure.candidates, str) and structure.candidates in (structure.ignore or ()):
+        raise SettingsError(f"candidates names {structure.candidates!r}, which is ignored.")
     for place, flags in (structure.entities or {}).items():
         found = padded(place, "entities")
         exists = _flags_of(found, flags, space, mask_keys)
@@ -91,7 +93,8 @@ def find_picks(
         if parts is None or any(set(parts) & set(other.parts) for other in picks):
             raise SettingsError(
                 f"candidates must say which Discrete, or which parts of a MultiDiscrete, pick from "
-                f'{place!r}, as in {{"job": "{place}"}}. The action is {actions.space}.'
+                f'{place!r}, as in {{"{actions.path_of(0)}": "{place}"}}. '
+                f"The action is {actions.space}."
             )
         extras = _extras_of(actions, parts, sets[index], structure)
         slots = int(actions.sizes[parts.start]) - extras
@@ -110,7 +113,10 @@ def check_extra_actions(actions: ActionSpec, structure: Structure, picks: list[P
     if given is None:
         return
     if not isinstance(given, dict) and len(picks) > 1:
-        raise SettingsError('Several parts pick. Give extra_actions by part, such as {"job": 1}.')
+        last = actions.path_of(picks[-1].parts.start)
+        raise SettingsError(
+            f'Several parts pick. Give extra_actions by part, such as {{"{last}": 1}}.'
+        )
     by_name: dict[Any, int] = given if isinstance(given, dict) else {None: given}
     for name, count in by_name.items():
         named = [x for x in picks if name is None or x.parts.start in actions.find(name)]
@@ -191,7 +197,7 @@ def _extras_of(actions: ActionSpec, parts: range, found: RowSet, structure: Stru
     if isinstance(given, dict):
         given = next((x for name, x in given.items() if parts.start in actions.find(name)), 0)
     extras = size - found.space.shape[0] if found.is_padded else given
-    if not 0 <= extras < size:
+    if not 0 <= extras <= size:
         raise SettingsError(
             f"{actions.part_name(parts.start)} has {size} values, too few to pick from "
             f"{found.name}. It needs one for each slot, and then any extra_actions."

@@ -78,8 +78,9 @@ class Sets:
             self.width += rows * (LEAD + member.row.width)
 
     @property
-    def need_mask(self) -> bool:
-        return self.shows_legality or any(member.exists == "legal" for member in self.members)
+    def exist_by_mask(self) -> bool:
+        """Whether only the mask tells some set's rows from its padding."""
+        return any(member.exists == "legal" for member in self.members)
 
     def write(
         self, obs: Any, flat_mask: np.ndarray | None, row: np.ndarray, mask_name: str | None
@@ -87,7 +88,7 @@ class Sets:
         """Write an observation's sets. Returns the row, or a longer copy if they need one.
 
         Args:
-            flat_mask: None only where the features do not `need_mask`.
+            flat_mask: None only where the features do not depend on it.
             mask_name: What to call a mask that allows a row which does not exist. With None, such
                 options are taken out of the mask.
         """
@@ -156,14 +157,13 @@ class Sets:
                     f"{label('obs', member.exists, (index,))} is {rows[index, EXISTS]:g}. Give 1 "
                     f"for a row of {member.name} that exists, and 0 for padding."
                 )
-            for index in np.flatnonzero(rows[:, EXISTS]).tolist():
-                root = f"{member.rows_name}[{index}]"
-                if error := member.row.error_if_invalid(rows[index, LEAD:], root):
-                    return error
-            for index, edge in enumerate(edges):
-                root = f"{member.name}.edges[{index}]"
-                if member.edge and (error := member.edge.error_if_invalid(edge[LEAD:], root)):
-                    return error
+            bad = member.row.are_invalid(rows[:, LEAD:]) & (rows[:, EXISTS] != 0)
+            if bad.any():
+                index = int(bad.argmax())
+                return member.row.error_for(rows[index, LEAD:], f"{member.rows_name}[{index}]")
+            if member.edge is not None and (bad := member.edge.are_invalid(edges[:, LEAD:])).any():
+                index = int(bad.argmax())
+                return member.edge.error_for(edges[index, LEAD:], f"{member.name}.edges[{index}]")
         return None
 
     def keep_existing(self, row: np.ndarray, flat_mask: np.ndarray) -> None:
@@ -303,4 +303,7 @@ def _for_slots(block: np.ndarray, slots: int) -> np.ndarray:
 def _remedy_for_missing(member: RowSet) -> str:
     if isinstance(member.exists, tuple):
         return f"Mask it, or set its flag in {label('obs', member.exists)}."
-    return 'Mask it. If that value means something else, such as "wait", count it in extra_actions.'
+    return (
+        "Mask it, or correct which set that part picks from in candidates. If the value means "
+        'something else, such as "wait", count it in extra_actions.'
+    )

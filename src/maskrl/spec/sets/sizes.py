@@ -1,5 +1,6 @@
 """How many rows one decision's action can pick, which may be more or fewer than in training."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,15 @@ def slots_in(
     for found, count in zip(sets.picks, counts, strict=True):
         if not sets.members[found.set_index].is_padded:
             size = sizes.get(found.parts.start, found.slots + found.extras)
-            slots.append(size - found.extras if size > found.extras else found.slots)
+            slots.append(size - found.extras if size >= max(found.extras, 1) else found.slots)
+            is_as_trained = slots[-1] == found.slots and found.parts.start in sizes
+            if count > slots[-1] and not is_as_trained:
+                warnings.warn(
+                    f"{found.name} has more rows than the action can pick from here, and its "
+                    "later rows are only context. To pick among all, give a mask with a flag for "
+                    "each row, and then one for each extra action.",
+                    stacklevel=1,
+                )
         elif count:
             slots.append(count)
         else:

@@ -188,6 +188,12 @@ def check_structure(settings: Settings, spec: PolicySpec, say: Callable[[str], N
     # What has been read from shapes or sorted keys is shown, since a swap would go unnoticed.
     for axes in spec.joint.as_read.values():
         say(f"a joint mask has the axes {', '.join(map(name_of, axes))}.")
+    for pick in spec.picks:
+        if not pick.slots:
+            raise SettingsError(
+                f"extra_actions leaves {name_of(pick.parts.start)} no value for a row of "
+                f"{pick.name}. It needs one for each row, and then the extra ones."
+            )
     if spec.sets is not None:
         say(f"attention reads {', '.join(member.name for member in spec.sets.members)}.")
     if spec.structure.rules and len(spec.actions.leaves) > 1:
@@ -246,5 +252,5 @@ def _check_settings_fit(start: Model, settings: Settings, given: Collection[str]
         if getattr(settings, name) not in (None, in_effect[name]):
             raise SettingsError(
                 f"{name} is {getattr(settings, name)!r}, but the weights in init depend on its "
-                f"being {in_effect[name]!r}. Leave it out."
+                f"being {in_effect[name]!r}. Leave it out, or train or clone that policy with it."
             )

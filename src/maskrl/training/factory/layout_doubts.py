@@ -1,4 +1,4 @@
-"""Observations that our networks would read, but in a way that is unlikely to be meant."""
+"""Tables of indices, which our networks would read in a way that is unlikely to be meant."""
 
 import re
 from collections.abc import Iterator
@@ -24,18 +24,6 @@ def doubts_about_layout(spec: PolicySpec) -> Iterator[Doubt]:
                 f"{label('obs', leaf.keys)} looks like a table of indices. Its {leaf.size:,} "
                 "entries are each one-hot encoded, which is slow and tells the networks little.",
                 f'Drop it with ignore=["{place}"], or give the edges in a Graph space.',
-            )
-    if spec.sets is None or spec.picks or not spec.actions.discrete_count:
-        return
-    for member in spec.sets.members:
-        slots = member.space.shape[0] if member.is_padded else 0
-        has_a_value_each = slots > 2 and any(0 <= x - slots <= 1 for x in spec.actions.sizes)
-        if has_a_value_each:
-            yield Doubt(
-                "no candidates",
-                f"The action has a value for each row of {member.name}, but the networks cannot "
-                "tell which row is which, since a set has no order.",
-                f'If it picks a row, pass candidates="{dotted(("obs", *member.keys))}".',
             )
 
 
