@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import maskrl
+from maskrl.training.multiplier import Multiplier
 from tests.toys import box, trainer
 
 QUIET = {"progress": False, "seed": 0}
@@ -91,3 +92,13 @@ def test_a_key_that_no_step_has_and_a_running_total():
 def test_limits_that_are_none_are_refused(limits):
     with pytest.raises(maskrl.SettingsError, match="limits"):
         trainer(Offers, limits=limits)
+
+
+def test_a_modest_excess_takes_the_penalty_past_the_reward_only_slowly():
+    def weight_after(mean):
+        multiplier = Multiplier(limit=8)
+        for _ in range(30):
+            multiplier.update(mean + np.tile([-10, 10], 4))
+        return multiplier.weight
+
+    assert 1 < weight_after(11) < 2 and weight_after(40) == pytest.approx(100)

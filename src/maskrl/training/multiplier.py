@@ -12,6 +12,9 @@ _LEAST_WEIGHT = 0.1
 _MOST_WEIGHT = 100.0
 """The range in which the penalty weighs, beside the reward. Below the first it is linear."""
 _TOP_LEVEL = math.log1p(_MOST_WEIGHT / _LEAST_WEIGHT)
+_EVEN_LEVEL = math.log1p(1 / _LEAST_WEIGHT)
+"""Where the penalty weighs as much as the reward."""
+_LEAST_HASTE = 0.1
 _FIRST_GAIN = 0.5
 _LEAST_GAIN = 0.04
 _PROPORTIONAL_GAIN = 0.7
@@ -28,6 +31,8 @@ class Multiplier:
         self.unit = 0.0
         """The multiplier at which cost and reward vary alike. 0 until some cost has been seen."""
         self._level = 0.0
+        self._highest_level = _EVEN_LEVEL
+        """Levels up to this one are reached at the full gain."""
         self._error = 0.0
         """A moving average of the error, which is between -1 and 1."""
         self._sign_changes = 0.0
@@ -76,16 +81,28 @@ class Multiplier:
         gain = max(_FIRST_GAIN / (1 + self._sign_changes / 8), _LEAST_GAIN)
         if abs(self._error) > 0.9:  # That is no noise.
             gain = max(gain, _FIRST_GAIN / 2)
-        self._level = min(max(self._level + gain * error, 0), _TOP_LEVEL)
+        level = self._level + gain * error
+        if level > self._highest_level:
+            # A modest excess often goes as the policy learns, and a penalty that has outgrown the
+            # reward by then takes long to come down.
+            lasting_excess = float(self._costs.mean()) - target
+            haste = min(max(lasting_excess / scale, 0), 1) ** 2 if scale else 1
+            self._highest_level += max(haste, _LEAST_HASTE) * (level - self._highest_level)
+        self._level = min(max(level, 0), self._highest_level, _TOP_LEVEL)
         self._checks_at_top = self._checks_at_top + 1 if self._level == _TOP_LEVEL else 0
 
     def state_dict(self) -> dict[str, np.ndarray]:
         numbers = [self.unit, self._level, self._error, self._sign_changes, self._checks_at_top]
-        return {"controller": np.array(numbers, float), "costs": self._costs.copy()}
+        return {
+            "controller": np.array(numbers, float),
+            "highest_level": np.array([self._highest_level]),
+            "costs": self._costs.copy(),
+        }
 
     def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
         numbers = state["controller"].tolist()
         self.unit, self._level, self._error, self._sign_changes, self._checks_at_top = numbers
+        self._highest_level = state["highest_level"].item()
         self._costs = state["costs"].copy()
 
 

@@ -29,6 +29,7 @@ from maskrl.algorithms.ppo.settings import (
     FINE_TUNING_DEFAULTS,
     SET_DEFAULTS,
     SMALL_MLP_DEFAULTS,
+    TIMED_SET_DEFAULTS,
     PPOSettings,
     is_small_mlp,
 )
@@ -134,7 +135,7 @@ class PPO(OnlineTrainer[PPOSettings]):
             has_continuous = any(model.spec.actions.continuous_count for model in pretrained)
             return {} if has_continuous else FINE_TUNING_DEFAULTS
         if any(model.spec.sets is not None for model in self._group.trainable().values()):
-            return SET_DEFAULTS
+            return SET_DEFAULTS if self._settings.duration is None else TIMED_SET_DEFAULTS
         if not self._group.is_team and is_small_mlp(self.policy._model):
             return SMALL_MLP_DEFAULTS
         return {}

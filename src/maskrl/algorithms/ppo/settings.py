@@ -18,9 +18,19 @@ SMALL_MLP_DEFAULTS = {"epochs": 8, "kl_coef": 1.5}
 """For a lone agent's new small MLP, where passes cost little and get more out of each step. They
 also take the policy further, so the penalty is stronger."""
 
-SET_DEFAULTS = {"epochs": 2, "lr": 2e-3, "entropy_coef": 0.03, "decay_steps": 200_000}
+SET_DEFAULTS = {
+    "epochs": 2,
+    "lr": 2e-3,
+    "entropy_coef": 0.03,
+    "decay_steps": 200_000,
+    "value_coef": 3.0,
+}
 """For attention over sets, where a pass costs more than a step of most environments. The rates
 fall by themselves, since such runs are long, and are often stopped by the clock."""
+
+TIMED_SET_DEFAULTS = SET_DEFAULTS | {"gae_lambda": 0.8}
+"""For sets with `duration`. In an event-driven simulator, later rewards owe more to what happens
+to arrive than to the action, so advantages lean more on the critic."""
 
 FINE_TUNING_DEFAULTS = {"clip": 1.0}
 """With the usual clip, a good action that a clone rarely takes gains too slowly. Not for
