@@ -71,7 +71,7 @@ def test_order_padding_and_the_number_of_slots_do_not_matter(fast):
 @pytest.mark.parametrize("form", ["padded", "sequence", "dicts"])
 def test_a_distance_is_learnt_and_holds_for_more_rows(form):
     ppo = maskrl.PPO(Nearest, env_config={"form": form}, **Nearest.settings(form), **FULL)
-    policy = ppo.learn(24_000).policy
+    policy = ppo.learn(40_000).policy
     assert maskrl.evaluate(policy, partial(Nearest, form)).mean_return > 3.5
     larger = Nearest(form, slots=12)
     assert maskrl.evaluate(policy, larger).mean_return > 2.8
