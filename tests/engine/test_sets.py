@@ -2,14 +2,13 @@
 
 import numpy as np
 import pytest
-import torch
 
 from maskrl.engine.base import Minibatch
 from maskrl.engine.numba_engine import NumbaEngine
 from maskrl.kernels import set_layout
 from maskrl.spec.sets import layout
 from tests.engine.set_cases import FORMS, decisions, twins
-from tests.engine.test_structured import CLOSE, assert_same, loss, outcome
+from tests.engine.test_structured import CLOSE, assert_same, assert_same_gradients, outcome
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -39,14 +38,7 @@ def test_actions_values_and_gradients_equal_the_references(make_form, seed):
     np.testing.assert_allclose(*values, **CLOSE)
 
     targets = rng.normal(size=(count, 3)).astype(np.float32)
-    got, wanted = (model.engine.backpropagate(batch, targets, loss) for model in (fast, reference))
-    assert got == pytest.approx(wanted, rel=2e-4, abs=2e-4)
-    got, wanted = (x.network.by_name(x.network.gradients) for x in (fast, reference))
-    for name, gradient in wanted.items():
-        tolerance = 2e-3 * gradient.abs().max().item() + 1e-5 if gradient.numel() else 0
-        torch.testing.assert_close(
-            got[name], gradient, rtol=0, atol=tolerance, msg=f"{name}: {{}}".format
-        )
+    assert_same_gradients(fast, reference, batch, targets)
 
 
 def test_the_kernels_know_the_layout_of_a_row():

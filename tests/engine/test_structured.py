@@ -90,6 +90,10 @@ def test_actions_values_and_gradients_equal_the_references(make_form, seed):
         batch = batch._replace(lengths=np.diff(cuts))
     fast.engine._head.max_rows = rng.choice([20, 1000])
     targets = rng.normal(size=(len(rows), 3)).astype(np.float32)
+    assert_same_gradients(fast, reference, batch, targets)
+
+
+def assert_same_gradients(fast, reference, batch, targets):
     got, wanted = (model.engine.backpropagate(batch, targets, loss) for model in (fast, reference))
     assert got == pytest.approx(wanted, rel=2e-4, abs=2e-4)
     got, wanted = (x.network.by_name(x.network.gradients) for x in (fast, reference))
