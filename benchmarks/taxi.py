@@ -13,6 +13,18 @@ def taxi_id() -> str:
     return max(name for name in gym.registry if name.startswith("Taxi-v"))
 
 
+def optimal_actions() -> np.ndarray:
+    """The best action in each state, by value iteration."""
+    taxi: Any = gym.make(taxi_id()).unwrapped
+    outcomes = np.array([[x[0] for x in state.values()] for state in taxi.P.values()], float)
+    _, following, rewards, ends = np.moveaxis(outcomes, 2, 0)
+    values = np.zeros(len(outcomes))
+    for _ in range(100):
+        q = rewards + (1 - ends) * values[following.astype(int)]
+        values = q.max(1)
+    return q.argmax(1)
+
+
 def exact_return(policy: maskrl.Policy) -> float:
     env = gym.make(taxi_id())
     taxi: Any = env.unwrapped

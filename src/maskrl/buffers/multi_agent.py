@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskrl.buffers.rollout import Rollout
+from maskrl.buffers.rollout import Rollout, pack_masks, packed_if_sound, stack_masks
 from maskrl.engine.base import ActionSample, Minibatch
 from maskrl.engine.legal_sets import LegalSets
 from maskrl.engine.obs_batch import ObsBatch
@@ -14,6 +14,7 @@ from maskrl.envs.multi_agent.global_state import GlobalState
 from maskrl.envs.multi_agent.group import AgentGroup, AgentSlot
 from maskrl.policy.model import Model
 from maskrl.spec import rows as feature_rows
+from maskrl.spec.masks.lists import as_flat
 
 
 @dataclass(slots=True)
@@ -33,6 +34,7 @@ class _Bootstrap(NamedTuple):
     features: np.ndarray
     rnn_state: np.ndarray | None
     global_state: np.ndarray | None
+    packed_mask: np.ndarray | None
 
 
 class MultiAgentRolloutBuffer:
@@ -43,8 +45,15 @@ class MultiAgentRolloutBuffer:
     decision is learnt from once, with all that it earned.
     """
 
-    def __init__(self, model: Model, global_state: GlobalState | None, limits: int = 0) -> None:
+    def __init__(
+        self,
+        model: Model,
+        global_state: GlobalState | None,
+        limits: int = 0,
+        keeps_masks: bool = False,
+    ) -> None:
         self.model = model
+        self._keeps_masks = keeps_masks
         self._has_global_state = global_state is not None
         self._is_timed = model.spec.structure.duration is not None
         self._has_limits = limits > 0
@@ -59,6 +68,7 @@ class MultiAgentRolloutBuffer:
             "global_states": np.empty((0, global_width), np.float32),
             "durations": np.empty(0),
             "costs": np.empty((0, limits)),
+            "masks": pack_masks(model.spec.allocate(0)[1] if keeps_masks else np.empty((0, 0))),
         }
         self._legal = LegalSets(actions, 0)
         self._slots: list[int] = []
@@ -74,7 +84,7 @@ class MultiAgentRolloutBuffer:
     def begin(self) -> None:
         """Score the open decisions again, since the policy has moved and ratios must start at 1."""
         size = self._legal.rows
-        if not size:
+        if not size or self._keeps_masks:  # Q-learning has no ratios.
             return
         model = self.model
         columns = {name: column[:size] for name, column in self._columns.items()}
@@ -113,6 +123,8 @@ class MultiAgentRolloutBuffer:
         columns["discrete"][rows] = sample.discrete
         columns["continuous"][rows] = sample.continuous
         columns["log_probs"][rows] = sample.log_probs
+        if self._keeps_masks:
+            columns["masks"][rows] = pack_masks(obs.flat_mask)
         if obs.rnn_states is not None:
             columns["rnn_states"][rows] = obs.rnn_states
         if self._has_global_state:
@@ -142,7 +154,10 @@ class MultiAgentRolloutBuffer:
         """
         due = group.decisions()
         self.model.normalizer.apply(due.features, lambda row: group.slots[row].place)
-        next_features = dict(zip(group.slots, due.features, strict=True))
+        due_masks: Any = [None] * len(due.slots)
+        if self._keeps_masks:
+            due_masks = packed_if_sound(group.spec, as_flat(due.masks, group.spec.actions))
+        due_rows = {slot: row for row, slot in enumerate(group.slots)}
         dones = np.zeros(self._legal.rows, bool)
         is_open = np.zeros(self._legal.rows, bool)
         bootstraps: dict[int, _Bootstrap] = {}
@@ -161,11 +176,12 @@ class MultiAgentRolloutBuffer:
                 slot.is_settled = True
                 if slot.is_truncated:
                     bootstraps[row] = self._after_truncation(slot, row)
-            elif slot in next_features:
+            elif slot in due_rows:
                 self._close(row, slot)
                 trajectory.last_row = -1
                 global_state = self._with_agent_number(slot.env_slot.global_state, slot)
-                bootstraps[row] = _Bootstrap(next_features[slot], slot.rnn_state, global_state)
+                features, mask = due.features[due_rows[slot]], due_masks[due_rows[slot]]
+                bootstraps[row] = _Bootstrap(features, slot.rnn_state, global_state, mask)
             else:
                 is_open[row] = True
                 if trajectory.previous_row >= 0:
@@ -193,13 +209,12 @@ class MultiAgentRolloutBuffer:
             slot.final_features[None], lambda _: slot.place.add_prefix("the end of ")
         )
         global_state = self._with_agent_number(slot.final_global_state, slot)
-        return _Bootstrap(slot.final_features, slot.rnn_state, global_state)
+        mask = None if slot.final_mask is None else pack_masks(slot.final_mask)
+        return _Bootstrap(slot.final_features, slot.rnn_state, global_state, mask)
 
     def _stored(self, row: int) -> _Bootstrap:
-        columns = self._columns
-        return _Bootstrap(
-            columns["features"][row], columns["rnn_states"][row], columns["global_states"][row]
-        )
+        names = "features", "rnn_states", "global_states", "masks"
+        return _Bootstrap(*(self._columns[name][row] for name in names))
 
     def _with_agent_number(self, state: np.ndarray | None, slot: AgentSlot) -> np.ndarray | None:
         """Agents that the environment has not declared share the last number."""
@@ -238,6 +253,10 @@ class MultiAgentRolloutBuffer:
         if self._has_global_state:
             rollout.global_states = columns["global_states"]
             rollout.bootstrap_global_states = stack("global_state", columns["global_states"])
+        if self._keeps_masks:
+            rollout.masks = columns["masks"]
+            masks = [bootstrap.packed_mask for bootstrap in bootstraps.values()]
+            rollout.bootstrap_masks = stack_masks(masks, like=rollout.masks)
         self._empty_masks = 0
         return rollout
 

@@ -4,10 +4,11 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from maskrl.buffers.rollout import Rollout
+from maskrl.buffers.rollout import Rollout, pack_masks, packed_if_sound
 from maskrl.data import trees
 from maskrl.data.durations import durations_of
 from maskrl.data.ordering import spans
@@ -34,9 +35,16 @@ class OfflineBuffer:
     longer one.
     """
 
-    def __init__(self, tables: Sequence[StepTable], model: Model, is_held_out: np.ndarray) -> None:
+    def __init__(
+        self,
+        tables: Sequence[StepTable],
+        model: Model,
+        is_held_out: np.ndarray,
+        keeps_masks: bool = False,
+    ) -> None:
         """`is_held_out` says for each episode whether it is kept for validation."""
         self._model = model
+        self._keeps_masks = keeps_masks
         self.has_rewards = all("reward" in table.columns for table in tables)
         self._columns = self._prepare(tables)
         self._places = [(table.places, table.order.rows) for table in tables]
@@ -53,6 +61,8 @@ class OfflineBuffer:
 
         width = self._columns["features"].shape[1]
         values_per_row = width + 8 * (len(self._legal.words) // self._legal.rows) + 1
+        if keeps_masks:
+            values_per_row += self._columns["masks"].shape[1] // 4
         max_rows = _MAX_ROWS_WITH_MEMORY if model.network.rnn_state_size else _MAX_ROWS
         self._window_size = min(max(_MAX_VALUES // values_per_row, 256), max_rows)
         self._cut_into_segments(np.concatenate([table.lengths for table in tables]))
@@ -109,9 +119,10 @@ class OfflineBuffer:
         episodes = self._episodes[segments]
         goes_on = ~self._ends_episode[segments]
         next_features = columns["final_features"][episodes]
-        next_features[goes_on] = columns["features"][rows[last_rows[goes_on]] + 1]
+        next_rows = rows[last_rows[goes_on]] + 1
+        next_features[goes_on] = columns["features"][next_rows]
         bootstraps = goes_on | ~self._is_terminated[episodes]
-        return Rollout(
+        window = Rollout(
             slots=np.zeros(len(rows), np.int64),
             features=columns["features"].take(rows, 0),
             legal=self._legal.take(rows),
@@ -125,6 +136,13 @@ class OfflineBuffer:
             bootstrap_features=next_features[bootstraps],
             locate=lambda position: self._place_of(rows[position]),
         )
+        if self._keeps_masks:
+            next_masks = columns["final_masks"][episodes]
+            next_masks[goes_on] = columns["masks"][next_rows]
+            window.masks = columns["masks"].take(rows, 0)
+            window.bootstrap_masks = next_masks[bootstraps]
+            window.is_bootstrap_known = (goes_on | columns["has_final"][episodes])[bootstraps]
+        return window
 
     def _place_of(self, row: int) -> str:
         """Return where in the log one of this buffer's rows came from."""
@@ -149,7 +167,11 @@ class OfflineBuffer:
                 for name, values in block.items():
                     columns[name].append(values)
             for rows in blocks(table.last_rows, spec, width):
-                columns["final_features"].append(widened(self._final_features(table, rows), width))
+                features, flat_mask, is_known = final_states(table, self._model, rows)
+                columns["final_features"].append(widened(features, width))
+                if self._keeps_masks:
+                    columns["final_masks"].append(packed_if_sound(spec, flat_mask))
+                    columns["has_final"].append(is_known)
         return {name: column.finish() for name, column in columns.items()}
 
     def _prepare_block(
@@ -190,20 +212,37 @@ class OfflineBuffer:
             "starts": legal.starts[1:] + first_word,
             "words": legal.words[: legal.starts[-1]].copy(),
         }
+        if self._keeps_masks:
+            block["masks"] = pack_masks(flat_mask)
         if legal.bounds is not None:
             block["bounds"] = legal.bounds
         return block
 
-    def _final_features(self, table: StepTable, rows: np.ndarray) -> np.ndarray:
-        """Return what follows these last steps, or where a log lacks that, the step itself."""
-        spec = self._model.spec
-        flat_mask = table.flat_mask(spec, rows)
-        features = table.features(spec, rows, flat_mask)
-        known = np.flatnonzero(table.columns["has_next"][rows] & ~table.columns["terminated"][rows])
-        if len(known) and not spec.features_need_mask:
-            features[known] = table.features(spec, rows[known], flat_mask[known], "next_obs")
-            self._model.normalizer.apply(features, lambda row: f"after {_place(table, rows, row)}")
-        return features
+
+class FinalStates(NamedTuple):
+    """What follows some last steps of episodes."""
+
+    features: np.ndarray
+    flat_mask: np.ndarray
+    """Zeros where the log does not say what was legal."""
+    is_known: np.ndarray
+    """False after termination, and where the log lacks it. The step's own features stand in."""
+
+
+def final_states(table: StepTable, model: Model, rows: np.ndarray) -> FinalStates:
+    spec = model.spec
+    features = table.features(spec, rows, table.flat_mask(spec, rows))
+    is_known = table.columns["has_next"][rows] & ~table.columns["terminated"][rows]
+    next_mask = np.zeros((len(rows), spec.mask_parser.width), np.float32)
+    next_mask[is_known] = table.next_flat_mask(spec, rows[is_known])
+    if spec.features_need_mask:
+        is_known &= next_mask.any(1)
+    if is_known.any():
+        flat_mask = next_mask[is_known]
+        features[is_known] = table.features(spec, rows[is_known], flat_mask, "next_obs")
+        next_mask[is_known] = flat_mask
+        model.normalizer.apply(features, lambda row: f"after {_place(table, rows, row)}")
+    return FinalStates(features, next_mask, is_known)
 
 
 def _divide_up(dividend: np.ndarray, divisor: int) -> np.ndarray:

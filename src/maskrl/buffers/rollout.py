@@ -1,6 +1,6 @@
 """`Rollout`: the decisions that one policy learns from, whether collected or logged."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from maskrl.engine.legal_sets import LegalSets
 from maskrl.engine.obs_batch import RNNStates
 from maskrl.errors import Locate, nowhere
 from maskrl.spec import rows
+from maskrl.spec.spec import PolicySpec
 
 
 class Values(NamedTuple):
@@ -53,6 +54,13 @@ class Rollout:
     rnn_states: RNNStates = None
     bootstrap_rnn_states: RNNStates = None
 
+    # For Q-learning: whole flat masks, as `pack_masks` gives them.
+    masks: np.ndarray | None = None
+    bootstrap_masks: np.ndarray | None = None
+    """All zero where nothing is known to be legal."""
+    is_bootstrap_known: np.ndarray | None = None
+    """In a log: False where it lacks that observation, and the step's own stands in."""
+
     # For a central critic: what it sees beside the features, with the agent's number last.
     global_states: np.ndarray | None = None
     bootstrap_global_states: np.ndarray | None = None
@@ -85,5 +93,27 @@ class Rollout:
         )
 
 
+def pack_masks(flat_masks: np.ndarray) -> np.ndarray:
+    """Return flat masks with a bit for each entry."""
+    return np.packbits(flat_masks != 0, axis=-1)
+
+
+def packed_if_sound(spec: PolicySpec, flat_masks: np.ndarray) -> np.ndarray:
+    """Pack masks that have not been checked yet. One that is empty or malformed becomes zeros."""
+    packed = pack_masks(flat_masks)
+    packed[spec.mask_validator.invalid_rows(flat_masks)] = 0
+    return packed
+
+
+def stack_masks(masks: Collection[np.ndarray | None], like: np.ndarray) -> np.ndarray:
+    """Make one array of single packed masks, with zeros for each None."""
+    stacked = np.zeros((len(masks), like.shape[1]), np.uint8)
+    for row, mask in zip(stacked, masks, strict=True):
+        if mask is not None:
+            row[:] = mask
+    return stacked
+
+
 def _join(name: str, arrays: list[np.ndarray]) -> np.ndarray:
-    return rows.concatenate(arrays) if name.endswith("features") else np.concatenate(arrays)
+    has_sets = name in ("features", "bootstrap_features")
+    return rows.concatenate(arrays) if has_sets else np.concatenate(arrays)

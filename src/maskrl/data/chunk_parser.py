@@ -1,7 +1,8 @@
 """From the columns of one chunk, as its file holds them, to checked arrays for each role."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from maskrl.data import trees
 from maskrl.data.cells import seconds_of
 from maskrl.data.chunk import ErrorPolicy, RowErrors, Schema
 from maskrl.data.column_mapping import (
+    PROBABILITY_ROLES,
     ListedColumns,
     NamedColumn,
     Roles,
@@ -19,6 +21,7 @@ from maskrl.data.column_mapping import (
     stack_numbered,
 )
 from maskrl.data.columns import as_list, check_finite, fields_of, length_of, to_tree
+from maskrl.data.durations import as_numbers
 from maskrl.data.labels import LabelCoder
 from maskrl.data.masks import ILLEGAL_LOGIT, MaskColumn, flat_masks_from_lists
 from maskrl.data.plain_arrow import plain, to_numpy
@@ -56,6 +59,7 @@ class ChunkParser:
         self._mask_column = mask_column
         self._is_rllib = is_rllib
         self._errors = errors
+        self._mask_in_next_obs: Tree = None
         self._count = length_of(roles["action"].values)
         self.names = {role: column.name for role, column in roles.items()} | earlier_names
         """The name of each role's column in the log."""
@@ -78,11 +82,15 @@ class ChunkParser:
         action = self._actions()
         obs, obs_mask = self._observations(self._roles["obs"], self._errors, wants_mask=True)
         obs, next_obs, has_next = self._transitions(obs, columns["terminated"])
+        for role in self._roles.keys() & set(PROBABILITY_ROLES):  # Only `estimate` judges them.
+            columns[role] = as_numbers(self._roles[role].values, self._count)
         columns |= {"obs": obs, "action": action, "next_obs": next_obs, "has_next": has_next}
 
         # A mask at the tail of the observations is sliced off later, from the whole column.
         if self._mask_column.in_log not in (None, "tail"):
-            columns["mask"] = self._masks(obs, obs_mask)
+            columns["mask"], next_mask = self._masks(obs, obs_mask)
+            if next_mask is not None:
+                columns["next_mask"] = next_mask
         elif self._mask_column.is_lacking and "logits" in self._roles:
             columns["logits"] = self._legal_by_logits()
 
@@ -175,7 +183,10 @@ class ChunkParser:
     def _observations(
         self, column: NamedColumn, errors: RowErrors, wants_mask: bool
     ) -> tuple[Tree, Tree]:
-        """Return observations without their masks, and the masks if the log has them there."""
+        """Return observations without their masks, and the masks if the log has them there.
+
+        Unless it `wants_mask`, there need be none, and their faults are passed over.
+        """
         source = self._mask_column.source
         mask_keys = source.keys if source.place == "obs" else None
         wants_mask = wants_mask and self._mask_column.in_log == "obs"
@@ -192,6 +203,9 @@ class ChunkParser:
             column = NamedColumn(column.name, rest)
             if wants_mask and lists is not None:
                 mask = flat_masks_from_lists(lists, self._schema.action_space, column.name, errors)
+            elif lists is not None and self._mask_column.in_log == "obs":
+                ignored = RowErrors(ErrorPolicy(skip_bad=True), locate=str)
+                mask = flat_masks_from_lists(lists, self._schema.action_space, column.name, ignored)
 
         space = self._schema.observation_space
         if space is None:
@@ -207,11 +221,14 @@ class ChunkParser:
         if not mask_keys:
             return obs, None
 
-        if wants_mask:
-            if mask is None:
-                mask = _find_mask(obs, mask_keys, column.name)
-            if source.stacked:
-                mask = trees.map_arrays(mask, lambda keys, frames: frames[:, -1])
+        if mask is None and self._mask_column.in_log == "obs":
+            mask = (
+                _find_mask(obs, mask_keys, column.name)
+                if wants_mask
+                else trees.find(obs, mask_keys)
+            )
+        if source.stacked:
+            mask = trees.map_arrays(mask, lambda keys, frames: frames[:, -1])
         if trees.branches(obs):
             obs = trees.with_node(obs, mask_keys, None)
         return obs, mask
@@ -225,7 +242,9 @@ class ChunkParser:
         next_obs = None
         next_errors = _NextObsErrors(self._errors, terminated)
         if "next_obs" in self._roles:
-            next_obs, _ = self._observations(self._roles["next_obs"], next_errors, wants_mask=False)
+            column = self._roles["next_obs"]
+            next_obs, mask = self._observations(column, next_errors, wants_mask=False)
+            self._mask_in_next_obs = _blanked(mask, next_errors.rows)
             self._check_same_shapes(obs, next_obs)
         elif self._has_final_row(obs):
             next_obs = trees.take(obs, slice(1, None))
@@ -243,13 +262,37 @@ class ChunkParser:
                 f"but {self._roles['obs'].name} has {shapes}. Correct it, or drop it."
             )
 
-    def _masks(self, obs: Tree, obs_mask: Tree) -> Tree:
-        """Return each step's mask. `obs_mask` is what was taken out of the observations."""
+    def _masks(self, obs: Tree, obs_mask: Tree) -> tuple[Tree, Tree]:
+        """Return each step's mask, and the one after it if the log has those.
+
+        `obs_mask` is what was taken out of the observations.
+        """
         if self._mask_column.in_log == "obs" or obs is None:
             mask = obs_mask
         else:
             mask = self._separate_masks(obs)
-        return trees.take(mask, slice(-1)) if self._has_final_row(mask) else mask
+        if self._has_final_row(mask):
+            mask, next_mask = trees.take(mask, slice(-1)), trees.take(mask, slice(1, None))
+        else:
+            next_mask = self._next_mask_column()
+        is_alike = mask is not None and trees.row_shapes(next_mask) == trees.row_shapes(mask)
+        return mask, next_mask if is_alike and not self._labels["action"].is_one_label else None
+
+    def _next_mask_column(self) -> Tree:
+        """Parse the masks after each step. They may be missing, and are then zeros."""
+        if "next_mask" not in self._roles or self._labels["action"].is_one_label:
+            return self._mask_in_next_obs
+        name, values = self._roles["next_mask"]
+        errors = RowErrors(ErrorPolicy(skip_bad=True), locate=str)
+        masks = None
+        with suppress(DataError):
+            if self._has_legal_lists:
+                masks = flat_masks_from_lists(values, self._schema.action_space, name, errors)
+            else:
+                masks = self._tree(NamedColumn(name, values), errors)
+        if masks is None or length_of(masks) != self._count:
+            return None
+        return _blanked(masks, errors.rows)
 
     def _separate_masks(self, obs: Tree) -> Tree:
         """Parse masks that are in a column of their own, in the infos, or a function's results."""
@@ -436,6 +479,17 @@ def _find_mask(obs: Tree, keys: Keys, name: str) -> Tree:
             'or columns={"mask": ...}, or pass mask="none".'
         )
     return mask
+
+
+def _blanked(masks: Tree, rows: Collection[int]) -> Tree:
+    """Return the masks with zeros in these rows."""
+
+    def blank(keys: Keys, array: np.ndarray) -> np.ndarray:
+        array = array.copy()
+        array[[row for row in rows if row < len(array)]] = 0
+        return array
+
+    return trees.map_arrays(masks, blank) if rows else masks
 
 
 def _split_off(column: Any, keys: Keys) -> tuple[Any, Any]:

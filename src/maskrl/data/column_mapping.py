@@ -29,10 +29,15 @@ USUAL_NAMES = {
     "agent": "agent agent_id agent_index",
     "policy": "module_id policy_id",
     "mask": "action_mask action_masks",
+    "next_mask": "next_action_mask next_action_masks new_action_mask",
+    "log_prob": "action_logp action_log_prob logp logprob log_probs logprobs",
+    "propensity": "action_prob propensities pscore",
     "info": "info infos",
     "logits": "action_dist_inputs",
 }
 """For each role, the column names that are recognised without `columns=`."""
+PROBABILITY_ROLES = ("log_prob", "propensity")
+"""The two ways to log how likely the logging policy was to take each action."""
 EPISODE_STARTS = ("episode_starts", "episode_start", "is_first")
 """The names of a flag on each episode's first row."""
 CLOCK_NAMES = ("timestamp", "datetime", "date_time", "time", "ts", "event_time", "logged_at")
@@ -51,6 +56,7 @@ _VAGUE_NAMES = ("mask", "policy", "logits")
 _FALLBACK_NAMES = {
     *("state", "states", "agent_index", "step", "episodes", "timestep", "acts", "rews"),
     *("is_done", "is_terminated", "is_truncated"),
+    *(name for name, role in _ROLE_OF.items() if role in ("next_mask", *PROBABILITY_ROLES)),
 }
 """Names that get their role only if no other column has it."""
 _NOT_A_PART = re.compile(r"prob|logp|mask|dist|space|^state_(in|out)")

@@ -51,6 +51,8 @@ def finalize_table(
     legal_by_logits = columns.pop("logits", None)
     if mask_column.in_log == "tail":
         columns["mask"] = _tail_masks(columns["obs"], schema, mask_column.source)
+        if "next_obs" in columns:
+            columns["next_mask"] = _tail_masks(columns["next_obs"], schema, mask_column.source)
     elif mask_column.in_log is None and legal_by_logits is not None and not legal_by_logits.all():
         mask_column = _recover_masks(columns, legal_by_logits, schema, mask_column.source)
         if mask_column.in_log == "column":
@@ -169,6 +171,8 @@ def _recover_masks(
     columns["mask"] = legal
     start = find_mask_in_flat_obs(obs, legal) if _is_flat(obs) else None
     if start is not None and start > 0 and start + width == obs.shape[1]:
+        if "next_obs" in columns:
+            columns["next_mask"] = columns["next_obs"][:, start:]
         return MaskColumn(MaskSource("tail"), "tail")
     if start is not None and schema.observation_space is None:
         _split_flat_obs(columns, start, width)
@@ -181,10 +185,10 @@ def _recover_masks(
 def _split_flat_obs(columns: dict[str, Tree], start: int, width: int) -> None:
     """Split flat observations into the mask, which begins at `start`, and "observations"."""
     mask_slice = slice(start, start + width)
-    columns["mask"] = columns["obs"][:, mask_slice]
-    for role in ("obs", "next_obs"):
+    for role, mask_role in [("obs", "mask"), ("next_obs", "next_mask")]:
         if role in columns:
             flat = columns[role]
+            columns[mask_role] = flat[:, mask_slice]
             # A slice, where it will do, is not copied into memory.
             rest = np.delete(flat, mask_slice, 1) if start else flat[:, width:]
             columns[role] = {"observations": rest} if rest.size else {}

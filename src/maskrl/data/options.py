@@ -21,6 +21,7 @@ from maskrl.data.chunk import (
 )
 from maskrl.data.column_mapping import (
     OPTION_NAMES,
+    PROBABILITY_ROLES,
     NamesByRole,
     assign_roles,
     normalized_name,
@@ -32,7 +33,7 @@ from maskrl.errors import DataError, Locate, say
 
 _ID_NAME = re.compile(r"(^|_)(id|index|idx|no|number)$|^(option|candidate|unnamed.*|)$")
 _FLAG_ROLES = ("terminated", "truncated", "done", "start")
-_COPIED_ROLES = ("episode", "agent", "policy", "t", "clock", "reward")
+_COPIED_ROLES = ("episode", "agent", "policy", "t", "clock", "reward", *PROBABILITY_ROLES)
 """The roles that a decision takes from its chosen row."""
 _MAX_PADDED_VALUES = 2**28
 

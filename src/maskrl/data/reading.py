@@ -115,6 +115,33 @@ def read_dataset(
     return data
 
 
+def read_unless_read(
+    data: Any,
+    env: Any,
+    env_config: Mapping[str, Any] | None,
+    mask: MaskArgument,
+    columns: ColumnsArgument,
+    skip_bad: bool,
+    normalized_actions: bool | None,
+) -> Dataset:
+    """Return a `Dataset` as it is, and read anything else."""
+    if not isinstance(data, Dataset):
+        return read_dataset(
+            data,
+            env=env,
+            env_config=env_config,
+            mask=mask,
+            columns=columns,
+            skip_bad=skip_bad,
+            normalized_actions=normalized_actions,
+        )
+    if columns is not None or skip_bad or normalized_actions is not None:
+        raise SettingsError(
+            "The log has been read. Pass columns, skip_bad and normalized_actions to read_dataset."
+        )
+    return data
+
+
 def _say_what_was_read(data: Dataset) -> None:
     for policy, table in data._tables.items():
         whose = f" of {policy!r}" if policy else ""

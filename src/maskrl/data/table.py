@@ -1,6 +1,7 @@
 """One policy's logged steps, and their rows as a `PolicySpec` lays them out."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,7 +36,8 @@ class StepTable:
 
     Always there: "obs", "action", "terminated", "truncated", "episode" and "agent" (codes, or -1),
     "has_next" (the row's "next_obs" is usable), "bad" (the row is left out) and "after_gap" (the
-    line before it was skipped). There if the log has them: "reward", "t", "next_obs" and "mask".
+    line before it was skipped). There if the log has them: "reward", "t", "next_obs", "mask",
+    "next_mask" (zeros where a row has none), and "log_prob" or "propensity" (unchecked, or NaN).
     "spare" is a dict of other columns of numbers, with NaN where a row has none.
     An observation's mask has been taken out of it, unless it is at its tail.
     """
@@ -147,11 +149,22 @@ class StepTable:
                     f"{self.action_space}. Read it with the env= that the policy was made for."
                 )
 
-    def flat_mask(self, spec: PolicySpec, rows: np.ndarray) -> np.ndarray:
+    def next_flat_mask(self, spec: PolicySpec, rows: np.ndarray) -> np.ndarray:
+        """Return the flat masks after these rows, with zeros where the log has no sound one."""
+        if "mask" not in self.columns:
+            return self.flat_mask(spec, rows)
+        flat_mask = np.zeros((len(rows), spec.mask_parser.width), np.float32)
+        if "next_mask" in self.columns:
+            with suppress(MaskRLError):
+                flat_mask = self.flat_mask(spec, rows, "next_mask")
+            flat_mask[spec.mask_validator.invalid_rows(flat_mask)] = 0
+        return flat_mask
+
+    def flat_mask(self, spec: PolicySpec, rows: np.ndarray, role: str = "mask") -> np.ndarray:
         """Return these rows' flat masks, which allow everything if the log has no masks."""
         parser = spec.mask_parser
         flat_mask = np.ones((len(rows), parser.width), np.float32)
-        masks = trees.take(self.columns.get("mask"), rows)
+        masks = trees.take(self.columns.get(role), rows)
         if masks is None:
             return flat_mask
         is_flattened = self.recorded is not None or spec.source.listed
@@ -217,7 +230,7 @@ class StepTable:
         obs = self.with_sets(trees.take(self.columns[role], row))
         for keys, labels in _labels_in(self.observation_space).items():
             obs = trees.with_node(obs, keys, labels.labels[trees.find(obs, keys)])
-        mask = trees.take(self.columns.get("mask"), row)
+        mask = trees.take(self.columns.get("mask" if role == "obs" else "next_mask"), row)
         if self.source.place == "obs" and mask is not None:
             return trees.with_node(obs, self.source.keys, mask)
         return obs

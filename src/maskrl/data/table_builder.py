@@ -11,7 +11,7 @@ import pyarrow as pa
 from maskrl.data import trees
 from maskrl.data.chunk import Chunk, ErrorPolicy, RowErrors, RowOrigins, Schema, SourceLocation
 from maskrl.data.chunk_parser import ChunkParser, UnevenColumns, check_length
-from maskrl.data.column_mapping import Roles
+from maskrl.data.column_mapping import PROBABILITY_ROLES, Roles
 from maskrl.data.columns import as_list, length_of
 from maskrl.data.durations import as_numbers, names_of_numbers
 from maskrl.data.labels import LabelCoder
@@ -25,7 +25,10 @@ from maskrl.spec.spaces import Keys
 
 _OPTIONAL_ROLES = ("next_obs", "logits")
 """The roles that a chunk can do without. If another has no usable value, the chunk is skipped."""
-_UNCOMPARED_ROLES = ("bad", "after_gap", "is_sampled", "logits", "clock", "start", "spare")
+_UNCOMPARED_ROLES = (
+    *("bad", "after_gap", "is_sampled", "logits", "clock", "start", "spare", "next_mask"),
+    *PROBABILITY_ROLES,
+)
 """The roles that need not be in a chunk as they were in those before it."""
 _WHOLE_NUMBER = re.compile(r"(0|-?[1-9]\d{0,30})(\.0)?")
 _SCIENTIFIC = re.compile(r"\d[.,](?P<decimals>\d+)E\+(?P<exponent>\d\d)", re.I)
@@ -238,6 +241,10 @@ class TableBuilder:
             self._nestings.pop("clock", None)
         if "start" in self._nestings:
             columns.setdefault("start", np.zeros(chunk.count, bool))
+        if "next_mask" in self._nestings and "next_mask" not in columns:
+            columns["next_mask"] = trees.map_arrays(columns["mask"], lambda _, x: np.zeros_like(x))
+        for role in self._nestings.keys() & set(PROBABILITY_ROLES):
+            columns.setdefault(role, np.full(chunk.count, np.nan))
         if not self._can_keep_logits(columns.get("logits")):
             columns.pop("logits", None)
             self._nestings.pop("logits", None)
@@ -249,8 +256,8 @@ class TableBuilder:
             for keys, block in trees.arrays_of(tree):
                 array = self._arrays[role, keys]
                 if array.rows < self.rows:  # The chunks so far lacked this column.
-                    zero = np.zeros((), block.dtype)
-                    array.append(np.broadcast_to(zero, (self.rows, *block.shape[1:])))
+                    blank = np.full((), np.nan if role in PROBABILITY_ROLES else 0, block.dtype)
+                    array.append(np.broadcast_to(blank, (self.rows, *block.shape[1:])))
                 array.append(block)
         self.rows += len(columns["bad"])
 

@@ -91,8 +91,12 @@ class Trajectory:
     flat_mask: list[np.ndarray] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     durations: list[float] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    """NaN where the player does not tell."""
     final: Leaves | None = None
     """The observation after the last action, if there is one."""
+    final_mask: np.ndarray | None = None
+    """What was legal there, if the episode was truncated."""
     terminated: bool = False
     episode: int = 0
     seed: int | None = None
@@ -109,7 +113,10 @@ class Writer:
         observation_space: Space,
         action_space: Space,
         duration: str | None,
+        has_log_probs: bool,
+        max_steps: int | None,
     ) -> None:
+        """`max_steps` is the length at which episodes are truncated, if that is known."""
         observation_space = spaces.storable(observation_space, spec.ignored)
         source = spec.source
         mask_keys = [source.keys] if source.place == "obs" else []
@@ -117,6 +124,7 @@ class Writer:
         self.actions = SpaceColumn(action_space, "action")
         self._path = path
         self._has_masks = source.masked
+        self._has_log_probs = has_log_probs
         self._has_agents = policy is not None
         self._header: dict[str, Any] = {
             "format": 2 if self.observations.sets or duration is not None else 1,
@@ -130,6 +138,8 @@ class Writer:
         }
         if duration is not None:
             self._header["duration"] = duration
+        if max_steps is not None:
+            self._header["max_steps"] = max_steps
         if spec.sets is not None:
             self._header["has_sets"] = True
         if spec.joint.trained_axes:
@@ -186,20 +196,30 @@ class Writer:
         if self._has_masks:
             columns["action_mask"] = _as_lists(np.array([y for x in waiting for y in x.flat_mask]))
         columns["action"] = self.actions.to_arrow([y for x in waiting for y in x.actions])
+        if self._has_log_probs:
+            columns["action_logp"] = np.array([y for x in waiting for y in x.log_probs], np.float64)
         columns["reward"] = np.array([y for x in waiting for y in x.rewards], np.float64)
         if "duration" in self._header:
             columns[RECORDED] = np.array([y for x in waiting for y in x.durations], np.float64)
         columns["terminated"] = is_last & terminated
         columns["truncated"] = is_last & ~terminated
-        columns["next_obs"] = self._final_observations(owners, is_last)
+        finals = self.observations.to_arrow([x.final for x in waiting if x.final])
+        has_final = np.array([x.final is not None for x in waiting])
+        columns["next_obs"] = _in_last_rows(finals, has_final, owners, is_last)
+        if self._has_masks:
+            masks = [x.final_mask for x in waiting if x.final_mask is not None]
+            finals = _as_lists(np.array(masks, np.int8).reshape(-1, len(waiting[0].flat_mask[0])))
+            has_final = np.array([x.final_mask is not None for x in waiting])
+            columns["next_action_mask"] = _in_last_rows(finals, has_final, owners, is_last)
         return columns
 
-    def _final_observations(self, owners: np.ndarray, is_last: np.ndarray) -> pa.Array:
-        """Return a column that is null except in the last row of an episode that has one."""
-        finals = self.observations.to_arrow([x.final for x in self._waiting if x.final])
-        has_final = np.array([x.final is not None for x in self._waiting])
-        indices = has_final.cumsum()[owners] - 1
-        return finals.take(pa.array(indices, mask=~(is_last & has_final[owners])))
+
+def _in_last_rows(
+    values: pa.Array, has_value: np.ndarray, owners: np.ndarray, is_last: np.ndarray
+) -> pa.Array:
+    """Return a column that is null except in the last row of each episode that `has_value`."""
+    indices = has_value.cumsum()[owners] - 1
+    return values.take(pa.array(indices, mask=~(is_last & has_value[owners])))
 
 
 def is_recording(path: Path) -> bool:

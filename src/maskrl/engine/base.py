@@ -80,6 +80,12 @@ class ActionBuffer:
         self.log_probs = np.empty(capacity, np.float32)
         self.empty_masks = 0
 
+    def write(self, rows: slice, sample: ActionSample) -> None:
+        self.discrete[rows] = sample.discrete
+        self.continuous[rows] = sample.continuous
+        self.log_probs[rows] = sample.log_probs
+        self.empty_masks += sample.empty_masks
+
 
 class Minibatch(NamedTuple):
     """Decisions to score: the networks' inputs, what was legal, and the actions taken."""
@@ -152,10 +158,7 @@ class Engine(ABC):
         first = buffer.legal.rows
         rows = slice(first, first + len(obs.features))
         sample = self.sample(obs, buffer.noise[rows], buffer.legal)
-        buffer.discrete[rows] = sample.discrete
-        buffer.continuous[rows] = sample.continuous
-        buffer.log_probs[rows] = sample.log_probs
-        buffer.empty_masks += sample.empty_masks
+        buffer.write(rows, sample)
         return sample.rnn_states
 
     # Scoring
@@ -163,6 +166,10 @@ class Engine(ABC):
     @abstractmethod
     def log_probs(self, batch: Minibatch) -> ndarray:
         """Compute the log-probability of each action."""
+
+    @abstractmethod
+    def outputs(self, batch: Minibatch) -> PolicyOutputs[ndarray]:
+        """Compute all that a loss would see of these actions."""
 
     @abstractmethod
     def probs(self, inputs: ndarray, legal: LegalSets) -> ndarray:

@@ -250,6 +250,17 @@ class NumbaEngine(TorchEngine):
             log_probs.append(self._score(softmax, part)[0])
         return np.concatenate(log_probs)
 
+    def outputs(self, batch: Minibatch) -> PolicyOutputs[ndarray]:
+        pieces = []
+        for part in self._split(batch):
+            sequences = part.rnn_states, part.lengths
+            actor = critic = self._actor(part.inputs, self._actor_room, *sequences)
+            softmax, _ = self._softmax(actor, part, self._head_room)
+            if self._critic is not None:
+                critic = self._critic(part.inputs, self._critic_room, *sequences)
+            pieces.append((*self._score(softmax, part), self._value_head(critic.hidden)))
+        return PolicyOutputs(*map(np.concatenate, zip(*pieces, strict=True)))
+
     def probs(self, inputs: ndarray, legal: LegalSets) -> ndarray:
         if not isinstance(self._head, LinearHead):
             return super().probs(inputs, legal)

@@ -110,14 +110,19 @@ class ObsBatch:
         )
         return decoding, empty_masks
 
-    def follow(self, discrete: np.ndarray, continuous: np.ndarray) -> LegalActions:
+    def follow(
+        self, discrete: np.ndarray, continuous: np.ndarray, legal: LegalSets | None = None
+    ) -> LegalActions:
         """Apply masks and rules along given actions, which must be in the action space.
+
+        What each part was chosen from is appended to `legal`, or to a new store.
 
         Raises:
             IllegalAction: For the first that is found not to be legal.
         """
         actions = self.spec.actions
-        legal = LegalSets(actions, len(self.features))
+        if legal is None:
+            legal = LegalSets(actions, len(self.features))
         if self.spec.constraints:
             decoding, _ = self.decoding()
             fault = decoding.follow_all(discrete, continuous)

@@ -218,6 +218,12 @@ class TorchEngine(Engine):
 
     @with_torch_defaults
     @torch.no_grad()
+    def outputs(self, batch: Minibatch) -> PolicyOutputs[ndarray]:
+        pieces = map(self.evaluate_actions, batch.split(self._max_rows(batch)))
+        return PolicyOutputs(*(torch.cat(x).cpu().numpy() for x in zip(*pieces, strict=True)))
+
+    @with_torch_defaults
+    @torch.no_grad()
     def probs(self, inputs: ndarray, legal: LegalSets) -> ndarray:
         actor, _ = self._run_trunks(inputs, None)
         distribution = self.distribution(actor, inputs, legal, np.arange(legal.rows))

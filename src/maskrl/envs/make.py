@@ -289,3 +289,11 @@ def _check_count(env_set: EnvSet, count: int | None) -> None:
             "Leave num_envs out, or pass a factory that builds a new one each time: "
             f"PPO(lambda: MyEnv(...), num_envs={count})."
         )
+
+
+def time_limit_of(env_set: EnvSet, max_steps: int | None = None) -> int | None:
+    """Return the length at which a single agent's episodes are truncated, if anything says so."""
+    if env_set.adapter_class is not None:
+        return None
+    limits = [getattr(x, "_max_episode_steps", None) for x in layers(env_set.envs[0])]
+    return min((int(x) for x in [*limits, max_steps] if x), default=None)

@@ -4,6 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -72,6 +73,8 @@ class Slot:
     previous_action_history: list[Any] = field(default_factory=list)
     trace: WrapperTrace | None = None
     """What follows a whole copy's wrappers while its decisions are watched."""
+    final_mask: np.ndarray | None = None
+    """With `keeps_final_masks`: the flat mask where its latest episode was truncated, if any."""
 
     def begin_episode(self, seed: int | None) -> None:
         self.previous_seed = self.seed
@@ -118,6 +121,8 @@ class ObsReader(ABC):
     slots: list[Any]
     is_watched = False
     """Whether `watch` has been called."""
+    keeps_final_masks = False
+    """Whether to read what was legal where an episode is truncated. The owner may set it."""
     _watch: FirstStepsWatch | None = None
     """None once the first decisions are past."""
 
@@ -272,6 +277,19 @@ class ObsReader(ABC):
                 return self.spec.write_after_mask(obs, flat_mask, features, mask_name=None)
         except MaskRLError as error:
             raise error._at(slot.place) from None
+
+    def _read_final_mask(self, slot: Slot, obs: Any, info: Any) -> np.ndarray | None:
+        """Return the flat mask of a truncated episode's last observation, if it has a sound one.
+
+        No action is asked for there, so an environment need not be able to give any.
+        """
+        (features,), flat_masks = self.spec.allocate(1)
+        with suppress(Exception):
+            env_mask = self._env_mask(slot, self.spec.source)
+            self.spec.read(obs, info, features, flat_masks[0], env_mask, is_decision=False)
+            if not self.spec.mask_validator.invalid_rows(flat_masks):
+                return flat_masks[0]
+        return None
 
     def _env_mask(self, slot: Slot, source: MaskSource) -> Any:
         """Return the mask if its source is an attribute of the environment, or else None."""

@@ -41,6 +41,8 @@ class EpisodeResult(NamedTuple):
     metrics: dict[str, float]
     final_features: np.ndarray | None
     """What to bootstrap from if the episode was truncated; None if it terminated."""
+    final_mask: np.ndarray | None
+    """As `Slot.final_mask`."""
     place: str
     """Where `final_features` were read, for an error about them; empty if there are none."""
 
@@ -143,6 +145,10 @@ class EnvRunner(ObsReader):
         )
         return self._hooks.episode_end(episode)
 
+    def _keep_final_mask(self, slot: Slot, obs: Any, info: Any, terminated: bool) -> None:
+        is_wanted = self.keeps_final_masks and not terminated
+        slot.final_mask = self._read_final_mask(slot, obs, info) if is_wanted else None
+
     def _end_episode(
         self,
         row: int,
@@ -159,6 +165,7 @@ class EnvRunner(ObsReader):
         `metrics` and `env_mask` are for an end that was already reported, before an autoreset.
         """
         if metrics is None:
+            self._keep_final_mask(slot, obs, info, terminated)
             metrics = self._report_episode_end(slot, obs, info, terminated, truncated)
         final_features = None
         place = ""
@@ -174,5 +181,6 @@ class EnvRunner(ObsReader):
             length=slot.length,
             metrics=metrics,
             final_features=final_features,
+            final_mask=slot.final_mask,
             place=place,
         )

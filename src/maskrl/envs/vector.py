@@ -224,12 +224,20 @@ class VectorEnvRunner(EnvRunner):
         reward = self._count_step(stepped, reward)
         if self._wants_steps:
             self._report_step(stepped, action, reward, obs, info)
+        self._keep_final_mask(slot, obs, info, terminated)
         metrics = self._report_episode_end(stepped, obs, info, terminated, truncated)
         env_mask = None
         if self.spec.features_need_mask and not terminated:
             env_mask = copy.deepcopy(self._env_mask(stepped, self.spec.source))
         self._attribute_rows.clear()
         self._before_reset[slot.index] = metrics, env_mask
+
+    def _read_final_mask(self, slot: Slot, obs: Any, info: Any) -> np.ndarray | None:
+        """A copy that is out of reach and has been reset would give the next episode's mask."""
+        has_been_reset = self._mode == SAME_STEP and not self._copies
+        if has_been_reset and self.spec.source.place == "env":
+            return None
+        return super()._read_final_mask(slot, obs, info)
 
     def _action_space_of(self, slot: Slot) -> gym.Space | None:
         is_passed_on = self._env.single_action_space is self._unwrapped.single_action_space

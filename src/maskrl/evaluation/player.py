@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from maskrl.engine.obs_batch import RNNStates
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.reader import DecisionBatch, ObsReader
 from maskrl.envs.watch.wrappers import has_wrappers_to_follow
 from maskrl.evaluation.streams import EpisodeStreams
+from maskrl.policy.likelihood import encode_all, policy_log_probs, uniform_log_probs
 from maskrl.policy.policy import Policy
 from maskrl.policy.scripted import ScriptedPolicy, random_legal
 from maskrl.policy.team import Team
@@ -72,9 +74,34 @@ class EvalPlayer:
         )
         self.draws = is_random if self.is_script else not greedy
         """Whether it is known to draw its actions. A controller may do so unseen."""
+        self._model = None if self.is_script else player._model
+        self._rnn_state_size = 0 if self._model is None else self._model.network.rnn_state_size
+        self._rnn_states: RNNStates = None
+        """What it remembered before its latest actions, if it has drawn them."""
+
+    @property
+    def tells_log_probs(self) -> bool:
+        """Whether its actions have a known probability or density. A greedy number has neither."""
+        if self._model is None or self.draws:
+            return self.draws
+        return not self._model.spec.actions.continuous_count
+
+    def log_probs_of(self, reader: ObsReader, due: DecisionBatch, actions: list[Any]) -> np.ndarray:
+        """Return how likely the actions were that `act` has just given, or NaN."""
+        if not self.draws:
+            return np.full(len(actions), 0.0 if self.tells_log_probs else np.nan)
+        obs = obs_batch_of(reader, due)
+        obs.masks = obs.flat_mask.copy()
+        obs.rnn_states = self._rnn_states
+        taken = obs.follow(*encode_all(obs.spec.actions, actions))
+        if self._model is None:
+            return uniform_log_probs(taken)
+        return policy_log_probs(self._model, obs, taken)
 
     def act(self, reader: ObsReader, due: DecisionBatch) -> list[Any]:
         """Return an action for each decision that is due."""
+        if self._rnn_state_size and self.draws:
+            self._rnn_states = obs_batch_of(reader, due, self._rnn_state_size).rnn_states
         return self._act(reader, due, self._rng or self._streams.for_decisions(reader, due))
 
     def draw_from(self, rng: np.random.Generator) -> None:
@@ -89,8 +116,8 @@ class EvalPlayer:
         Such a move follows from the episode's seed, the step and the agent, whoever has that seat.
         """
         is_opening = [slot.whole.length < opening for slot in reader.slots]
-        has_memory = isinstance(self._player, Policy) and self._player._model.network.rnn_state_size
-        rows = np.flatnonzero([bool(has_memory) or not x for x in is_opening])  # It has to follow.
+        has_memory = self._rnn_state_size > 0
+        rows = np.flatnonzero([has_memory or not x for x in is_opening])  # It has to follow.
         actions: list[Any] = [None] * len(is_opening)
         if len(rows):
             own = self.act(reader, DecisionBatch(*(array[rows] for array in due)))
@@ -117,6 +144,7 @@ class EvalPlayer:
             policy = adapt_to_env(spec_owner, config.mask, first_reset)
             spec = policy._model.spec
             if has_spec:
+                self._model = policy._model
                 self._act = act_fn_for(policy, self._greedy, self.name)
         elif isinstance(spec_owner, ScriptedPolicy):
             spec = spec_for_env(spec_owner, config.mask, first_reset)

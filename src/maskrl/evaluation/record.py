@@ -14,7 +14,7 @@ import numpy as np
 from maskrl.data.staging import StagingFolder
 from maskrl.data.writing import Trajectory, Writer, is_recording
 from maskrl.envs.events import EpisodeEnd, Step
-from maskrl.envs.make import EnvSet, split_evenly
+from maskrl.envs.make import EnvSet, split_evenly, time_limit_of
 from maskrl.envs.reader import DecisionBatch, ObsReader
 from maskrl.envs.step_values import Duration, is_in_step
 from maskrl.errors import DataError, MaskRLError, SpaceError
@@ -93,6 +93,7 @@ def _play_and_write(
                 env_set=env_set,
                 episodes=eval_config.episodes,
                 duration=eval_config.structure.duration,
+                max_steps=time_limit_of(env_set, eval_config.max_steps),
                 folder=staging.path,
                 single_file=is_file,
                 open_writers=open_writers,
@@ -151,11 +152,13 @@ class _Recorder(Callback):
         env_set: EnvSet,
         episodes: int,
         duration: str | None,
+        max_steps: int | None,
         folder: Path,
         single_file: bool,
         open_writers: ExitStack,
     ) -> None:
         self._duration = None if duration is None else Duration(duration)
+        self._max_steps = max_steps
         self._folder = folder
         self._single_file = single_file
         self._open_writers = open_writers
@@ -190,7 +193,9 @@ class _Recorder(Callback):
                 if (error := reader.spec.sets.error_if_invalid(features)) is not None:
                     raise error._at(reader.slots[position].place)
 
-        for position, flat_mask, action in zip(due.slots, flat_masks, actions, strict=True):
+        reader.keeps_final_masks = True
+        log_probs = eval_player.log_probs_of(reader, due, actions)
+        for row, (position, action) in enumerate(zip(due.slots, actions, strict=True)):
             slot = reader.slots[position]
             latest = self._latest_by_agent[slot.index]
             if slot.agent not in latest or latest[slot.agent].slot is not slot:
@@ -200,7 +205,8 @@ class _Recorder(Callback):
             _, writer, trajectory = latest[slot.agent]
             trajectory.observations.append(writer.observations.copy(slot.obs))
             trajectory.actions.append(writer.actions.copy(action))
-            trajectory.flat_mask.append(flat_mask)
+            trajectory.flat_mask.append(flat_masks[row])
+            trajectory.log_probs.append(log_probs[row])
             trajectory.rewards.append(self._early_rewards[slot.index].pop(slot.agent, 0.0))
             trajectory.durations.append(0.0)
             trajectory.final = None
@@ -253,6 +259,7 @@ class _Recorder(Callback):
             else:
                 open_trajectory.set_final_observation(episode.observation)
                 trajectory.terminated = episode.terminated
+            trajectory.final_mask = slot.final_mask
             trajectory.episode = number
             trajectory.seed = episode.seed
         self._ended[number] = ended
@@ -284,6 +291,8 @@ class _Recorder(Callback):
                 eval_player.first_reset.observation_space,
                 eval_player.first_reset.action_space,
                 None if self._duration is None else self._duration.place,
+                has_log_probs=eval_player.tells_log_probs,
+                max_steps=self._max_steps,
             )
             self._writers[policy_name] = self._open_writers.enter_context(closing(writer))
         return self._writers[policy_name]

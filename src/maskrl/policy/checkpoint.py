@@ -23,7 +23,7 @@ from maskrl.policy.size_limits import check_document
 from maskrl.spec.spaces import has_labels
 from maskrl.spec.structure import FORMAT_3_FIELDS
 
-NEWEST_FORMATS = {"policy": 3, "run": 4}
+NEWEST_FORMATS = {"policy": 3, "run": 5}
 """The kinds of checkpoint, each with the newest format that this release reads.
 
 Each is written in the oldest format that holds it, so that earlier releases read all they can.
@@ -95,8 +95,8 @@ def run_format(
     """Return the format of a run with this policy and these settings: the oldest that holds it."""
     by_policy = settings.get("per_policy") or {}
     if any(FORMAT_4_SETTINGS.intersection(names) for names in (settings, *by_policy.values())):
-        return 4
-    return {1: of_algorithm, 2: max(3, of_algorithm), 3: 4}[policy_format(description)]
+        return max(4, of_algorithm)
+    return max({1: 1, 2: 3, 3: 4}[policy_format(description)], of_algorithm)
 
 
 def write_policy(folder: Path, description: Mapping[str, Any], arrays: StateDict) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ class Weights(NamedTuple):
 
     flat: np.ndarray
     normalizer: StateDict
+    epsilon: float = 0.0
 
 
 class Model:
@@ -40,6 +42,8 @@ class Model:
     """
 
     engine: Engine
+    epsilon = 0.0
+    """How often it acts at random while it collects for Q-learning. It is not saved."""
 
     @with_torch_defaults
     def __init__(
@@ -107,6 +111,12 @@ class Model:
         """Read decisions by another spec from now on. It has to be one that these weights serve."""
         self.spec = spec
 
+    def stop_pooling_candidates(self) -> None:
+        """Let the greedy choice be the likeliest single option from now on."""
+        self.architecture = replace(self.architecture, pools_candidates=False)
+        self.network.extras = [0] * len(self.network.extras)
+        self._place(self.device, self.fast)
+
     def with_spec(self, spec: PolicySpec) -> "Model":
         """Make a model that shares these weights and statistics, and reads by another spec."""
         other = object.__new__(Model)  # A copy would move the weights into new buffers.
@@ -140,11 +150,13 @@ class Model:
         self.engine.warm_up(obs, self.noise(np.random.default_rng(0), 1))
 
     def get_weights(self) -> Weights:
-        return Weights(self.network.weights.cpu().numpy().copy(), self.normalizer.state_dict())
+        flat = self.network.weights.cpu().numpy().copy()
+        return Weights(flat, self.normalizer.state_dict(), self.epsilon)
 
     def set_weights(self, weights: Weights) -> None:
         self.network.weights.copy_(torch.from_numpy(weights.flat))
         self.normalizer.load_state_dict(weights.normalizer)
+        self.epsilon = weights.epsilon
 
     def get_parameters(self) -> StateDict:
         """Copy the trainable parameters by name, which unlike `Weights` may be stored."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from maskrl.engine.obs_batch import ObsBatch
 from maskrl.errors import MaskError, MaskRLError, SettingsError, SpaceError
+from maskrl.policy.likelihood import encode_all
 from maskrl.spec.constraints.decoding import DecodingState
 from maskrl.spec.spaces import describe
 from maskrl.spec.spec import PolicySpec
@@ -66,10 +67,20 @@ def script_for(player: Any) -> Script:
     return _Controller(act)
 
 
+def needs_env(script: Script) -> bool:
+    """Return whether this is a controller that cannot act without its environment."""
+    return isinstance(script, _Controller) and "env" in script.required
+
+
 def random_legal(
     obs_batch: ObsBatch, views: Sequence[AgentView], rng: np.random.Generator
 ) -> list[Any]:
-    """Draw each action part in turn, uniformly over what is legal. This is a `Script`.
+    """Do as `draw_uniformly`, as a `Script`."""
+    return obs_batch.spec.actions.decode(*draw_uniformly(obs_batch, rng))
+
+
+def draw_uniformly(obs_batch: ObsBatch, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Draw the discrete and continuous parts in turn, each uniformly over what is legal.
 
     A continuous part without bounds is drawn from a standard normal.
     """
@@ -90,7 +101,7 @@ def random_legal(
         else:
             values = rng.standard_normal(decoding.size)
         decoding.continuous[:, index] = np.clip(values, low, high)
-    return actions.decode(decoding.discrete, decoding.continuous)
+    return decoding.discrete, decoding.continuous
 
 
 class _Controller:
@@ -103,16 +114,17 @@ class _Controller:
     def __init__(self, act: Callable[..., Any]) -> None:
         self._act = act
         self._positional, self._keywords = _wanted_arguments(act)
+        self.required = tuple(self._positional)
         self._takes_dicts = any(x in _PLURAL_PARAMETERS for x in self._positional + self._keywords)
 
     def __call__(
         self, obs_batch: ObsBatch, views: Sequence[AgentView], rng: np.random.Generator
     ) -> list[Any]:
-        decodings = [obs_batch.take([row]).decoding()[0] for row in range(len(views))]
+        decoding, _ = obs_batch.decoding()
         # What each decision has to offer, by the names in `_PARAMETERS`.
         decisions = [
-            view._asdict() | {"mask": decoding.legal[0].copy()}
-            for view, decoding in zip(views, decodings, strict=True)
+            view._asdict() | {"mask": mask.copy()}
+            for view, mask in zip(views, decoding.legal, strict=True)
         ]
         if self._takes_dicts and views[0].agent is not None:
             actions = self._act_by_env(decisions, obs_batch)
@@ -124,9 +136,13 @@ class _Controller:
                     decision[plural] = decision[singular]
                 actions.append(self._call(decision))
 
-        for row, (decoding, action) in enumerate(zip(decodings, actions, strict=True)):
+        if len(views) > 1 and _are_all_legal(decoding, actions):
+            return actions
+        for row, action in enumerate(actions):
             try:
-                _check_legal(decoding, action)
+                _check_legal(
+                    obs_batch.take([row]).decoding()[0] if len(views) > 1 else decoding, action
+                )
             except MaskRLError as error:
                 raise error._at(obs_batch.locate(row)) from None
         return actions
@@ -190,6 +206,18 @@ def _wanted_arguments(act: Callable[..., Any]) -> tuple[list[str], list[str]]:
                 f"Its parameters may be any of {', '.join(_PARAMETERS)}."
             )
     return positional, keywords
+
+
+def _are_all_legal(decoding: DecodingState, actions: list[Any]) -> bool:
+    """Check a batch of actions at once. Where this is False, `_check_legal` has the last word."""
+    if decoding.actions.squashed.any():  # Logged numbers get a tolerance, and these must not.
+        return False
+    try:
+        discrete, continuous = encode_all(decoding.actions, actions)
+        is_in_space = (discrete >= 0).all() and np.isfinite(continuous).all()
+        return bool(is_in_space) and decoding.follow_all(discrete, continuous) is None
+    except MaskRLError:
+        return False
 
 
 def _check_legal(decoding: DecodingState, action: Any) -> None:

@@ -1,6 +1,7 @@
 """`Collector`: what a trainer asks for rollouts, and what it gives and gets."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,6 @@ from maskrl.spec.spec import PolicySpec
 
 DEFAULT_ENVS = 16
 DEFAULT_ROLLOUT = 2048
-"""Decisions in a rollout, for each policy that learns."""
 
 OnProgress = Callable[[int], None]
 """Told now and then how many steps have been taken."""
@@ -28,7 +28,11 @@ class CollectorConfig(NamedTuple):
     """The settings that a collector goes by."""
 
     rollout_steps: int | None = None
-    """Steps of each copy in a rollout. None for about `DEFAULT_ROLLOUT` decisions in all."""
+    """Steps of each copy in a rollout. None for about `rollout_size` decisions in all."""
+    rollout_size: int = DEFAULT_ROLLOUT
+    """That size, for each policy that learns."""
+    epsilon_greedy: bool = False
+    """Whether to act epsilon-greedily and keep whole masks, as Q-learning needs."""
     global_state: str | None = None
     """The kind of `GlobalState` to store beside each decision, if any."""
     opponent_share: float = 0.0
@@ -39,6 +43,10 @@ class CollectorConfig(NamedTuple):
     """The places of the values that `limits=` bounds."""
     unjoined: tuple[str, ...] = ()
     """The places of an observation that a global state of joined ones leaves out."""
+
+    def steps_for(self, copies: int) -> int:
+        """Return the steps of each of so many copies of a single-agent environment in a rollout."""
+        return self.rollout_steps or math.ceil(self.rollout_size / copies)
 
 
 class PolicySource(Protocol):

@@ -22,7 +22,6 @@ from maskrl.policy.group import spec_of
 from maskrl.policy.model import Model
 from maskrl.rollout.callbacks import Callbacks
 from maskrl.rollout.collector import (
-    DEFAULT_ROLLOUT,
     CollectorConfig,
     CollectResult,
     EpisodeSummary,
@@ -30,6 +29,7 @@ from maskrl.rollout.collector import (
     Opponent,
     PolicySource,
 )
+from maskrl.rollout.exploration import act_epsilon_greedily
 from maskrl.rollout.local import LocalCollector, Readings
 from maskrl.rollout.players import ActFn, act_fn_for, keep_rnn_states, obs_batch_of
 from maskrl.spec.masks.source import MaskSource
@@ -92,7 +92,7 @@ class MultiAgentCollector(LocalCollector):
         self._opponent = opponent
         runner = self._runner
         learning_policies = max(len(self._policies.group.trainable()), 1)
-        size = DEFAULT_ROLLOUT * learning_policies // self._config.collectors
+        size = self._config.rollout_size * learning_policies // self._config.collectors
         episodes: list[MultiAgentEpisodeResult] = []
         env_steps = decisions = stored = 0
 
@@ -158,8 +158,11 @@ class MultiAgentCollector(LocalCollector):
         model = buffer.model
         due = agent_group.decisions()
         obs = obs_batch_of(agent_group, due, model.network.rnn_state_size)
-        noise = model.noise(self._rng, len(due.slots))
-        sample = model.engine.sample(obs, noise, buffer.reserve(len(due.slots)))
+        legal = buffer.reserve(len(due.slots))
+        if self._config.epsilon_greedy:
+            sample = act_epsilon_greedily(model, obs, self._rng, legal)
+        else:
+            sample = model.engine.sample(obs, model.noise(self._rng, len(due.slots)), legal)
         keep_rnn_states(agent_group, due, sample.rnn_states)
         buffer.add(agent_group.slots, obs, sample)
         return model.spec.actions.decode(sample.discrete, sample.continuous)
@@ -170,7 +173,11 @@ class MultiAgentCollector(LocalCollector):
         if (duration := model.spec.structure.duration) is not None:
             self._runner.duration = Duration(duration)
             agent_group.gamma = self._policies.gamma_of(agent_group.name)
-        return MultiAgentRolloutBuffer(model, self.global_state, len(self._config.limited))
+        config = self._config
+        agent_group.keeps_final_masks = config.epsilon_greedy
+        return MultiAgentRolloutBuffer(
+            model, self.global_state, len(config.limited), keeps_masks=config.epsilon_greedy
+        )
 
     def _model_of(self, agent_group: AgentGroup) -> Model:
         return self._policies.group.trainable()[agent_group.name]

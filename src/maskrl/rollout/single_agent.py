@@ -1,32 +1,33 @@
 """Collecting rollouts from environments with one agent."""
 
-import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
-from maskrl.buffers.rollout import Rollout
+from maskrl.buffers.rollout import Rollout, pack_masks, packed_if_sound, stack_masks
 from maskrl.engine.base import ActionBuffer
 from maskrl.envs.make import unwrapped
 from maskrl.envs.outside_use import UseDetector
 from maskrl.envs.ownership import make_runner
-from maskrl.envs.reader import Reading, Slot
+from maskrl.envs.reader import DecisionBatch, Reading, Slot
 from maskrl.envs.runner import EnvHooks, EpisodeResult
 from maskrl.envs.step_values import Costs, Duration
 from maskrl.policy.group import SINGLE_AGENT
 from maskrl.policy.model import Model
 from maskrl.rollout.collector import (
-    DEFAULT_ROLLOUT,
     CollectResult,
     EpisodeSummary,
     OnProgress,
     Opponent,
 )
+from maskrl.rollout.exploration import act_epsilon_greedily
 from maskrl.rollout.local import LocalCollector, Readings
 from maskrl.rollout.players import keep_rnn_states, obs_batch_of
+from maskrl.spec.masks.lists import as_flat
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.rows import put, stack
 
@@ -34,8 +35,11 @@ _PROGRESS_EVERY = 16
 """Decisions between reports of progress."""
 
 
-def default_rollout_steps(copies: int) -> int:
-    return math.ceil(DEFAULT_ROLLOUT / copies)
+class _Bootstrap(NamedTuple):
+    """What follows the last decision of a trajectory that stops short."""
+
+    features: np.ndarray
+    packed_mask: np.ndarray | None
 
 
 class _RolloutBuffer:
@@ -45,35 +49,48 @@ class _RolloutBuffer:
     a wide action memory would grow by the gigabyte.
     """
 
-    def __init__(self, model: Model, noise: np.ndarray) -> None:
+    def __init__(self, model: Model, noise: np.ndarray, keeps_masks: bool) -> None:
         capacity = len(noise)
+        self._spec = model.spec
         self.actions = ActionBuffer(model.spec.actions, noise)
         self.slots = np.empty(capacity, np.int64)
         self.features = np.empty((capacity, model.spec.width), np.float32)
         self.rnn_states = np.empty((capacity, model.network.rnn_state_size), np.float32)
         self.next_rnn_states = np.empty_like(self.rnn_states)
+        self.masks = (
+            pack_masks(model.spec.allocate(1)[1]).repeat(capacity, 0) if keeps_masks else None
+        )
         self.rewards: list[float] = []
         self.episodes: dict[int, EpisodeResult] = {}
         """The episodes that ended, by the row of their last decision."""
-        self._cuts: dict[int, np.ndarray] = {}
-        """The features to bootstrap from, by the last row of an episode that was abandoned."""
+        self._cuts: dict[int, _Bootstrap] = {}
+        """What to bootstrap from, by the last row of an episode that was abandoned."""
 
-    def cut(self, due_slots: np.ndarray, due_features: np.ndarray) -> None:
+    def following(self, due: DecisionBatch) -> dict[int, _Bootstrap]:
+        """Copy the decisions that are due, by their slots."""
+        masks: Any = [None] * len(due.slots)
+        if self.masks is not None:
+            masks = packed_if_sound(self._spec, as_flat(due.masks, self._spec.actions))
+        bootstraps = map(_Bootstrap, due.features.copy(), masks)
+        return dict(zip(due.slots.tolist(), bootstraps, strict=True))
+
+    def cut(self, following: dict[int, _Bootstrap]) -> None:
         """End these slots' episodes early. They bootstrap from the decisions that were due next."""
-        self._cuts |= self._running(due_slots, due_features)
+        self._cuts |= self._running(following)
 
-    def _running(self, due_slots: np.ndarray, due_features: np.ndarray) -> dict[int, np.ndarray]:
-        """Return the features of the due decisions that continue an episode, by its last row."""
+    def _running(self, following: dict[int, _Bootstrap]) -> dict[int, _Bootstrap]:
+        """Return those of the due decisions that continue an episode, by its last row."""
         size = self.actions.legal.rows
-        last_rows = np.full(max(self.slots[:size].max(), due_slots.max(initial=0)) + 1, -1)
+        last_rows = np.full(max(self.slots[:size].max(), *following, 0) + 1, -1)
         np.maximum.at(last_rows, self.slots[:size], np.arange(size))
+        by_row = zip(last_rows[list(following)].tolist(), following.values(), strict=True)
         return {
-            row: features
-            for row, features in zip(last_rows[due_slots].tolist(), due_features, strict=True)
+            row: bootstrap
+            for row, bootstrap in by_row
             if row >= 0 and row not in self.episodes and row not in self._cuts
         }
 
-    def to_rollout(self, due_slots: np.ndarray, due_features: np.ndarray) -> Rollout:
+    def to_rollout(self, due: DecisionBatch) -> Rollout:
         """Close the rollout. Running episodes bootstrap from the decisions that are due next."""
         size = self.actions.legal.rows
         slots = self.slots[:size]
@@ -81,15 +98,19 @@ class _RolloutBuffer:
         dones[[*self.episodes, *self._cuts]] = True
 
         bootstraps = {
-            row: episode.final_features
+            row: _Bootstrap(
+                episode.final_features,
+                None if episode.final_mask is None else pack_masks(episode.final_mask),
+            )
             for row, episode in self.episodes.items()
             if episode.final_features is not None
         }
-        bootstraps |= self._cuts | self._running(due_slots, due_features)
+        bootstraps |= self._cuts | self._running(self.following(due))
         bootstrap_rows = np.array(list(bootstraps), np.int64)
+        bootstrap_features = [x.features for x in bootstraps.values()]
 
         has_memory = self.rnn_states.shape[1] > 0
-        return Rollout(
+        rollout = Rollout(
             slots=slots,
             features=self.features[:size],
             legal=self.actions.legal,
@@ -99,11 +120,16 @@ class _RolloutBuffer:
             rewards=np.array(self.rewards),
             dones=dones,
             bootstrap_rows=bootstrap_rows,
-            bootstrap_features=stack(bootstraps.values(), self.features.shape[1]),
+            bootstrap_features=stack(bootstrap_features, self.features.shape[1]),
             empty_masks=self.actions.empty_masks,
             rnn_states=self.rnn_states[:size] if has_memory else None,
             bootstrap_rnn_states=self.next_rnn_states[bootstrap_rows] if has_memory else None,
         )
+        if self.masks is not None:
+            rollout.masks = self.masks[:size]
+            masks = [x.packed_mask for x in bootstraps.values()]
+            rollout.bootstrap_masks = stack_masks(masks, like=self.masks)
+        return rollout
 
 
 class SingleAgentCollector(LocalCollector):
@@ -119,7 +145,7 @@ class SingleAgentCollector(LocalCollector):
             buffer = self._fill(model, on_progress)
             due = self._runner.decisions()
             model.normalizer.apply(due.features, obs_batch_of(self._runner, due).locate)
-            rollout = buffer.to_rollout(due.slots, due.features)
+            rollout = buffer.to_rollout(due)
         values = np.array(self._runner.step_values)
         if self._runner.duration is not None:
             rollout.durations = values[:, 0]
@@ -139,7 +165,8 @@ class SingleAgentCollector(LocalCollector):
         runner = self._runner
         runner.step_values = []
         size = self.step_multiple
-        buffer = _RolloutBuffer(model, model.noise(self._rng, size + len(runner.slots) - 1))
+        noise = model.noise(self._rng, size + len(runner.slots) - 1)
+        buffer = _RolloutBuffer(model, noise, keeps_masks=self._config.epsilon_greedy)
         actions = buffer.actions
         decode = model.spec.actions.decode
         rnn_state_size = model.network.rnn_state_size
@@ -160,8 +187,10 @@ class SingleAgentCollector(LocalCollector):
             buffer.slots[rows] = due.slots
             buffer.features = put(buffer.features, rows, due.features)
 
-            next_rnn_states = model.engine.sample_into(obs, actions)
-            if next_rnn_states is not None:
+            if buffer.masks is not None:
+                actions.write(rows, act_epsilon_greedily(model, obs, self._rng, actions.legal))
+                buffer.masks[rows] = pack_masks(obs.flat_mask)
+            elif (next_rnn_states := model.engine.sample_into(obs, actions)) is not None:
                 buffer.rnn_states[rows] = obs.rnn_states
                 buffer.next_rnn_states[rows] = next_rnn_states
                 keep_rnn_states(runner, due, next_rnn_states)
@@ -177,10 +206,9 @@ class SingleAgentCollector(LocalCollector):
                 buffer.episodes[first + episode.row] = episode
                 _check_final_observation(model, episode)
             if used_by_callback:
-                following = runner.decisions()
-                features = following.features.copy()
-                is_restarted = np.isin(following.slots, list(self._restart_used()))
-                buffer.cut(following.slots[is_restarted], features[is_restarted])
+                following = buffer.following(runner.decisions())
+                restarted = self._restart_used()
+                buffer.cut({slot: x for slot, x in following.items() if slot in restarted})
 
             if first % _PROGRESS_EVERY < end - first:
                 on_progress(end)
@@ -190,9 +218,10 @@ class SingleAgentCollector(LocalCollector):
 
     def _start(self, hooks: EnvHooks) -> None:
         copies = self._env_set.size
-        self.step_multiple = copies * (self._config.rollout_steps or default_rollout_steps(copies))
+        self.step_multiple = copies * self._config.steps_for(copies)
         self._runner = make_runner(self._env_set, self._seeds, hooks)
         self._runner.training = True
+        self._runner.keeps_final_masks = self._config.epsilon_greedy
         self._originals = UseDetector(self._env_set)
         with self._keeping_originals():
             self._runner.start(partial(self._policies.spec_for, SINGLE_AGENT))

@@ -17,7 +17,7 @@ class EarlyStopping:
 
     def __init__(self, model: Model, patience: int | None) -> None:
         self._model = model
-        self._patience = math.inf if patience is None else patience
+        self.patience = math.inf if patience is None else patience
         self.epochs = 0
         self.best_epoch = 0
         self.best_scores: np.ndarray | None = None
@@ -28,7 +28,7 @@ class EarlyStopping:
 
     @property
     def has_stalled(self) -> bool:
-        return self.best_scores is not None and self.epochs >= self._waiting_since + self._patience
+        return self.best_scores is not None and self.epochs >= self._waiting_since + self.patience
 
     def end_epoch(self, scores: np.ndarray | None, is_best: bool) -> None:
         """Count an epoch. `scores` is None if nothing is held out."""

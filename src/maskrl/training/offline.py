@@ -11,7 +11,7 @@ import torch
 
 from maskrl.data.column_mapping import ColumnsArgument
 from maskrl.data.dataset import Dataset
-from maskrl.data.reading import read_dataset
+from maskrl.data.reading import read_unless_read
 from maskrl.envs.env_record import EnvConfigArgument, record_env
 from maskrl.envs.make import takes_config
 from maskrl.errors import SettingsError, say
@@ -229,9 +229,9 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         if not is_last and all(x.has_stalled for x in self._early_stoppings().values()):
             is_last = True
             self._plan = range(0)
+            patience = max(x.patience for x in self._early_stoppings().values())
             self._display.tell(
-                f"stopping early, after {self._settings.patience} epochs with no gain on the "
-                "held-out episodes."
+                f"stopping early, after {patience} epochs with no gain on the held-out episodes."
             )
         if is_last:
             self._use_best_weights()
@@ -258,22 +258,11 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         normalized_actions: bool | None,
     ) -> Dataset:
         """Read the log unless it has been, and note how for `resume`."""
-        if isinstance(data, Dataset):
-            if columns is not None or skip_bad or normalized_actions is not None:
-                raise SettingsError(
-                    "The log has been read. Pass columns, skip_bad and normalized_actions to "
-                    "read_dataset."
-                )
-            return data
-        dataset = read_dataset(
-            data,
-            env=env,
-            env_config=env_config,
-            mask=mask,
-            columns=columns,
-            skip_bad=skip_bad,
-            normalized_actions=normalized_actions,
+        dataset = read_unless_read(
+            data, env, env_config, mask, columns, skip_bad, normalized_actions
         )
+        if dataset is data:
+            return dataset
         self._records["reading"] = {
             "with_env": env is not None,
             "mask": mask if isinstance(mask, str) else None,
@@ -284,6 +273,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         return dataset
 
     def _set_up(self, dataset: Dataset) -> None:
+        self._dataset = dataset
         self._buffers = self._factory.build(dataset, self._records["is_regrouped"])
         self._set_policies(self._factory.group)
         self._rng = np.random.default_rng(self._seed)

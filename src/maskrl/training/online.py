@@ -298,6 +298,8 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         settings = self._settings
         return CollectorConfig(
             rollout_steps=settings.rollout_steps,
+            rollout_size=settings.rollout_size,
+            epsilon_greedy=settings.learns_q_values,
             global_state=settings.global_state,
             opponent_share=settings.pool_share,
             limited=tuple(settings.limits or ()),

@@ -3,14 +3,18 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from maskrl.envs.step_values import Duration, StepValue
 from maskrl.errors import SettingsError
 from maskrl.spec.spaces import plain
+from maskrl.spec.spec import PolicySpec
 from maskrl.spec.structure import checked_declarations
 from maskrl.training.setting_fields import ARGUMENTS, checked, setting, unknown_setting
 from maskrl.validation import as_order, is_number
+
+if TYPE_CHECKING:  # `maskrl --help` reads the settings, and must not wait for PyTorch.
+    from maskrl.networks.actor_critic import Architecture
 
 
 @dataclass(frozen=True)
@@ -253,6 +257,14 @@ class Settings:
     def initial_log_std(self) -> float:
         return 0.0
 
+    @property
+    def learns_q_values(self) -> bool:
+        """Whether logits are advantages, so that greedy is the likeliest single option."""
+        return False
+
+    def check_policy(self, spec: PolicySpec, architecture: "Architecture") -> None:
+        """Refuse a policy that the algorithm cannot train."""
+
     def _schedule_ends(self) -> dict[str, tuple[float, float | None]]:
         """Return the first and the final value of each setting that can follow a schedule."""
         return {"lr": (self.lr, self.lr / 10 if self.final_lr is None else self.final_lr)}
@@ -340,6 +352,11 @@ class OnlineSettings(Settings):
             )
 
     @property
+    def rollout_size(self) -> int:
+        """The decisions of each policy in a rollout, unless `rollout_steps` says otherwise."""
+        return 2048
+
+    @property
     def global_state(self) -> str | None:
         """The kind of `GlobalState` that the algorithm needs with each decision, if any."""
         return None
@@ -365,12 +382,6 @@ class OfflineSettings(Settings):
         "The share of episodes to hold out. Default: a tenth, if there are 20.",
         at_least=0,
         at_most=0.9,
-        whole_run=True,
-    )
-    patience: int | None = setting(
-        10,
-        "Stop after this many epochs that are no better on those episodes.",
-        at_least=1,
         whole_run=True,
     )
     eval_every: int = setting(

@@ -28,7 +28,6 @@ from maskrl.rollout.collector import (
     Opponent,
     PolicySource,
 )
-from maskrl.rollout.single_agent import default_rollout_steps
 from maskrl.spec.doubt import Doubt
 from maskrl.validation import whole_number
 from maskrl.workers.pool import WorkerPool
@@ -115,7 +114,7 @@ class ParallelCollector(Collector):
 
         collector_config = setup.collector_config._replace(collectors=self._count)
         if probe.adapter_class is None:
-            steps = collector_config.rollout_steps or default_rollout_steps(sum(copies))
+            steps = collector_config.steps_for(sum(copies))
             collector_config = collector_config._replace(rollout_steps=steps)
             self.step_multiple = steps * sum(copies)
         for model in policies.group.trainable().values():

@@ -12,11 +12,10 @@ from maskrl.buffers.rollout import Rollout, Values
 from maskrl.engine.outliers import NO_MOMENTS, pull_in_outliers
 from maskrl.networks.actor_critic import Linear
 from maskrl.policy.model import Model
-from maskrl.policy.unseen import hold_down
+from maskrl.training.log_statistics import MIN_VARIANCE, LogStatistics
 from maskrl.training.odd_values import OddValueWarnings
 from maskrl.training.returns import RewardOutliers, generalized_advantages, pull_in_rewards
 
-_MIN_VARIANCE = 1e-12
 _REWARD_OUTLIERS = RewardOutliers(weight=30, share=0.001, rows=5)
 """Every epoch meets an outlier again, so a lighter one does harm than in PPO. And a log shows at
 once whether a large reward recurs."""
@@ -36,11 +35,8 @@ def init_from_log(
     count = 0
     sums = np.zeros(1 + actions.continuous_count)
     squares = np.zeros(1 + actions.continuous_count)
-    times_legal = np.zeros(actions.width, np.int64)
-    for window in windows:
-        warn_of.first_rollout(model, window, settings.gamma if settings.reads_returns else 1)
-        window.legal.tally(len(window), times_legal)
-        warn_of.features(model.normalizer.update(window.features), window.locate)
+    statistics = LogStatistics(model, settings.gamma if settings.reads_returns else 1, warn_of)
+    for window in map(statistics.add, windows):
         window = with_rewards_pulled_in(window, settings.gamma, squares[0], warn_of)
         numbers = _numbers_pulled_in(window, warn_of)
         columns = np.column_stack([_discounted_returns(window, settings.gamma), numbers])
@@ -48,9 +44,8 @@ def init_from_log(
         sums += columns.sum(0)
         squares += (columns**2).sum(0)
     means = sums / count
-    variances = (squares / count - means**2).clip(_MIN_VARIANCE)
-    warn_of.unseen_features(model.normalizer)
-    _unscale_constant_features(model)
+    variances = (squares / count - means**2).clip(MIN_VARIANCE)
+    statistics.finish()
 
     model.value_scale = math.sqrt(squares[0] / count) or 1.0
     if isinstance(network.value, Linear):
@@ -63,10 +58,6 @@ def init_from_log(
     if isinstance(network.head, Linear):
         action_means = np.where(actions.squashed, 0, means[1:])
         network.head.bias[actions.width :] = torch.from_numpy(action_means)
-
-    unseen = hold_down(model, times_legal > 0)
-    if unseen and not model.spec.structure.rules:  # A rule may well forbid an option for good.
-        warn_of.unseen_options(actions, unseen)
 
 
 def with_rewards_pulled_in(
@@ -94,15 +85,6 @@ def _numbers_pulled_in(window: Rollout, warn_of: OddValueWarnings) -> np.ndarray
 def _discounted_returns(window: Rollout, gamma: float) -> np.ndarray:
     no_values = Values(np.zeros(len(window), np.float32), np.zeros(len(window.bootstrap_rows)))
     return generalized_advantages(window, window.rewards, no_values, gamma, gae_lambda=1.0)
-
-
-def _unscale_constant_features(model: Model) -> None:
-    """A feature that never varied in the log would be magnified without limit once it does."""
-    state = model.normalizer.state_dict()
-    for name, values in state.items():
-        if name.endswith("variance"):
-            values[values < _MIN_VARIANCE] = 1.0
-    model.normalizer.load_state_dict(state)
 
 
 def smooth_labels(window: Rollout, share: float, rng: np.random.Generator) -> np.ndarray:

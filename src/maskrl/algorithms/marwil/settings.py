@@ -11,6 +11,12 @@ from maskrl.training.settings import OfflineSettings
 class MARWILSettings(OfflineSettings):
     """All of MARWIL's and BC's settings."""
 
+    patience: int | None = setting(
+        10,
+        "Stop after this many epochs that are no better on the held-out episodes.",
+        at_least=1,
+        whole_run=True,
+    )
     beta: float = setting(1.0, "How much more the better actions count. 0 is BC.", at_least=0)
     max_weight: float = setting(20.0, "The most that one action counts for.", at_least=1)
     advantage_norm_rate: float = setting(

@@ -199,6 +199,8 @@ class AgentGroup(ObsReader):
         slot.is_truncated = True
         if obs is not UNSEEN:
             slot.final_features = self._final_features(slot, obs, info)
+            if self.keeps_final_masks:
+                slot.final_mask = self._read_final_mask(slot, obs, info)
 
     def _first_reset_of(self, slot: AgentSlot, obs: Any, info: Any) -> FirstReset:
         env = slot.env

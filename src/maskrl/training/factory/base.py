@@ -110,6 +110,15 @@ class PolicyFactory:
                 )
         return start
 
+    def _adopt_start(self, name: str, policy: Policy) -> Policy:
+        """Make the run's copy of a policy in `init=` one that this algorithm can train."""
+        settings = self.settings.for_policy(name)
+        model = policy._model
+        settings.check_policy(model.spec, model.architecture)
+        if settings.learns_q_values:
+            model.stop_pooling_candidates()
+        return policy
+
     def _with_given_settings(self, name: str, spec: PolicySpec) -> PolicySpec:
         """A trained policy keeps its duration and its answer to an empty mask, unless given."""
         if "duration" in self._given:
@@ -129,6 +138,7 @@ class PolicyFactory:
             architecture = _new_architecture(settings, spec, has_encoder=code.encoder is not None)
         else:
             architecture = architecture_around_network(settings, code, spec)
+        settings.check_policy(spec, architecture)
         model = Model(
             spec,
             architecture,
@@ -226,6 +236,7 @@ def _new_architecture(settings: Settings, spec: PolicySpec, has_encoder: bool) -
         autoregressive=autoregressive and has_several_parts,
         decoder_size=settings.decoder_size or (64 if has_sets else 128),
         memory_size=settings.memory_size if settings.memory else 0,
+        pools_candidates=not settings.learns_q_values,
         attention_size=settings.attention_size if has_sets else 0,
         attention_layers=settings.attention_layers if has_sets else 0,
     )

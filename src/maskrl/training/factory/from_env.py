@@ -106,7 +106,7 @@ class EnvPolicyFactory(PolicyFactory):
         if name in members:
             self._fit_restored(name, first_reset)
         elif (start := self._start_of(name)) is not None:
-            members[name] = self._copy_initial(name, start, first_reset)
+            members[name] = self._adopt_start(name, self._copy_initial(name, start, first_reset))
         else:
             members[name] = self._new_policy(name, self._new_spec(name, first_reset))
         return spec_of(members[name])

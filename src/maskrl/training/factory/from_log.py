@@ -53,6 +53,15 @@ class LogPolicyFactory(PolicyFactory):
                 raise error._at("" if name == SINGLE_AGENT else f"policy {name!r}") from None
         return buffers
 
+    def build_untimed(
+        self, table: StepTable, spec: PolicySpec | None
+    ) -> tuple[Model, OfflineBuffer]:
+        """Make a new model and its buffer outside any run, with this spec or else the log's own."""
+        spec = spec or self._new_spec(SINGLE_AGENT, table)
+        model = self._new_policy(SINGLE_AGENT, spec.with_duration(None))._model
+        rng = np.random.default_rng(self._seed)
+        return model, OfflineBuffer([table], model, _held_out([table], None, rng))
+
     def _assign(self, dataset: Dataset, is_regrouped: bool) -> dict[str, list[StepTable]]:
         """Settle which policy learns from which episodes."""
         if None in dataset._tables:
@@ -91,14 +100,15 @@ class LogPolicyFactory(PolicyFactory):
             _fit_to_log(policy, first)
             policy._model.set_spec(self._with_given_settings(name, policy._model.spec))
         elif (start := self._start_of(name)) is not None:
-            policy = self._copy_initial(name, start, first)
+            policy = self._adopt_start(name, self._copy_initial(name, start, first))
         else:
             policy = self._new_policy(name, self._new_spec(name, first))
         self.group.members[name] = policy
         self._settle_duration(policy._model, first, settings)
 
         rng = np.random.default_rng(self.seed_of(name))
-        return OfflineBuffer(tables, policy._model, _held_out(tables, settings.validation, rng))
+        is_held_out = _held_out(tables, settings.validation, rng)
+        return OfflineBuffer(tables, policy._model, is_held_out, settings.learns_q_values)
 
     def _settle_duration(self, model: Model, table: StepTable, settings: OfflineSettings) -> None:
         """A recording brings its durations. One that a policy in `init=` had is for other data."""
@@ -167,23 +177,31 @@ class LogPolicyFactory(PolicyFactory):
         return spec if code.mask is None else spec.with_mask_source(source)
 
     def _copy_initial(self, name: str, start: Policy, table: StepTable) -> Policy:
-        """Where the log's spaces were inferred, the policy's own stand, and the rows must fit."""
         code = self.code.for_policy(name)
-        trained_source = start._model.spec.source
-        if not table.inferred_spaces:
-            spec = start._model.spec.for_spaces(table.observation_space, table.action_space)
-            start = Policy(start._model.with_spec(spec))
-        policy = transfer_weights(
-            start,
-            start.observation_space if "observation" in table.inferred else table.observation_space,
-            start.action_space if "action" in table.inferred else table.action_space,
-            trained_source if trained_source.masked else table.source,
-            code.rule,
-            device=code.device,
-            fast=self.settings.fast,
-        )
-        _fit_to_log(policy, table)
-        return policy
+        return copy_for_log(start, table, code.rule, device=code.device, fast=self.settings.fast)
+
+
+def copy_for_log(
+    policy: Policy, table: StepTable, rule: rules.RuleArgument = None, **options: Any
+) -> Policy:
+    """Copy a policy into a network that reads this table. `options` are for `transfer_weights`.
+
+    Where the log's spaces were inferred, the policy's own stand, and the rows must fit.
+    """
+    trained_source = policy._model.spec.source
+    if not table.inferred_spaces:
+        spec = policy._model.spec.for_spaces(table.observation_space, table.action_space)
+        policy = Policy(policy._model.with_spec(spec))
+    copy = transfer_weights(
+        policy,
+        policy.observation_space if "observation" in table.inferred else table.observation_space,
+        policy.action_space if "action" in table.inferred else table.action_space,
+        trained_source if trained_source.masked else table.source,
+        rule,
+        **options,
+    )
+    _fit_to_log(copy, table)
+    return copy
 
 
 def _fit_to_log(policy: Policy, table: StepTable) -> None:
