@@ -129,3 +129,24 @@ class LogActions(maskrl.Callback):
 
     def on_episode_end(self, episode):
         return {"digest": self.digest}
+
+
+@pytest.mark.parametrize(
+    ("kind", "action", "workers"), [*product(ENVS, ["plain", "joint"], [0]), ("turns", "joint", 1)]
+)
+def test_a_combination_with_q_learning(kind, action, workers, tmp_path):
+    env = partial(ENVS[kind], action)
+    maskrl.record("random", env, tmp_path / "log", episodes=8)
+    maskrl.CQL(tmp_path / "log", out=tmp_path / "clone", hidden=(8,), progress=False).learn(1)
+    settings = {"num_envs": 2, "rollout_steps": 16, "warmup_steps": 0, "progress": False}
+    folders = {"init": tmp_path / "clone", "out": tmp_path / "run"}
+    with maskrl.DQN(env, workers=workers, **folders, **settings) as dqn:
+        assert np.isfinite(list(dqn.learn(32).metrics.values())).all()
+
+    kept, again = (
+        maskrl.evaluate(x, env, episodes=4, callbacks=LogActions())
+        for x in (dqn.policy, maskrl.load(tmp_path / "run"))
+    )
+    assert kept.episode_metrics == again.episode_metrics
+    with maskrl.DQN.resume(tmp_path / "run", env, workers=0, progress=False) as resumed:
+        assert resumed.learn(1).metrics["buffer"] > dqn.metrics["buffer"]

@@ -28,11 +28,15 @@ if TYPE_CHECKING:
     from maskrl import rules
     from maskrl.algorithms.marwil.marwil import BC, MARWIL
     from maskrl.algorithms.ppo.ppo import PPO
+    from maskrl.algorithms.q_learning.cql import CQL
+    from maskrl.algorithms.q_learning.dqn import DQN
     from maskrl.data.dataset import Dataset, Episode
     from maskrl.data.reading import read_dataset
     from maskrl.diagnostics.env_checker import check_env
     from maskrl.diagnostics.findings import EnvCheck, Problem
     from maskrl.envs.events import EpisodeEnd, Step
+    from maskrl.estimation.estimate import estimate
+    from maskrl.estimation.result import Estimate
     from maskrl.evaluation.best_of import BestEpisode, best_of
     from maskrl.evaluation.evaluate import evaluate
     from maskrl.evaluation.record import record
@@ -46,6 +50,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BC",
+    "CQL",
+    "DQN",
     "MARWIL",
     "PPO",
     "BestEpisode",
@@ -62,6 +68,7 @@ __all__ = [
     "EpisodeEnd",
     "EpisodePolicy",
     "EpisodeTeam",
+    "Estimate",
     "Evaluation",
     "MaskError",
     "MaskRLError",
@@ -77,6 +84,7 @@ __all__ = [
     "WorkerError",
     "best_of",
     "check_env",
+    "estimate",
     "evaluate",
     "export_onnx",
     "from_rllib_config",
@@ -89,6 +97,8 @@ __all__ = [
 # Imported on first use, so that `import maskrl` does not wait for PyTorch.
 _HOMES = {
     "BC": "maskrl.algorithms.marwil.marwil",
+    "CQL": "maskrl.algorithms.q_learning.cql",
+    "DQN": "maskrl.algorithms.q_learning.dqn",
     "MARWIL": "maskrl.algorithms.marwil.marwil",
     "PPO": "maskrl.algorithms.ppo.ppo",
     "Callback": "maskrl.rollout.callbacks",
@@ -97,6 +107,8 @@ _HOMES = {
     "EpisodeEnd": "maskrl.envs.events",
     "EpisodePolicy": "maskrl.policy.policy",
     "EpisodeTeam": "maskrl.policy.team",
+    "Estimate": "maskrl.estimation.result",
+    "estimate": "maskrl.estimation.estimate",
     "Evaluation": "maskrl.evaluation.result",
     "Policy": "maskrl.policy.policy",
     "Step": "maskrl.envs.events",

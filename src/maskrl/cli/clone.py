@@ -1,16 +1,22 @@
 """`maskrl clone`."""
 
+import warnings
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import click
 
+import maskrl
 from maskrl.algorithms.marwil.settings import MARWILSettings
+from maskrl.algorithms.q_learning.settings import CQLSettings
 from maskrl.cli.common import FOR_READING, command_output, parse_flags, shared_options
-from maskrl.cli.settings import merge_config, setting_options, trainer_options
+from maskrl.cli.estimate import estimate_to_json
+from maskrl.cli.settings import merge_config, setting_options, take_algorithm, trainer_options
 from maskrl.cli.values import parse_value
-from maskrl.errors import SettingsError
+from maskrl.errors import MaskRLError, SettingsError, say
+
+ALGORITHMS = {"MARWIL": MARWILSettings, "CQL": CQLSettings}
 
 
 @click.command()
@@ -24,17 +30,23 @@ from maskrl.errors import SettingsError
 @click.option(
     "--resume", is_flag=True, help="Continue the run in the folder that follows, or in --out."
 )
+@click.option(
+    "--estimate/--no-estimate",
+    default=None,
+    help="Without an environment, end by estimating the policy's return. Default: on.",
+)
 @trainer_options
 @shared_options([*FOR_READING, "encoder", "network", "callback", "rule", "policies", "device"])
-@setting_options(MARWILSettings)
+@setting_options(ALGORITHMS)
 def clone(
     logs: tuple[str, ...], resume: bool, config: Path | None, as_json: bool, **flags: Any
 ) -> None:
-    """Learn a policy from logs with MARWIL, or with --beta 0 by behaviour cloning.
+    """Learn a policy from logs with MARWIL or CQL, or with --beta 0 by behaviour cloning.
 
     \b
     maskrl clone logs/ --out runs/clone
     maskrl clone logs/ --out runs/clone --env shop.py:Shop    takes its spaces, and evaluates
+    maskrl clone logs/ --out runs/cql --algorithm cql
     maskrl clone logs/ --resume runs/clone                    finishes an interrupted run
     maskrl clone logs/ --resume runs/clone --epochs 5         adds that many epochs
     """
@@ -48,18 +60,39 @@ def clone(
             raise SettingsError("--out is missing: maskrl clone LOGS --out DIR")
         data = names[0] if len(names) == 1 else names
         epochs = values.pop("epochs", None)
-        from maskrl.algorithms.marwil.marwil import MARWIL
+        wants_estimate = values.pop("estimate", True)
+        algorithm = take_algorithm(values, ALGORITHMS, run)
+        trainer_class = getattr(maskrl, algorithm)
 
         if run is not None:
-            epochs = _epochs_to_add(run, epochs)
-            trainer = MARWIL.resume(run, data, out=out, **parse_flags(values))
+            epochs = _epochs_to_add(run, algorithm, epochs)
+            trainer = trainer_class.resume(run, data, out=out, **parse_flags(values))
         else:
-            trainer = MARWIL(data, out=out, **parse_flags(values))
+            trainer = trainer_class(data, out=out, **parse_flags(values))
         with closing(trainer):
             metrics = trainer.learn(epochs).metrics
         result = {"out": out, "seed": trainer.seed, "metrics": metrics}
         best = f", that of epoch {metrics['best_epoch']:g}," if "best_epoch" in metrics else ""
-        report(result, f"Saved the policy{best} in {out}")
+        text = f"Saved the policy{best} in {out}"
+        if wants_estimate and trainer._evaluator.env_set is None:
+            if values.get("progress", True):
+                say("the policy is saved. Estimating its return from the logs; Ctrl-C skips that.")
+            entries, sentences = _estimate_or_why_not(trainer)
+            result |= entries
+            text += f"\n\n{sentences}"
+        report(result, text)
+
+
+def _estimate_or_why_not(trainer: Any) -> tuple[dict[str, Any], str]:
+    """Return what the logs say of the new policy, as JSON and as text. This never fails a clone."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Those about the logs have been given.
+            estimate = maskrl.estimate(trainer.policy, trainer._dataset)
+    except (Exception, KeyboardInterrupt) as error:
+        reason = str(error) if isinstance(error, MaskRLError) else repr(error)
+        return {"estimate": None, "no_estimate": reason}, f"No estimate of its return: {reason}"
+    caveat = "The policy has learnt from these logs, which flatters it. Check it on later ones."
+    return {"estimate": estimate_to_json(estimate)}, f"{estimate}\n{caveat}"
 
 
 def _take_run_folder(names: list[str], out: str | None) -> str:
@@ -75,11 +108,11 @@ def _take_run_folder(names: list[str], out: str | None) -> str:
     return runs[0]
 
 
-def _epochs_to_add(run: str, epochs: Any) -> Any:
+def _epochs_to_add(run: str, algorithm: str, epochs: Any) -> Any:
     """Return None to finish an interrupted run, also if the command that began it is repeated."""
     from maskrl.training.saved_run import SavedRun
 
-    saved = SavedRun(run, "MARWIL")
+    saved = SavedRun(run, algorithm)
     with saved.reading():
         done = saved.counters["epochs"]
         first, end = saved.document.get("planned_epochs", (0, 0))

@@ -9,6 +9,7 @@ from maskrl._version import __version__
 from maskrl.cli.check import check
 from maskrl.cli.clone import clone
 from maskrl.cli.convert import convert
+from maskrl.cli.estimate import estimate
 from maskrl.cli.evaluate import evaluate
 from maskrl.cli.export import export
 from maskrl.cli.inspect import inspect
@@ -19,7 +20,19 @@ from maskrl.cli.train import train
 
 
 @click.group(
-    commands=[train, clone, evaluate, record, inspect, check, replay, report, export, convert],
+    commands=[
+        train,
+        clone,
+        evaluate,
+        estimate,
+        record,
+        inspect,
+        check,
+        replay,
+        report,
+        export,
+        convert,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="maskrl")

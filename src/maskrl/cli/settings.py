@@ -1,6 +1,7 @@
 """Settings as flags, and merged with a config file."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -13,6 +14,9 @@ from maskrl.errors import SettingsError
 from maskrl.interop.config_files import read_config
 from maskrl.training.setting_fields import kind_of, unknown_setting
 from maskrl.training.settings import Settings
+
+Algorithms = Mapping[str, type[Settings]]
+"""The settings of a command's algorithms, by their public names. The first is its default."""
 
 _TRAINER_OPTIONS = [
     click.option("--out", metavar="DIR", help="The folder for checkpoints and metrics.jsonl."),
@@ -36,7 +40,7 @@ def declaring_options(*names: str) -> Callable[..., Any]:
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for setting in reversed([x for x in fields(Settings) if x.name in names]):
-            command = _option(setting)(command)
+            command = _option(setting, _help(setting))(command)
         return command
 
     return decorate
@@ -53,15 +57,52 @@ def trainer_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-def setting_options(settings: type[Settings]) -> Callable[..., Any]:
-    """Make a decorator that adds a flag for each of these settings."""
+def setting_options(algorithms: Algorithms) -> Callable[..., Any]:
+    """Make a decorator that adds --algorithm, and a flag for each setting of any of these."""
+    names = [name.lower() for name in algorithms]
+    choice = click.Choice(names, case_sensitive=False)
+    options = [click.option("--algorithm", type=choice, help=f"Default: {names[0]}.")]
+    by_name: dict[str, dict[str, Field]] = defaultdict(dict)
+    for algorithm, settings in algorithms.items():
+        for setting in fields(settings):
+            by_name[setting.name][algorithm] = setting
+    for of_each in by_name.values():
+        text = _help_for_each(of_each, is_in_all=len(of_each) == len(algorithms))
+        options.append(_option(next(iter(of_each.values())), text))
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
-        for setting in reversed(fields(settings)):
-            command = _option(setting)(command)
+        for option in reversed(options):
+            command = option(command)
         return command
 
     return decorate
+
+
+def take_algorithm(values: dict[str, Any], algorithms: Algorithms, run: str | None = None) -> str:
+    """Take the algorithm out of `values`, and refuse the settings that only the others have.
+
+    A `run` that is resumed has its own.
+    """
+    from maskrl.policy import checkpoint
+
+    names = {name.lower(): name for name in algorithms}
+    wanted = values.pop("algorithm", None)
+    if wanted is None and run is not None:
+        of_run = checkpoint.read_document(Path(run).expanduser(), "run").get("algorithm")
+        wanted = of_run if str(of_run).lower() in names else None
+    algorithm = names.get(str(wanted or next(iter(names))).lower())
+    if algorithm is None:
+        raise SettingsError(f"algorithm is {wanted!r}. Give one of {', '.join(names)}.")
+
+    own = {setting.name for setting in fields(algorithms[algorithm])}
+    for other, settings in algorithms.items():
+        for setting in fields(settings):
+            if setting.name in values and setting.name not in own:
+                raise SettingsError(
+                    f"{setting.name} is a setting of {other}, and this is a run of {algorithm}. "
+                    f"Leave it out, or start one with --algorithm {other.lower()}."
+                )
+    return algorithm
 
 
 def merge_config(flags: dict[str, Any], config: Path | None, resume: bool) -> dict[str, Any]:
@@ -83,12 +124,24 @@ def merge_config(flags: dict[str, Any], config: Path | None, resume: bool) -> di
     return values
 
 
-def _option(setting: Field) -> Callable[..., Any]:
+def _help(setting: Field) -> str:
+    default = "" if setting.default is None else f" Default: {setting.default}."
+    return setting.metadata["help"] + default
+
+
+def _help_for_each(by_algorithm: dict[str, Field], is_in_all: bool) -> str:
+    """Name the algorithms only where they differ."""
+    algorithms_by_text = defaultdict(list)
+    for algorithm, setting in by_algorithm.items():
+        algorithms_by_text[_help(setting)].append(algorithm)
+    if is_in_all and len(algorithms_by_text) == 1:
+        return next(iter(algorithms_by_text))
+    return " ".join(f"{', '.join(names)}: {text}" for text, names in algorithms_by_text.items())
+
+
+def _option(setting: Field, text: str) -> Callable[..., Any]:
     flag = setting.name.replace("_", "-")
     kind = kind_of(setting)
-    text = setting.metadata["help"]
-    if setting.default is not None:
-        text += f" Default: {setting.default}."
     if kind is bool:
         return click.option(f"--{flag}/--no-{flag}", default=None, help=text)
     if get_origin(kind) is Literal or kind is str:

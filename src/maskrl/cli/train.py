@@ -2,20 +2,20 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+import maskrl
 from maskrl.algorithms.ppo.settings import PPOSettings
+from maskrl.algorithms.q_learning.settings import DQNSettings
 from maskrl.cli.common import command_output, parse_flags, shared_options
-from maskrl.cli.settings import merge_config, setting_options, trainer_options
+from maskrl.cli.settings import merge_config, setting_options, take_algorithm, trainer_options
 from maskrl.cli.values import parse_value
 from maskrl.errors import SettingsError, say
 from maskrl.validation import whole_number
 
-if TYPE_CHECKING:
-    from maskrl.algorithms.ppo.ppo import PPO
-
+ALGORITHMS = {"PPO": PPOSettings, "DQN": DQNSettings}
 FINE_TUNING_STEPS = 200_000
 
 
@@ -27,14 +27,15 @@ FINE_TUNING_STEPS = 200_000
 @click.option("--cluster", metavar="ADDRESS", help="auto, or a Ray cluster to run the workers on.")
 @trainer_options
 @shared_options()
-@setting_options(PPOSettings)
+@setting_options(ALGORITHMS)
 def train(
     names: tuple[str, ...], resume: bool, config: Path | None, as_json: bool, **flags: Any
 ) -> None:
-    """Train a policy with PPO.
+    """Train a policy in an environment.
 
     \b
     maskrl train Taxi-v4 --steps 500000 --out runs/taxi
+    maskrl train Taxi-v4 --algorithm dqn --steps 100000 --out runs/taxi
     maskrl train --resume runs/taxi                  finishes an interrupted run
     maskrl train --resume runs/taxi --steps 100000   adds that many steps
     maskrl train Taxi-v4 --init runs/clone           fine-tunes, by default for 200,000 steps
@@ -43,8 +44,10 @@ def train(
     with command_output(as_json) as report:
         values = merge_config(flags, config, resume)
         if "init" in values:
-            values = _fine_tuning_defaults(Path(str(values["init"]))) | values
+            algorithm = str(values.get("algorithm") or "ppo")
+            values = _fine_tuning_defaults(Path(str(values["init"])), algorithm) | values
         env, out = _env_and_folder(list(names), values, resume)
+        algorithm = take_algorithm(values, ALGORITHMS, out if resume else None)
         steps = values.pop("steps", None)
         if steps is not None:
             steps = whole_number("--steps", steps, 1)
@@ -52,7 +55,7 @@ def train(
         if has_workers and values.get("progress", True):
             say("starting the workers.")
         open_run = _resumed if resume else _started
-        trainer, steps = open_run(env, out, steps, parse_flags(values))
+        trainer, steps = open_run(algorithm, env, out, steps, parse_flags(values))
         with closing(trainer):
             trainer.learn(steps)
         result = {
@@ -64,10 +67,10 @@ def train(
         report(result, f"Saved {trainer.steps:,} steps in {out}")
 
 
-def _fine_tuning_defaults(init: Path) -> dict[str, Any]:
+def _fine_tuning_defaults(init: Path, algorithm: str) -> dict[str, Any]:
     """Return the steps, and a folder beside that of `--init`."""
     named = init.resolve() if init.name in ("", "..") else init
-    return {"steps": FINE_TUNING_STEPS, "out": f"{named}-ppo"}
+    return {"steps": FINE_TUNING_STEPS, "out": f"{named}-{algorithm.lower()}"}
 
 
 def _env_and_folder(names: list[str], values: dict[str, Any], resume: bool) -> tuple[Any, str]:
@@ -89,20 +92,21 @@ def _env_and_folder(names: list[str], values: dict[str, Any], resume: bool) -> t
     return env, str(out)
 
 
-def _started(env: Any, out: str, steps: int | None, values: dict[str, Any]) -> tuple["PPO", int]:
+def _started(
+    algorithm: str, env: Any, out: str, steps: int | None, values: dict[str, Any]
+) -> tuple[Any, int]:
     if steps is None:
         raise SettingsError("--steps is missing. Say how long to train, such as --steps 500000.")
-    from maskrl.algorithms.ppo.ppo import PPO
-
-    return PPO(env, out=out, **{"total_steps": steps, **values}), steps
+    return getattr(maskrl, algorithm)(env, out=out, **{"total_steps": steps, **values}), steps
 
 
-def _resumed(env: Any, out: str, steps: int | None, values: dict[str, Any]) -> tuple["PPO", int]:
+def _resumed(
+    algorithm: str, env: Any, out: str, steps: int | None, values: dict[str, Any]
+) -> tuple[Any, int]:
     """An interrupted run is finished, also if its command is repeated. Otherwise --steps adds."""
-    from maskrl.algorithms.ppo.ppo import PPO
     from maskrl.training.saved_run import SavedRun
 
-    saved = SavedRun(out, "PPO")
+    saved = SavedRun(out, algorithm)
     done = saved.steps
     with saved.reading():
         planned = saved.document["settings"]["total_steps"] or 0
@@ -110,4 +114,5 @@ def _resumed(env: Any, out: str, steps: int | None, values: dict[str, Any]) -> t
         steps = planned - done
     elif steps is None:
         raise SettingsError(f"{out} has finished its {done:,} steps. Add more with --steps N.")
-    return PPO.resume(out, env, **{"total_steps": max(planned, done + steps), **values}), steps
+    values = {"total_steps": max(planned, done + steps), **values}
+    return getattr(maskrl, algorithm).resume(out, env, **values), steps

@@ -72,6 +72,9 @@ _UPDATE_CHARTS = [
         "It rises once a log is memorised.",
     ),
     _MetricChart("value_loss", "Value loss", "In scaled rewards."),
+    _MetricChart("q", "Mean Q-value", "It should level off near the discounted return."),
+    _MetricChart("td_loss", "Temporal-difference loss", "In units of the temperature."),
+    _MetricChart("epsilon", "Share of random actions", "While collecting."),
     _MetricChart("kl", "KL divergence", "How far each update moves the policy."),
     _MetricChart(
         "explained_variance",

@@ -57,6 +57,7 @@ class ProgressDisplay:
         if "epochs" in latest:
             parts.append(f"epoch {latest['epochs']}")
             parts += self._labelled("policy_loss", "loss")
+            parts += self._labelled("q", "mean Q")
             parts += self._labelled("validation/log_likelihood", "held-out log-likelihood")
         if "eval/wins" in latest:  # The return of both sides together says nothing.
             shares = [f"{x} {latest[f'eval/{x}']:.0%}" for x in ("wins", "draws", "losses")]
