@@ -25,11 +25,19 @@ def optimal_actions() -> np.ndarray:
     return q.argmax(1)
 
 
+def masks() -> np.ndarray:
+    taxi: Any = gym.make(taxi_id()).unwrapped
+    return np.array([taxi.action_mask(state) for state in range(taxi.observation_space.n)])
+
+
 def exact_return(policy: maskrl.Policy) -> float:
+    legal = masks()
+    return return_of_actions(policy.act_batch(list(range(len(legal))), mask=legal))
+
+
+def return_of_actions(actions: np.ndarray) -> float:
     env = gym.make(taxi_id())
     taxi: Any = env.unwrapped
-    states = range(taxi.observation_space.n)
-    actions = policy.act_batch(list(states), mask=[taxi.action_mask(state) for state in states])
     returns = []
     for state in np.flatnonzero(taxi.initial_state_distrib):
         total = 0.0

@@ -14,6 +14,7 @@ from benchmarks.taxi import taxi_id
 from benchmarks.workloads import Workload
 from maskrl.algorithms.marwil.settings import MARWILSettings
 from maskrl.algorithms.ppo.settings import PPOSettings
+from maskrl.algorithms.q_learning.settings import CQLSettings, DQNSettings
 from tests.toys import Pick, trainer
 
 ROOT = Path(__file__).parents[1]
@@ -143,7 +144,8 @@ def test_the_speed_benchmark_counts_whole_rollouts(library):
 
 
 def test_every_setting_is_in_the_manual_as_it_is_in_the_code():
-    for setting in fields(PPOSettings) + fields(MARWILSettings):
+    classes = PPOSettings, MARWILSettings, DQNSettings, CQLSettings
+    for setting in (setting for settings in classes for setting in fields(settings)):
         default = "" if setting.default is None else f"`{setting.default!r}` ".replace("'", '"')
         row = f"| `{setting.name}` | {default}| {setting.metadata['help']} |"
         assert row in text_of("docs/settings.md")
@@ -155,6 +157,8 @@ def test_every_metric_and_public_name_is_in_the_manual(tmp_path):
     clone = maskrl.MARWIL(tmp_path).learn(1)
     for name in (
         clone.metrics
+        | maskrl.CQL(tmp_path, validation=0.1).learn(1).metrics
+        | maskrl.DQN(Pick, warmup_steps=0).learn(1).metrics
         | trainer(Pick, eval_env=Pick, init=clone.policy, hidden=None).learn(1).metrics
     ):
         assert f"`{name}`" in manual

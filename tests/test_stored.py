@@ -18,7 +18,7 @@ import maskrl
 from tests.envs.test_step_values import log_window
 from tests.set_toys import Follow, Nearest
 from tests.team_toys import Picks
-from tests.toys import Fixed, Pick, box, learner_state, trainer
+from tests.toys import Fixed, Pick, box, learner_state, observations, trainer
 from tests.training.test_limits import Offers
 
 STORED = Path(__file__).with_name("stored")
@@ -215,3 +215,17 @@ def test_stored_recordings_keep_their_graphs_and_durations():
         assert nodes.sum() == 1 and kinds.tolist() == [1, 0, 1]
         assert links[0].tolist() == [nodes.argmax(), episode.actions[0]]
     assert log_window(STORED / "format-2/timed").durations[:3].tolist() == [3, 3, 4]
+
+
+def test_stored_runs_of_q_learning_act_as_they_did_and_resume(tmp_path):
+    release = shutil.copytree(STORED / "format-5", tmp_path / "stored")
+    expected = json.loads((release / "expected.json").read_text())
+    dqn = maskrl.DQN.resume(release / "dqn", Pick, progress=False)
+    obs, _ = observations(Pick(), 4)
+    np.testing.assert_allclose(dqn.policy.probs(obs), expected["dqn"], atol=1e-5)
+    assert dqn.learn(1).metrics["buffer"] > expected["buffer"] + 100
+
+    cql = maskrl.CQL.resume(release / "cql", release / "ladder", progress=False)
+    probs = cql.policy.probs([0, 1, 2], mask=np.ones((3, 3)))
+    np.testing.assert_allclose(probs, expected["cql"], atol=1e-5)
+    assert cql.learn(1).metrics["epochs"] == 4
