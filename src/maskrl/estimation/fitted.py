@@ -63,6 +63,8 @@ class QFit(NamedTuple):
     unseen_share: float | None = None
     unseen_episodes: float | None = None
     """From a table: the shares of decisions, and of episodes, that do what the log never did."""
+    shunned_episodes: float = 0.0
+    """The share of episodes that do so in a state that the log has often been in."""
     spread: float = 0.0
     """The standard error that comes from fitting networks, beyond what `influences` show."""
 

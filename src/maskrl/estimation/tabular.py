@@ -10,6 +10,8 @@ from maskrl.spec.rows import content_of
 _MOST_SINGLES = 0.05
 """The share of steps whose state may occur only once. That is about the chance of a new one."""
 _MOST_VALUES = 2**27
+_WELL_KNOWN = 50
+"""An action that the log did not take in so many visits to a state is not missing by chance."""
 
 
 class StateActionTable:
@@ -106,7 +108,7 @@ def fit_table(table: StateActionTable, choices: Choices) -> QFit:
 
     # Forward: where the policy is at each step, and so how much each logged step counts.
     occupancy = np.bincount(table.states[log.starts], minlength=end + 1) / len(log.starts)
-    in_cover = occupancy.copy()
+    first_occupancy = occupancy
     visits = np.zeros(pair_count)
     edge_effects = np.zeros(len(sources))
     unseen_decisions = 0.0
@@ -117,10 +119,18 @@ def fit_table(table: StateActionTable, choices: Choices) -> QFit:
         surprises = values[time + 1, destinations] - expected_after(values[time + 1])[sources]
         edge_effects += (taken / times_followed)[sources] * surprises
         occupancy = np.bincount(destinations, taken[sources] * chances, end + 1).astype(float)
-        covered = in_cover[state_of_pair] * policy
-        in_cover[end] += covered.sum() - covered[sources] @ chances
-        in_cover[:end] = 0
-        in_cover += np.bincount(destinations, covered[sources] * chances, end + 1)
+
+    def share_that_leaves(staying: np.ndarray) -> float:
+        """Return the share of episodes that ever take an action other than by these chances."""
+        inside = first_occupancy
+        left = 0.0
+        for _ in range(log.horizon):
+            taken = inside[state_of_pair] * staying
+            left += inside[:end].sum() - taken.sum()
+            inside = np.bincount(destinations, taken[sources] * chances, end + 1).astype(float)
+        return max(float(left), 0.0)
+
+    is_well_known = by_state(table.times_taken)[state_of_pair] >= _WELL_KNOWN
 
     weights = (visits / table.times_taken)[pairs]
     effects = weights * (log.rewards - rewards[pairs])
@@ -135,7 +145,8 @@ def fit_table(table: StateActionTable, choices: Choices) -> QFit:
         weights=weights,
         outlasting=float(occupancy[:end].sum()),
         unseen_share=float(unseen_decisions / visits.sum()),
-        unseen_episodes=max(1 - float(in_cover.sum()), 0.0),
+        unseen_episodes=share_that_leaves(policy),
+        shunned_episodes=share_that_leaves(np.where(is_well_known, policy, policy_in_cover)),
     )
 
 

@@ -85,7 +85,7 @@ def verdict(
 def _lack_of_cover(log: Log, fit: QFit, unseen_share: float) -> list[str]:
     problems = []
     remedy = "Log some episodes in which a share of the actions is random, or is this policy's."
-    if max(unseen_share, fit.unseen_episodes or 0) > _MOST_UNSEEN:
+    if max(unseen_share, fit.shunned_episodes) > _MOST_UNSEEN:
         how_often = f"{unseen_share:.1%} of its decisions"
         if fit.unseen_episodes is not None:
             how_often += f", and so in {fit.unseen_episodes:.0%} of its episodes"
