@@ -27,7 +27,7 @@ def filled(capacity, truncate, rollouts=4):
 def test_transitions_stop_at_the_end_of_an_episode_or_a_rollout(truncate, capacity):
     replay = filled(capacity, truncate)
     steps = replay.transitions(replay.sample(300, np.random.default_rng(0)), 0.5, n_step=3)
-    episodes, times = steps.states.features.T
+    episodes, times = steps.states.features[:, :2].T
     numbers = 5 * (episodes - episodes.max()) + 25 + times
     lengths = np.minimum(np.minimum(5 - times, 7 - numbers % 7), 3)
     goes_on = truncate | (times + lengths < 5)

@@ -171,7 +171,7 @@ def test_a_greedy_continuous_action_has_fitted_q_evaluation_alone(tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["sets", "memory", "mixed", "ruled"])
 def test_the_policy_that_made_a_log_is_worth_what_the_log_got(kind, tmp_path):
-    mixed = spaces.Dict(pick=spaces.Discrete(3), spend=box(1))
+    mixed = spaces.Dict(pick=spaces.Discrete(3), spend=box(1, low=-np.inf, high=np.inf))
     env, settings = {
         "sets": (partial(Nearest, "sequence"), Nearest.settings("sequence")),
         "memory": (partial(Fixed, box(2), spaces.Discrete(3)), {"memory": "lstm"}),
@@ -187,3 +187,62 @@ def test_the_policy_that_made_a_log_is_worth_what_the_log_got(kind, tmp_path):
     assert result.effective_episodes == pytest.approx(110, rel=0.01)
     assert result.methods["wpdis"] == pytest.approx(result.logged, abs=1e-3)
     assert result.interval[0] < result.logged < result.interval[1]
+
+
+def subscriptions(cut_off=False):
+    """Each month pays 1 and ends a tenth of them, whatever is done. So each is worth 10."""
+    rng = np.random.default_rng(0)
+    rows = []
+    for episode in range(3000):
+        length = rng.geometric(0.1)
+        shown = min(length, rng.integers(1, 60)) if cut_off else length
+        for t in range(shown):
+            rows.append(
+                (episode, t, int(rng.integers(3)), int(rng.integers(2)), 1.0, t == length - 1)
+            )
+    return pd.DataFrame(rows, columns=["episode", "t", "obs", "action", "reward", "terminated"])
+
+
+@pytest.mark.parametrize("fault", ["cut off", "no ends", "begun midway"])
+def test_episodes_that_are_not_whole_do_not_bias_the_result(fault):
+    log = subscriptions(cut_off=fault == "cut off")
+    if fault == "no ends":
+        log = log.drop(columns="terminated")
+    if fault == "begun midway":
+        log = log[(log["episode"] % 3 > 0) | (log["t"] >= 6)]
+    result = maskrl.estimate("random", log)
+    assert [result.logged, *result.methods.values()] == pytest.approx([10] * 4, abs=0.6)
+    assert not result.problems
+
+
+def test_a_logs_time_limit_is_no_chance_of_ending(tmp_path):
+    env = gym.wrappers.TimeLimit(Endless(), 20)
+    maskrl.record("random", env, tmp_path, episodes=100)
+    assert maskrl.estimate(lambda obs: 1, tmp_path, max_steps=15).value == pytest.approx(15)
+    with pytest.raises(maskrl.DataError, match="max_steps of up to 20"):
+        maskrl.estimate(lambda obs: 1, tmp_path, max_steps=100)
+
+
+class Endless(gym.Env):
+    observation_space = action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return int(action), float(action), False, False, {}
+
+
+def test_a_rare_kind_of_customer_who_never_got_the_action_is_flagged():
+    rng = np.random.default_rng(0)
+    is_rare = rng.random(4000) < 0.03
+    actions = np.where(is_rare, 0, rng.integers(2, size=4000))
+    log = {"obs": 1 * is_rare, "action": actions, "reward": 1.0 * actions, "done": np.ones(4000)}
+    assert "never did" in maskrl.estimate(lambda obs: 1, log).problems[0]
+
+
+def test_a_later_log_is_read_with_the_clones_columns_and_labels(tmp_path):
+    kinds = np.resize(["new", "old", "vip"], 300)
+    log = pd.DataFrame({"kind": kinds, "did": np.resize(["a", "b"], 300), "reward": 1.0, "done": 1})
+    maskrl.BC(log, columns={"obs": "kind", "action": "did"}, out=tmp_path, progress=False).learn(1)
+    assert maskrl.estimate(tmp_path, log[log["kind"] != "new"]).value == pytest.approx(1)

@@ -61,7 +61,8 @@ def estimate(
             for_load = {x: values.pop(x) for x in (*_OF_A_POLICY, "rule") if x in values}
             if callable(values.get("mask")):
                 for_load["mask"] = values["mask"]
-            who = maskrl.load(who, **for_load)
+            if for_load:  # Otherwise `estimate` loads it, and finds its run's columns too.
+                who = maskrl.load(who, **for_load)
         for name in values.keys() & _OF_A_POLICY:
             raise SettingsError(f"--{name.replace('_', '-')} is for a saved policy. Leave it out.")
         data = logs[0] if len(logs) == 1 else list(logs)

@@ -64,6 +64,17 @@ def in_env_units(
     return actions
 
 
+def log_stretch(before: Tree, after: Tree, space: Space | None) -> np.ndarray | float:
+    """Return what each row's log-density has lost, if `in_env_units` has rescaled its action."""
+    total: np.ndarray | float = 0.0
+    for keys, array in trees.arrays_of(after) if space is not None and after is not before else ():
+        box = pick(space, keys, "action")
+        if _is_rescaled_by_rllib(box) and box.dtype.kind == "f":
+            is_rescaled = trees.by_row(array != trees.find(before, keys)).any(1)
+            total = total + is_rescaled * np.log(box.high / 2 - box.low / 2).sum()
+    return total
+
+
 def _check_without_space(
     actions: Tree, is_sampled: bool, normalized_actions: bool | None, warn: Warn
 ) -> None:

@@ -53,10 +53,11 @@ NUMBERED = re.compile(r"(?P<stem>.*?[^\d_])_?(?P<number>\d+)")
 _ROLE_OF = {name: role for role, names in USUAL_NAMES.items() for name in (role, *names.split())}
 _VAGUE_NAMES = ("mask", "policy", "logits")
 """Roles whose own name is too vague to give a column that role."""
+_MINOR_ROLES = ("next_mask", *PROBABILITY_ROLES)
+"""Roles that cloning can do without. No name that suggests one gets a log refused."""
 _FALLBACK_NAMES = {
     *("state", "states", "agent_index", "step", "episodes", "timestep", "acts", "rews"),
     *("is_done", "is_terminated", "is_truncated"),
-    *(name for name, role in _ROLE_OF.items() if role in ("next_mask", *PROBABILITY_ROLES)),
 }
 """Names that get their role only if no other column has it."""
 _NOT_A_PART = re.compile(r"prob|logp|mask|dist|space|^state_(in|out)")
@@ -149,7 +150,10 @@ def assign_roles(
             taken.update(names)
 
     remaining = {name: column for name, column in nested.items() if name not in taken}
-    usual_roles, unused = _by_usual_names(remaining, settled_roles=names_by_role)
+    settled = set(names_by_role)
+    if settled.intersection(PROBABILITY_ROLES):
+        settled.update(PROBABILITY_ROLES)
+    usual_roles, unused = _by_usual_names(remaining, settled)
     roles |= usual_roles
 
     for role in _REQUIRED_ROLES:
@@ -212,7 +216,8 @@ def _by_usual_names(
     unused = {}
     for name in sorted(columns, key=lambda name: (name in _FALLBACK_NAMES, name)):
         role = role_of(name)
-        if role is None or role in settled_roles or (role in roles and name in _FALLBACK_NAMES):
+        gives_way = name in _FALLBACK_NAMES or role in _MINOR_ROLES
+        if role is None or role in settled_roles or (role in roles and gives_way):
             unused[name] = columns[name]
         elif role in roles:
             raise DataError(
@@ -265,7 +270,7 @@ def _nest(columns: Mapping[str, Any], user_stems: set[str]) -> dict[str, Any]:
             parent = parent.setdefault(key, _Branch())
         if isinstance(parent, _Branch) and keys[-1] not in parent:
             parent[keys[-1]] = column
-        elif role_of(keys[0]):
+        elif role_of(keys[0]) not in (None, *_MINOR_ROLES):
             raise DataError(f"The column {name!r} overlaps another. Rename or drop one.")
     return root
 
@@ -275,7 +280,10 @@ def _split_name(name: str, user_stems: set[str]) -> list[str]:
     pieces = [piece.strip() for piece in re.split(r"[./\[\]]+", name)]
     keys = [piece for piece in pieces if piece] or [""]
     numbered = NUMBERED.fullmatch(keys[0])
-    if numbered and (role_of(numbered["stem"]) or numbered["stem"] in user_stems):
+    if numbered and (
+        role_of(numbered["stem"]) not in (None, *PROBABILITY_ROLES)
+        or numbered["stem"] in user_stems
+    ):
         return [numbered["stem"], numbered["number"], *keys[1:]]
     return keys
 

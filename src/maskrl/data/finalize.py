@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl.data import infer_spaces, trees
-from maskrl.data.action_units import in_env_units
+from maskrl.data.action_units import in_env_units, log_stretch
 from maskrl.data.chunk import ErrorPolicy, RowErrors, Schema, Warn
 from maskrl.data.column_mapping import EPISODE_STARTS, normalized_name
 from maskrl.data.infer_spaces import LabelSpaces
@@ -43,9 +43,13 @@ def finalize_table(
 
     obs_labels, action_labels = _finish_labels(builder, columns)
     is_sampled = columns.pop("is_sampled")
+    logged = columns["action"]
     columns["action"] = in_env_units(
-        columns["action"], schema.action_space, is_sampled, is_rllib, normalized_actions, warn
+        logged, schema.action_space, is_sampled, is_rllib, normalized_actions, warn
     )
+    if "log_prob" in columns:
+        stretch = log_stretch(logged, columns["action"], schema.action_space)
+        columns["log_prob"] = columns["log_prob"] - stretch
 
     mask_column = builder.mask_column
     legal_by_logits = columns.pop("logits", None)

@@ -255,6 +255,9 @@ class _OptionTable:
             return named
         roles, unused = assign_roles(chunk.columns, self._names_by_role | {"obs": []})
         clock = roles["clock"].name if "clock" in roles else None
+        # What only its name makes a probability may as well be a fact about the option.
+        if self._names_by_role.keys().isdisjoint(PROBABILITY_ROLES):
+            unused |= {roles[role].name: None for role in PROBABILITY_ROLES if role in roles}
         return [
             name
             for name, column in chunk.columns.items()

@@ -13,7 +13,7 @@ from maskrl.data.chunk import RowOrigins
 from maskrl.data.ordering import EpisodeIndex
 from maskrl.data.sets import SetColumn
 from maskrl.data.trees import Tree
-from maskrl.errors import MaskRLError, SpaceError
+from maskrl.errors import MaskRLError, SpaceError, say
 from maskrl.spec.doubt import Doubt
 from maskrl.spec.labels import Labels
 from maskrl.spec.masks.joint import UnexpectedJointMask
@@ -131,7 +131,7 @@ class StepTable:
             ("obs", obs_sizes, self.observation_space, spec.observation_space),
             ("action", action_sizes, self.action_space, spec.actions.space),
         ]:
-            if _labels_in(ours) != _labels_in(theirs):
+            if labels_in(ours) != labels_in(theirs):
                 raise SpaceError(
                     f"The policy was made for the {role} space {theirs}, and the log has {ours}. "
                     "Their labels must be the same. Learn from the earlier log and this together."
@@ -228,7 +228,7 @@ class StepTable:
     def raw_observation(self, row: int, role: str = "obs") -> Any:
         """Return a row's observation as the environment gave it, for a rule function."""
         obs = self.with_sets(trees.take(self.columns[role], row))
-        for keys, labels in _labels_in(self.observation_space).items():
+        for keys, labels in labels_in(self.observation_space).items():
             obs = trees.with_node(obs, keys, labels.labels[trees.find(obs, keys)])
         mask = trees.take(self.columns.get("mask" if role == "obs" else "next_mask"), row)
         if self.source.place == "obs" and mask is not None:
@@ -240,6 +240,16 @@ class StepTable:
         for keys, column in self.sets.items():
             obs = trees.with_node(obs, keys, column.values(trees.find(obs, keys)))
         return obs
+
+    def with_ends(self) -> "StepTable":
+        """Return a view whose episodes terminate with their ids, if no column says otherwise."""
+        says_ends = self.names.keys() & {"terminated", "truncated", "done", "start"}
+        if says_ends or not self.names.keys() & {"episode", "t"}:
+            return self
+        say("no column says how episodes end, so each is taken to be over after its last row.")
+        terminated = np.zeros_like(self.columns["terminated"])
+        terminated[self.last_rows] = True
+        return replace(self, columns=self.columns | {"terminated": terminated})
 
     def only(self, episodes: np.ndarray) -> "StepTable":
         """Return a view with just the episodes where `episodes` is true."""
@@ -269,7 +279,7 @@ def _is_hidden(spec: PolicySpec, keys: Keys) -> bool:
     return any(keys[: len(hidden)] == hidden for hidden in spec.hidden_keys)
 
 
-def _labels_in(space: Space) -> dict[Keys, Labels]:
+def labels_in(space: Space) -> dict[Keys, Labels]:
     leaves = {keys: pick(space, keys, "") for keys in [(), *nodes(space, children)]}
     return {keys: leaf for keys, leaf in leaves.items() if isinstance(leaf, Labels)}
 

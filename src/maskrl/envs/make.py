@@ -295,5 +295,6 @@ def time_limit_of(env_set: EnvSet, max_steps: int | None = None) -> int | None:
     """Return the length at which a single agent's episodes are truncated, if anything says so."""
     if env_set.adapter_class is not None:
         return None
-    limits = [getattr(x, "_max_episode_steps", None) for x in layers(env_set.envs[0])]
+    first = env_set.reachable_copies()[0]
+    limits = [getattr(x, "_max_episode_steps", None) for x in layers(first)]
     return min((int(x) for x in [*limits, max_steps] if x), default=None)

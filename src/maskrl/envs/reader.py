@@ -269,8 +269,10 @@ class ObsReader(ABC):
                 if env_mask is None:
                     env_mask = self._env_mask(slot, self.spec.source)
                 return self.spec.read(obs, info, features, flat_mask, env_mask, is_decision=False)
-            except MaskError:  # An episode's end needs no mask, if sets can do without.
-                if self.spec.sets is None or self.spec.mask_copy or self.spec.sets.exist_by_mask:
+            except MaskError:  # An episode's end needs no mask, if sets or Q-learning do without.
+                sets = self.spec.sets
+                needs_mask = sets is None or self.spec.mask_copy or sets.exist_by_mask
+                if needs_mask and not (self.keeps_final_masks and self.spec.mask_copy):
                     raise
                 flat_mask.fill(1)
                 self.spec.features.write(obs, features)

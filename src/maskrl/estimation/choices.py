@@ -9,7 +9,7 @@ from gymnasium import spaces
 from maskrl.data import trees
 from maskrl.data.table import as_logged
 from maskrl.engine.obs_batch import IllegalAction, LegalActions, ObsBatch
-from maskrl.errors import DataError
+from maskrl.errors import DataError, SpaceError
 from maskrl.estimation.log import Log, StateBlock
 from maskrl.policy.likelihood import encode_all, policy_log_probs, uniform_log_probs
 from maskrl.policy.model import Model
@@ -80,7 +80,10 @@ def choices_of_controller(log: Log, script: Script, rng: np.random.Generator) ->
         views = [_view_of(log, block, row) for row in range(len(block.indices))[rows]]
         try:
             return encode_all(log.spec.actions, script(block.obs.take(rows), views, rng))
-        except KeyError as error:
+        except SpaceError as error:
+            error.add_note("maskrl: that is the controller's answer there. The log's row is sound.")
+            raise
+        except (KeyError, IndexError) as error:
             error.add_note(
                 "maskrl: a log gives a controller its obs, and of the info the mask alone."
             )

@@ -13,7 +13,6 @@ from maskrl.buffers.offline import OfflineBuffer
 from maskrl.data import trees
 from maskrl.data.column_mapping import ColumnsArgument
 from maskrl.data.dataset import Dataset
-from maskrl.data.reading import read_unless_read
 from maskrl.data.table import StepTable
 from maskrl.envs.make import make_envs, time_limit_of
 from maskrl.errors import DataError, SettingsError
@@ -26,8 +25,9 @@ from maskrl.estimation.choices import (
 )
 from maskrl.estimation.fitted import fit_network
 from maskrl.estimation.importance import importance_estimates
-from maskrl.estimation.log import Log, logged_log_probs
+from maskrl.estimation.log import Log, is_fragment, logged_log_probs
 from maskrl.estimation.logging_policy import CLONE_SETTINGS, LoggingPolicy
+from maskrl.estimation.reading import ReadingArguments, read_for, with_labels_of
 from maskrl.estimation.result import Estimate
 from maskrl.estimation.tabular import StateActionTable, fit_table
 from maskrl.estimation.verdict import verdict
@@ -47,6 +47,8 @@ from maskrl.training.odd_values import OddValueWarnings
 from maskrl.training.setting_fields import unknown_setting
 from maskrl.validation import whole_number
 
+_SALT = 0xE571
+"""Keeps our draws apart from those that made a log with the same seed."""
 _MOST_STEPS = 500_000
 _MOST_FEATURES = 2**27
 """A log with more steps, or more numbers in its observations, is represented by a sample."""
@@ -89,14 +91,21 @@ def estimate(
         rule, **declarations: `candidates`, `order` and what else describes sets and actions, as for
             `PPO`, for a player that is no `Policy`. A recording brings its own.
     """
-    rng = np.random.default_rng(whole_number("seed", seed, 0))
+    rng = np.random.default_rng([whole_number("seed", seed, 0), _SALT])
     player = _checked_player(load_player(policy), rule, declarations)
-    dataset = read_unless_read(data, env, env_config, mask, columns, skip_bad, normalized_actions)
+    arguments = ReadingArguments(env, env_config, mask, columns, skip_bad, normalized_actions)
+    dataset = read_for(player, policy, data, arguments)
     table, notes = _table_to_use(dataset, rng)
     time_limit = _time_limit(table, env, env_config, max_steps)
 
     spec = None
     if isinstance(player, Policy):
+        if player._model.spec.trained_source.masked and "mask" not in table.columns:
+            raise DataError(
+                'The policy acts under a mask, and the log has none. Name it with columns={"mask": '
+                '"NAME"} (--column mask=NAME).'
+            )
+        table = with_labels_of(player, table)
         player = copy_for_log(player, table, keep_greedy=True, device="cpu")
         spec = player._model.spec
     settings = MARWILSettings.from_dict(CLONE_SETTINGS | declarations)
@@ -104,11 +113,14 @@ def estimate(
     log = Log(table, clone, time_limit)
     if log.is_whole.sum() < 2:
         raise DataError(
-            "estimate needs two whole episodes at least, and dozens to say much. If the log is one "
-            'long run, mark where each day or shift ends with columns={"done": "NAME"}.'
+            "estimate needs two whole episodes at least, and dozens to say much. Mark where each "
+            'ends with columns={"done": "NAME"}, or if they are cut short, value their first steps '
+            f"with a max_steps of up to {log.lengths.max()}."
         )
     given_log_probs = logged_log_probs(log)
     choices = _choices(player, log, deterministic, rng)
+    if log.is_often_clipped:
+        choices = choices._replace(log_probs=None)
 
     states = StateActionTable.if_states_recur(log)
     fit = fit_network(log, clone, choices, rng) if states is None else fit_table(states, choices)
@@ -122,11 +134,13 @@ def estimate(
 
     weighted = None
     if choices.log_probs is None:
-        notes.append("Importance sampling is not defined for a continuous action with no density.")
+        notes.append("Importance sampling is not defined for a greedy or clipped number.")
     else:
         weighted = importance_estimates(log, choices.log_probs - behaviour.log_probs, fit)
         if given_log_probs is None:
-            notes.append("The log has no probabilities of its actions, so its policy was fitted.")
+            notes.append(
+                "The log lacks the probabilities of its actions, so its policy was fitted."
+            )
     if isinstance(player, Policy) and player._model.network.rnn_state_size:
         notes.append(
             "The policy has memory, and fitted Q evaluation sees one observation at a time."
@@ -172,15 +186,23 @@ def _table_to_use(dataset: Dataset, rng: np.random.Generator) -> tuple[StepTable
             'Name them with columns={"reward": "NAME"}.'
         )._at(table.places.of(table.order.rows[0]))
 
+    table = table.with_ends()
+    notes = []
+    fragments = is_fragment(table)
+    if fragments.any() and not fragments.all():
+        table = table.only(~fragments)
+        notes.append(f"{fragments.sum():,} episodes begin midway, and were left out.")
+
     width = sum(array[0].size for _, array in trees.arrays_of(table.columns["obs"]))
     most_steps = min(_MOST_STEPS, _MOST_FEATURES // max(width, 1))
     if len(table.order.rows) <= most_steps:
-        return table, []
+        return table, notes
     order = rng.permutation(table.episode_count)
     count = max(int((table.lengths[order].cumsum() <= most_steps).sum()), 2)
     sample = table.only(np.isin(np.arange(len(order)), order[:count]))
     return sample, [
-        f"This is from {sample.episode_count:,} of its {len(order):,} episodes, drawn at random."
+        *notes,
+        f"This is from {sample.episode_count:,} of its {len(order):,} episodes, drawn at random.",
     ]
 
 

@@ -78,7 +78,7 @@ class _Steps(NamedTuple):
 class _Examples:
     """The rows that the Q-network reads: a state with its logged action, or with a choice."""
 
-    def __init__(self, log: Log, model: Model, choices: Choices) -> None:
+    def __init__(self, log: Log, model: Model, choices: Choices, rng: np.random.Generator) -> None:
         states, logged, chosen = [], [], []
         for block in log.state_blocks():
             summarizer = Summarizer(model, block.obs)
@@ -99,6 +99,10 @@ class _Examples:
         )
         self._weights = choices.weights
         self.category_sizes = summarizer.category_sizes()
+        # Steps that are cut off have no target. As large a share of the last steps must go too.
+        share = log.is_cut_off.sum() / max((log.following != TERMINAL).sum(), 1)
+        is_dropped = (log.following == TERMINAL) & (rng.random(len(log)) < share)
+        self._following = np.where(is_dropped, UNKNOWN, log.following)
         self._log = log
         self._is_always_cut = bool((log.lengths == log.time_limit).mean() > 0.5)
 
@@ -114,7 +118,7 @@ class _Examples:
         return _Steps(steps, rng.integers(1, self._log.horizon + 1, len(steps)))
 
     def following(self, steps: "_Steps") -> np.ndarray:
-        return np.where(steps.left == 1, TERMINAL, self._log.following[steps.numbers])
+        return np.where(steps.left == 1, TERMINAL, self._following[steps.numbers])
 
     def logged(self, steps: "_Steps") -> np.ndarray:
         return self._joined(steps.numbers, steps.left, self._logged, steps.numbers)
@@ -150,7 +154,7 @@ def _beside_usual(
 
 def fit_network(log: Log, model: Model, choices: Choices, rng: np.random.Generator) -> QFit:
     """Fit on all folds of episodes but one, correct on that one, and average over the folds."""
-    examples = _Examples(log, model, choices)
+    examples = _Examples(log, model, choices, rng)
     episode_count = len(log.starts)
     fold_count = min(_FOLDS, episode_count)
     folds = (rng.permutation(episode_count) % fold_count)[log.episodes]

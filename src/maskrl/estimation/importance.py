@@ -19,10 +19,12 @@ class ImportanceEstimates(NamedTuple):
     doubly_robust: Weighted
     effective_episodes: float
     """How many episodes the weights of whole episodes are worth (Kish's effective sample size)."""
+    lost_share: float
+    """The weight of the episodes that were cut off when no other was left to stand for them."""
 
 
 def importance_estimates(log: Log, log_ratios: np.ndarray, fit: QFit) -> ImportanceEstimates:
-    """Compute two estimates from each step's log of pi(a | s) / mu(a | s), on the whole episodes.
+    """Compute two estimates from each step's log of pi(a | s) / mu(a | s).
 
     Let w_t be the product of an episode's ratios up to step t, divided by its sum over episodes.
     One that is over keeps its product, and has no more rewards. Summed over episodes and steps:
@@ -31,24 +33,26 @@ def importance_estimates(log: Log, log_ratios: np.ndarray, fit: QFit) -> Importa
     - Weighted doubly robust (Thomas and Brunskill 2016, arXiv:1604.00923) is
       w_t (r_t - Q(s_t, a_t)) + w_t-1 V(s_t).
 
-    Once no episode has any weight left, all count the same again, and none is effective.
+    An episode that the log cuts off passes its weight to those that are still running, as in the
+    estimator of Kaplan and Meier. Once none has any weight left, all count the same again, and none
+    is effective.
     """
-    starts = log.starts[log.is_whole]
-    lengths = log.lengths[log.is_whole].clip(max=log.horizon)
-    count = len(starts)
+    lengths = log.lengths.clip(max=log.horizon)
+    count = len(lengths)
     weights = np.full(count, 1 / count)
     values = np.zeros(2)
     influences = np.zeros((2, count))
     has_vanished = False
+    lost_share = 0.0
     for time in range(lengths.max()):
         is_running = lengths > time
-        steps = np.where(is_running, starts + time, 0)
+        steps = np.where(is_running, log.starts + time, 0)
         before = weights
         with np.errstate(divide="ignore"):
             log_weights = np.log(before) + np.where(is_running, log_ratios[steps], 0)
         if np.isneginf(log_weights).all():
             has_vanished = True
-            log_weights[:] = 0
+            log_weights[is_running | log.is_whole] = 0
         weights = np.exp(log_weights - log_weights.max())
         weights /= weights.sum()
 
@@ -62,6 +66,13 @@ def importance_estimates(log: Log, log_ratios: np.ndarray, fit: QFit) -> Importa
             values[method] += mean
             influences[method] += term_weights * (term * is_running - mean)
 
+        is_cut_off = (lengths == time + 1) & ~log.is_whole
+        goes_on = lengths > time + 1
+        if (passed := weights[is_cut_off].sum()) and (heirs := weights[goes_on].sum()):
+            weights = weights * np.where(goes_on, 1 + passed / heirs, ~is_cut_off)
+        else:
+            lost_share += passed
+
     per_decision, doubly_robust = map(Weighted, values.tolist(), influences)
     effective = 0.0 if has_vanished else 1 / float(weights @ weights)
-    return ImportanceEstimates(per_decision, doubly_robust, effective)
+    return ImportanceEstimates(per_decision, doubly_robust, effective, float(lost_share))

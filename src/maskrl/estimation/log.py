@@ -45,7 +45,7 @@ class Log:
     Attributes:
         time_limit: The length at which episodes are cut, if one is given or shows in the log.
         horizon: How many steps of an episode count: the time limit, or else more than any has.
-        is_whole: For each episode, whether the log has it to its end.
+        is_whole: For each episode, whether the log has it to its end or to the horizon.
         following: For each step, the state after it, or `TERMINAL`, or `UNKNOWN`.
     """
 
@@ -66,8 +66,9 @@ class Log:
                 f"estimate takes episodes of up to {LONGEST_EPISODE:,} steps. Cut the log into "
                 "shorter ones, such as days, or value only their beginning with max_steps=."
             )
-        last_rows = table.last_rows
-        has_ended = table.columns["terminated"][last_rows] | table.columns["truncated"][last_rows]
+        at_a_limit = _is_at_a_limit(table)
+        has_ended = table.columns["terminated"] | table.columns["truncated"]
+        has_ended = has_ended[table.last_rows] & ~at_a_limit
         self.is_whole = has_ended | (self.lengths >= self.horizon)
         self._link_steps(model, is_cut_short=~has_ended | (self.lengths == self.time_limit))
 
@@ -87,6 +88,21 @@ class Log:
     def returns(self) -> np.ndarray:
         """The return of each whole episode."""
         return self.sum_by_episode(self.rewards * self.counts)[self.is_whole]
+
+    @property
+    def is_cut_off(self) -> np.ndarray:
+        """Whether each step is known not to end its episode, although what follows is not."""
+        return (self.following == UNKNOWN) & ~self.is_whole[self.episodes]
+
+    @property
+    def is_often_clipped(self) -> bool:
+        """Whether continuous actions pile up on their bounds, where they have no density."""
+        actions = self.spec.actions
+        shares = [
+            np.isclose(self.continuous[:, [column]], actions.stored_range(column)).any(1).mean()
+            for column in np.flatnonzero(~actions.squashed).tolist()
+        ]
+        return max(shares, default=0) > 0.01
 
     def sum_by_episode(self, values: np.ndarray) -> np.ndarray:
         return np.add.reduceat(values, self.starts)
@@ -144,6 +160,32 @@ class Log:
         self._final_rows = table.order.rows[self.cut_steps]
 
 
+def _is_at_a_limit(table: StepTable) -> np.ndarray:
+    """Say which episodes a time limit has truncated: the longest, and any that pile up."""
+    lengths = table.lengths
+    is_truncated = (table.columns["truncated"] & ~table.columns["terminated"])[table.last_rows]
+    counts = np.bincount(lengths, is_truncated)
+    is_limit = counts >= _MIN_PILE_UP * np.maximum(np.roll(counts, 1) + np.roll(counts, -1), 1)
+    is_limit[-1] = True
+    return is_truncated & is_limit[lengths]
+
+
+def is_fragment(table: StepTable) -> np.ndarray:
+    """Say which episodes begin midway: after a row that was left out, or at a later `t`."""
+    columns = table.columns
+    firsts = table.order.rows[table.order.starts[:-1]]
+    before = firsts - 1
+    has_ended = columns["terminated"][before] | columns["truncated"][before]
+    is_same_episode = (columns["episode"][before] == columns["episode"][firsts]) & ~has_ended
+    follows_gap = (columns["bad"][before] | columns["after_gap"][firsts]) & is_same_episode
+    follows_gap &= firsts > 0
+    if "t" not in columns:
+        return follows_gap
+    times, counts = np.unique(columns["t"][firsts], return_counts=True)
+    is_counted = times[0] in (0, 1) and counts[0] > 0.2 * len(firsts)  # Else it is a clock.
+    return follows_gap | (is_counted & (columns["t"][firsts] > max(times[0], 1)))
+
+
 def _time_limit_shown_by(table: StepTable) -> int | None:
     """Return the longest episodes' length if they were truncated, or if they pile up there."""
     lengths = table.lengths
@@ -157,7 +199,7 @@ def _time_limit_shown_by(table: StepTable) -> int | None:
 
 
 def logged_log_probs(log: Log) -> np.ndarray | None:
-    """Return the log-probability that the log gives each action, or None if it gives none.
+    """Return the log-probability that the log gives each action. None if some episodes have none.
 
     Raises:
         DataError: If one is missing, or is no probability.
@@ -166,8 +208,12 @@ def logged_log_probs(log: Log) -> np.ndarray | None:
     rows = table.order.rows
     is_density = log.spec.actions.continuous_count > 0
     for role in ("log_prob", "propensity"):
-        if role not in table.columns or np.isnan(values := table.columns[role][rows]).all():
+        if role not in table.columns:
             continue
+        values = table.columns[role][rows]
+        missing = log.sum_by_episode(np.isnan(values).astype(np.int64))
+        if missing.any() and ((missing == 0) | (missing == log.lengths)).all():
+            continue  # As when a controller's recording is read with a policy's.
         with np.errstate(all="ignore"):
             log_probs = values if role == "log_prob" else np.log(values)
         is_valid = np.isfinite(log_probs) & (is_density | (log_probs <= 1e-5))

@@ -19,7 +19,7 @@ class Estimate:
     interval: tuple[float, float]
     """A 95% interval that includes the error of fitting. Infinite if the log has no cover."""
     logged: float
-    """The mean return of the log's own episodes."""
+    """The mean return of the log's own episodes, with an allowance for those cut off."""
     methods: dict[str, float]
     """The value by "fqe", and where they are defined by "wpdis" and "dr"."""
     problems: list[str]
@@ -43,7 +43,7 @@ class Estimate:
 
     def __str__(self) -> str:
         lines = [self._sentence(), *(f"- {problem}" for problem in self.problems), ""]
-        for key, value in self.methods.items():
+        for key, value in () if math.isinf(self.interval[0]) else self.methods.items():
             role = "  (the one above)" if key == self._headline and not self.problems else ""
             lines.append(f"{_METHOD_NAMES[key]:43}{self._number(value):>10}{role}")
         lines.append(f"{'decisions unlike any in the log':43}{self.unseen_share:10.1%}")

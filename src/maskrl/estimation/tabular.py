@@ -90,6 +90,11 @@ def fit_table(table: StateActionTable, choices: Choices) -> QFit:
         (pairs * (end + 1) + reached)[is_known], return_inverse=True, return_counts=True
     )
     sources, destinations = np.divmod(codes, end + 1)
+    # A step that is cut off went on, as the others did that went on.
+    goes_on = destinations != end
+    gone_on = np.bincount(sources, edge_counts * goes_on, pair_count).clip(1)
+    cut_off = np.bincount(pairs, log.is_cut_off, pair_count)
+    edge_counts = edge_counts * (1 + goes_on * (cut_off / gone_on)[sources])
     times_followed = np.bincount(sources, edge_counts, pair_count).clip(1)
     chances = edge_counts / times_followed[sources]
 

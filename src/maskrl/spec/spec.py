@@ -205,6 +205,18 @@ class PolicySpec:
             on_empty_mask=self.on_empty_mask,
         )
 
+    def with_mask_as_input(self) -> "PolicySpec":
+        """Return the spec that `mask_as_input=True` would have made."""
+        spec = copy.copy(self)
+        spec.mask_as_input = True
+        return spec._rebuilt(
+            self.observation_space,
+            self.actions.space,
+            structure=self.structure,
+            mask_copy=None,
+            on_empty_mask=self.on_empty_mask,
+        )
+
     def with_duration(self, duration: str | None) -> "PolicySpec":
         """Return the same layout, with another place for the time that a step takes."""
         spec = copy.copy(self)

@@ -73,7 +73,7 @@ def test_a_recorded_truncation_has_the_mask_of_its_last_observation(where, tmp_p
 
 def test_it_learns_under_a_joint_mask(tmp_path):
     maskrl.record("random", Pairs, tmp_path, episodes=500)
-    policy = maskrl.CQL(tmp_path, **QUIET).learn(40).policy
+    policy = maskrl.CQL(tmp_path, **QUIET).learn(80).policy
     assert maskrl.evaluate(policy, Pairs, episodes=20).mean_return == 3
 
 
@@ -104,3 +104,16 @@ def test_a_log_without_rewards_is_refused():
     log = {"obs": np.eye(2)[[0, 1] * 5], "action": [0, 1] * 5, "done": [0, 1] * 5}
     with pytest.raises(maskrl.DataError, match="no rewards, which CQL needs"):
         maskrl.CQL(log)
+
+
+def test_the_mask_alone_may_tell_two_states_apart_and_ids_alone_may_end_episodes():
+    """The first action pays 2 or 0. It leaves only itself legal, which then pays 1 or 10."""
+    first = np.arange(400) % 2
+    log = {
+        "episode": np.arange(400).repeat(2),
+        "obs": np.tile([0, 1], 400),
+        "action": first.repeat(2),
+        "action_mask": np.stack([np.ones((400, 2)), np.eye(2)[first]], 1).reshape(-1, 2),
+        "reward": np.array([[2, 1], [0, 10]])[first].ravel(),
+    }
+    assert maskrl.CQL(log, **QUIET).learn(60).policy.act(0, mask=[1, 1]) == 1

@@ -103,9 +103,7 @@ class CQLLearner:
         for x in self._transitions(self._buffer.validation, np.random.default_rng(0)):
             batch = q.as_minibatch(x.states, x.discrete)
             errors = q.q_values(batch) - x.rewards - x.discounts * q.next_values(x)
-            squares.append(
-                x.is_known * (errors / q.model.value_scale / self.settings.temperature) ** 2
-            )
+            squares.append(x.is_known * (errors / q.model.value_scale / q.temperature) ** 2)
             log_probs.append(q.model.engine.log_probs(batch))
         if not squares:
             return {}

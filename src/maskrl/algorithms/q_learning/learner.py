@@ -58,7 +58,8 @@ class QLearner:
         self.online = copy.deepcopy(model)
         self.optimizer = Adam(self.online.network, fused=model.fast)
         self._settings = settings
-        self._coefficients = QCoefficients(settings.temperature, settings.value_coef, conservative)
+        self.temperature = settings.temperature_for(model.spec)
+        self._coefficients = QCoefficients(self.temperature, settings.value_coef, conservative)
         self._weights_as_left = model.network.weights.clone()
 
     def learn_from(self, transitions: Transitions, lr: float) -> Metrics:
@@ -94,7 +95,7 @@ class QLearner:
     def q_values(self, batch: Minibatch) -> np.ndarray:
         """Return the target network's Q of these actions, in the environment's units."""
         outputs = self.model.engine.outputs(batch)
-        return self.model.value_scale * dueling_q(outputs, self._coefficients.temperature)
+        return self.model.value_scale * dueling_q(outputs, self.temperature)
 
     def as_minibatch(self, states: States, discrete: np.ndarray) -> Minibatch:
         no_numbers = np.empty((len(discrete), 0), np.float32)

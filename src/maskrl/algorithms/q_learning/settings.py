@@ -33,9 +33,10 @@ class QSettings(Settings):
         above=0,
         at_most=1,
     )
-    temperature: float = setting(
-        0.1,
-        "What a logit of 1 is worth, as a share of the usual size of Q-values.",
+    temperature: float | None = setting(
+        None,
+        "What a logit of 1 is worth, as a share of the usual size of Q-values. Default: 0.1, or "
+        "0.03 for several parts.",
         above=0,
         fixed_on_resume=True,
     )
@@ -43,6 +44,10 @@ class QSettings(Settings):
     @property
     def learns_q_values(self) -> bool:
         return True
+
+    def temperature_for(self, spec: PolicySpec) -> float:
+        """An early part is picked by a softmax's mean over the later ones, which must be sharp."""
+        return self.temperature or (0.1 if spec.actions.discrete_count == 1 else 0.03)
 
     def check_policy(self, spec: PolicySpec, architecture: "Architecture") -> None:
         actions = spec.actions
@@ -95,7 +100,10 @@ class DQNSettings(QSettings, OnlineSettings):
     replay_ratio: float = setting(16.0, "Transitions learnt from for each new one.", above=0)
     warmup_steps: int = setting(1000, "Steps before the first optimiser step.", at_least=0)
     epsilon: float = setting(
-        1.0, "The first share of random legal actions. 0.05 with init.", at_least=0, at_most=1
+        1.0,
+        "The first share of random legal actions. With init it is 0.05, and lr is 0.0002.",
+        at_least=0,
+        at_most=1,
     )
     final_epsilon: float = setting(0.05, "That share in the end.", at_least=0, at_most=1)
     exploration_steps: int | None = setting(

@@ -108,9 +108,10 @@ def _columns(state: dict[str, Any], episode_id: Any, agent: Any) -> dict[str, An
         "terminateds": is_last & bool(state["is_terminated"]),
         "truncateds": is_last & bool(state["is_truncated"]),
     }
-    logits = (state.get("extra_model_outputs") or {}).get("action_dist_inputs")
-    if logits:
-        columns["action_dist_inputs"] = _without_lookback(logits)
+    outputs = state.get("extra_model_outputs") or {}
+    for name in ("action_dist_inputs", "action_logp"):
+        if outputs.get(name):
+            columns[name] = _without_lookback(outputs[name])
     return columns
 
 

@@ -27,6 +27,8 @@ from maskrl.training.factory.user_network import (
 )
 from maskrl.training.settings import Settings
 
+_MOST_MASK_INPUTS = 256
+
 
 class PolicyFactory:
     """The maker of a run's policies, which it puts in `group`.
@@ -131,6 +133,8 @@ class PolicyFactory:
         settings = self.settings.for_policy(name)
         code = self.code.for_policy(name)
         seed = self.seed_of(name)
+        if code.network is None and _should_read_mask(settings, spec):
+            spec = spec.with_mask_as_input()
         if code.network is None and code.encoder is None:
             for doubt in doubts_about_layout(spec):
                 warnings.warn(str(doubt), stacklevel=1)
@@ -208,6 +212,12 @@ def check_structure(settings: Settings, spec: PolicySpec, say: Callable[[str], N
         say(f"attention reads {', '.join(member.name for member in spec.sets.members)}.")
     if spec.structure.rules and len(spec.actions.leaves) > 1:
         say(f"picking {spec.actions.name_of(spec.order)} in turn.")
+
+
+def _should_read_mask(settings: Settings, spec: PolicySpec) -> bool:
+    """A state's Q-values depend on what is legal in it, which its observation may not show."""
+    is_open = settings.learns_q_values and settings.mask_as_input is None and not spec.picks
+    return is_open and spec.trained_source.masked and spec.mask_parser.width <= _MOST_MASK_INPUTS
 
 
 def _new_architecture(settings: Settings, spec: PolicySpec, has_encoder: bool) -> Architecture:

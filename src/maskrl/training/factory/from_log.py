@@ -89,6 +89,8 @@ class LogPolicyFactory(PolicyFactory):
 
     def _build_one(self, name: str, tables: list[StepTable]) -> OfflineBuffer:
         settings = self.settings.for_policy(name)
+        if settings.learns_q_values:
+            tables = [table.with_ends() for table in tables]
         first = tables[0]
         for table in tables:
             settings.check_log(has_rewards="reward" in table.columns)
