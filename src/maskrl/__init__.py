@@ -26,6 +26,7 @@ from maskrl.errors import (
 
 if TYPE_CHECKING:
     from maskrl import rules
+    from maskrl.algorithms.alphazero.alphazero import AlphaZero
     from maskrl.algorithms.marwil.marwil import BC, MARWIL
     from maskrl.algorithms.ppo.ppo import PPO
     from maskrl.algorithms.q_learning.cql import CQL
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from maskrl.evaluation.evaluate import evaluate
     from maskrl.evaluation.record import record
     from maskrl.evaluation.result import Evaluation
+    from maskrl.evaluation.search import Search
     from maskrl.interop.load import load
     from maskrl.interop.onnx.export import export_onnx
     from maskrl.interop.rllib.config import ConvertedConfig, from_rllib_config
@@ -54,6 +56,7 @@ __all__ = [
     "DQN",
     "MARWIL",
     "PPO",
+    "AlphaZero",
     "BestEpisode",
     "Callback",
     "CheckpointError",
@@ -77,6 +80,7 @@ __all__ = [
     "Policy",
     "Problem",
     "RuleError",
+    "Search",
     "SettingsError",
     "SpaceError",
     "Step",
@@ -101,6 +105,8 @@ _HOMES = {
     "DQN": "maskrl.algorithms.q_learning.dqn",
     "MARWIL": "maskrl.algorithms.marwil.marwil",
     "PPO": "maskrl.algorithms.ppo.ppo",
+    "AlphaZero": "maskrl.algorithms.alphazero.alphazero",
+    "Search": "maskrl.evaluation.search",
     "Callback": "maskrl.rollout.callbacks",
     "Dataset": "maskrl.data.dataset",
     "Episode": "maskrl.data.dataset",

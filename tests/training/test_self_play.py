@@ -1,4 +1,7 @@
+import copy
 import json
+
+import pytest
 
 import maskrl
 from tests.team_toys import Duel
@@ -40,3 +43,35 @@ def test_a_run_resumes_with_its_learners_critics_and_pool(tmp_path):
 def test_the_same_seed_gives_the_same_team():
     one, other = (trainer(Duel, self_play=True, pool_every=200).learn(900).policy for _ in "12")
     assert same_weights(one["shared"], other["shared"])
+
+
+def first_free(obs):
+    return int(obs["action_mask"].argmax())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_scripted_player_joins_the_pool(workers, tmp_path):
+    def marking(obs):
+        (tmp_path / "met").touch()
+        return first_free(obs)
+
+    settings = {"self_play": True, "pool_players": [marking], "eval_episodes": 2, "num_envs": 2}
+    with trainer(
+        "open_spiel/tic_tac_toe", workers=workers, out=tmp_path / "run", **settings
+    ) as ppo:
+        ppo.learn(300)
+    assert (tmp_path / "met").exists()
+    with pytest.raises(maskrl.SettingsError, match="Pass pool_players= again"):
+        maskrl.PPO.resume(tmp_path / "run")
+
+
+def test_the_best_is_chosen_by_play_against_earlier_policies_unless_an_opponent_is_named():
+    game = "open_spiel/tic_tac_toe"
+    ppo = maskrl.PPO(game, self_play=True, seed=0, progress=False).learn(20_000)
+    strong = copy.deepcopy(ppo.best_policy)
+    assert ppo.metrics["eval/lead"] > 0
+
+    ppo.policy["shared"]._model.network.weights.mul_(0.01)
+    assert ppo.learn(1).metrics["eval/lead"] < 0
+    assert same_weights(ppo.best_policy["shared"], strong["shared"])
+    assert "eval/lead" not in trainer(game, eval_opponent="random").learn(600).metrics

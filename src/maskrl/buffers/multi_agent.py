@@ -51,6 +51,7 @@ class MultiAgentRolloutBuffer:
         global_state: GlobalState | None,
         limits: int = 0,
         keeps_masks: bool = False,
+        search_columns: int = 0,
     ) -> None:
         self.model = model
         self._keeps_masks = keeps_masks
@@ -68,6 +69,7 @@ class MultiAgentRolloutBuffer:
             "global_states": np.empty((0, global_width), np.float32),
             "durations": np.empty(0),
             "costs": np.empty((0, limits)),
+            "search": np.empty((0, search_columns), np.float32),
             "masks": pack_masks(model.spec.allocate(0)[1] if keeps_masks else np.empty((0, 0))),
         }
         self._legal = LegalSets(actions, 0)
@@ -84,7 +86,7 @@ class MultiAgentRolloutBuffer:
     def begin(self) -> None:
         """Score the open decisions again, since the policy has moved and ratios must start at 1."""
         size = self._legal.rows
-        if not size or self._keeps_masks:  # Q-learning has no ratios.
+        if not size or self._keeps_masks:  # What learns from a buffer has no ratios.
             return
         model = self.model
         columns = {name: column[:size] for name, column in self._columns.items()}
@@ -125,6 +127,8 @@ class MultiAgentRolloutBuffer:
         columns["log_probs"][rows] = sample.log_probs
         if self._keeps_masks:
             columns["masks"][rows] = pack_masks(obs.flat_mask)
+        if sample.search is not None:
+            columns["search"][rows] = sample.search
         if obs.rnn_states is not None:
             columns["rnn_states"][rows] = obs.rnn_states
         if self._has_global_state:
@@ -246,6 +250,7 @@ class MultiAgentRolloutBuffer:
             durations=columns["durations"] if self._is_timed else None,
             costs=columns["costs"] if self._has_limits else None,
             empty_masks=self._empty_masks,
+            search=columns["search"] if columns["search"].shape[1] else None,
         )
         if self.model.network.rnn_state_size:
             rollout.rnn_states = columns["rnn_states"]

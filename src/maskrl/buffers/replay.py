@@ -14,6 +14,9 @@ from maskrl.spec import rows as feature_rows
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.spec import PolicySpec
 
+MOST_SAVED_BYTES = 2**26
+"""How much of a buffer a checkpoint holds: its newest states."""
+_MOST_FEATURE_BYTES = 2**30
 _TERMINAL = -1
 """What follows a decision that terminates its episode."""
 _UNKNOWN = -2
@@ -87,6 +90,10 @@ class MaskStore:
         self._sets.rows = size
 
 
+def default_capacity(spec: PolicySpec, most: int) -> int:
+    return min(most, _MOST_FEATURE_BYTES // (4 * spec.width + 1))
+
+
 class ReplayBuffer:
     """The latest states of one policy's trajectories, each linked to the one after it.
 
@@ -94,7 +101,8 @@ class ReplayBuffer:
     Links point forward, so the oldest states can leave at any time.
     """
 
-    def __init__(self, spec: PolicySpec, capacity: int) -> None:
+    def __init__(self, spec: PolicySpec, capacity: int, target_columns: int = 0) -> None:
+        """With `target_columns`, each decision is stored with so many numbers to learn."""
         self.size = 0
         self.masks = MaskStore(spec.mask_parser.width)
         self._capacity = capacity
@@ -107,6 +115,8 @@ class ReplayBuffer:
             "is_decision": np.empty(0, bool),
             "is_greedy": np.empty(0, bool),
         }
+        if target_columns:
+            self._columns["targets"] = np.empty((0, target_columns), np.float32)
 
     @classmethod
     def of(cls, spec: PolicySpec, rollout: Rollout) -> "ReplayBuffer":
@@ -115,7 +125,7 @@ class ReplayBuffer:
         buffer.add(rollout)
         return buffer
 
-    def add(self, rollout: Rollout) -> None:
+    def add(self, rollout: Rollout, targets: np.ndarray | None = None) -> None:
         """Append a rollout that has its masks: first its decisions, then where they stop short."""
         assert rollout.masks is not None and rollout.bootstrap_masks is not None
         count = len(rollout)
@@ -136,6 +146,8 @@ class ReplayBuffer:
             "is_decision": True,
             "is_greedy": rollout.log_probs == 0 if len(rollout.log_probs) else True,
         }
+        if targets is not None:
+            decisions["targets"] = targets
         end = self.size + count + stops
         self._reserve(end)
         for name, values in decisions.items():
@@ -147,11 +159,12 @@ class ReplayBuffer:
         self.masks.append(np.concatenate([rollout.masks, rollout.bootstrap_masks]))
         self.size = end
 
-    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+    def sample(self, count: int, rng: np.random.Generator, newest: int | None = None) -> np.ndarray:
         """Draw the rows of so many decisions, uniformly and with replacement."""
-        rows = rng.integers(self.size, size=count)
+        first = 0 if newest is None else max(self.size - newest, 0)
+        rows = rng.integers(first, self.size, size=count)
         while len(misses := np.flatnonzero(~self._columns["is_decision"][rows])):
-            rows[misses] = rng.integers(self.size, size=len(misses))
+            rows[misses] = rng.integers(first, self.size, size=len(misses))
         return rows
 
     def transitions(self, rows: np.ndarray, gamma: float, n_step: int) -> Transitions:
@@ -174,11 +187,11 @@ class ReplayBuffer:
 
         has_next = reached >= 0
         return Transitions(
-            states=self._states(rows),
+            states=self.states(rows),
             discrete=columns["discrete"].take(rows, 0),
             rewards=rewards,
             discounts=discounts * has_next,
-            next_states=self._states(np.where(has_next, reached, rows)),
+            next_states=self.states(np.where(has_next, reached, rows)),
             is_known=reached != _UNKNOWN,
         )
 
@@ -212,7 +225,10 @@ class ReplayBuffer:
         self.masks.append(state["masks"])
         self.size = len(state["masks"])
 
-    def _states(self, rows: np.ndarray) -> States:
+    def targets(self, rows: np.ndarray) -> np.ndarray:
+        return self._columns["targets"].take(rows, 0)
+
+    def states(self, rows: np.ndarray) -> States:
         return States(self._columns["features"].take(rows, 0), self.masks.take(rows))
 
     def _newest(self, count: int) -> dict[str, np.ndarray]:

@@ -54,12 +54,15 @@ class Rollout:
     rnn_states: RNNStates = None
     bootstrap_rnn_states: RNNStates = None
 
-    # For Q-learning: whole flat masks, as `pack_masks` gives them.
+    # For a replay buffer: whole flat masks, as `pack_masks` gives them.
     masks: np.ndarray | None = None
     bootstrap_masks: np.ndarray | None = None
     """All zero where nothing is known to be legal."""
     is_bootstrap_known: np.ndarray | None = None
     """In a log: False where it lacks that observation, and the step's own stands in."""
+
+    search: np.ndarray | None = None
+    """For AlphaZero: each decision's `SearchRecord`."""
 
     # For a central critic: what it sees beside the features, with the agent's number last.
     global_states: np.ndarray | None = None

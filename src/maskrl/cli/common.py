@@ -123,6 +123,7 @@ def parse_flags(values: Mapping[str, Any]) -> dict[str, Any]:
         "opponent": parse_player,
         "eval_opponent": parse_player,
         "baseline": parse_player,
+        "pool_players": lambda names: list(map(parse_player, names)),
     }
     arguments = dict(values)
     for name, parse in parsers.items():

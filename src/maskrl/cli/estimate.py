@@ -67,7 +67,9 @@ def estimate(
             raise SettingsError(f"--{name.replace('_', '-')} is for a saved policy. Leave it out.")
         data = logs[0] if len(logs) == 1 else list(logs)
         config = env_config_of(env_config)
-        result = maskrl.estimate(who, data, deterministic=not sample, env_config=config, **values)
+        result = maskrl.estimate(
+            who, data, deterministic=False if sample else None, env_config=config, **values
+        )
         report(estimate_to_json(result), str(result))
 
 

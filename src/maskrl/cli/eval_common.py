@@ -1,13 +1,22 @@
-"""What `eval` and `record` share: the environment of a run, and scores as JSON."""
+"""What the commands that play share: the environment of a run, and scores as JSON."""
 
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import click
+
 from maskrl.errors import CheckpointError
 
 if TYPE_CHECKING:
     from maskrl.evaluation.result import Evaluation
+
+search_option = click.option(
+    "--search",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Let a saved policy search, with N simulations for each decision.",
+)
 
 
 class RunEnv(NamedTuple):
@@ -25,6 +34,8 @@ def env_of_run(folder: Path, env: str | None, config: Any) -> RunEnv:
     from maskrl.policy import checkpoint
 
     run_folder = folder.resolve().parent if folder.resolve().name == "best" else folder
+    if folder.resolve().parent.name == "earlier" and not (folder / "run.json").is_file():
+        run_folder = folder.resolve().parents[1]
     has_run = (run_folder / "run.json").is_file()
     run = checkpoint.read_document(run_folder, "run") if has_run else {}
     if not run.get("env"):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import click
 
 from maskrl.cli.common import command_output, parse_flags, shared_options
-from maskrl.cli.eval_common import env_of_run, evaluation_to_json
+from maskrl.cli.eval_common import env_of_run, evaluation_to_json, search_option
 from maskrl.cli.values import env_config_of, parse_value
 from maskrl.errors import SettingsError
 
@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     metavar="ANSWER",
     help="error, allow_all or a fallback action. Default: as in training.",
 )
+@search_option
 @shared_options(["vec-normalize"])
 @shared_options()
 def evaluate(
@@ -70,6 +71,7 @@ def evaluate(
     as_json: bool,
     video: Path | None,
     on_empty_mask: Any,
+    search: int | None,
     **flags: Any,
 ) -> None:
     """Score a policy beside a random legal player on the same episodes, or against an opponent."""
@@ -78,6 +80,7 @@ def evaluate(
         from maskrl.evaluation.config import EvalConfig
         from maskrl.evaluation.evaluate import opening_envs, play
         from maskrl.evaluation.greedy_check import warn_if_greedy_is_worse
+        from maskrl.evaluation.search import Search
         from maskrl.interop.load import load, load_player
         from maskrl.rollout.callbacks import Callbacks
 
@@ -102,6 +105,12 @@ def evaluate(
             on_empty_mask=on_empty_mask,
             like=policy,
         )
+        if search is not None:
+            if sample:
+                raise SettingsError(
+                    "A search picks its action, and draws none. Leave --sample out."
+                )
+            policy = Search(policy, search, seed=seed)
         if video is not None:
             record_video(
                 policy, env_name, config, eval_config, video, load_player(opponent), seats or None

@@ -13,6 +13,7 @@ from maskrl.cli.estimate import estimate
 from maskrl.cli.evaluate import evaluate
 from maskrl.cli.export import export
 from maskrl.cli.inspect import inspect
+from maskrl.cli.rank import rank
 from maskrl.cli.record import record
 from maskrl.cli.replay import replay
 from maskrl.cli.report import report
@@ -24,6 +25,7 @@ from maskrl.cli.train import train
         train,
         clone,
         evaluate,
+        rank,
         estimate,
         record,
         inspect,

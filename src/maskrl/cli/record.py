@@ -12,7 +12,7 @@ from maskrl.cli.common import (
     passed_flags,
     shared_options,
 )
-from maskrl.cli.eval_common import env_of_run, evaluation_to_json
+from maskrl.cli.eval_common import env_of_run, evaluation_to_json, search_option
 from maskrl.cli.settings import declaring_options, playing_options
 from maskrl.cli.values import env_config_of
 from maskrl.errors import SettingsError
@@ -52,6 +52,7 @@ _LOAD_ARGUMENTS = (
     help="Episodes to play at once. Default: up to 32, where that changes no result.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace a recording at PATH.")
+@search_option
 @playing_options
 @declaring_options(*DECLARATIONS, "candidates_part")
 @shared_options(["vec-normalize"])
@@ -61,6 +62,7 @@ def record(
     names: tuple[str, ...],
     out: str,
     sample: bool,
+    search: int | None,
     env: str | None,
     env_config: tuple[str, ...],
     as_json: bool,
@@ -75,6 +77,7 @@ def record(
     """
     with command_output(as_json) as report:
         from maskrl.evaluation import record
+        from maskrl.evaluation.search import Search
         from maskrl.interop.load import load
 
         env_names = names if env is None else (*names, env)
@@ -88,9 +91,13 @@ def record(
             load_arguments = {name: values.pop(name) for name in _LOAD_ARGUMENTS if name in values}
             who = load(who, **load_arguments)
             env, config, _ = env_of_run(Path(player).expanduser(), env, config)
+        if search is not None:
+            who = Search(who, search)
         if "vec_normalize" in values:
             raise SettingsError("--vec-normalize is for a Stable-Baselines3 zip. Leave it out.")
         if env is None:
             raise SettingsError("ENV is missing: maskrl record PLAYER ENV --out PATH")
-        result = record.record(who, env, out, env_config=config, deterministic=not sample, **values)
+        result = record.record(
+            who, env, out, env_config=config, deterministic=False if sample else None, **values
+        )
         report({"out": out, **evaluation_to_json(result)}, f"Recorded in {out}: {result}")

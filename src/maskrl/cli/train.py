@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import maskrl
+from maskrl.algorithms.alphazero.settings import AlphaZeroSettings
 from maskrl.algorithms.ppo.settings import PPOSettings
 from maskrl.algorithms.q_learning.settings import DQNSettings
 from maskrl.cli.common import command_output, parse_flags, shared_options
@@ -15,7 +16,7 @@ from maskrl.cli.values import parse_value
 from maskrl.errors import SettingsError, say
 from maskrl.validation import whole_number
 
-ALGORITHMS = {"PPO": PPOSettings, "DQN": DQNSettings}
+ALGORITHMS = {"PPO": PPOSettings, "DQN": DQNSettings, "AlphaZero": AlphaZeroSettings}
 FINE_TUNING_STEPS = 200_000
 
 
@@ -25,6 +26,13 @@ FINE_TUNING_STEPS = 200_000
 @click.option("--resume", is_flag=True, help="Continue the run in DIR.")
 @click.option("--workers", type=int, metavar="N", help="Processes that collect. Default: none.")
 @click.option("--cluster", metavar="ADDRESS", help="auto, or a Ray cluster to run the workers on.")
+@click.option(
+    "--pool-player",
+    "pool_players",
+    multiple=True,
+    metavar="PLAYER",
+    help="With --self-play: module:name or random, to meet as well. Repeatable.",
+)
 @trainer_options
 @shared_options()
 @setting_options(ALGORITHMS)

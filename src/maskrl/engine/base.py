@@ -54,6 +54,8 @@ class ActionSample:
     """The recurrent state after these decisions."""
     empty_masks: int = 0
     """How many of the decisions had an empty mask, which `on_empty_mask` filled."""
+    search: ndarray | None = None
+    """If they were picked by search: what that has found, a row for each."""
 
     @classmethod
     def concatenate(cls, samples: Sequence["ActionSample"]) -> "ActionSample":
@@ -65,6 +67,17 @@ class ActionSample:
             np.concatenate(rnn_states) if rnn_states else None,
             sum(x.empty_masks for x in samples),
         )
+
+
+class Priors(NamedTuple):
+    """What a search needs of some decisions with a lone discrete part."""
+
+    segments: ndarray
+    options: ndarray
+    """The legal options, as `LegalSets.columns` gives them."""
+    probs: ndarray
+    """The probability of each of those."""
+    values: ndarray
 
 
 class ActionBuffer:
@@ -101,6 +114,9 @@ class Minibatch(NamedTuple):
     """If given, the decisions are sequences of consecutive ones, with these lengths."""
     is_forced: ndarray | None = None
     """If given, which decisions had one legal action. An engine may spare its actor those."""
+    mixture: ndarray | None = None
+    """If given, a probability for each option of a lone discrete part: (decisions, options).
+    A decision's log-probability is then the mean under that, in place of its own action's."""
 
     def unforced(self) -> tuple["Minibatch", ndarray | None]:
         """Return the decisions that had a choice, and their positions unless that is all."""
@@ -129,6 +145,7 @@ class Minibatch(NamedTuple):
                 rnn_states=None if self.rnn_states is None else self.rnn_states[part],
                 lengths=None if self.lengths is None else lengths[first:end],
                 is_forced=None if self.is_forced is None else self.is_forced[part],
+                mixture=None if self.mixture is None else self.mixture[part],
             )
             micro_batches.append(micro_batch)
         return micro_batches
@@ -174,6 +191,10 @@ class Engine(ABC):
     @abstractmethod
     def probs(self, inputs: ndarray, legal: LegalSets) -> ndarray:
         """Compute each option's probability, for parts that do not depend on each other."""
+
+    @abstractmethod
+    def priors(self, inputs: ndarray, legal: LegalSets) -> Priors:
+        """Compute the legal options' probabilities and the critic's outputs in one pass."""
 
     @abstractmethod
     def conditional_probs(self, batch: Minibatch) -> tuple[ndarray, ndarray]:

@@ -18,6 +18,7 @@ from maskrl.engine.base import (
     LossDerivative,
     Minibatch,
     PolicyOutputs,
+    Priors,
 )
 from maskrl.engine.legal_sets import LegalSets, row_of_each_column
 from maskrl.engine.normalizer import Normalizer
@@ -271,6 +272,21 @@ class NumbaEngine(TorchEngine):
         probs[row_of_each_column(softmax.segments), softmax.columns] = softmax.probs
         return probs[:, : legal.actions.width]
 
+    def priors(self, inputs: ndarray, legal: LegalSets) -> Priors:
+        count = len(inputs)
+        # No output of a lone part depends on its own action.
+        action = np.zeros((count, 1), np.int64), np.empty((count, 0), np.float32)
+        batch = Minibatch(inputs, legal, np.arange(count), *action)
+        if not isinstance(self._head, LinearHead):
+            segments, columns = legal.columns(batch.rows)
+            batch.discrete[:, 0] = columns[segments[:, 0]]
+        actor = self._actor(inputs)
+        softmax, _ = self._softmax(actor, batch, fresh)
+        values = self._value_head((actor if self._critic is None else self._critic(inputs)).hidden)
+        if not math.isfinite(values.sum()):
+            raise non_finite_output(self._network, inputs)
+        return Priors(softmax.segments, softmax.columns, softmax.probs, values)
+
     def _run_critic(self, inputs: ndarray, rnn_states: RNNStates) -> ndarray:
         trunk = self._critic or self._actor
         return self._value_head(trunk(inputs, fresh, rnn_states).hidden)
@@ -320,6 +336,10 @@ class NumbaEngine(TorchEngine):
         if bounds is not None:
             means = softmax.outputs, softmax.segments, self._log_std.value
             squashed_gaussian.score(*means, bounds, batch.continuous, log_probs, entropies)
+        if batch.mixture is not None:
+            rows = row_of_each_column(softmax.segments)
+            terms = batch.mixture[rows, softmax.columns] * softmax.outputs
+            log_probs = np.add.reduceat(terms, softmax.segments[:, 0])
         return log_probs, entropies
 
     def _score_backward(
@@ -334,6 +354,12 @@ class NumbaEngine(TorchEngine):
         if bounds is not None:
             means = softmax.outputs, softmax.segments, self._log_std.value
             squashed_gaussian.score_backward(*means, bounds, batch.continuous, *gradients)
+        if batch.mixture is not None:  # It takes the place of the action's one-hot code.
+            rows = row_of_each_column(softmax.segments)
+            shift = batch.mixture[rows, softmax.columns] - (
+                softmax.columns == batch.discrete[rows, 0]
+            )
+            softmax.outputs[:] += d_outputs.log_probs[rows] * shift
 
     def _gaussians(self, batch: Minibatch) -> tuple[ndarray, ndarray | None]:
         """Return the plain Gaussians' log stds, or none and the bounds if rules have set any."""

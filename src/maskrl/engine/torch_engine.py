@@ -5,8 +5,16 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from maskrl.engine.base import ActionSample, Engine, Loss, LossDerivative, Minibatch, PolicyOutputs
-from maskrl.engine.legal_sets import LegalSets
+from maskrl.engine.base import (
+    ActionSample,
+    Engine,
+    Loss,
+    LossDerivative,
+    Minibatch,
+    PolicyOutputs,
+    Priors,
+)
+from maskrl.engine.legal_sets import LegalSets, row_of_each_column
 from maskrl.engine.normalizer import Normalizer
 from maskrl.engine.obs_batch import ObsBatch, RNNStates
 from maskrl.engine.set_normalizer import SetNormalizer
@@ -190,6 +198,8 @@ class TorchEngine(Engine):
         """Return each action's log-probability, and the entropy."""
         action = self.tensor(batch.discrete), self.tensor(batch.continuous)
         distribution = self.distribution(actor, batch.inputs, batch.legal, batch.rows, action)
+        if batch.mixture is not None:
+            return distribution.mean_log_prob(self.tensor(batch.mixture)), distribution.entropy()
         return distribution.log_prob(*action), distribution.entropy()
 
     def distribution(
@@ -228,6 +238,18 @@ class TorchEngine(Engine):
         actor, _ = self._run_trunks(inputs, None)
         distribution = self.distribution(actor, inputs, legal, np.arange(legal.rows))
         return distribution.probs().cpu().numpy()
+
+    @with_torch_defaults
+    @torch.no_grad()
+    def priors(self, inputs: ndarray, legal: LegalSets) -> Priors:
+        rows = np.arange(legal.rows)
+        actor, critic = self._run_trunks(inputs, None, with_critic=True)
+        probs = self.distribution(actor, inputs, legal, rows).probs().cpu().numpy()
+        values = self._network.value(critic.hidden).squeeze(1).cpu().numpy()
+        if not np.isfinite(values).all():
+            raise non_finite_output(self._network, inputs)
+        segments, options = legal.columns(rows)
+        return Priors(segments, options, probs[row_of_each_column(segments), options], values)
 
     @with_torch_defaults
     @torch.no_grad()

@@ -14,6 +14,7 @@ from maskrl.envs.construction import Shard as Shard
 from maskrl.envs.construction import construct, parameters_of
 from maskrl.envs.gym_compat import describe_old_space, without_checks
 from maskrl.envs.multi_agent.adapters import MultiAgentAdapter, adapter_class_for
+from maskrl.envs.open_spiel import PREFIX, GameFactory, is_open_spiel
 from maskrl.envs.registry import Registered, is_registered
 from maskrl.errors import EnvError, SettingsError
 from maskrl.spec.spaces import describe
@@ -119,6 +120,8 @@ def resolve(env: Any) -> Any:
     """Return the instance that `env` stands for, or something to call for one."""
     if inspect.ismodule(env):  # PettingZoo's environments are modules with a factory, `env`.
         return getattr(env, "env", env)
+    if is_open_spiel(env, "Game"):
+        return GameFactory(env)
     if not isinstance(env, str):
         return env
     if env.endswith(".py"):
@@ -143,6 +146,10 @@ def name_of(env: Any) -> str:
         return env
     if isinstance(env, Registered):
         return env.id
+    if isinstance(env, GameFactory):
+        env = env.game
+    if is_open_spiel(env, "Game"):
+        return f"{PREFIX}{env}"
     definition = env if hasattr(env, "__qualname__") else type(unwrapped(env))
     name = f"{definition.__module__}:{definition.__qualname__}"
     if is_instance(env):
@@ -204,7 +211,7 @@ def _build_copies(
     """
     first = construct(factory, name, config, 0, shard)
     is_held = any(_is_same(held, first) for held in _held_by(factory))
-    is_private = isinstance(factory, type | Registered)
+    is_private = isinstance(factory, type | Registered | GameFactory)
     env_set = EnvSet([first], name, is_held, first_index=shard.first_index, is_private=is_private)
     try:
         env_set = replace(env_set, adapter_class=_check_interface(first, name))

@@ -1,4 +1,4 @@
-"""Opens ids in Gymnasium's and PettingZoo's registries, and carries registrations to workers."""
+"""Opens ids of Gymnasium, PettingZoo and OpenSpiel, and carries registrations to workers."""
 
 import importlib.util
 import pickle
@@ -10,6 +10,7 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from maskrl.envs import open_spiel
 from maskrl.errors import EnvError, SettingsError
 
 _PETTINGZOO_FAMILIES = ("classic", "atari", "butterfly", "sisl")
@@ -17,11 +18,13 @@ _PETTINGZOO_FAMILIES = ("classic", "atari", "butterfly", "sisl")
 
 @dataclass(frozen=True)
 class Registered:
-    """A factory for the environment with this id, in either registry."""
+    """A factory for the environment with this id, in any registry."""
 
     id: str
 
     def __call__(self, **keywords: Any) -> Any:
+        if self.id.startswith(open_spiel.PREFIX):
+            return open_spiel.GameFactory(open_spiel.load_game(self.id, keywords))()
         interface = _pettingzoo_interface(self.id)
         if interface is not None:
             import pettingzoo
@@ -114,7 +117,8 @@ def unsendable_error(what: str, error: Exception) -> SettingsError:
 
 
 def is_registered(name: str) -> bool:
-    return name in gym.registry or _pettingzoo_interface(name) is not None
+    is_game = name.startswith(open_spiel.PREFIX)
+    return is_game or name in gym.registry or _pettingzoo_interface(name) is not None
 
 
 def _with_family(name: str) -> str | None:

@@ -62,7 +62,7 @@ def estimate(
     policy: Any,
     data: Any,
     *,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     max_steps: int | None = None,
     seed: int = 0,
     env: Any = None,
@@ -82,7 +82,7 @@ def estimate(
         policy: A `Policy` or its folder, `"random"`, or a controller as for `evaluate`, whose
             parameters may be `obs`, `info` and `mask`.
         data: A `Dataset` of one agent, or anything that `read_dataset` takes.
-        deterministic: Whether a `Policy` takes its greedy action, or draws one.
+        deterministic: Whether a `Policy` takes its greedy action, or draws one. Default: as `act`.
         max_steps: The length at which episodes are cut. Default: the time limit of `env` or of the
             recording, or the one that shows in the log.
         seed: For the networks that are fitted.
@@ -242,9 +242,11 @@ def _untrained_clone(
     return clone, buffer
 
 
-def _choices(player: Any, log: Log, deterministic: bool, rng: np.random.Generator) -> Choices:
+def _choices(
+    player: Any, log: Log, deterministic: bool | None, rng: np.random.Generator
+) -> Choices:
     if isinstance(player, Policy):
-        return choices_of_policy(log, player._model, bool(deterministic), rng)
+        return choices_of_policy(log, player._model, player._model.is_greedy(deterministic), rng)
     if player is random_legal:
         return choices_at_random(log, rng)
     return choices_of_controller(log, player, rng)

@@ -39,8 +39,8 @@ _MOST_ROUNDS = 300
 _LEAST_ROUNDS = 60
 _LR = 2e-3
 _TARGET_RATE = 0.2
-_WEIGHT_DECAY = 1.0
-_DAMPING = 0.2
+_WEIGHT_DECAY = 0.3
+_DAMPING = 2.0
 """The correction leaves out what fades by less than this over a whole episode."""
 _RIDGE = 1e-3
 _SAMPLE = 4096
@@ -56,8 +56,6 @@ class QFit(NamedTuple):
     q: np.ndarray
     v: np.ndarray
     """For each step: the value of its action, and that of the policy's own in its state."""
-    weights: np.ndarray
-    """How much each step's reward counts in `value`."""
     outlasting: float = 0.0
     """From a table: the share of the policy's episodes that are still going at the horizon."""
     unseen_share: float | None = None
@@ -169,7 +167,6 @@ def fit_network(log: Log, model: Model, choices: Choices, rng: np.random.Generat
         influences=np.mean([fit.influences for fit in fits], 0),
         q=np.choose(folds, [fit.q for fit in fits]),
         v=np.choose(folds, [fit.v for fit in fits]),
-        weights=np.mean([fit.weights for fit in fits], 0),
         spread=float(values.std(ddof=1)) / math.sqrt(fold_count),
     )
 
@@ -294,7 +291,6 @@ def _correct(
         influences=log.sum_by_episode(effects),
         q=np.bincount(numbers, q, len(log)),
         v=np.bincount(numbers, v, len(log)),
-        weights=np.bincount(steps.numbers[is_known], weights, len(log)),
     )
 
 

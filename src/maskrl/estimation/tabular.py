@@ -147,7 +147,6 @@ def fit_table(table: StateActionTable, choices: Choices) -> QFit:
         influences=log.sum_by_episode(effects) + (first_values - value) / len(first_values),
         q=q,
         v=v,
-        weights=weights,
         outlasting=float(occupancy[:end].sum()),
         unseen_share=float(unseen_decisions / visits.sum()),
         unseen_episodes=share_that_leaves(policy),

@@ -22,8 +22,6 @@ _MOST_SPREAD = 0.3
 _LEAST_EPISODES = 20
 _LEAST_EFFECTIVE = 100
 """From this many effective episodes on, importance sampling is believed."""
-_LEAST_EFFECTIVE_SHARE = 0.004
-"""Of the log's steps, for the fitted value."""
 _NETWORK_BIAS = 0.2
 """How much of the gap to the log's own return a network may miss. It errs towards that return, by
 about this share in `benchmarks/estimates.py`, and no variance shows it."""
@@ -121,15 +119,14 @@ def _lack_of_cover(log: Log, fit: QFit, unseen_share: float) -> list[str]:
             "The policy's episodes would often go on for far longer than any in the log. If they "
             "are cut at some length, give it as max_steps."
         )
-    effective_steps = fit.weights.sum() ** 2 / max(fit.weights @ fit.weights, 1e-300)
-    if fit.unseen_share is None and effective_steps < _LEAST_EFFECTIVE_SHARE * len(log):
+    returns = log.returns
+    beyond = max(returns.min() - fit.value, fit.value - returns.max())
+    if fit.unseen_share is None and beyond > np.ptp(returns) / 2:
         problems.append(
-            "The policy would mostly be in states that the log has rarely seen: its "
-            f"{len(log):,} steps are worth an effective {effective_steps:,.0f}. {remedy}"
+            f"The policy seems to get about {fit.value:.3g}, far from any of its episodes. "
+            f"So it would be in states that the log has rarely seen. {remedy}"
         )
-    elif fit.spread > _MOST_SPREAD * max(
-        log.returns.std(), abs(fit.value - log.returns.mean()) / 2
-    ):
+    elif fit.spread > _MOST_SPREAD * max(returns.std(), abs(fit.value - returns.mean()) / 2):
         problems.append(
             "Networks that were fitted to different parts of it give very different values, so the "
             f"policy would go where it has little to show. {remedy}"

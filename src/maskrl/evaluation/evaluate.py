@@ -15,6 +15,7 @@ from maskrl.evaluation.greedy_check import warn_if_greedy_is_worse
 from maskrl.evaluation.multi_agent import play_multi_agent
 from maskrl.evaluation.player import EvalPlayer
 from maskrl.evaluation.result import Evaluation
+from maskrl.evaluation.search import Search, policy_behind
 from maskrl.evaluation.single_agent import play_single_agent
 from maskrl.interop.load import load_player
 from maskrl.policy.policy import Policy
@@ -59,8 +60,8 @@ def evaluate(
     """Play `episodes` episodes. The same seed gives every player the same episodes.
 
     Args:
-        policy: A `Policy` or `Team`, or its folder; `"random"` for a random legal player; or a
-            controller, which is a function or an object with an `act` method. A controller's
+        policy: A `Policy` or `Team`, or its folder; a `Search`; `"random"` for random legal play;
+            or a controller, which is a function or an object with an `act` method. Its
             parameters may be any of `obs`, `info`, `env`, `mask` and `agent`, and its actions are
             checked against the mask. One that takes `observations` acts for all agents at once.
         env: As for `PPO`.
@@ -183,6 +184,7 @@ def make_eval_config(
         callbacks=Callbacks(callbacks),
         deterministic=None if deterministic is None else bool(deterministic),
         max_steps=None if max_steps is None else whole_number("max_steps", max_steps, 1),
+        like=player.policy if isinstance(player, Search) else None,
         mask=mask,
         binary_mask=binary_mask,
         structure=replace(_checked_structure(player, rule, order, joint_mask), **declared),
@@ -252,7 +254,7 @@ def compare(
     If one of them has no masks and rules of its own, it takes those of the other.
     """
     check_repeatable(env_set)
-    like = next((x for x in (player, baseline) if isinstance(x, Policy | Team)), None)
+    like = next((x for x in map(policy_behind, (player, baseline)) if x is not None), None)
     eval_config = replace(eval_config, like=like, on_decisions=DeterminismCheck())
     result = play(player, env_set, eval_config, opponent, seats)
     baseline_result = play(baseline, env_set, eval_config, opponent, seats)

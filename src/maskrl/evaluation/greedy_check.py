@@ -14,7 +14,7 @@ from maskrl.evaluation.config import EvalConfig
 from maskrl.evaluation.player import has_controller
 from maskrl.evaluation.result import Evaluation, student_quantile
 from maskrl.policy.policy import Policy
-from maskrl.policy.team import Team
+from maskrl.policy.team import Team, group_of
 from maskrl.rollout.callbacks import Callback, Callbacks
 
 _MIN_EPISODES = 6
@@ -52,6 +52,10 @@ def warn_if_greedy_is_worse(
     episodes = min(int(_MAX_COST * len(greedy.returns)), _MAX_EPISODES)
     can_pair = episodes >= _MIN_EPISODES and not env_set.is_vector
     is_policy = isinstance(player, Policy | Team) and not has_controller(player)
+    if is_policy and not any(
+        x._model.is_greedy(None) for x in group_of(player).policies().values()
+    ):
+        return False
     if not (is_greedy_by_default and can_pair and is_policy):
         return False
 

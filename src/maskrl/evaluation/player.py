@@ -58,6 +58,8 @@ class EvalPlayer:
         name: str = "",
         is_opponent: bool = False,
     ) -> None:
+        if isinstance(player, Policy):
+            greedy = greedy and player._model.is_greedy(eval_config.deterministic)
         self.name = name
         self._player = player
         self._like = like

@@ -76,7 +76,7 @@ class Evaluation:
     @property
     def interval(self) -> tuple[float, float]:
         """Student's 95% confidence interval for the mean return; unbounded for one episode."""
-        return _student_interval(self.returns, _effective_count(self._labels))
+        return _student_interval(self.returns, effective_count(self._labels))
 
     def interval_of(self, metric: str) -> tuple[float, float]:
         """Return Student's 95% confidence interval for the mean of a custom metric."""
@@ -85,7 +85,7 @@ class Evaluation:
         episodes = zip(self._labels, self.episode_metrics, strict=True)
         # A metric may vary between replays, as a time does. Its values are then evidence.
         labelled = [(label, x[metric]) for label, x in episodes if metric in x]
-        return _student_interval([value for _, value in labelled], _effective_count(labelled))
+        return _student_interval([value for _, value in labelled], effective_count(labelled))
 
     @property
     def wins(self) -> int:
@@ -108,7 +108,7 @@ class Evaluation:
     @property
     def rate_intervals(self) -> dict[str, tuple[float, float]]:
         """Wilson's 95% interval for each of `rates`."""
-        games = _effective_count(self._labels)
+        games = effective_count(self._labels)
         return {name: _wilson_interval(rate, games) for name, rate in self.rates.items()}
 
     @property
@@ -153,7 +153,7 @@ def _subtract_shared(left: dict[str, float], right: dict[str, float]) -> dict[st
     return {name: left[name] - right[name] for name in left if name in right}
 
 
-def _effective_count(labels: Iterable[Hashable]) -> int:
+def effective_count(labels: Iterable[Hashable]) -> int:
     """Return how many independent episodes these are worth, if those with one label are one.
 
     This is Kish's effective sample size, with each distinct episode weighted as it is in the mean.

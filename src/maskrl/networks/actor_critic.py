@@ -18,6 +18,7 @@ from torch.nn import functional
 from maskrl.errors import SettingsError
 from maskrl.networks.anchoring import anchor_rnn
 from maskrl.networks.attention import RowEmbedding, SetTransformer
+from maskrl.networks.board import BoardTower, CellHead
 from maskrl.networks.encoders import ImageEncoder, UserEncoder
 from maskrl.networks.heads import AutoregressiveHead, SetEncoder, TokenLayers, item_width_for
 from maskrl.networks.items import Items, SetBatch, unpack_sets
@@ -82,6 +83,11 @@ class Architecture:
     attention_size: int = 0
     """The width of a `SetTransformer`; 0 for none."""
     attention_layers: int = 0
+    board_blocks: int = 0
+    """The residual blocks of a `BoardTower`; 0 for none."""
+    board_channels: int = 0
+    is_sampled: bool = False
+    """Whether the policy draws its action by default, as an equilibrium must."""
 
     # What imported checkpoints may need.
     critic_hidden: tuple[int, ...] | None = None
@@ -111,6 +117,10 @@ class Architecture:
             del fields["weight_noise"]
         if not self.attention_size:
             del fields["attention_size"], fields["attention_layers"]
+        if not self.board_blocks:
+            del fields["board_blocks"], fields["board_channels"]
+        if not self.is_sampled:
+            del fields["is_sampled"]
         return fields
 
     @classmethod
@@ -174,6 +184,7 @@ class Trunk(nn.Module):
             of each. They are added to the first layer's output, which is a product with their
             one-hot codes at the cost of a look-up.
         table_starts: The first row in `table` of each categorical feature.
+        cell_count: How many logits of a board's cells pass by the hidden layers, and come last.
         width: The width of the output.
         item_width: The width of a row's vector, if there are sets.
     """
@@ -207,6 +218,9 @@ class Trunk(nn.Module):
             # The user's module reads the whole observation, which leaves only a mask as input.
             self._plain_columns = features.mask_columns
             self._category_columns = slice(0, 0)
+        elif architecture.board_blocks:
+            self.encoder = BoardTower(spec, architecture.board_blocks, architecture.board_channels)
+            self._plain_columns = slice(0, 0)
         elif images:
             self.encoder = ImageEncoder(images)
 
@@ -219,9 +233,10 @@ class Trunk(nn.Module):
             trial_inputs[:, features.mask_columns] = 1
             encoded, items = self._encode(trial_inputs)
         self.item_width = 0 if items is None else items.vectors.shape[2]
-        widths = [encoded.shape[1], *architecture.hidden]
+        self.cell_count = self.encoder.cell_count if isinstance(self.encoder, BoardTower) else 0
+        widths = [encoded.shape[1] - self.cell_count, *architecture.hidden]
         self.layers = nn.ModuleList(Linear(before, after) for before, after in pairwise(widths))
-        self.width = widths[-1] + architecture.memory_size
+        self.width = widths[-1] + architecture.memory_size + self.cell_count
         self.memory: RecurrentCore | None = None
         if architecture.memory_size:
             self.memory = RecurrentCore(widths[-1], architecture.memory_size)
@@ -259,13 +274,15 @@ class Trunk(nn.Module):
     ) -> tuple[Tensor, Items | None]:
         """Run the layers before the LSTM. Also returns a vector for each row of the sets."""
         hidden, items = self._encode(inputs, sets)
+        if self.cell_count:
+            hidden, of_cells = hidden[:, : -self.cell_count], hidden[:, -self.cell_count :]
         for depth, layer in enumerate(self.layers):
             hidden = layer(hidden)
             if depth == 0 and self.table is not None:
                 table_rows = inputs[:, self._category_columns].long() + self.table_starts
                 hidden = hidden + functional.embedding(table_rows, self.table).sum(1)
             hidden = ACTIVATIONS[self.activations[depth]](hidden)
-        return hidden, items
+        return torch.cat([hidden, of_cells], 1) if self.cell_count else hidden, items
 
     def _encode(
         self, inputs: Tensor, sets: list[SetBatch] | None = None
@@ -333,7 +350,7 @@ class ActorCritic(nn.Module):
         dense_size: Where the `tables` begin in those. They come last.
     """
 
-    head: Linear | AutoregressiveHead | OutputColumns
+    head: Linear | CellHead | AutoregressiveHead | OutputColumns
     critic: Trunk | None
     value: Linear | OutputColumns
     spread: Linear | OutputColumns | None
@@ -385,6 +402,8 @@ class ActorCritic(nn.Module):
                 architecture.unseen_extras,
                 self.actor.sets,
             )
+        elif self.actor.cell_count:
+            self.head = CellHead(self.actor.width, self.actor.cell_count, actions.width)
         else:
             self.head = Linear(self.actor.width, actions.width + actions.continuous_count)
 

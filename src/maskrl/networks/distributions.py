@@ -177,6 +177,11 @@ class ActionDistribution:
             terms.append(self._gaussian.log_prob(continuous))
         return torch.stack(terms).sum(0)
 
+    def mean_log_prob(self, weights: Tensor) -> Tensor:
+        """Return a lone part's mean log-probability under (rows, options) weights."""
+        ((_, categorical),) = self._categoricals
+        return (weights * categorical.log_probs[:, 0].masked_fill(weights == 0, 0)).sum(1)
+
     def entropy(self) -> Tensor:
         """Return each row's entropy: (rows,)."""
         terms = [categorical.entropy() for _, categorical in self._categoricals]

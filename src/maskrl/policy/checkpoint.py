@@ -23,7 +23,7 @@ from maskrl.policy.size_limits import check_document
 from maskrl.spec.spaces import has_labels
 from maskrl.spec.structure import FORMAT_3_FIELDS
 
-NEWEST_FORMATS = {"policy": 3, "run": 5}
+NEWEST_FORMATS = {"policy": 4, "run": 6}
 """The kinds of checkpoint, each with the newest format that this release reads.
 
 Each is written in the oldest format that holds it, so that earlier releases read all they can.
@@ -64,6 +64,8 @@ def strip_prefix(prefix: str, state: Mapping[str, np.ndarray]) -> StateDict:
 def policy_format(description: Mapping[str, Any]) -> int:
     """Return the oldest format that holds the policy or team with this description."""
     members = [entry.get("policy", entry) for entry in description.get("team", [description])]
+    if any({"board_blocks", "is_sampled"} & set(member.get("network", ())) for member in members):
+        return 4
     if any(map(_needs_format_3, members)):
         return 3
     return 2 if any(map(_needs_format_2, members)) else 1
@@ -94,6 +96,8 @@ def run_format(
 ) -> int:
     """Return the format of a run with this policy and these settings: the oldest that holds it."""
     by_policy = settings.get("per_policy") or {}
+    if policy_format(description) == 4:
+        return 6
     if any(FORMAT_4_SETTINGS.intersection(names) for names in (settings, *by_policy.values())):
         return max(4, of_algorithm)
     return max({1: 1, 2: 3, 3: 4}[policy_format(description)], of_algorithm)

@@ -44,6 +44,8 @@ class Model:
     engine: Engine
     epsilon = 0.0
     """How often it acts at random while it collects for Q-learning. It is not saved."""
+    gamma: float | None = None
+    """The discount that it was last trained with, where that is known. Only a search reads it."""
 
     @with_torch_defaults
     def __init__(
@@ -99,6 +101,7 @@ class Model:
             spec, architecture, network if encoder is None else encoder, device=device, fast=fast
         )
         model.load_state_dict(state)
+        model.gamma = float(description["gamma"]) if "gamma" in description else None
         return model
 
     @property
@@ -137,6 +140,10 @@ class Model:
             return uniforms
         normals = rng.standard_normal((rows, actions.continuous_count), np.float32)
         return np.hstack([uniforms, normals])
+
+    def is_greedy(self, deterministic: bool | None) -> bool:
+        """Return what the user has said, or else the policy's own way of acting."""
+        return not self.architecture.is_sampled if deterministic is None else bool(deterministic)
 
     def warm_up(self) -> None:
         """Compile or load the kernels that acting needs."""
@@ -185,6 +192,8 @@ class Model:
             "encoder": None,
             **_output_meanings(self.spec),
         }
+        if self.gamma is not None:
+            description["gamma"] = self.gamma
         if (user_module := self.network.user_module) is not None:
             description[MODULE_KEYS[user_module.argument]] = type(user_module.module).__name__
         return description

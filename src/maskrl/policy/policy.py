@@ -62,15 +62,18 @@ class Policy:
         info: Any = None,
         *,
         mask: Any = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         on_empty_mask: Any = "error",
     ) -> Any:
-        """Pick the greedy legal action, or with `deterministic=False` draw one."""
+        """Pick the greedy legal action, or with `deterministic=False` draw one.
+
+        A policy that was trained with `equilibrium=True` draws, unless `deterministic=True`.
+        """
         model = self._model
         if model.network.rnn_state_size:
             raise SettingsError(_HAS_MEMORY)
         batch = read_one(model.spec, obs, info, mask, on_empty_mask)
-        noise = None if deterministic else model.noise(current_rng(self._rng), 1)
+        noise = None if model.is_greedy(deterministic) else model.noise(current_rng(self._rng), 1)
         sample = model.engine.sample(batch, noise)
         return batch.spec.actions.decode(sample.discrete, sample.continuous)[0]
 
@@ -80,7 +83,7 @@ class Policy:
         infos: Any = None,
         *,
         mask: Any = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         on_empty_mask: Any = "error",
     ) -> Any:
         """Pick an action for each observation: an array, or a list if they are Dict or Tuple."""
@@ -164,10 +167,14 @@ class Policy:
     def _to_checkpoint(self) -> tuple[dict[str, Any], StateDict]:
         return self._model.describe(), self._model.state_dict()
 
-    def _sample(self, batch: ObsBatch, deterministic: bool) -> tuple[list[Any], RNNStates]:
+    def _sample(self, batch: ObsBatch, deterministic: bool | None) -> tuple[list[Any], RNNStates]:
         """Pick an action for each decision. Also returns the recurrent state after them."""
         model = self._model
-        noise = None if deterministic else model.noise(current_rng(self._rng), len(batch.features))
+        noise = (
+            None
+            if model.is_greedy(deterministic)
+            else model.noise(current_rng(self._rng), len(batch.features))
+        )
         sample = model.engine.sample(batch, noise)
         return batch.spec.actions.decode(sample.discrete, sample.continuous), sample.rnn_states
 
@@ -185,7 +192,7 @@ class EpisodePolicy:
         info: Any = None,
         *,
         mask: Any = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         on_empty_mask: Any = "error",
     ) -> Any:
         """Do as `Policy.act`. Call it once for each step, in order."""

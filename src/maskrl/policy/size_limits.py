@@ -44,6 +44,9 @@ def check_document(document: Mapping[str, Any], stored: int) -> None:
     for network in networks:
         attention = abs(int(network.get("attention_layers") or 0)) * _NUMBERS_PER_LAYER
         check_size("attention layers", attention, stored)
+        channels = abs(int(network.get("board_channels") or 0))
+        per_block = max(18 * channels**2, _NUMBERS_PER_LAYER)
+        check_size("board blocks", abs(int(network.get("board_blocks") or 0)) * per_block, stored)
         for name in ("hidden", "critic_hidden"):
             widths = [int(width) for width in network.get(name) or ()]
             weights = sum(abs(before * after) for before, after in pairwise(widths))

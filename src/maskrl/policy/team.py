@@ -60,7 +60,7 @@ class Team:
         infos: Mapping[Any, Any] | None = None,
         *,
         mask: Mapping[Any, Any] | None = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         on_empty_mask: Any = None,
     ) -> dict[Any, Any]:
         """Pick an action for each agent, with one forward pass for each policy.
@@ -86,7 +86,7 @@ class Team:
         observations: Mapping[Any, Any],
         infos: Mapping[Any, Any] | None,
         masks: Mapping[Any, Any] | None,
-        deterministic: bool,
+        deterministic: bool | None,
         on_empty_mask: Any,
         rnn_states: dict[Any, np.ndarray] | None,
     ) -> dict[Any, Any]:
@@ -133,7 +133,7 @@ class EpisodeTeam:
         infos: Mapping[Any, Any] | None = None,
         *,
         mask: Mapping[Any, Any] | None = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         on_empty_mask: Any = None,
     ) -> dict[Any, Any]:
         """Do as `Team.act`. Call it once for each step, in order."""

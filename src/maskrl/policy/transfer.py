@@ -90,6 +90,7 @@ def transfer_weights(
         architecture = replace(architecture, pools_candidates=True, unseen_extras=())
     new_model = Model(new, architecture, module, **placement)
     new_model.load_state_dict(arrays)
+    new_model.gamma = model.gamma
     return Policy(new_model)
 
 

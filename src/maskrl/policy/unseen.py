@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from maskrl.networks.actor_critic import Linear
+from maskrl.networks.board import CellHead
 from maskrl.networks.heads import NEVER_LOGIT
 from maskrl.networks.user_network import OutputColumns
 from maskrl.policy.checkpoint import StateDict
@@ -28,7 +29,7 @@ def hold_down(model: Model, was_legal: np.ndarray) -> list[int]:
     or a word at another position of a sequence.
     """
     head = model.network.head
-    if isinstance(head, Linear | OutputColumns):
+    if isinstance(head, Linear | CellHead | OutputColumns):
         unseen = np.flatnonzero(~was_legal).tolist()
         head.bias[unseen] = NEVER_LOGIT
         return unseen

@@ -50,6 +50,10 @@ _RETURN_CHARTS = [
         "eval/return", "Return in evaluation", "The greedy policy, on the same episodes each time."
     ),
     _MetricChart("eval/wins", "Share of games won", "Against the evaluation's opponent."),
+    _MetricChart(
+        "eval/exploitability", "Exploitability", "What a best response gains. 0 is an equilibrium."
+    ),
+    _MetricChart("eval/lead", "Lead over the best so far", "In payoff, against earlier policies."),
     _MetricChart("length", "Episode length", "In steps."),
 ]
 _MASK_CHARTS = [

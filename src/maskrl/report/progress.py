@@ -59,6 +59,7 @@ class ProgressDisplay:
             parts += self._labelled("policy_loss", "loss")
             parts += self._labelled("q", "mean Q")
             parts += self._labelled("validation/log_likelihood", "held-out log-likelihood")
+        parts += self._labelled("eval/exploitability", "exploitability")
         if "eval/wins" in latest:  # The return of both sides together says nothing.
             shares = [f"{x} {latest[f'eval/{x}']:.0%}" for x in ("wins", "draws", "losses")]
             parts.append(f"payoff {latest['eval/return']:+.3g}")

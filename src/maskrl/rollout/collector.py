@@ -24,6 +24,16 @@ OnProgress = Callable[[int], None]
 """Told now and then how many steps have been taken."""
 
 
+class SearchConfig(NamedTuple):
+    """How a collector searches for each action."""
+
+    simulations: int
+    random_opening: float | None
+    """The mean number of random moves that an episode begins with."""
+    opening_in_games: float
+    """What None stands for where there are several agents."""
+
+
 class CollectorConfig(NamedTuple):
     """The settings that a collector goes by."""
 
@@ -33,6 +43,8 @@ class CollectorConfig(NamedTuple):
     """That size, for each policy that learns."""
     epsilon_greedy: bool = False
     """Whether to act epsilon-greedily and keep whole masks, as Q-learning needs."""
+    search: SearchConfig | None = None
+    """With one, actions are found by search, and whole masks are kept too."""
     global_state: str | None = None
     """The kind of `GlobalState` to store beside each decision, if any."""
     opponent_share: float = 0.0
@@ -43,6 +55,10 @@ class CollectorConfig(NamedTuple):
     """The places of the values that `limits=` bounds."""
     unjoined: tuple[str, ...] = ()
     """The places of an observation that a global state of joined ones leaves out."""
+
+    @property
+    def keeps_masks(self) -> bool:
+        return self.epsilon_greedy or self.search is not None
 
     def steps_for(self, copies: int) -> int:
         """Return the steps of each of so many copies of a single-agent environment in a rollout."""
@@ -67,9 +83,11 @@ class PolicySource(Protocol):
 
 @dataclass(eq=False)
 class Opponent:
-    """Earlier copies of the policies that learn, to play against in self-play."""
+    """Earlier copies of the policies that learn, or a scripted player, to meet in self-play."""
 
     policies: Mapping[str, Policy]
+    script: Any = None
+    """A player for every seat, in place of `policies`."""
 
     @classmethod
     def copy_of(cls, group: PolicyGroup, names: Iterable[str]) -> "Opponent":

@@ -15,6 +15,7 @@ from maskrl.envs.make import EnvSet, layers, unwrapped
 from maskrl.envs.mask_code import MaskCode
 from maskrl.envs.mask_inputs import MaskInputs, Snapshot, changed_names
 from maskrl.envs.multi_agent.global_state import GlobalState
+from maskrl.envs.open_spiel import OpenSpielEnv
 from maskrl.envs.outside_use import UseDetector
 from maskrl.envs.reader import Reading, Slot
 from maskrl.envs.runner import EnvHooks
@@ -22,6 +23,7 @@ from maskrl.envs.seeding import GlobalRandomness, episode_seeds
 from maskrl.errors import SettingsError, say
 from maskrl.rollout.callbacks import Callbacks
 from maskrl.rollout.collector import Collector, CollectorConfig, PolicySource
+from maskrl.rollout.searching import SearchActor
 from maskrl.spec.masks.lists import as_bytes
 from maskrl.spec.masks.source import MaskSource
 
@@ -40,6 +42,7 @@ class LocalCollector(Collector):
     """
 
     global_state: GlobalState | None = None
+    search_actor: SearchActor | None = None
 
     def __init__(
         self,
@@ -74,6 +77,8 @@ class LocalCollector(Collector):
         """The values of `_is_learning` at which a restart has been reported."""
         with self._randomness.in_force():
             self._start(_DetectingHooks(callbacks, self._use_detector))
+        if config.search is not None:
+            self.search_actor = SearchActor(env_set.envs[0], policies, config.search, self._rng)
 
     @property
     @abstractmethod
@@ -204,6 +209,8 @@ class LocalCollector(Collector):
         self._must_restart = False
 
     def _keep_mask_inputs(self, waiting: Readings) -> None:
+        if isinstance(self._env_set.envs[0], OpenSpielEnv):
+            return  # Its masks can be asked for again.
         envs = {(slot.index, self._mask_source_of(slot)): slot.env for slot in waiting}
         earlier, self._inputs_when_lent = self._inputs_when_lent, {}
         for (index, source), env in envs.items():

@@ -32,6 +32,7 @@ from maskrl.rollout.collector import (
 from maskrl.rollout.exploration import act_epsilon_greedily
 from maskrl.rollout.local import LocalCollector, Readings
 from maskrl.rollout.players import ActFn, act_fn_for, keep_rnn_states, obs_batch_of
+from maskrl.rollout.searching import SEARCH_COLUMNS
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec
 
@@ -135,8 +136,11 @@ class MultiAgentCollector(LocalCollector):
     ) -> AgentGroup:
         name = self._policies.group.mapping.name_of(agent)
         is_opposing = matchup is not None and agent not in matchup.learning
-        if matchup is not None and is_opposing and name in matchup.opponent.policies:
-            return self._opponent_group(matchup.opponent, name)
+        if matchup is not None and is_opposing:
+            opponent = matchup.opponent
+            is_scripted = opponent.script is not None and name in self._policies.group.trainable()
+            if is_scripted or name in opponent.policies:
+                return self._opponent_group(opponent, name)
         if name not in self._groups:
             self._groups[name] = _PlayedGroup(name, partial(self._policies.spec_for, name))
         return self._groups[name]
@@ -159,7 +163,9 @@ class MultiAgentCollector(LocalCollector):
         due = agent_group.decisions()
         obs = obs_batch_of(agent_group, due, model.network.rnn_state_size)
         legal = buffer.reserve(len(due.slots))
-        if self._config.epsilon_greedy:
+        if self.search_actor is not None:
+            sample = self.search_actor.act(agent_group.name, agent_group.slots, obs, legal)
+        elif self._config.epsilon_greedy:
             sample = act_epsilon_greedily(model, obs, self._rng, legal)
         else:
             sample = model.engine.sample(obs, model.noise(self._rng, len(due.slots)), legal)
@@ -176,7 +182,11 @@ class MultiAgentCollector(LocalCollector):
         config = self._config
         agent_group.keeps_final_masks = config.epsilon_greedy
         return MultiAgentRolloutBuffer(
-            model, self.global_state, len(config.limited), keeps_masks=config.epsilon_greedy
+            model,
+            self.global_state,
+            len(config.limited),
+            keeps_masks=config.keeps_masks,
+            search_columns=0 if config.search is None else SEARCH_COLUMNS,
         )
 
     def _model_of(self, agent_group: AgentGroup) -> Model:
@@ -194,7 +204,8 @@ class MultiAgentCollector(LocalCollector):
         groups = self._opponent_groups.setdefault(opponent, {})
         if name not in groups:
             members = self._policies.group.members
-            act = act_fn_for(opponent.policies[name], deterministic=False)
+            player = opponent.policies[name] if opponent.script is None else opponent.script
+            act = act_fn_for(player, deterministic=False)
             groups[name] = _PlayedGroup(name, lambda first_reset: spec_of(members[name]), act)
         return groups[name]
 

@@ -60,6 +60,7 @@ class _RolloutBuffer:
         self.masks = (
             pack_masks(model.spec.allocate(1)[1]).repeat(capacity, 0) if keeps_masks else None
         )
+        self.search: list[Any] = []
         self.rewards: list[float] = []
         self.episodes: dict[int, EpisodeResult] = {}
         """The episodes that ended, by the row of their last decision."""
@@ -122,6 +123,7 @@ class _RolloutBuffer:
             bootstrap_rows=bootstrap_rows,
             bootstrap_features=stack(bootstrap_features, self.features.shape[1]),
             empty_masks=self.actions.empty_masks,
+            search=np.concatenate(self.search) if self.search else None,
             rnn_states=self.rnn_states[:size] if has_memory else None,
             bootstrap_rnn_states=self.next_rnn_states[bootstrap_rows] if has_memory else None,
         )
@@ -166,7 +168,7 @@ class SingleAgentCollector(LocalCollector):
         runner.step_values = []
         size = self.step_multiple
         noise = model.noise(self._rng, size + len(runner.slots) - 1)
-        buffer = _RolloutBuffer(model, noise, keeps_masks=self._config.epsilon_greedy)
+        buffer = _RolloutBuffer(model, noise, keeps_masks=self._config.keeps_masks)
         actions = buffer.actions
         decode = model.spec.actions.decode
         rnn_state_size = model.network.rnn_state_size
@@ -187,7 +189,13 @@ class SingleAgentCollector(LocalCollector):
             buffer.slots[rows] = due.slots
             buffer.features = put(buffer.features, rows, due.features)
 
-            if buffer.masks is not None:
+            if self.search_actor is not None and buffer.masks is not None:
+                slots = [runner.slots[index] for index in due.slots]
+                sample = self.search_actor.act(SINGLE_AGENT, slots, obs, actions.legal)
+                actions.write(rows, sample)
+                buffer.search.append(sample.search)
+                buffer.masks[rows] = pack_masks(obs.flat_mask)
+            elif buffer.masks is not None:
                 actions.write(rows, act_epsilon_greedily(model, obs, self._rng, actions.legal))
                 buffer.masks[rows] = pack_masks(obs.flat_mask)
             elif (next_rnn_states := model.engine.sample_into(obs, actions)) is not None:

@@ -2,6 +2,9 @@
 
 import copy
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from maskrl.envs.make import EnvSet
 from maskrl.errors import MaskRLError, SettingsError
 from maskrl.evaluation.config import EvalConfig
 from maskrl.evaluation.evaluate import play
+from maskrl.evaluation.exploitability import GameTree
 from maskrl.evaluation.greedy_check import is_ahead, warn_if_greedy_is_worse
 from maskrl.evaluation.result import Evaluation
 from maskrl.policy.policy import Policy
@@ -20,6 +24,8 @@ from maskrl.training.settings import Settings
 
 _DEFAULT_EPISODES = 20
 _DEFAULT_EPISODES_AGAINST_OPPONENT = 100
+_RIVALS = 3
+"""How many earlier policies a new one and the best so far both meet."""
 
 
 class PeriodicEvaluator:
@@ -46,6 +52,8 @@ class PeriodicEvaluator:
             )
         self.env_set = env_set
         self.opponent: Any = None
+        self.earlier: Callable[[], list[Team]] | None = None
+        """In self-play: gives the earlier policies, against which the best one is found."""
         self.best_policy: Policy | Team | None = None
         self._best_score: float | None = None
         """None where `best_policy` has to be scored anew, since the evaluation may have changed."""
@@ -89,6 +97,8 @@ class PeriodicEvaluator:
         has_opponent = self.opponent is not None
         default = _DEFAULT_EPISODES_AGAINST_OPPONENT if has_opponent else _DEFAULT_EPISODES
         episodes = self._settings.eval_episodes or default
+        if self.earlier is not None and isinstance(policy, Team):
+            return self._evaluate_in_self_play(policy, self.env_set, episodes, may_be_best)
         if self.best_policy is not None and self._best_score is None:
             self._best_score = self._score(self._play(self.best_policy, self.env_set, episodes))
 
@@ -100,7 +110,51 @@ class PeriodicEvaluator:
         if is_best:
             self.best_policy = copy.deepcopy(policy)
             self._best_score = score
-        return _metrics_of(result), is_best
+        return _metrics_of(result) | self._exploitability_of(policy), is_best
+
+    def _evaluate_in_self_play(
+        self, team: Team, env_set: EnvSet, episodes: int, may_be_best: bool
+    ) -> tuple[Metrics, bool]:
+        """Wins against random play stop telling early. They are logged, and decide nothing."""
+        self._latest = self._play(team, env_set, episodes)
+        metrics = _metrics_of(self._latest) | self._exploitability_of(team)
+        best = self.best_policy
+        lead = 0.0
+        if best is not None and self._game_tree is not None and "eval/exploitability" in metrics:
+            lead = self._game_tree.exploitability(best) - metrics["eval/exploitability"]
+        elif best is not None:
+            lead = metrics["eval/lead"] = self._lead_over(best, team, env_set, episodes)
+        is_best = may_be_best and lead >= 0
+        if is_best:
+            self.best_policy = copy.deepcopy(team)
+        return metrics, is_best
+
+    def _lead_over(self, best: Any, team: Team, env_set: EnvSet, episodes: int) -> float:
+        """Return how much more the team gets than the best so far, against it and earlier ones."""
+        assert self.earlier is not None
+        earlier = self.earlier()
+        rivals = earlier[::-1][:: max(len(earlier) // _RIVALS, 1)][:_RIVALS]
+        seats = len(team._group.seats(env_set.adapters()[0].possible_agents())) or 1
+        games = -(-episodes // (len(rivals) + 1) // seats) * seats
+        config = replace(self._config(games), callbacks=Callbacks(None))
+
+        def payoff(player: Any, rival: Any) -> float:
+            with warnings.catch_warnings(action="ignore"):  # The games against random gave them.
+                return play(player, env_set, config, rival).mean_return
+
+        leads = [payoff(team, rival) - payoff(best, rival) for rival in [best, *rivals]]
+        return float(np.mean(leads))
+
+    def _exploitability_of(self, policy: Policy | Team) -> Metrics:
+        tree = self._game_tree
+        if tree is None or not tree.can_judge(policy):
+            return {}
+        return {"eval/exploitability": tree.exploitability(policy)}
+
+    @cached_property
+    def _game_tree(self) -> GameTree | None:
+        assert self.env_set is not None
+        return GameTree.if_small(self.env_set.envs[0])
 
     def check_greedy(self, policy: Policy | Team, training_return: float | None) -> None:
         """Warn, once in a run, if the policy just evaluated does clearly better by sampling.

@@ -43,7 +43,7 @@ from maskrl.spec.spaces import describe
 from maskrl.training.factory.from_env import EnvPolicyFactory
 from maskrl.training.limits import CostTally, Limits
 from maskrl.training.saved_run import SavedRun
-from maskrl.training.self_play import OpponentPool, ZeroSumDetector
+from maskrl.training.self_play import OpponentPool, ZeroSumDetector, checked_pool_players
 from maskrl.training.settings import OnlineSettings
 from maskrl.training.trainer import TrainBatch, Trainer
 from maskrl.validation import PerPolicy, accepts
@@ -68,6 +68,7 @@ class _EnvArguments(NamedTuple):
     eval_opponent: Any
     workers: int | None
     cluster: str | None
+    pool_players: list[Any]
 
 
 class OnlineTrainer(Trainer[AnyOnlineSettings]):
@@ -88,6 +89,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         network: PerPolicy[ModuleArgument] = None,
         policies: PoliciesArgument = None,
         frozen: Mapping[str, Any] | None = None,
+        pool_players: Any = None,
         init: Any = None,
         workers: int | None = None,
         cluster: str | None = None,
@@ -101,7 +103,10 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         code = UserCode(encoder, network, rule, mask, device, policies, load_frozen_players(frozen))
         self._begin_new(settings, seed, out, callbacks, progress)
         self._factory = EnvPolicyFactory(self._settings, settings, code, self._seed, init=init)
-        self._arguments = _EnvArguments(env, env_config, eval_env, eval_opponent, workers, cluster)
+        scripts = checked_pool_players(pool_players, self._settings.self_play)
+        self._arguments = _EnvArguments(
+            env, env_config, eval_env, eval_opponent, workers, cluster, scripts
+        )
         with self._closing_on_error():
             self._set_up()
             defaults = self._defaults_for_policies()
@@ -124,6 +129,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         network: PerPolicy[ModuleArgument] = None,
         policies: PoliciesArgument = None,
         frozen: Mapping[str, Any] | None = None,
+        pool_players: Any = None,
         workers: int | None = None,
         cluster: str | None = None,
         device: str | torch.device = "cpu",
@@ -148,7 +154,12 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         saved.check_opponent(eval_opponent)
         restored = saved.policy(code, self._settings.fast)
         self._factory = EnvPolicyFactory(self._settings, settings, code, self._seed, restored)
-        self._arguments = _EnvArguments(env, env_config, eval_env, eval_opponent, workers, cluster)
+        if saved.document.get("has_pool_players") and pool_players is None:
+            raise SettingsError("This run met scripted players. Pass pool_players= again, or [].")
+        scripts = checked_pool_players(pool_players, self._settings.self_play)
+        self._arguments = _EnvArguments(
+            env, env_config, eval_env, eval_opponent, workers, cluster, scripts
+        )
         with self._closing_on_error():
             self._set_up()
             self._set_learners(saved)
@@ -191,6 +202,8 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         started = time.perf_counter()
         steps = self.steps
         opponent = self._opponents.draw(steps) if self._settings.self_play else None
+        if self._evaluator.earlier is not None:
+            self._opponents.add_if_due(steps)
         try:
             result = self._collector.collect(opponent, lambda n: self._display.advance(steps + n))
         except Exception as error:
@@ -267,7 +280,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         workers = worker_count(arguments.workers, arguments.cluster)
         if workers == 0:
             self._env_set = self._open_envs(
-                arguments.env, arguments.env_config, settings.num_envs, DEFAULT_ENVS
+                arguments.env, arguments.env_config, settings.num_envs, settings.default_envs
             )
             local = self._start_collector()
         else:  # One copy shows what the policies have to be like. The workers build their own.
@@ -280,9 +293,15 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         self._rng = np.random.default_rng(self._child_seed(_UPDATES_SEED))
         opponents_rng = np.random.default_rng(self._child_seed(_OPPONENTS_SEED))
         self._opponents = OpponentPool(
-            self._group, settings.pool_size, settings.pool_every, opponents_rng
+            self._group,
+            settings.pool_size,
+            settings.pool_every,
+            opponents_rng,
+            arguments.pool_players,
         )
-        self._zero_sum = ZeroSumDetector(self._factory.has_several_agents, settings.self_play)
+        if arguments.pool_players:
+            self._records["has_pool_players"] = True
+        self._zero_sum = ZeroSumDetector(self._factory.has_several_agents, settings.plays_itself)
         self._set_up_evaluation()
         self._limits = self._make_limits() if settings.limits else None
         self._collector: Collector = local if workers == 0 else self._start_workers(workers, local)
@@ -300,6 +319,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
             rollout_steps=settings.rollout_steps,
             rollout_size=settings.rollout_size,
             epsilon_greedy=settings.learns_q_values,
+            search=settings.search,
             global_state=settings.global_state,
             opponent_share=settings.pool_share,
             limited=tuple(settings.limits or ()),
@@ -342,6 +362,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
             max_restarts=settings.max_restarts,
             cluster_timeout=settings.cluster_timeout,
             resources=settings.worker_resources,
+            default_envs=settings.default_envs,
         )
         setup = WorkerSetup(
             env=arguments.env,
@@ -349,6 +370,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
             collector_class=type(like),
             collector_config=self._collector_config(),
             callbacks=self._callbacks,
+            pool_players=arguments.pool_players,
         )
         entropy = self._seed, self.steps
         return ParallelCollector(config, setup, self._factory, self._env_set, entropy)
@@ -387,12 +409,20 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
             if opponent is not None:
                 raise SettingsError(why_not)
             say(why_not)
+        if opponent is None and self._settings.best_metric == "return" and not self._group.frozen:
+            pool = self._opponents
+            self._evaluator.earlier = lambda: list(pool.teams().values())
         opponent = "random" if opponent is None else load_player(opponent)
         if opponent != "random":
             self._records["eval_opponent"] = True
         self._evaluator.set_opponent(opponent, spare_env)
 
     # Saving and resuming
+
+    def _save(self) -> None:
+        super()._save()
+        if self._folder is not None and self._opponents.opponents:
+            self._folder.save_earlier(self._opponents.teams())
 
     def _extra_checkpoint(self) -> tuple[dict[str, Any], StateDict]:
         of_limits = {} if self._limits is None else add_prefix("limits", self._limits.state_dict())

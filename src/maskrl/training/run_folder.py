@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from maskrl.report.tensorboard import TensorBoardLogger
 
 BEST = "best"
 """The subfolder of the policy that did best in evaluation."""
+EARLIER = "earlier"
+"""The subfolder that has one for each earlier policy of a game, named after its step count."""
 
 
 class RunFolder:
@@ -36,6 +38,7 @@ class RunFolder:
         self._overwrite = overwrite
         self._is_ours = resumed_id is not None
         self._tensorboard: TensorBoardLogger | None = None
+        self._earlier_saved: set[int] = set()
         self._check_writable()
 
     @property
@@ -94,6 +97,23 @@ class RunFolder:
         self._claim()
         policy.save(self._best)
 
+    def save_earlier(self, teams: Mapping[int, Team]) -> None:
+        """Write those of these that are new, and remove any others."""
+        self._claim()
+        for steps, team in teams.items():
+            if steps not in self._earlier_saved:
+                team.save(self.path / EARLIER / str(steps))
+        self._earlier_saved = set(teams)
+        with files.writing(self.path):
+            self._remove_earlier(keep=set(map(str, teams)))
+
+    def _remove_earlier(self, keep: set[str]) -> None:
+        for folder in (self.path / EARLIER).glob("*/"):
+            if folder.name.isdecimal() and folder.name not in keep:
+                checkpoint.remove(folder, "policy")
+                with suppress(OSError):  # It stays if the user has put something there.
+                    folder.rmdir()
+
     def _claim(self) -> None:
         """Clear out the run that this one overwrites."""
         if self._is_ours:
@@ -102,6 +122,7 @@ class RunFolder:
         with files.writing(self.path):
             checkpoint.remove(self.path, "run")
             checkpoint.remove(self._best, "policy")
+            self._remove_earlier(keep=set())
             self._metrics.path.unlink(missing_ok=True)
         self._is_ours = True
 

@@ -1,13 +1,19 @@
 """Games between agents: the earlier policies that self-play meets, and noticing a zero-sum game."""
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from typing import Any
 
 import numpy as np
 
+from maskrl.errors import SettingsError
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.group import PolicyGroup
+from maskrl.policy.policy import Policy
+from maskrl.policy.scripted import script_for
+from maskrl.policy.team import Team
 from maskrl.rollout.collector import EpisodeSummary, Opponent
+from maskrl.spec.spaces import describe
 
 
 class OpponentPool:
@@ -17,8 +23,16 @@ class OpponentPool:
     meeting play that it has outgrown.
     """
 
-    def __init__(self, group: PolicyGroup, size: int, every: int, rng: np.random.Generator) -> None:
-        """Keep at most `size` opponents, and add one `every` so many steps."""
+    def __init__(
+        self,
+        group: PolicyGroup,
+        size: int,
+        every: int,
+        rng: np.random.Generator,
+        scripts: Sequence[Any] = (),
+    ) -> None:
+        """Keep at most `size` copies, and add one `every` so many steps. Scripts stay for good."""
+        self._scripted = [Opponent({}, script) for script in scripts]
         self._group = group
         self._size = size
         self._every = every
@@ -32,12 +46,24 @@ class OpponentPool:
 
         One plays all episodes that begin in a rollout, so that its agents share a forward pass.
         """
+        self.add_if_due(steps)
+        opponents = self.opponents + self._scripted
+        return opponents[self._rng.integers(len(opponents))]
+
+    def add_if_due(self, steps: int) -> None:
         if not self.added_at or steps // self._every > self.added_at[-1] // self._every:
             self.opponents.append(Opponent.copy_of(self._group, self._group.trainable()))
             self.added_at.append(steps)
         while len(self.opponents) > self._size:
             self._drop_most_crowded()
-        return self.opponents[self._rng.integers(len(self.opponents))]
+
+    def teams(self) -> dict[int, Team]:
+        """Return the earlier copies as whole teams, by their step counts."""
+        group = self._group
+        return {
+            steps: Team(PolicyGroup(group.members | dict(x.policies), group.mapping, group.frozen))
+            for steps, x in zip(self.added_at, self.opponents, strict=True)
+        }
 
     def to_checkpoint(self) -> tuple[dict[str, Any], StateDict]:
         arrays: StateDict = {}
@@ -85,3 +111,22 @@ class ZeroSumDetector:
             self._may_be_zero_sum = False
         elif any(stakes):
             self.is_zero_sum = True
+
+
+def checked_pool_players(players: Any, self_play: bool) -> list[Any]:
+    """Check `pool_players=`, which is one scripted player or a list of them."""
+    if players is None:
+        return []
+    players = list(players) if isinstance(players, list | tuple) else [players]
+    if players and not self_play:
+        raise SettingsError("pool_players join the pool of self-play. Pass self_play=True too.")
+    for player in players:
+        if isinstance(player, Policy | Team | PathLike) or (
+            isinstance(player, str) and player != "random"
+        ):
+            raise SettingsError(
+                f'pool_players has {describe(player)}. Give controllers, a Search or "random". To '
+                "train against a saved policy, give it a seat in frozen=."
+            )
+        script_for(player)  # Refuses what cannot play.
+    return players

@@ -29,6 +29,7 @@ ARGUMENTS = [
     "progress",
     "policies",
     "frozen",
+    "pool_players",
     "eval_opponent",
     "init",
     "workers",

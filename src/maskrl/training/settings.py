@@ -15,6 +15,7 @@ from maskrl.validation import as_order, is_number
 
 if TYPE_CHECKING:  # `maskrl --help` reads the settings, and must not wait for PyTorch.
     from maskrl.networks.actor_critic import Architecture
+    from maskrl.rollout.collector import SearchConfig
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,16 @@ class Settings:
     )
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
         "tanh", "Of the hidden layers. tanh and relu are the fastest.", fixed_on_resume=True
+    )
+    board_blocks: int = setting(
+        0,
+        "Residual blocks of convolutions over a board, before the hidden layers.",
+        at_least=0,
+        fixed_on_resume=True,
+        saved_if_set=True,
+    )
+    board_channels: int = setting(
+        32, "The width of those.", at_least=1, fixed_on_resume=True, saved_if_set=True
     )
     share_encoder: bool | None = setting(
         None,
@@ -262,6 +273,11 @@ class Settings:
         """Whether logits are advantages, so that greedy is the likeliest single option."""
         return False
 
+    @property
+    def is_for_sampling(self) -> bool:
+        """Whether the result is meant to be sampled, and not played greedily."""
+        return False
+
     def check_policy(self, spec: PolicySpec, architecture: "Architecture") -> None:
         """Refuse a policy that the algorithm cannot train."""
 
@@ -355,6 +371,21 @@ class OnlineSettings(Settings):
     def rollout_size(self) -> int:
         """The decisions of each policy in a rollout, unless `rollout_steps` says otherwise."""
         return 2048
+
+    @property
+    def default_envs(self) -> int:
+        """The copies of the environment, unless `num_envs` says otherwise."""
+        return 16
+
+    @property
+    def plays_itself(self) -> bool:
+        """Whether agents are known to play against each other, before any episode shows it."""
+        return self.self_play
+
+    @property
+    def search(self) -> "SearchConfig | None":
+        """How to search for each action, if the algorithm collects that way."""
+        return None
 
     @property
     def global_state(self) -> str | None:

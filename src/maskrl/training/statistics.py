@@ -1,4 +1,4 @@
-"""What an on-policy update keeps track of beside the weights: observations, and actions used."""
+"""What an update keeps track of beside the weights: observations, and actions used."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -36,6 +36,18 @@ def updating_obs_statistics(
     warn_of.features(normalizer.update(rollout.features), rollout.locate)
     warn_of.unseen_features(normalizer)
     yield replace(rollout, log_probs=minibatches_of(rollout).log_probs(model.engine))
+
+
+def update_obs_statistics(
+    model: Model, rollout: Rollout, warn_of: OddValueWarnings, gamma: float
+) -> None:
+    """Add a rollout to the statistics at once, for a learner that has no ratios."""
+    normalizer = model.normalizer
+    is_first = normalizer.is_unfitted
+    warn_of.features(normalizer.update(rollout.features), rollout.locate)
+    if is_first:
+        warn_of.unseen_features(normalizer)
+    warn_of.first_rollout(model, rollout, gamma)
 
 
 class OptionCounts:

@@ -214,10 +214,17 @@ class Trainer(ABC, Generic[AnySettings]):
         self._policy = policy_or_team(group)
         self._policy.set_seed(self._seed if self._is_seeded else None)
         self._policy_names = set(group.policies())
+        self._note_discounts()
+
+    def _note_discounts(self) -> None:
+        for name, model in self._group.trainable().items():
+            model.gamma = self._settings.for_policy(name).gamma
 
     def _admit_late_policies(self) -> None:
         """Set up the policies whose agents have first appeared since the last call."""
         self._learners.add_missing(self._make_learner)
+        if self._group.policies().keys() - self._policy_names:
+            self._note_discounts()
         for name, policy in self._group.policies().items():
             if name not in self._policy_names and not self._is_seeded:
                 policy.set_seed(None)

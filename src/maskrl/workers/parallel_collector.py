@@ -72,6 +72,7 @@ class WorkerConfig(NamedTuple):
     max_restarts: int
     cluster_timeout: float
     resources: Mapping[str, float] | None
+    default_envs: int = DEFAULT_ENVS
 
 
 def worker_count(workers: Any, cluster: Any) -> int | None:
@@ -108,9 +109,10 @@ class ParallelCollector(Collector):
                 "not reproduce. Pass its class or a factory: PPO(lambda: MyEnv(...), workers=2)."
             )
         self._policies = policies
+        self._pool_players = setup.pool_players
         self._bytes_per_step = 0.0
         backend, self._count = _backend_and_count(config)
-        copies = _copies_by_worker(config.num_envs, probe, self._count)
+        copies = _copies_by_worker(config, probe, self._count)
 
         collector_config = setup.collector_config._replace(collectors=self._count)
         if probe.adapter_class is None:
@@ -194,7 +196,9 @@ class ParallelCollector(Collector):
         opponent_weights = None
         if opponent is not None:
             opponent_weights = {k: x._model.get_weights() for k, x in opponent.policies.items()}
-        return CollectRequest(weights, opponent_weights, set(group.members))
+        script = None if opponent is None else opponent.script
+        player = next((i for i, x in enumerate(self._pool_players) if x is script), None)
+        return CollectRequest(weights, opponent_weights, set(group.members), player)
 
 
 class _Launcher(NamedTuple):
@@ -257,7 +261,8 @@ def _backend_and_count(config: WorkerConfig) -> tuple[WorkerBackend, int]:
     )
 
 
-def _copies_by_worker(total: int | None, probe: EnvSet, workers: int) -> list[int]:
+def _copies_by_worker(config: WorkerConfig, probe: EnvSet, workers: int) -> list[int]:
+    total = config.num_envs
     if probe.is_vector:
         if total not in (None, workers * probe.size):
             raise SettingsError(
@@ -266,7 +271,7 @@ def _copies_by_worker(total: int | None, probe: EnvSet, workers: int) -> list[in
             )
         return [probe.size] * workers
     if total is None:
-        total = math.ceil(default_copies(probe, DEFAULT_ENVS) / workers) * workers
+        total = math.ceil(default_copies(probe, config.default_envs) / workers) * workers
     if total < workers:
         raise SettingsError(
             f"num_envs={total} is the total over all {workers} workers. Give at least one each."

@@ -37,6 +37,7 @@ class WorkerSetup(NamedTuple):
     collector_class: type[LocalCollector]
     collector_config: CollectorConfig
     callbacks: Callbacks
+    pool_players: list[Any]
 
 
 class EnvCall(NamedTuple):
@@ -63,6 +64,8 @@ class CollectRequest(NamedTuple):
     opponent_weights: dict[str, Weights] | None
     known_members: set[str]
     """The names of the members that the trainer has."""
+    pool_player: int | None
+    """Which of the setup's scripted players is the opponent, if one is."""
 
 
 class CollectReply(NamedTuple):
@@ -95,6 +98,7 @@ class RolloutWorker:
         threadpoolctl.threadpool_limits(1)
         torch.manual_seed(int(seed.generate_state(1)[0]))
         self._policies = _SyncedPolicies(policies)
+        self._scripted = [Opponent({}, player) for player in setup.pool_players]
         self._mappings_sent = 0
         self._last_call = 0
         with ExitStack() as on_failure:
@@ -153,6 +157,8 @@ class RolloutWorker:
         return CollectReply(result._replace(rollouts=rollouts), members, dict(mappings), doubts)
 
     def _opponent(self, request: CollectRequest) -> Opponent | None:
+        if request.pool_player is not None:
+            return self._scripted[request.pool_player]
         if request.opponent_weights is None:
             return None
         group = self._policies.group

@@ -24,6 +24,7 @@ from maskrl.algorithms.ppo.central_critic import (
     central_critic_for,
     state_feature_name,
 )
+from maskrl.algorithms.ppo.equilibrium import EquilibriumLearner
 from maskrl.algorithms.ppo.finetune import FineTuningLearner
 from maskrl.algorithms.ppo.settings import (
     FINE_TUNING_DEFAULTS,
@@ -84,6 +85,7 @@ class PPO(OnlineTrainer[PPOSettings]):
             `mask`, `rule`, `encoder` and `network` may be dicts by these names.
         frozen: Players that do not learn, by a policy's name: a `Policy`, its folder, `"random"`
             or a controller.
+        pool_players: With `self_play`: controllers, a `Search` or `"random"` to meet as well.
         init: A `Policy` or `Team` to fine-tune, or its folder, or a dict of these by a policy's
             name. It is copied, and gives the networks their shapes.
         workers: How many processes collect rollouts. Default: none, so that all runs in this one.
@@ -115,11 +117,13 @@ class PPO(OnlineTrainer[PPOSettings]):
         return self
 
     def _make_learner(self, name: str, model: Model, saved_state: StateDict) -> Learner:
-        """Build a `PPOLearner`. Fine-tuning and a central critic each wrap it in another."""
+        """Build a `PPOLearner`. Equilibrium, fine-tuning and a central critic each wrap it."""
         settings = self._settings.for_policy(name)
         ppo = PPOLearner(model, settings, OddValueWarnings.for_policy(name, model.spec))
         learner: Learner = ppo
-        if self._factory.is_pretrained(name) or FineTuningLearner.owns_state(saved_state):
+        if settings.equilibrium:
+            learner = EquilibriumLearner(ppo)
+        elif self._factory.is_pretrained(name) or FineTuningLearner.owns_state(saved_state):
             learner = FineTuningLearner(ppo)
         if self._global_state is not None:
             seed = self._factory.seed_of(name) + 1
@@ -130,6 +134,8 @@ class PPO(OnlineTrainer[PPOSettings]):
         return learner
 
     def _defaults_for_policies(self) -> Mapping[str, Any]:
+        if self._settings.equilibrium:
+            return {}
         pretrained = [policy._model for policy in self._factory.initial.policies]
         if pretrained:
             has_continuous = any(model.spec.actions.continuous_count for model in pretrained)

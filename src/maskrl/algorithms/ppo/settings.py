@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from maskrl.errors import SettingsError
 from maskrl.training.setting_fields import setting
 from maskrl.training.settings import OnlineSettings
 
@@ -13,6 +14,20 @@ if TYPE_CHECKING:  # `maskrl --help` reads the settings, and must not wait for P
 
 SELF_PLAY_DEFAULTS = {"activation": "relu", "lr": 2e-3, "entropy_coef": 0.1}
 """With the usual defaults, both sides of a board game soon settle on a few lines of play."""
+
+EQUILIBRIUM_DEFAULTS = {
+    "activation": "relu",
+    "gamma": 1.0,
+    "normalize_advantage": False,
+    "epochs": 2,
+    "minibatch_size": 512,
+    "lr": 1e-3,
+    "entropy_coef": 0.05,
+    "final_entropy_coef": 0.002,
+    "decay_steps": 100_000,
+    "eval_every": 200_000,
+}
+"""Advantages keep the size of payoffs, against which the regularisers are weighed."""
 
 SMALL_MLP_DEFAULTS = {"epochs": 8, "kl_coef": 1.5}
 """For a lone agent's new small MLP, where passes cost little and get more out of each step. They
@@ -51,6 +66,24 @@ class PPOSettings(OnlineSettings):
         fixed_on_resume=True,
         whole_run=True,
         teams_only=True,
+    )
+
+    equilibrium: bool = setting(
+        False,
+        "Regularised self-play for games with hidden information, whose policy is sampled.",
+        fixed_on_resume=True,
+        whole_run=True,
+        teams_only=True,
+        saved_if_set=True,
+    )
+    magnet_coef: float = setting(
+        0.2,
+        "With equilibrium: weight of the KL from the magnet, which is an earlier copy.",
+        at_least=0,
+        saved_if_set=True,
+    )
+    magnet_every: int = setting(
+        100_000, "With equilibrium: steps between new magnets.", at_least=1, saved_if_set=True
     )
 
     # The update
@@ -117,7 +150,17 @@ class PPOSettings(OnlineSettings):
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         if values.get("self_play") is True:
             values = {**SELF_PLAY_DEFAULTS, **values}
+        if values.get("equilibrium") is True:
+            values = {**EQUILIBRIUM_DEFAULTS, **values}
         return super().from_dict(values)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.equilibrium and self.self_play:
+            raise SettingsError(
+                "equilibrium=True is self-play already, and a pool of earlier policies would lead "
+                "it to exploit those. Leave self_play out."
+            )
 
     def scheduled(self, steps: int) -> dict[str, float]:
         values = super().scheduled(steps)
@@ -128,7 +171,19 @@ class PPOSettings(OnlineSettings):
 
     @property
     def default_hidden(self) -> tuple[int, ...]:
-        return (128, 128) if self.self_play else super().default_hidden
+        return (128, 128) if self.plays_itself else super().default_hidden
+
+    @property
+    def plays_itself(self) -> bool:
+        return self.self_play or self.equilibrium
+
+    @property
+    def is_for_sampling(self) -> bool:
+        return self.equilibrium
+
+    @property
+    def default_envs(self) -> int:
+        return 64 if self.equilibrium else super().default_envs
 
     @property
     def initial_log_std(self) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 
 from maskrl.algorithms.q_learning.learner import QLearner, joined_metrics, start_at_zero
 from maskrl.algorithms.q_learning.settings import FINE_TUNING_DEFAULTS, DQNSettings
-from maskrl.buffers.replay import ReplayBuffer
+from maskrl.buffers.replay import MOST_SAVED_BYTES, ReplayBuffer, default_capacity
 from maskrl.buffers.rollout import Rollout
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
@@ -20,13 +20,10 @@ from maskrl.report.metrics import Metrics
 from maskrl.training.learner import Learner
 from maskrl.training.odd_values import OddValueWarnings
 from maskrl.training.online import OnlineTrainer
-from maskrl.training.statistics import OptionCounts
+from maskrl.training.statistics import OptionCounts, update_obs_statistics
 from maskrl.validation import whole_number
 
 _MOST_TRANSITIONS = 1_000_000
-_MOST_FEATURE_BYTES = 2**30
-_MOST_SAVED_BYTES = 2**26
-"""How much of the replay buffer a checkpoint holds: its newest transitions."""
 _ROUND = 16
 """How many minibatches get their targets at once."""
 
@@ -78,8 +75,7 @@ class DQNLearner:
         self.model = model
         self.settings = settings
         self.q = QLearner(model, settings)
-        fitting = _MOST_FEATURE_BYTES // (4 * model.spec.width + 1)
-        capacity = settings.buffer_size or min(_MOST_TRANSITIONS, fitting)
+        capacity = settings.buffer_size or default_capacity(model.spec, _MOST_TRANSITIONS)
         self.replay = ReplayBuffer(model.spec, capacity)
         self._warn_of = warn_of
         self._is_pretrained = is_pretrained
@@ -91,7 +87,7 @@ class DQNLearner:
         model = self.model
         settings = self.settings
         if not self._is_pretrained:
-            self._update_statistics(rollout)
+            update_obs_statistics(model, rollout, self._warn_of, settings.gamma)
         self.replay.add(rollout)
 
         metrics = {"epsilon": model.epsilon, "buffer": self.replay.size}
@@ -101,14 +97,6 @@ class DQNLearner:
         model.epsilon = settings.epsilon_at(steps + len(rollout))
         self._option_counts.add(rollout)
         return metrics
-
-    def _update_statistics(self, rollout: Rollout) -> None:
-        normalizer = self.model.normalizer
-        is_first = normalizer.is_unfitted
-        self._warn_of.features(normalizer.update(rollout.features), rollout.locate)
-        if is_first:
-            self._warn_of.unseen_features(normalizer)
-        self._warn_of.first_rollout(self.model, rollout, self.settings.gamma)
 
     def _learn(self, minibatches: int, lr: float, rng: np.random.Generator) -> Metrics:
         settings = self.settings
@@ -140,7 +128,7 @@ class DQNLearner:
             "is_pretrained": np.array(self._is_pretrained),
             **self.q.state_dict(),
             **self._option_counts.state_dict(),
-            **add_prefix("replay", self.replay.state_dict(_MOST_SAVED_BYTES)),
+            **add_prefix("replay", self.replay.state_dict(MOST_SAVED_BYTES)),
         }
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:

@@ -33,6 +33,7 @@ from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics, mean_by_name
 from maskrl.training.learner import check_step_is_finite
 from maskrl.training.optimizer import Adam
+from maskrl.training.value_scale import back_up_values, set_value_scale, shrink_values
 
 _SCALE_STEPS = 200
 """Over about how many optimiser steps the unit of Q-values follows the size of the targets."""
@@ -135,9 +136,8 @@ class QLearner:
             self.online.network.weights.copy_(self.model.network.weights)
             self._weights_as_left.copy_(self.model.network.weights)
 
-    @torch.no_grad()
     def _rescale(self, targets: np.ndarray, steps: int) -> None:
-        """Keep the targets near a size of 1, and V as it was (PopArt, arXiv:1602.07714)."""
+        """Keep the targets near a size of 1."""
         mean_square = float(np.mean(targets**2)) if len(targets) else 0.0
         if not math.isfinite(mean_square) or mean_square > 1e60:
             raise NonFiniteNetworkError("The Q-values have grown without bound. Lower lr or gamma.")
@@ -145,9 +145,7 @@ class QLearner:
         rate = min(steps / _SCALE_STEPS, 1) if self.optimizer.steps else 0.0
         scale = math.sqrt(old_scale**2 + rate * (mean_square - old_scale**2)) or old_scale
         for model in (self.model, self.online):
-            model.value_scale = scale
-            for parameter in model.network.value.parameters():
-                parameter.mul_(old_scale / scale)
+            set_value_scale(model, scale)
 
     def _move_target(self, steps: int) -> None:
         weights = self.model.network.weights
@@ -166,16 +164,14 @@ class QLearner:
         self.follow_outside_changes()
         model = self.model
         weights = model.get_weights()
-        value_scale = model.value_scale
-        value_layers = [copy.deepcopy(x.network.value.state_dict()) for x in (model, self.online)]
+        undo_scales = [back_up_values(model), back_up_values(self.online)]
         undo_steps = self.optimizer.back_up()
 
         def roll_back() -> None:
             undo_steps()
             model.set_weights(weights)
-            model.value_scale = value_scale
-            for each, layer in zip((model, self.online), value_layers, strict=True):
-                each.network.value.load_state_dict(layer)
+            for undo_scale in undo_scales:
+                undo_scale()
             self._weights_as_left.copy_(model.network.weights)
 
         return roll_back
@@ -192,13 +188,10 @@ class QLearner:
         self._weights_as_left.copy_(self.model.network.weights)
 
 
-@torch.no_grad()
 def start_at_zero(model: Model, rewards: np.ndarray) -> None:
     """Give a new model Q-values near 0, in a unit that suits these rewards."""
     model.value_scale = math.sqrt(np.mean(rewards**2)) or 1.0
-    for parameter in model.network.value.parameters():
-        if parameter.requires_grad:
-            parameter.mul_(0.01)
+    shrink_values(model)
 
 
 def joined_metrics(rounds: Iterable[Metrics]) -> Metrics:

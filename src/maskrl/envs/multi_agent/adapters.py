@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Env, Space, spaces
 
+from maskrl.envs import open_spiel
 from maskrl.envs.gym_compat import describe_old_space
 from maskrl.errors import EnvError
 from maskrl.spec.spaces import describe
@@ -294,8 +295,39 @@ class AECAdapter(MultiAgentAdapter):
         )
 
 
+class OpenSpielAdapter(MultiAgentAdapter):
+    """The adapter for our own form of an OpenSpiel game, which needs none of the checks above."""
+
+    def after_reset(self, result: Any) -> MultiAgentStep:
+        observations, infos = result
+        if self.env.game_state.is_terminal():
+            return MultiAgentStep({}, infos, self.env.collect_rewards(), {}, over=True)
+        return MultiAgentStep(observations, infos, {}, {})
+
+    def step(self, actions: dict[AgentID, Any]) -> MultiAgentStep:
+        observations, rewards, terminated, _, infos = self.env.step(actions)
+        return MultiAgentStep(observations, infos, rewards, {}, over=terminated[_ALL])
+
+    def latest_obs(self, agent: AgentID) -> Any:
+        return self.env.observe(agent)
+
+    def observe_again(self, agent: AgentID, obs: Any, info: Any) -> tuple[Any, Any]:
+        return self.env.observe(agent), info
+
+    def spaces(self, agent: AgentID) -> tuple[Space, Space]:
+        return self.env.observation_space, self.env.action_space
+
+
+class OpenSpielTurnsAdapter(OpenSpielAdapter):
+    """The same for a game in which one player moves at a time."""
+
+    takes_turns = True
+
+
 def adapter_class_for(env: Any) -> type[MultiAgentAdapter] | None:
     """Return the adapter for this environment's interface, or None if it has one agent."""
+    if isinstance(env, open_spiel.OpenSpielEnv):
+        return OpenSpielTurnsAdapter if open_spiel.takes_turns(env.game) else OpenSpielAdapter
     unwrapped = getattr(env, "unwrapped", env)
     observation_space = getattr(env, "observation_space", None)
     has_one_space = isinstance(observation_space, Space)

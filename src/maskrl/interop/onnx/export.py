@@ -66,6 +66,12 @@ def export_onnx(policy: Any, path: str | PathLike[str]) -> list[Path]:
     for name, member in policies.items():
         with _naming_policy(name):
             graphs[name] = Graph(member)
+    if not all(member._model.is_greedy(None) for member in policies.values()):
+        warnings.warn(
+            "This policy is an equilibrium only if its actions are drawn, and an export takes the "
+            "greedy one, which an opponent can exploit. Act with the policy itself.",
+            stacklevel=3,
+        )
 
     paths = _paths_for(policies, path) if len(policies) > 1 else dict.fromkeys(policies, path)
     contents: dict[Path, bytes] = {}

@@ -3,6 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from gymnasium import Space
 
@@ -117,6 +118,7 @@ class PolicyFactory:
         settings = self.settings.for_policy(name)
         model = policy._model
         settings.check_policy(model.spec, model.architecture)
+        model.architecture = replace(model.architecture, is_sampled=settings.is_for_sampling)
         if settings.learns_q_values:
             model.stop_pooling_candidates()
         return policy
@@ -142,6 +144,7 @@ class PolicyFactory:
             architecture = _new_architecture(settings, spec, has_encoder=code.encoder is not None)
         else:
             architecture = architecture_around_network(settings, code, spec)
+        architecture = replace(architecture, is_sampled=settings.is_for_sampling)
         settings.check_policy(spec, architecture)
         model = Model(
             spec,
@@ -237,11 +240,16 @@ def _new_architecture(settings: Settings, spec: PolicySpec, has_encoder: bool) -
         autoregressive = bool(spec.constraints or spec.picks)
 
     has_sets = spec.sets is not None
+    if settings.board_blocks and (has_encoder or settings.memory or has_several_parts):
+        raise SettingsError(
+            "board_blocks is for one choice, with no encoder= and no memory. Leave one of them out."
+        )
+    shares_encoder = has_sets or settings.board_blocks > 0
 
     return Architecture(
         hidden=hidden,
         activation=settings.activation,
-        share_encoder=has_sets if settings.share_encoder is None else settings.share_encoder,
+        share_encoder=shares_encoder if settings.share_encoder is None else settings.share_encoder,
         normalize_obs=settings.normalize_obs,
         autoregressive=autoregressive and has_several_parts,
         decoder_size=settings.decoder_size or (64 if has_sets else 128),
@@ -249,6 +257,8 @@ def _new_architecture(settings: Settings, spec: PolicySpec, has_encoder: bool) -
         pools_candidates=not settings.learns_q_values,
         attention_size=settings.attention_size if has_sets else 0,
         attention_layers=settings.attention_layers if has_sets else 0,
+        board_blocks=settings.board_blocks,
+        board_channels=settings.board_channels if settings.board_blocks else 0,
     )
 
 
@@ -268,6 +278,8 @@ def _check_settings_fit(start: Model, settings: Settings, given: Collection[str]
         del in_effect["memory_size"]
     if start.spec.sets is None:
         del in_effect["attention_size"], in_effect["attention_layers"]
+    if not start.architecture.board_blocks:
+        del in_effect["board_channels"]
     del in_effect["duration"]
     for name in sorted((in_effect.keys() & given) - settings_without_effect(start)):
         if getattr(settings, name) not in (None, in_effect[name]):

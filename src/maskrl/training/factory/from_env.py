@@ -65,7 +65,7 @@ class EnvPolicyFactory(PolicyFactory):
                 f"The frozen player {min(missing)!r} is not in the run. Pass frozen= again."
             )
         self.has_several_agents = len(agents) > 1
-        if self.settings.self_play and not self.has_several_agents:
+        if self.settings.plays_itself and not self.has_several_agents:
             raise SettingsError("self_play needs two or more agents in env.possible_agents.")
 
         declared_names = {group.mapping.name_of(agent) for agent in agents}

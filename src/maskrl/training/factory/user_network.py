@@ -17,6 +17,7 @@ from maskrl.training.settings import Settings
 
 _NEED_OUR_LAYERS = {
     "memory": "it is given one observation at a time, and no state",
+    "board_blocks": "it takes the place of all our layers",
     "candidates": "it scores all options itself, and gets their features with the observation",
     "autoregressive": "it gives all logits at once. Rules narrow the parts without that setting",
 }

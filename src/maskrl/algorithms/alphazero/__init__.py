@@ -1,0 +1,1 @@
+"""AlphaZero: training on what tree search finds."""

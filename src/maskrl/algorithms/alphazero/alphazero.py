@@ -1,0 +1,269 @@
+"""AlphaZero (Silver et al. 2018) with Gumbel search (Danihelka et al. 2022), from top to bottom.
+
+- `AlphaZero.learn` is the loop: play by search, update, log.
+- `AlphaZeroLearner.update` stores the moves with their targets, and learns from the buffer.
+- `alphazero_loss` is the loss. The CPU engine runs `alphazero_loss_derivative` in its place.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+from torch import Tensor
+
+from maskrl.algorithms.alphazero.settings import AlphaZeroSettings
+from maskrl.algorithms.alphazero.symmetries import (
+    declared_symmetries,
+    find_symmetries,
+    symmetry_group,
+)
+from maskrl.buffers.replay import MOST_SAVED_BYTES, ReplayBuffer, default_capacity
+from maskrl.buffers.rollout import Rollout, Values
+from maskrl.engine.base import Minibatch, PolicyOutputs
+from maskrl.engine.legal_sets import LegalSets
+from maskrl.envs.gym_compat import reset
+from maskrl.envs.make import make_envs
+from maskrl.errors import SettingsError, nowhere, say
+from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
+from maskrl.policy.model import Model
+from maskrl.report.metrics import Metrics, mean_by_name
+from maskrl.rollout.searching import SEARCH_COLUMNS, SearchActor, SearchRecord
+from maskrl.search.simulator import Simulator
+from maskrl.spec.board import Symmetry
+from maskrl.training.learner import Learner, check_step_is_finite
+from maskrl.training.odd_values import OddValueWarnings
+from maskrl.training.online import OnlineTrainer
+from maskrl.training.optimizer import Adam
+from maskrl.training.returns import generalized_advantages
+from maskrl.training.statistics import OptionCounts, update_obs_statistics
+from maskrl.training.value_scale import back_up_values, set_value_scale, shrink_values
+from maskrl.validation import whole_number
+
+_MOST_MOVES = 300_000
+_LEAST_WINDOW = 20_000
+_WINDOW_SHARE = 0.3
+"""Of all moves so far, this share is learnt from. Older ones came from a much weaker player."""
+_SCALE_RATE = 0.1
+
+
+class AlphaZero(OnlineTrainer[AlphaZeroSettings]):
+    """Training on what tree search finds, for one agent or for players who take turns.
+
+    The result is an ordinary `Policy` or `Team`. It is strongest in a `Search`. The environment
+    has to be one that `Search` takes, with nothing hidden from the player who moves.
+
+    Args:
+        env, env_config, eval_env, eval_opponent, mask, rule, encoder, network: As for `PPO`.
+        policies, init, workers, cluster, device, seed, out, callbacks, progress: As for `PPO`.
+        **settings: `simulations` and the others in docs/settings.md, or `maskrl train --help`.
+    """
+
+    _algorithm = "AlphaZero"
+    _settings_class = AlphaZeroSettings
+    _run_format = 6
+
+    def learn(self, steps: int) -> Self:
+        """Play this many more moves, rounded up to whole rollouts. Saves as `PPO` does."""
+        last_step = self.steps + whole_number("steps", steps, 0)
+        with self._session(last_step):
+            while self.steps < last_step:
+                rollouts = self._collect()  # One for each policy, by search.
+                self._update(rollouts)  # `AlphaZeroLearner.update` on each.
+                if self._evaluate_log_save(is_last=self.steps >= last_step):
+                    break
+        return self
+
+    def _set_up(self) -> None:
+        if self._factory.group.frozen:
+            raise SettingsError(
+                "Search plans every player's moves with a policy that learns. Leave frozen out, or "
+                "train against those players with PPO."
+            )
+        super()._set_up()
+
+    def _make_learner(self, name: str, model: Model, saved_state: StateDict) -> Learner:
+        settings = self._settings.for_policy(name)
+        if settings.symmetries is None:
+            found = find_symmetries(self._simulator, model.spec)
+            generators = list(found.values())
+            if found:
+                say(
+                    f"the game is the same under {' and '.join(found)}, so that is learnt from too."
+                )
+        else:
+            generators = declared_symmetries(settings.symmetries, self._simulator, model.spec)
+        symmetries = symmetry_group(generators, model.spec)
+        is_pretrained = self._factory.is_pretrained(name)
+        if not (saved_state or is_pretrained):
+            shrink_values(model)
+        warn_of = OddValueWarnings.for_policy(name, model.spec)
+        return AlphaZeroLearner(model, settings, symmetries, warn_of, is_pretrained)
+
+    @cached_property
+    def _simulator(self) -> Simulator:
+        """One for trials, with a copy of its own if those that train are in workers."""
+        if (actor := getattr(self._collector, "search_actor", None)) is not None:
+            return actor.simulator
+        with closing(make_envs(self._arguments.env, self._arguments.env_config, None)) as env_set:
+            (env,) = env_set.envs
+            reset(env, 0)
+            rng = np.random.default_rng(0)
+            return SearchActor(env, self._factory, self._settings.search, rng).simulator
+
+
+class AlphaZeroLearner:
+    """AlphaZero's update for one policy."""
+
+    def __init__(
+        self,
+        model: Model,
+        settings: AlphaZeroSettings,
+        symmetries: list[Symmetry],
+        warn_of: OddValueWarnings,
+        is_pretrained: bool,
+    ) -> None:
+        self.model = model
+        self.settings = settings
+        self.optimizer = Adam(model.network, fused=model.fast)
+        capacity = settings.buffer_size or default_capacity(model.spec, _MOST_MOVES)
+        self.replay = ReplayBuffer(model.spec, capacity, SEARCH_COLUMNS)
+        self._symmetries = symmetries
+        self._warn_of = warn_of
+        self._is_pretrained = is_pretrained
+        self._option_counts = OptionCounts(model.spec.actions)
+
+    def update(self, rollout: Rollout, steps: int, rng: np.random.Generator) -> Metrics:
+        """Store a rollout that began after `steps` steps, and learn from the buffer."""
+        model = self.model
+        settings = self.settings
+        if not self._is_pretrained:
+            update_obs_statistics(model, rollout, self._warn_of, settings.gamma)
+        record = self._with_value_targets(rollout)
+        self.replay.add(rollout, record.to_array())
+        self._follow_scale(record.values)
+
+        lr = settings.scheduled(steps)["lr"]
+        window = max(int(_WINDOW_SHARE * steps), _LEAST_WINDOW)
+        loss = partial(alphazero_loss, settings.value_coef)
+        derivative = partial(alphazero_loss_derivative, settings.value_coef)
+        history = []
+        self.optimizer.zero_grad()
+        for _ in range(math.ceil(settings.replay_ratio * len(rollout) / settings.minibatch_size)):
+            rows = self.replay.sample(settings.minibatch_size, rng, newest=window)
+            minibatch, values = self._minibatch(rows)
+            metrics = model.engine.backpropagate(minibatch, values, loss, derivative)
+            gradient_norm = self.optimizer.step(minibatch, lr, settings.max_grad_norm)
+            check_step_is_finite(model, minibatch, gradient_norm, metrics)
+            history.append(metrics | {"gradient_norm": gradient_norm})
+
+        sizes = {"minibatches": len(history), "buffer": self.replay.size, "lr": lr}
+        return mean_by_name(history) | sizes | self._option_counts.add(rollout)
+
+    def _with_value_targets(self, rollout: Rollout) -> SearchRecord:
+        """Move each of the search's values part of the way to its lambda-return.
+
+        A random move of the opening says nothing of its position, which keeps the search's value.
+        """
+        assert rollout.search is not None
+        model = self.model
+        settings = self.settings
+        record = SearchRecord.from_array(rollout.search)
+        inputs = model.normalizer.apply(rollout.bootstrap_features)
+        values = Values(record.values.copy(), model.value_scale * model.engine.values(inputs))
+        advantages = generalized_advantages(
+            rollout, rollout.rewards, values, settings.gamma, settings.td_lambda
+        )
+        shift = np.where(record.is_opening, 0, settings.td_lambda * advantages)
+        return record._replace(values=record.values + shift)
+
+    def _follow_scale(self, values: np.ndarray) -> None:
+        rate = _SCALE_RATE if self.optimizer.steps or self._is_pretrained else 1.0
+        mean_square = (1 - rate) * self.model.value_scale**2 + rate * float(np.mean(values**2))
+        set_value_scale(self.model, math.sqrt(mean_square) or self.model.value_scale)
+
+    def _minibatch(self, rows: np.ndarray) -> tuple[Minibatch, np.ndarray]:
+        """Return these moves, each under one of the symmetries, and their scaled value targets."""
+        model = self.model
+        features, flat_mask = self.replay.states(rows)
+        record = SearchRecord.from_array(self.replay.targets(rows))
+        positions = np.arange(len(rows))
+        policy = np.zeros((len(rows), model.spec.actions.width), np.float32)
+        np.add.at(policy, (positions[:, None], record.options), record.probs)
+        if model.spec.constraints:  # The rules have allowed at least what the search considered.
+            flat_mask = (policy > 0).astype(np.float32)
+
+        for index, symmetry in enumerate(self._symmetries[1:]):  # The first changes nothing.
+            some = slice(index, None, len(self._symmetries))
+            features[some] = features[some, symmetry.features]
+            flat_mask[some] = flat_mask[some, symmetry.options]
+            policy[some] = policy[some, symmetry.options]
+
+        legal = LegalSets(model.spec.actions, len(rows))
+        legal.append(flat_mask, model.spec.repair_mask, nowhere)
+        likeliest = policy.argmax(1)[:, None]
+        no_numbers = np.empty((len(rows), 0), np.float32)
+        inputs = model.normalizer.apply(features)
+        minibatch = Minibatch(inputs, legal, positions, likeliest, no_numbers, mixture=policy)
+        return minibatch, (record.values / model.value_scale).astype(np.float32)[:, None]
+
+    def back_up(self) -> Callable[[], None]:
+        """Return a function that undoes an update, without a copy of the buffer."""
+        self.replay.drop_oldest()
+        size = self.replay.size
+        undo_steps = self.optimizer.back_up()
+        undo_scale = back_up_values(self.model)
+
+        def roll_back() -> None:
+            undo_steps()
+            undo_scale()
+            self.replay.truncate(size)
+
+        return roll_back
+
+    def state_dict(self) -> StateDict:
+        return {
+            "is_pretrained": np.array(self._is_pretrained),
+            **self._option_counts.state_dict(),
+            **add_prefix("adam", self.optimizer.state_dict()),
+            **add_prefix("replay", self.replay.state_dict(MOST_SAVED_BYTES)),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._is_pretrained = bool(state["is_pretrained"].item())
+        self._option_counts.load_state_dict(state)
+        self.optimizer.load_state_dict(strip_prefix("adam", state))
+        self.replay.load_state_dict(strip_prefix("replay", state))
+
+
+def alphazero_loss(
+    value_coef: float, new: PolicyOutputs[Tensor], target_values: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Compute the loss on a minibatch, and the means to log. It is the mean of
+
+        -sum_a pi'(a | s) log pi(a | s) + c (V(s) - z)^2,
+
+    with pi' the search's improved policy. That is the minibatch's `mixture`, so the sum is what
+    the engine gives as `log_probs`. A change here needs the same in `alphazero_loss_derivative`.
+    """
+    policy_loss = -new.log_probs.mean()
+    value_loss = ((new.values - target_values[:, 0]) ** 2).mean()
+    metrics = {"policy_loss": policy_loss, "value_loss": value_loss}
+    return policy_loss + value_coef * value_loss, metrics | {"entropy": new.entropies.mean()}
+
+
+def alphazero_loss_derivative(
+    value_coef: float, new: PolicyOutputs[np.ndarray], target_values: np.ndarray
+) -> tuple[PolicyOutputs[np.ndarray], Metrics]:
+    """Differentiate `alphazero_loss` by hand, to save the cost of autograd."""
+    share = 1 / len(target_values)
+    errors = new.values - target_values[:, 0]
+    d_log_probs = np.full_like(errors, -share)
+    gradients = PolicyOutputs(d_log_probs, np.zeros_like(errors), errors * (2 * share * value_coef))
+    return gradients, {
+        "policy_loss": -float(new.log_probs.mean()),
+        "value_loss": share * float(errors @ errors),
+        "entropy": float(new.entropies.mean()),
+    }

@@ -1,0 +1,136 @@
+"""AlphaZero's settings."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from maskrl.errors import SettingsError
+from maskrl.spec.board import TRANSFORMS
+from maskrl.spec.spec import PolicySpec
+from maskrl.training.setting_fields import setting
+from maskrl.training.settings import OnlineSettings
+
+if TYPE_CHECKING:  # `maskrl --help` reads the settings, and must not wait for PyTorch.
+    from maskrl.networks.actor_critic import Architecture
+    from maskrl.rollout.collector import SearchConfig
+
+_OPENING_IN_GAMES = 9.0
+
+
+@dataclass(frozen=True)
+class AlphaZeroSettings(OnlineSettings):
+    """All of AlphaZero's settings."""
+
+    simulations: int = setting(
+        16, "Steps that the search tries for each move.", at_least=2, whole_run=True
+    )
+    random_opening: float | None = setting(
+        None,
+        "Random moves that an episode begins with, on average. Default: 9, or 0 with one agent.",
+        at_least=0,
+        whole_run=True,
+    )
+    symmetries: Any = setting(
+        None,
+        'Views of a board that change nothing, such as ["mirror"]. Default: those found in play.',
+    )
+    td_lambda: float = setting(
+        0.5,
+        "From 0 to 1, values lean less on the search and more on the outcome.",
+        at_least=0,
+        at_most=1,
+    )
+    buffer_size: int | None = setting(
+        None,
+        "The most moves to keep. Default: 300,000, or as many as have 1 GB of features.",
+        at_least=1,
+    )
+    replay_ratio: float = setting(12.0, "Moves learnt from for each new one.", above=0)
+    minibatch_size: int = setting(256, "Moves in one optimiser step.", at_least=1)
+    decay_steps: int | None = setting(
+        100_000, "Without total_steps: divide lr by the root of 1 + steps / this.", at_least=1
+    )
+
+    num_envs: int | None = setting(
+        None,
+        "Copies of the environment, searched together. Default: 64.",
+        at_least=1,
+        whole_run=True,
+    )
+    hidden: tuple[int, ...] | None = setting(
+        None,
+        "Sizes of the hidden layers. Default: (256, 256), or none after an encoder.",
+        at_least=1,
+        fixed_on_resume=True,
+    )
+    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
+        "relu", "Of the hidden layers. tanh and relu are the fastest.", fixed_on_resume=True
+    )
+    share_encoder: bool | None = setting(
+        True, "Actor and critic share their encoder and hidden layers.", fixed_on_resume=True
+    )
+    gamma: float = setting(
+        0.98,
+        "The discount for each of an agent's own moves, or with duration for each unit of time.",
+        at_least=0,
+        at_most=1,
+    )
+    lr: float = setting(2e-3, "Adam's learning rate.", at_least=0)
+    value_coef: float = setting(1.0, "Weight of the critic's squared error.", at_least=0)
+    max_grad_norm: float | None = setting(10.0, "Clip the gradient's norm to this.", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "symmetries", _checked_symmetries(self.symmetries))
+        if self.limits:
+            raise SettingsError(
+                "Search does not see the price that limits puts on a cost. Use PPO."
+            )
+        if self.self_play:
+            raise SettingsError(
+                "AlphaZero always plays itself, and meets no pool. Leave self_play out."
+            )
+
+    @property
+    def default_hidden(self) -> tuple[int, ...]:
+        return (128,) if self.board_blocks else (256, 256)
+
+    @property
+    def default_envs(self) -> int:
+        return 64
+
+    @property
+    def search(self) -> "SearchConfig":
+        from maskrl.rollout.collector import SearchConfig
+
+        return SearchConfig(self.simulations, self.random_opening, _OPENING_IN_GAMES)
+
+    def scheduled(self, steps: int) -> dict[str, float]:
+        values = super().scheduled(steps)
+        if self.decay_steps is not None and self.total_steps is None:
+            values["lr"] /= math.sqrt(1 + steps / self.decay_steps)
+        return values
+
+    def check_policy(self, spec: PolicySpec, architecture: "Architecture") -> None:
+        from maskrl.search.simulator import check_searchable
+
+        check_searchable(spec, architecture)
+
+
+def _checked_symmetries(symmetries: Any) -> list[Any] | None:
+    if symmetries is None:
+        return None
+    if isinstance(symmetries, str):
+        symmetries = symmetries.split(",")
+    if not isinstance(symmetries, list | tuple) or not all(map(_is_symmetry, symmetries)):
+        raise SettingsError(
+            f"symmetries is {symmetries!r:.200}. Give a list with any of {', '.join(TRANSFORMS)}, "
+            'or of permutations: {"obs": [...], "action": [...]}.'
+        )
+    return list(symmetries)
+
+
+def _is_symmetry(entry: Any) -> bool:
+    if isinstance(entry, str):
+        return entry in TRANSFORMS
+    return isinstance(entry, dict) and entry.keys() == {"obs", "action"}

@@ -1,0 +1,57 @@
+"""Elo ratings from a round robin, with intervals."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from maskrl.evaluation.result import Evaluation, effective_count
+
+_ELO = 400 / math.log(10)
+"""The points for which the odds of winning grow by a factor of e."""
+_Z = 1.959964
+
+
+class Rating(NamedTuple):
+    """One player's Elo, counted from the mean of all, with its 95% interval."""
+
+    elo: float
+    interval: tuple[float, float]
+    score: float
+    """Its wins and half its draws, as a share of its games."""
+    payoff: float
+
+
+def rate(matches: Mapping[tuple[int, int], Evaluation], count: int) -> list[Rating]:
+    """Fit Bradley and Terry's model to the matches between so many players, by Newton's method.
+
+    A game and its replays count as one. Each pair gets one more draw, so that a player who has
+    never lost has a finite rating. The intervals come from the likelihood's curvature.
+    """
+    games = np.zeros((count, count))
+    scores = np.zeros((count, count))
+    payoffs = np.zeros((count, count))
+    for (first, second), result in matches.items():
+        games[first, second] = games[second, first] = effective_count(result._labels)
+        scores[first, second] = result.rates["wins"] + result.rates["draws"] / 2
+        scores[second, first] = 1 - scores[first, second]
+        payoffs[first, second] = result.mean_return
+        payoffs[second, first] = -result.mean_return
+    has_met = games > 0
+    points = games * scores + has_met / 2
+    games += has_met
+
+    strengths = np.zeros(count)
+    for _ in range(100):
+        chances = 1 / (1 + np.exp(strengths - strengths[:, None]))
+        weights = games * chances * (1 - chances)
+        covariance = np.linalg.pinv(np.diag(weights.sum(1)) - weights, rcond=1e-10)
+        strengths += (covariance @ (points - games * chances).sum(1)).clip(-1, 1)
+        strengths -= strengths.mean()
+
+    elos = _ELO * strengths
+    margins = _Z * _ELO * np.sqrt(covariance.diagonal())
+    means = [table.sum(1) / has_met.sum(1) for table in (scores, payoffs)]
+    rows = zip(elos.tolist(), margins.tolist(), *(x.tolist() for x in means), strict=True)
+    return [Rating(elo, (elo - x, elo + x), score, payoff) for elo, x, score, payoff in rows]

@@ -1,0 +1,201 @@
+"""`Search`: a policy that looks ahead before it acts."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from maskrl.engine.legal_sets import LegalSets
+from maskrl.envs import open_spiel
+from maskrl.envs.make import is_instance, layers
+from maskrl.envs.mask_detection import FirstReset
+from maskrl.errors import SettingsError
+from maskrl.interop.load import load_player
+from maskrl.policy.model import Model
+from maskrl.policy.policy import Policy
+from maskrl.policy.team import Team, group_of
+from maskrl.rollout.players import adapt_to_env
+from maskrl.search.copied import CopyingSimulator, Position
+from maskrl.search.current_decision import Getters, find_getters
+from maskrl.search.forest import legal_sets_of, search
+from maskrl.search.simulator import check_searchable
+from maskrl.search.trials import decision_in, simulator_for
+from maskrl.spec.spaces import describe
+from maskrl.validation import is_number, whole_number
+
+_USUAL_GAMMA = 0.99
+"""For a policy whose checkpoint does not say what it was trained with."""
+
+
+class Search:
+    """A player that improves on a policy by tree search, for one agent or for players in turn.
+
+    It is accepted wherever a controller is. It looks ahead on copies of the environment, which
+    draw their own chance but see all else, so it is not for games with hidden information.
+
+    Args:
+        policy: A `Policy` or `Team`, or its folder. Its action is one discrete choice.
+        simulations: How many steps to try for each decision.
+        gamma: The discount. Default: the one that the policy was trained with.
+        seed: For the chance in those copies.
+    """
+
+    def __init__(
+        self, policy: Any, simulations: int = 100, *, gamma: float | None = None, seed: int = 0
+    ) -> None:
+        self.policy: Policy | Team = load_player(policy)
+        if not isinstance(self.policy, Policy | Team):
+            raise SettingsError(
+                f"Search needs a Policy, a Team or a folder, not {describe(policy)}."
+            )
+        for member in group_of(self.policy).policies().values():
+            check_searchable(member._model.spec, member._model.architecture)
+        if gamma is not None and not (is_number(gamma) and 0 <= gamma <= 1):
+            raise SettingsError(f"gamma is {gamma!r}. Give a number from 0 to 1.")
+        self.simulations = whole_number("simulations", simulations, 1)
+        self._gamma = gamma
+        self._rng = np.random.default_rng(whole_number("seed", seed, 0))
+        self._games: dict[Any, _Game] = {}
+
+    def act(self, env: Any, obs: Any = None, info: Any = None, agent: Any = None) -> Any:
+        """Return the action of whoever is to move. The environment stays as it is.
+
+        Args:
+            env: A live environment, or a `pyspiel.State`.
+            obs, info: What it has last returned. PettingZoo's turn-based games and OpenSpiel's
+                need neither, nor do environments that keep them in an attribute or a method.
+            agent: Who is to move, if `obs` is that agent's alone and no dict by agent.
+        """
+        key = _kind_of(env)
+        if key not in self._games:
+            self._games[key] = _Game(self.policy, env, self._rng)
+        game = self._games[key]
+        position = game.position_of(env, obs, info, agent)
+        simulator = game.simulator
+        model = simulator.model_at(position)
+        game.follow_training()
+
+        decision = None if game.is_unseen(position) else decision_in(simulator, position)
+        legal = (
+            game.legal_when_unseen(position) if decision is None else legal_sets_of(model, decision)
+        )
+        _, options = legal.columns(np.arange(1))
+        if len(options) > 1:
+            gamma = next(x for x in (self._gamma, model.gamma, _USUAL_GAMMA) if x is not None)
+            found = search(simulator, [position], decision, self.simulations, gamma, legal=legal)
+            options = found.chosen
+        no_numbers = np.empty((1, 0), np.float32)
+        return model.spec.actions.decode(options.astype(np.int64)[None], no_numbers)[0]
+
+    def __repr__(self) -> str:
+        return f"Search({self.policy!r}, simulations={self.simulations})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_games": {}}
+
+
+def policy_behind(player: Any) -> Policy | Team | None:
+    """Return the policy whose masks and rules a player has, if it has any."""
+    player = player.policy if isinstance(player, Search) else player
+    return player if isinstance(player, Policy | Team) else None
+
+
+def _kind_of(env: Any) -> Any:
+    """Return a key that is the same for environments that one simulator serves."""
+    if open_spiel.is_open_spiel(env, "State"):
+        return str(env.get_game())
+    if not is_instance(env):
+        raise SettingsError(
+            f"Search.act got {describe(env)}. It looks ahead in the environment, so give it that, "
+            "or a pyspiel.State."
+        )
+    if isinstance(env, open_spiel.OpenSpielEnv | open_spiel.OpenSpielSoloEnv):
+        return str(env.game)
+    spaces = [
+        vars(x).get(f"{kind}_space") for x in layers(env) for kind in ("action", "observation")
+    ]
+    return *map(type, layers(env)), *map(repr, spaces), *getattr(env, "possible_agents", ())
+
+
+class _Game:
+    """One kind of environment, with the policy fitted to it."""
+
+    def __init__(self, policy: Policy | Team, env: Any, rng: np.random.Generator) -> None:
+        self._policy = policy
+        self._fitted: dict[Policy, Model] = {}
+        self.simulator = simulator_for(env, self._model_of, rng)
+
+    def _model_of(self, agent: Any, first_reset: FirstReset) -> Model:
+        group = group_of(self._policy)
+        policies = group.policies()
+        if len(policies) == 1:  # It also stands in for a team's scripted players.
+            (policy,) = policies.values()
+        else:
+            assert isinstance(self._policy, Team)
+            policy = self._policy.policy_of(agent)
+        if policy not in self._fitted:
+            self._fitted[policy] = adapt_to_env(policy, None, first_reset)._model
+        return self._fitted[policy]
+
+    def follow_training(self) -> None:
+        """A fitted model shares its policy's weights, and so needs their unit too."""
+        for policy, model in self._fitted.items():
+            if model.network is policy._model.network:
+                model.value_scale = policy._model.value_scale
+
+    def position_of(self, env: Any, obs: Any, info: Any, agent: Any) -> Any:
+        simulator = self.simulator
+        if isinstance(simulator, CopyingSimulator):
+            if simulator.has_agents:
+                obs, info, agent = _movers_view(env, obs, info, agent)
+            elif obs is None or (info is None and self._getters.info is not None):
+                obs = self._getters.obs(env) if obs is None and self._getters.obs else obs
+                if info is None and self._getters.info is not None:
+                    info = self._getters.info(env, obs)
+        position = simulator.position_of(env, obs, info, agent)
+        if simulator.mover_of(position) < 0:
+            raise SettingsError(
+                "No player is to move: the game is over, or chance is. Apply chance's action first."
+            )
+        return position
+
+    def is_unseen(self, position: Any) -> bool:
+        return isinstance(position, Position) and position.obs is None
+
+    def legal_when_unseen(self, position: Position) -> LegalSets:
+        """Return what is legal at a root whose observation is unknown, if that takes none."""
+        simulator = self.simulator
+        spec = simulator.model_at(position).spec
+        place = spec.source.place
+        has_mask = place in ("env", "none", "absent") or (place == "info" and position.info)
+        if not has_mask or spec.constraints or spec.picks:
+            raise SettingsError(
+                "Search cannot tell from the environment what it has last returned, and so what is "
+                "legal. Pass that: search.act(env, obs, info)."
+            )
+        stand_in = Position(position.env, 0, simulator.start(0).obs, position.info)
+        return legal_sets_of(simulator.model_at(position), decision_in(simulator, stand_in))
+
+    @cached_property
+    def _getters(self) -> Getters:
+        assert isinstance(self.simulator, CopyingSimulator)
+        return find_getters(self.simulator)
+
+
+def _movers_view(env: Any, obs: Any, info: Any, agent: Any) -> tuple[Any, Any, Any]:
+    """Return the observation, the info and the id of the agent that is to move."""
+    if agent is not None and obs is not None:
+        return obs, info, agent
+    if hasattr(env, "agent_selection"):
+        agent = env.agent_selection
+        if agent not in env.agents or env.terminations[agent] or env.truncations[agent]:
+            raise SettingsError(f"The episode is over for {agent!r}, whose action is None.")
+        return env.observe(agent), env.infos.get(agent), agent
+    if isinstance(obs, Mapping) and len(obs) == 1:
+        ((agent, own),) = obs.items()
+        return own, (info or {}).get(agent), agent
+    raise SettingsError(
+        "Search cannot tell who is to move. Pass the dicts that the environment has last returned, "
+        "with one agent due: search.act(env, observations, infos)."
+    )

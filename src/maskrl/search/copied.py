@@ -1,0 +1,196 @@
+"""The simulator of any Gymnasium, PettingZoo or RLlib environment, which steps copies of it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from maskrl.engine.obs_batch import ObsBatch
+from maskrl.envs.gym_compat import reset
+from maskrl.envs.make import holder_of, layers, name_of
+from maskrl.envs.mask_detection import FirstReset
+from maskrl.envs.multi_agent.adapters import (
+    MultiAgentAdapter,
+    MultiAgentStep,
+    adapter_class_for,
+)
+from maskrl.envs.reader import checked_reward
+from maskrl.envs.seeding import GlobalRandomness
+from maskrl.envs.step_values import Duration
+from maskrl.errors import EnvError, EpisodePlace, MaskRLError
+from maskrl.search.copying import Generators, copier_of
+from maskrl.search.simulator import ModelSource, Simulator, Steps, in_search
+from maskrl.spec.rows import put
+from maskrl.spec.spec import PolicySpec
+from maskrl.validation import accepts
+
+_OVER = -1
+
+
+@dataclass(slots=True)
+class Position:
+    """An environment that is not stepped any further, with the decision that is due in it."""
+
+    env: Any
+    mover: int
+    obs: Any
+    info: Any
+    copy: Callable[[], Any] | None = None
+    """Gives a copy to step, once one has been needed."""
+
+
+class CopyingSimulator(Simulator):
+    """An environment whose copies draw from generators of their own, so that none sees ahead."""
+
+    def __init__(self, env: Any, model_source: ModelSource, rng: np.random.Generator) -> None:
+        super().__init__(model_source)
+        self.name = name_of(env).removeprefix("an instance of ")
+        self.generators = Generators(int(rng.integers(2**31)))
+        self._global_randomness = GlobalRandomness(int(rng.integers(2**31)))
+        self._takes_agent: dict[str, bool] = {}
+        try:
+            # A copy of a copy, since an own `clone` would look at the live environment each time.
+            self._copy_of_first = copier_of(copier_of(env, self.generators)(), self.generators)
+        except Exception as error:
+            raise self.cannot_copy(f"that raised {type(error).__name__}: {error}") from error
+        spare = self._copy_of_first()
+        self._adapter_class = adapter_class_for(spare)
+        self.agents = [None]
+        if self._adapter_class is not None:
+            self.agents = self._adapter_class(spare).possible_agents()
+
+    @property
+    def has_agents(self) -> bool:
+        return self._adapter_class is not None
+
+    def cannot_copy(self, reason: str) -> EnvError:
+        return EnvError(
+            f"Search needs copies of {self.name}, but {reason.rstrip('.')}. Give it a method "
+            "clone() that returns a copy in the same position, which shares nothing that changes."
+        )
+
+    def start(self, seed: int) -> Position:
+        env = self._copy_of_first()
+        with self.simulating():
+            self.generators.seed(seed)
+            result = reset(env, seed)
+        if self._adapter_class is None:
+            return Position(env, 0, *result)
+        adapter = self._adapter_class(env)
+        return self._position_after(adapter, adapter.after_reset(result))
+
+    def position_of(self, env: Any, obs: Any, info: Any, agent: Any) -> Position:
+        if agent not in self.agents:
+            raise EnvError(f"{agent!r} is to move, but the possible_agents are {self.agents}.")
+        return Position(env, self.agents.index(agent), obs, info)
+
+    def mover_of(self, position: Position) -> int:
+        return position.mover
+
+    def read(self, spec: PolicySpec, positions: Sequence[Position]) -> ObsBatch:
+        features, flat_mask = spec.allocate(len(positions))
+        for row, position in enumerate(positions):
+            from_env = None
+            if spec.source.place == "env":
+                from_env = self._attribute_of(position, str(spec.source.keys[0]))
+            try:
+                written = spec.read(
+                    position.obs, position.info, features[row], flat_mask[row], from_env
+                )
+            except MaskRLError as error:
+                raise error._at(in_search(row)) from None
+            if len(written) > features.shape[1]:
+                features = put(features, row, written)
+        observations = [position.obs for position in positions]
+        return ObsBatch(spec, features, flat_mask, observations, spec.repair_mask, in_search)
+
+    @contextmanager
+    def simulating(self) -> Iterator[None]:
+        with self._global_randomness.in_force():
+            yield
+
+    def copy_env(self, position: Position) -> Any:
+        if position.copy is None:
+            position.copy = copier_of(position.env, self.generators)
+        return position.copy()
+
+    def step_in_place(
+        self, position: Position, env: Any, option: int
+    ) -> tuple[Position, list[float], float]:
+        """Step an environment that is in this position. Also returns the rewards and the time."""
+        spec = self.model_at(position).spec
+        (action,) = spec.actions.decode(np.array([[option]]), np.empty((1, 0), np.float32))
+        clock = None if spec.structure.duration is None else Duration(spec.structure.duration)
+        if self._adapter_class is None:
+            obs, reward, terminated, truncated, info = env.step(action)
+            reached = Position(env, _OVER if terminated or truncated else 0, obs, info)
+            return reached, [checked_reward(reward)], clock.read(obs, info) if clock else 1.0
+
+        agent = self.agents[position.mover]
+        adapter = self._adapter_class(env)
+        if not adapter.takes_turns:
+            adapter.after_reset(({agent: position.obs}, {agent: position.info}))
+        outcome = adapter.step({agent: action})
+        rewards = [checked_reward(outcome.rewards.get(x, 0.0)) for x in self.agents]
+        duration = 1.0
+        if clock is not None and not outcome.over:
+            duration, _ = clock.read_shared([agent], outcome.due, outcome.infos)
+        return self._position_after(adapter, outcome), rewards, duration
+
+    def _advance(self, positions: Sequence[Position], options: list[int]) -> Steps:
+        results = []
+        is_random = []
+        with self.simulating():
+            for position, option in zip(positions, options, strict=True):
+                env = self.copy_env(position)
+                before = self.generators.progress()
+                results.append(self.step_in_place(position, env, option))
+                is_random.append(self.generators.progress() != before)
+        reached, rewards, durations = zip(*results, strict=True)
+        movers = np.array([position.mover for position in reached])
+        return Steps(
+            list(reached), movers, np.array(rewards), np.array(is_random), np.array(durations)
+        )
+
+    def _position_after(self, adapter: MultiAgentAdapter, outcome: MultiAgentStep) -> Position:
+        if outcome.over:
+            return Position(adapter.env, _OVER, None, None)
+        if len(outcome.due) != 1:
+            raise EnvError(
+                f"In {self.name}, {len(outcome.due)} agents are due at once, and search is for "
+                "those who take turns. Play the policy as it is, or use best_of."
+            )
+        ((agent, obs),) = outcome.due.items()
+        return self.position_of(adapter.env, obs, outcome.infos.get(agent), agent)
+
+    def _first_reset(self, position: Position) -> FirstReset:
+        env = position.env
+        agent = self.agents[position.mover]
+        if self._adapter_class is None:
+            spaces = env.observation_space, env.action_space
+        else:
+            spaces = self._adapter_class(env).spaces(agent)
+        return FirstReset(
+            *spaces,
+            obs=position.obs,
+            info=position.info,
+            find_layers=lambda: layers(env),
+            has_attribute=lambda name: holder_of(env, name) is not None,
+            read_attribute=partial(self._attribute_of, position),
+            place=EpisodePlace.of(0, 0, 0, None),
+            watch=lambda *_: None,
+            agent=agent,
+        )
+
+    def _attribute_of(self, position: Position, name: str) -> Any:
+        """Return the mover's share of an attribute, or of a method's result."""
+        value = getattr(holder_of(position.env, name), name)
+        agent = self.agents[position.mover]
+        if callable(value):
+            if name not in self._takes_agent:
+                self._takes_agent[name] = self.has_agents and accepts(value, 1)
+            value = value(agent) if self._takes_agent[name] else value()
+        return value[agent] if isinstance(value, Mapping) and agent in value else value

@@ -1,0 +1,146 @@
+"""Trials on copies before any search: are they faithful, and do they know the future?"""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from maskrl.engine.obs_batch import ObsBatch
+from maskrl.envs import open_spiel
+from maskrl.envs.make import unwrapped
+from maskrl.errors import EnvError, MaskRLError, SettingsError
+from maskrl.policy.scripted import draw_uniformly
+from maskrl.search.copied import CopyingSimulator, Position
+from maskrl.search.open_spiel import OpenSpielSimulator, check_game
+from maskrl.search.simulator import ModelSource, Simulator
+from maskrl.spec.rows import content_of
+
+_FAITHFUL_STEPS = 60
+_COPIED_AT = (0, 1, 3, 8, 20)
+"""The steps of an episode at which one more copy joins those that are compared."""
+_DEALS = 60
+_STEPS_OF_A_DEAL = 6
+
+
+def simulator_for(env: Any, model_source: ModelSource, rng: np.random.Generator) -> Simulator:
+    """Return the simulator of a live environment or a `pyspiel.State`, or refuse that by name."""
+    if isinstance(env, VectorEnv):
+        raise SettingsError(
+            "Search copies one environment at a time, and this is a vector environment. Give the "
+            "factory of a single one, and set num_envs."
+        )
+    if open_spiel.is_open_spiel(env, "State"):
+        return OpenSpielSimulator(env.get_game(), model_source, rng)
+    if isinstance(env, open_spiel.OpenSpielEnv | open_spiel.OpenSpielSoloEnv):
+        return OpenSpielSimulator(env.game, model_source, rng)
+    state: Any = getattr(unwrapped(env), "game_state", None)  # As Shimmy has it.
+    if open_spiel.is_open_spiel(state, "State"):
+        check_game(state.get_game())
+
+    simulator = CopyingSimulator(env, model_source, rng)
+    try:
+        with simulator.simulating():
+            _check_copies_play_alike(simulator)
+            _warn_of_hidden_chance(simulator)
+    except MaskRLError:
+        raise
+    except Exception as error:
+        reason = f"playing on a copy raised {type(error).__name__}: {error}"
+        raise simulator.cannot_copy(reason) from error
+    simulator.generators.numpy.bit_generator.advance(int(rng.integers(2**62)))  # type: ignore[attr-defined]
+    return simulator
+
+
+def decision_in(simulator: Simulator, position: Any) -> ObsBatch:
+    return simulator.read(simulator.model_at(position).spec, [position])
+
+
+def random_option(decision: ObsBatch, rng: np.random.Generator) -> int:
+    discrete, _ = draw_uniformly(decision, rng)
+    return int(discrete[0, 0])
+
+
+def random_positions(simulator: Simulator, count: int) -> Iterator[Any]:
+    """Yield positions of random play, from several episodes."""
+    rng = np.random.default_rng(0)
+    position = None
+    for number in range(count):
+        if position is None or simulator.mover_of(position) < 0 or number % 10 == 0:
+            position = simulator.start(number)
+        if simulator.mover_of(position) >= 0:
+            yield position
+            option = random_option(decision_in(simulator, position), rng)
+            (position,) = simulator.advance([position], [option]).positions
+
+
+def seen_in(simulator: Simulator, position: Any) -> tuple[Any, ...]:
+    """Return all that the mover knows of a position, in a form that can be compared."""
+    mover = simulator.mover_of(position)
+    if mover < 0:
+        return ()
+    decision = decision_in(simulator, position)
+    return mover, content_of(decision.features[0]), decision.flat_mask.tobytes()
+
+
+def _check_copies_play_alike(simulator: CopyingSimulator) -> None:
+    """Step copies beside what they were copied from, with the same actions and the same chance."""
+    rng = np.random.default_rng(0)
+    positions: list[Position] = []
+    age = 0
+    for step in range(_FAITHFUL_STEPS):
+        if not positions or positions[0].mover < 0:
+            first = simulator.start(step)
+            positions = [_copy_of(simulator, first)]  # Now it has the search's generators.
+            age = 0
+            if first.mover < 0:
+                continue
+        if age in _COPIED_AT:
+            positions.append(_copy_of(simulator, positions[0]))
+        option = random_option(decision_in(simulator, positions[0]), rng)
+        outcomes = set()
+        for index, position in enumerate(positions):
+            simulator.generators.seed(step)
+            positions[index], rewards, _ = simulator.step_in_place(position, position.env, option)
+            outcomes.add((seen_in(simulator, positions[index]), *rewards))
+        age += 1
+        if len(outcomes) > 1:
+            raise simulator.cannot_copy(
+                f"one plays differently from its original, in step {age} of an episode. It may "
+                "keep state outside itself, or draw from a generator that it makes anew"
+            )
+
+
+def _copy_of(simulator: CopyingSimulator, position: Position) -> Position:
+    env = simulator.copy_env(Position(position.env, position.mover, None, None))
+    if env is position.env:
+        raise EnvError(f"{simulator.name}.clone returns the environment itself. Return a copy.")
+    return Position(env, position.mover, position.obs, position.info)
+
+
+def _warn_of_hidden_chance(simulator: CopyingSimulator) -> None:
+    """Look for two episodes that look alike, get the same action and chance, and then differ.
+
+    What made them differ was settled before, out of the player's sight. All copies agree on it.
+    """
+    outcomes: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+    for deal in range(_DEALS):
+        position = _copy_of(simulator, simulator.start(deal))
+        seen = seen_in(simulator, position)
+        for step in range(_STEPS_OF_A_DEAL):
+            if position.mover < 0:
+                break
+            option = random_option(decision_in(simulator, position), np.random.default_rng(step))
+            before = step, seen
+            simulator.generators.seed(step)
+            position, rewards, _ = simulator.step_in_place(position, position.env, option)
+            seen = seen_in(simulator, position)
+            if outcomes.setdefault(before, (seen, *rewards)) != (seen, *rewards):
+                warnings.warn(
+                    f"Copies of {simulator.name} agree on something that the player cannot see, as "
+                    "with a deck that is shuffled at reset. So search sees the future, and scores "
+                    "too well. Draw chance in step, or add a clone() that draws that part anew.",
+                    stacklevel=1,
+                )
+                return
