@@ -188,7 +188,9 @@ class _Forest:
     ) -> None:
         inputs = model.normalizer.apply(decisions.features, decisions.locate)
         priors = model.engine.priors(inputs, legal_sets_of(model, decisions))
-        self._values[indices, movers] = priors.values * model.value_scale
+        least, most = self._simulator.value_range
+        values = priors.values * model.value_scale
+        self._values[indices, movers] = np.minimum(np.maximum(values, least), most)
         self._add_edges(indices, priors.segments, priors.options, priors.probs)
 
     def _add_edges(

@@ -12,6 +12,7 @@ from maskrl.errors import EnvError, EpisodePlace
 from maskrl.search.simulator import ModelSource, Simulator, Steps, in_search
 from maskrl.spec.spec import PolicySpec
 
+_NEARLY = 0.95
 _MOST_TRIED = 20
 """Trying this many moves costs about as much as one simulation."""
 
@@ -29,6 +30,8 @@ class OpenSpielSimulator(Simulator):
         count = game.num_players()
         is_duel = count == 2 and game.get_type().utility.name == "ZERO_SUM"
         self._win = game.max_utility() if is_duel and self._pays_at_end else None
+        if self._win is not None:  # So a network never prefers losing now to maybe losing later.
+            self.value_range = -_NEARLY * self._win, _NEARLY * self._win
         self.agents = [None] if count == 1 else [f"player_{player}" for player in range(count)]
 
     def start(self, seed: int) -> Any:

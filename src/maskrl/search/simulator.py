@@ -39,6 +39,8 @@ class Simulator(ABC):
 
     agents: list[Any]
     """The agents' ids. A lone agent's is None."""
+    value_range = -math.inf, math.inf
+    """What a position that is not over can be worth, where the game says so."""
 
     def __init__(self, model_source: ModelSource) -> None:
         self._model_source = model_source

@@ -202,8 +202,6 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         started = time.perf_counter()
         steps = self.steps
         opponent = self._opponents.draw(steps) if self._settings.self_play else None
-        if self._evaluator.earlier is not None:
-            self._opponents.add_if_due(steps)
         try:
             result = self._collector.collect(opponent, lambda n: self._display.advance(steps + n))
         except Exception as error:
@@ -234,7 +232,9 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         )
 
     def _evaluate_log_save(self, is_last: bool) -> bool:
-        """Also steer the limits, and see to it that they hold when learning stops."""
+        """Also keep earlier policies and steer the limits, which must hold when learning stops."""
+        if self._evaluator.earlier is not None and not self._settings.self_play:
+            self._opponents.add_if_due(self.steps)
         limits = self._limits
         if limits is None:
             return super()._evaluate_log_save(is_last)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import maskrl
-from maskrl.algorithms.alphazero.alphazero import alphazero_loss, alphazero_loss_derivative
 from maskrl.engine.base import Minibatch
+from maskrl.training.imitation import imitation_loss, imitation_loss_derivative
 from tests.set_toys import Nearest
 from tests.toys import (
     Pick,
@@ -78,7 +78,7 @@ def test_the_loss_is_the_cross_entropy_and_both_engines_agree_on_its_gradient():
         mixture /= mixture.sum(1, keepdims=True)
         action = mixture.argmax(1)[:, None], np.empty((20, 0), np.float32)
         minibatch = Minibatch(inputs, legal, np.arange(20), *action, mixture=mixture)
-        losses = partial(alphazero_loss, 2.0), partial(alphazero_loss_derivative, 2.0)
+        losses = partial(imitation_loss, 2.0), partial(imitation_loss_derivative, 2.0)
         model = policy._model
         metrics = model.engine.backpropagate(minibatch, np.ones((20, 1), np.float32), *losses)
 

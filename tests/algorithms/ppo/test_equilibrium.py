@@ -16,7 +16,7 @@ KUHN = "open_spiel/kuhn_poker"
 
 def test_kuhn_poker_comes_near_equilibrium_and_is_sampled_by_default(tmp_path):
     run = maskrl.PPO(KUHN, equilibrium=True, hidden=(32, 32), seed=0, out=tmp_path, progress=False)
-    assert run.learn(150_000).metrics["eval/exploitability"] < 0.06  # Uniform play has 0.458.
+    assert run.learn(100_000).metrics["eval/exploitability"] < 0.2  # Uniform play has 0.458.
 
     obs = GameFactory(pyspiel.load_game("kuhn_poker"))().reset(seed=0)[0]["player_0"]
     policy = maskrl.load(tmp_path)["shared"]

@@ -2,7 +2,7 @@
 
 - `AlphaZero.learn` is the loop: play by search, update, log.
 - `AlphaZeroLearner.update` stores the moves with their targets, and learns from the buffer.
-- `alphazero_loss` is the loss. The CPU engine runs `alphazero_loss_derivative` in its place.
+- `imitation_loss` is the loss: the cross-entropy to the search's policy, and the value's error.
 """
 
 import math
@@ -12,7 +12,6 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
-from torch import Tensor
 
 from maskrl.algorithms.alphazero.settings import AlphaZeroSettings
 from maskrl.algorithms.alphazero.symmetries import (
@@ -22,7 +21,7 @@ from maskrl.algorithms.alphazero.symmetries import (
 )
 from maskrl.buffers.replay import MOST_SAVED_BYTES, ReplayBuffer, default_capacity
 from maskrl.buffers.rollout import Rollout, Values
-from maskrl.engine.base import Minibatch, PolicyOutputs
+from maskrl.engine.base import Minibatch
 from maskrl.engine.legal_sets import LegalSets
 from maskrl.envs.gym_compat import reset
 from maskrl.envs.make import make_envs
@@ -33,6 +32,7 @@ from maskrl.report.metrics import Metrics, mean_by_name
 from maskrl.rollout.searching import SEARCH_COLUMNS, SearchActor, SearchRecord
 from maskrl.search.simulator import Simulator
 from maskrl.spec.board import Symmetry
+from maskrl.training.imitation import imitation_loss, imitation_loss_derivative
 from maskrl.training.learner import Learner, check_step_is_finite
 from maskrl.training.odd_values import OddValueWarnings
 from maskrl.training.online import OnlineTrainer
@@ -147,8 +147,8 @@ class AlphaZeroLearner:
 
         lr = settings.scheduled(steps)["lr"]
         window = max(int(_WINDOW_SHARE * steps), _LEAST_WINDOW)
-        loss = partial(alphazero_loss, settings.value_coef)
-        derivative = partial(alphazero_loss_derivative, settings.value_coef)
+        loss = partial(imitation_loss, settings.value_coef)
+        derivative = partial(imitation_loss_derivative, settings.value_coef)
         history = []
         self.optimizer.zero_grad()
         for _ in range(math.ceil(settings.replay_ratio * len(rollout) / settings.minibatch_size)):
@@ -236,34 +236,3 @@ class AlphaZeroLearner:
         self._option_counts.load_state_dict(state)
         self.optimizer.load_state_dict(strip_prefix("adam", state))
         self.replay.load_state_dict(strip_prefix("replay", state))
-
-
-def alphazero_loss(
-    value_coef: float, new: PolicyOutputs[Tensor], target_values: Tensor
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Compute the loss on a minibatch, and the means to log. It is the mean of
-
-        -sum_a pi'(a | s) log pi(a | s) + c (V(s) - z)^2,
-
-    with pi' the search's improved policy. That is the minibatch's `mixture`, so the sum is what
-    the engine gives as `log_probs`. A change here needs the same in `alphazero_loss_derivative`.
-    """
-    policy_loss = -new.log_probs.mean()
-    value_loss = ((new.values - target_values[:, 0]) ** 2).mean()
-    metrics = {"policy_loss": policy_loss, "value_loss": value_loss}
-    return policy_loss + value_coef * value_loss, metrics | {"entropy": new.entropies.mean()}
-
-
-def alphazero_loss_derivative(
-    value_coef: float, new: PolicyOutputs[np.ndarray], target_values: np.ndarray
-) -> tuple[PolicyOutputs[np.ndarray], Metrics]:
-    """Differentiate `alphazero_loss` by hand, to save the cost of autograd."""
-    share = 1 / len(target_values)
-    errors = new.values - target_values[:, 0]
-    d_log_probs = np.full_like(errors, -share)
-    gradients = PolicyOutputs(d_log_probs, np.zeros_like(errors), errors * (2 * share * value_coef))
-    return gradients, {
-        "policy_loss": -float(new.log_probs.mean()),
-        "value_loss": share * float(errors @ errors),
-        "entropy": float(new.entropies.mean()),
-    }

@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # `maskrl --help` reads the settings, and must not wait for P
     from maskrl.networks.actor_critic import Architecture
     from maskrl.rollout.collector import SearchConfig
 
-_OPENING_IN_GAMES = 9.0
+_OPENING_IN_GAMES = 12.0
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class AlphaZeroSettings(OnlineSettings):
     )
     random_opening: float | None = setting(
         None,
-        "Random moves that an episode begins with, on average. Default: 9, or 0 with one agent.",
+        "Random moves that an episode begins with, on average. Default: 12, or 0 with one agent.",
         at_least=0,
         whole_run=True,
     )

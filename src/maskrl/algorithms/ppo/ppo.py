@@ -10,9 +10,10 @@ all else out of the log-probabilities and entropies that the loss sees.
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, Self
 
 import numpy as np
@@ -110,8 +111,9 @@ class PPO(OnlineTrainer[PPOSettings]):
         last_step = self.steps + whole_number("steps", steps, 0)
         with self._session(last_step):
             while self.steps < last_step:
-                rollouts = self._collect()  # One for each policy, by sampling from it.
-                self._update(rollouts)  # `PPOLearner.update` on each.
+                with self._exploring():
+                    rollouts = self._collect()  # One for each policy, by sampling from it.
+                    self._update(rollouts)  # `PPOLearner.update` on each.
                 if self._evaluate_log_save(is_last=self.steps >= last_step):
                     break
         return self
@@ -122,7 +124,7 @@ class PPO(OnlineTrainer[PPOSettings]):
         ppo = PPOLearner(model, settings, OddValueWarnings.for_policy(name, model.spec))
         learner: Learner = ppo
         if settings.equilibrium:
-            learner = EquilibriumLearner(ppo)
+            learner = self._equilibrium_learners[name] = EquilibriumLearner(ppo)
         elif self._factory.is_pretrained(name) or FineTuningLearner.owns_state(saved_state):
             learner = FineTuningLearner(ppo)
         if self._global_state is not None:
@@ -132,6 +134,21 @@ class PPO(OnlineTrainer[PPOSettings]):
             of_critic = PPOLearner(critic, settings, OddValueWarnings(name_of, name))
             learner = CentralCriticLearner(learner, of_critic, columns)
         return learner
+
+    @contextmanager
+    def _exploring(self) -> Iterator[None]:
+        """With `equilibrium`, other weights play and learn than the user gets."""
+        try:
+            for learner in self._equilibrium_learners.values():
+                learner.use_explorer()
+            yield
+        finally:
+            for learner in self._equilibrium_learners.values():
+                learner.use_average()
+
+    @cached_property
+    def _equilibrium_learners(self) -> dict[str, EquilibriumLearner]:
+        return {}
 
     def _defaults_for_policies(self) -> Mapping[str, Any]:
         if self._settings.equilibrium:

@@ -10,7 +10,9 @@ from maskrl.training.setting_fields import setting
 from maskrl.training.settings import OnlineSettings
 
 if TYPE_CHECKING:  # `maskrl --help` reads the settings, and must not wait for PyTorch.
+    from maskrl.networks.actor_critic import Architecture
     from maskrl.policy.model import Model
+    from maskrl.spec.spec import PolicySpec
 
 SELF_PLAY_DEFAULTS = {"activation": "relu", "lr": 2e-3, "entropy_coef": 0.1}
 """With the usual defaults, both sides of a board game soon settle on a few lines of play."""
@@ -18,16 +20,19 @@ SELF_PLAY_DEFAULTS = {"activation": "relu", "lr": 2e-3, "entropy_coef": 0.1}
 EQUILIBRIUM_DEFAULTS = {
     "activation": "relu",
     "gamma": 1.0,
+    "gae_lambda": 1.0,
     "normalize_advantage": False,
-    "epochs": 2,
-    "minibatch_size": 512,
-    "lr": 1e-3,
-    "entropy_coef": 0.05,
-    "final_entropy_coef": 0.002,
+    "epochs": 1,
+    "minibatch_size": 1100,
+    "lr": 5e-3,
+    "entropy_coef": 0.08,
+    "schedule": "constant",
     "decay_steps": 100_000,
     "eval_every": 200_000,
+    "pool_every": 200_000,
 }
-"""Advantages keep the size of payoffs, against which the regularisers are weighed."""
+"""Advantages keep the size of payoffs, against which the regularisers are weighed. Rates fall with
+the root of the steps, whatever the run's length, as those of no-regret learning do."""
 
 SMALL_MLP_DEFAULTS = {"epochs": 8, "kl_coef": 1.5}
 """For a lone agent's new small MLP, where passes cost little and get more out of each step. They
@@ -70,20 +75,23 @@ class PPOSettings(OnlineSettings):
 
     equilibrium: bool = setting(
         False,
-        "Regularised self-play for games with hidden information, whose policy is sampled.",
+        "For games with hidden information: the average of regularised self-play, to be sampled.",
         fixed_on_resume=True,
         whole_run=True,
         teams_only=True,
         saved_if_set=True,
     )
     magnet_coef: float = setting(
-        0.2,
-        "With equilibrium: weight of the KL from the magnet, which is an earlier copy.",
+        0.3,
+        "With equilibrium: first weight of the KL from a recent copy.",
         at_least=0,
         saved_if_set=True,
     )
-    magnet_every: int = setting(
-        100_000, "With equilibrium: steps between new magnets.", at_least=1, saved_if_set=True
+    magnet_steps: int = setting(
+        4_000_000,
+        "With equilibrium: the step by which that weight has faded to 0.",
+        at_least=1,
+        saved_if_set=True,
     )
 
     # The update
@@ -164,14 +172,21 @@ class PPOSettings(OnlineSettings):
 
     def scheduled(self, steps: int) -> dict[str, float]:
         values = super().scheduled(steps)
-        if self.decay_steps is not None and self.total_steps is None:
+        if self.decay_steps is not None and (self.total_steps is None or self.equilibrium):
             for name in ("lr", "entropy_coef"):
                 values[name] /= math.sqrt(1 + steps / self.decay_steps)
         return values
 
     @property
     def default_hidden(self) -> tuple[int, ...]:
-        return (128, 128) if self.plays_itself else super().default_hidden
+        return (128, 128) if self.self_play else super().default_hidden
+
+    def check_policy(self, spec: "PolicySpec", architecture: "Architecture") -> None:
+        if self.equilibrium and architecture.memory_size:
+            raise SettingsError(
+                "equilibrium=True averages over single decisions, and memory needs histories. "
+                "Put what a player remembers in its observation, as OpenSpiel's games do."
+            )
 
     @property
     def plays_itself(self) -> bool:
