@@ -1,33 +1,31 @@
-"""PettingZoo's Connect Four by self-play, scored against a random legal player in both seats.
+"""OpenSpiel's Connect Four by AlphaZero, scored against alpha-beta from both seats.
 
-Needs: pip install "pettingzoo[classic]"
+Needs: pip install ".[open-spiel]"
 """
 
 import argparse
+import runpy
+from pathlib import Path
 
 import maskrl
 
-ENV = "classic/connect_four-v3"
+GAME = "open_spiel/connect_four"
+AlphaBeta = runpy.run_path(str(Path(__file__).with_name("opponents.py")))["AlphaBeta"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600_000)
-    parser.add_argument("--games", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=300_000)
+    parser.add_argument("--games", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    ppo = maskrl.PPO(
-        ENV,
-        self_play=True,
-        gamma=0.9,  # A quick win counts for more, and a loss is put off.
-        total_steps=arguments.steps,
-        eval_every=50_000,
-        seed=arguments.seed,
-    ).learn(arguments.steps)
-    result = maskrl.evaluate(ppo.policy, ENV, opponent="random", episodes=arguments.games, seed=1)
-    print("both seats", result)
-    for seat, own in result.by_seat.items():
-        print(f"{seat:10}", own)
+    trainer = maskrl.AlphaZero(GAME, total_steps=arguments.steps, seed=arguments.seed)
+    team = trainer.learn(arguments.steps).policy
+    for name, player in [("alone", team), ("searching", maskrl.Search(team, simulations=400))]:
+        result = maskrl.evaluate(
+            player, GAME, opponent=AlphaBeta(depth=4), episodes=arguments.games, random_opening=2
+        )
+        print(f"{name:10}", result)
 
 
 if __name__ == "__main__":

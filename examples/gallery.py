@@ -5,6 +5,7 @@ Needs: pip install ".[gallery]"
 
 import argparse
 import copy
+import runpy
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -29,25 +30,61 @@ def taxi(steps: int = 500_000) -> Scores:
     return {name: maskrl.evaluate(player, env, episodes=1000) for name, player in players.items()}
 
 
-def against_random(env: Any, steps: int, games: int, **settings: Any) -> Scores:
-    team = trained(env, steps, self_play=True, eval_every=steps, **settings)
-    return {"against random": maskrl.evaluate(team, env, opponent="random", episodes=games)}
+def self_played(env: Any, steps: int, **settings: Any) -> Any:
+    return trained(env, steps, eval_every=steps, eval_episodes=2, **settings)
+
+
+def leduc_rule(obs: dict[str, Any]) -> int:
+    """Raise with a pair or a king, fold a jack against a raise after the flop, and else call."""
+    call, bet, fold, check = range(4)
+    own, public = obs["observation"][:6].reshape(2, 3)
+    wishes = [check, call]
+    if own @ public or own[2]:
+        wishes.insert(0, bet)
+    elif own[0] and public.any():
+        wishes.insert(1, fold)
+    return next(action for action in wishes if obs["action_mask"][action])
 
 
 def leduc(steps: int = 300_000) -> Scores:
-    return against_random("classic/leduc_holdem-v4", steps, min(steps // 20, 10_000))
+    env = "classic/leduc_holdem-v4"
+    team = self_played(env, steps, equilibrium=True)
+    hands = min(steps // 20, 10_000)
+    return {
+        f"against {name}": maskrl.evaluate(team, env, opponent=opponent, episodes=hands)
+        for name, opponent in [("a rule", leduc_rule), ("random", "random")]
+    }
 
 
-def othello(steps: int = 400_000) -> Scores:
-    import shimmy
+def othello(steps: int = 60_000) -> Scores:
+    env = "open_spiel/othello"
+    team = maskrl.AlphaZero(env, seed=0, total_steps=steps, eval_episodes=2).learn(steps).policy
+    mcts = runpy.run_path(str(Path(__file__).with_name("opponents.py")))["MCTS"](rollouts=100)
+    games = {"opponent": mcts, "episodes": max(steps // 1500, 2), "random_opening": 2}
+    players = {"alone": team, "searching": maskrl.Search(team, 100)}
+    return {name: maskrl.evaluate(player, env, **games) for name, player in players.items()}
 
-    return against_random(
-        lambda: shimmy.OpenSpielCompatibilityV0(game_name="othello"), steps, min(steps // 100, 500)
-    )
+
+def takes_the_most(env: Any, mask: np.ndarray) -> int:
+    """The chess move that mates, or else that takes the most valuable piece."""
+    from pettingzoo.classic.chess import chess_utils
+
+    board = env.unwrapped.board
+    player = env.possible_agents.index(env.agent_selection)
+
+    def gain(action: int) -> float:
+        move = chess_utils.action_to_move(board, action, player)
+        taken = board.piece_type_at(move.to_square) or 0
+        board.push(move)
+        is_mate = board.is_checkmate()
+        board.pop()
+        return 100 * is_mate + taken + np.random.random()
+
+    return int(max(np.flatnonzero(mask), key=gain))
 
 
 def chess(steps: int = 20_000) -> Scores:
-    """Speed and legality only. An illegal move would end the game with -1 for its player."""
+    """Speed and legality above all. An illegal move would end the game with -1 for its player."""
 
     def illegal(episode: maskrl.EpisodeEnd) -> dict[str, bool]:
         return {
@@ -67,6 +104,9 @@ def chess(steps: int = 20_000) -> Scores:
     return {
         "steps a second": f"{rate:.0f}; the environment's step alone {alone:.0f}",
         "games with an illegal move": games.metrics["illegal"],
+        "against a rule that takes what it can": maskrl.evaluate(
+            ppo.policy, env, opponent=takes_the_most, episodes=max(steps // 1000, 2)
+        ),
     }
 
 

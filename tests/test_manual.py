@@ -12,6 +12,7 @@ import maskrl
 from benchmarks import contestants
 from benchmarks.taxi import taxi_id
 from benchmarks.workloads import Workload
+from maskrl.algorithms.alphazero.settings import AlphaZeroSettings
 from maskrl.algorithms.marwil.settings import MARWILSettings
 from maskrl.algorithms.ppo.settings import PPOSettings
 from maskrl.algorithms.q_learning.settings import CQLSettings, DQNSettings
@@ -46,9 +47,9 @@ def test_the_code_on_a_page_runs_and_its_policy_plays(page, tmp_path, monkeypatc
     # The page's own environment if it defines one. An evaluation refuses an illegal action.
     own = (names[x] for x in ("Coins", "Podium", "Errands", "Workshop") if x in names)
     env = next(own, taxi_id())
-    player = names["policy"]
+    player = names.get("team") or names["policy"]
     if "team" in names:
-        env, player = "classic/tictactoe-v3", names["team"]
+        env = names.get("game", "classic/tictactoe-v3")
     player.save("saved")
     reloaded = maskrl.load("saved", network=names.get("Net"))
     first, second = (maskrl.evaluate(x, env, episodes=3) for x in (player, reloaded))
@@ -89,9 +90,9 @@ def test_the_dispatch_example_beats_random(tmp_path, monkeypatch, capsys):
     assert scores["random"] < min(scores["policy"], scores["greedy"])
 
 
-def test_the_connect_four_example_plays_both_seats(monkeypatch, capsys):
-    run_example("connect_four.py", "--steps", 1, "--games", 4, monkeypatch=monkeypatch)
-    assert scores_of(capsys).keys() == {"seats", "player_0", "player_1"}
+def test_the_connect_four_example_plays_with_and_without_search(monkeypatch, capsys):
+    run_example("connect_four.py", "--steps", 1, "--games", 2, monkeypatch=monkeypatch)
+    assert scores_of(capsys).keys() == {"alone", "searching"}
 
 
 def test_the_history_example_does_better_than_its_log(tmp_path, monkeypatch, capsys):
@@ -144,7 +145,7 @@ def test_the_speed_benchmark_counts_whole_rollouts(library):
 
 
 def test_every_setting_is_in_the_manual_as_it_is_in_the_code():
-    classes = PPOSettings, MARWILSettings, DQNSettings, CQLSettings
+    classes = PPOSettings, MARWILSettings, DQNSettings, CQLSettings, AlphaZeroSettings
     for setting in (setting for settings in classes for setting in fields(settings)):
         default = "" if setting.default is None else f"`{setting.default!r}` ".replace("'", '"')
         row = f"| `{setting.name}` | {default}| {setting.metadata['help']} |"
