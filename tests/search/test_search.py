@@ -1,5 +1,6 @@
 """`Search` on problems whose best action is known, and on environments that resist copying."""
 
+import copy
 import random
 import threading
 from functools import cache, partial
@@ -204,3 +205,70 @@ def test_it_plays_a_game_of_dice_better_than_its_policy():
     game = "open_spiel/pig(winscore=12)"
     team = untrained(game)
     assert maskrl.evaluate(maskrl.Search(team, 100), game, opponent="random", episodes=40).wins > 24
+
+
+class Viewed(gym.Env):
+    """Two steps fill cells through a view. The second pays the first's cell, which 1 makes 5."""
+
+    observation_space = box(2, high=9)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self):
+        self.grid = np.zeros((1, 2), np.float32)
+        self.flat = self.grid.reshape(-1)
+
+    def reset(self, *, seed=None, options=None):
+        self.grid[:], self.t = 0, 0
+        return self.flat.copy(), {}
+
+    def step(self, action):
+        self.flat[self.t] = 1 + 4 * action
+        self.t += 1
+        self.action_space.sample()
+        return self.flat.copy(), float(self.grid[0, 0]) * (self.t == 2), self.t == 2, False, {}
+
+
+def test_a_view_stays_a_view_in_copies():
+    env = Viewed()
+    search = maskrl.Search(untrained(Viewed), 30)
+    assert search.act(env, *env.reset()) == 1 and not env.grid.any()
+
+
+class Nested(Coin):
+    def __init__(self):
+        super().__init__("python")
+
+    def clone(self):
+        return copy.copy(self)  # It shares the dict that holds its generator.
+
+
+def test_a_clones_nested_generators_are_replaced_too():
+    search = maskrl.Search(untrained(Nested), 6)
+    assert 0.33 < maskrl.evaluate(search, Nested, episodes=100).mean_return < 0.67
+
+
+def test_it_reads_the_mask_that_an_evaluation_names():
+    search = maskrl.Search(untrained(partial(Pick, "info"), gamma=0.1), 12)
+    result = maskrl.evaluate(search, partial(Pick, "info.ok"), mask="info.ok", episodes=2)
+    assert result.mean_return == 5
+
+
+class Logged(Coin):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def step(self, action):
+        self.calls.append(action)
+        return super().step(action)
+
+    def clone(self):
+        return copy.copy(self)
+
+
+def test_a_clone_that_shares_what_changes_is_refused_and_the_original_is_unharmed():
+    env = Logged()
+    env.reset(seed=0)
+    with pytest.raises(maskrl.EnvError, match=r"clone\(\) shares calls"):
+        maskrl.Search(untrained(Coin)).act(env)
+    assert env.calls == []

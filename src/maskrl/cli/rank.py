@@ -1,6 +1,7 @@
 """`maskrl rank`: a round robin, with Elo ratings."""
 
-from itertools import combinations
+import math
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -70,13 +71,13 @@ def rank(
             env, config, _ = env_of_run(folders[0], env, config)
 
         matches = {}
-        for first, second in combinations(range(len(names)), 2):
+        for first, second in permutations(range(len(names)), 2):
             result = matches[first, second] = maskrl.evaluate(
                 players[first],
                 env,
                 opponent=players[second],
-                episodes=games,
-                seed=seed,
+                episodes=math.ceil(games / 2),
+                seed=2 * seed + (first > second),
                 random_opening=random_opening,
                 env_config=config,
                 mask=for_load.get("mask"),
@@ -92,7 +93,7 @@ def rank(
         for name, (elo, (low, high), score, payoff) in ratings:
             interval = f"{low:+.0f} to {high:+.0f}"
             lines.append(f"{name:{width}} {elo:+7.0f} {interval:>15} {score:7.1%} {payoff:+7.2f}")
-        if any(result.replays > games / 2 for result in matches.values()):
+        if any(result.replays > games / 4 for result in matches.values()):
             lines.append("Some pairs mostly replayed one game. Vary them with --random-opening 2.")
         pairs = [
             {"player": names[first], "opponent": names[second], **evaluation_to_json(result)}

@@ -2,7 +2,9 @@
 
 import difflib
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -83,13 +85,14 @@ class Observer:
             self.shape = tuple(game.information_state_tensor_shape())
             self._reader = observation.make_observation(game, observation.INFO_STATE_OBS_TYPE)
         else:
-            self.shape = tuple(game.observation_tensor_shape())
             self._reader = observation.make_observation(game)
+            self.shape = self._reader.tensor.shape
+            with suppress(RuntimeError):  # A few games give none.
+                self.shape = tuple(game.observation_tensor_shape())
         self.action_count = game.num_distinct_actions()
 
         start = game.new_initial_state()
-        while start.is_chance_node():
-            start.apply_action(start.chance_outcomes()[0][0])
+        resolve_chance(start, np.random.default_rng(0))
         views = {self.tensor(start, player).tobytes() for player in range(game.num_players())}
         self.tells_player = len(views) < game.num_players()
         parts: dict[str, spaces.Space] = {
@@ -213,6 +216,12 @@ class GameFactory(NamedTuple):
     game: Any
 
     def __call__(self) -> OpenSpielEnv | OpenSpielSoloEnv:
+        if self.game.get_type().chance_mode.name == "SAMPLED_STOCHASTIC":
+            warnings.warn(
+                f"{self.game} draws its chance from a generator of its own, which no seed reaches. "
+                "So evaluations do not repeat their episodes, and copies may get the same deals.",
+                stacklevel=1,
+            )
         return (OpenSpielEnv if self.game.num_players() > 1 else OpenSpielSoloEnv)(self.game)
 
 

@@ -9,6 +9,7 @@ from maskrl.engine.obs_batch import RNNStates
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.reader import DecisionBatch, ObsReader
 from maskrl.envs.watch.wrappers import has_wrappers_to_follow
+from maskrl.evaluation.search import Search
 from maskrl.evaluation.streams import EpisodeStreams
 from maskrl.policy.likelihood import encode_all, policy_log_probs, uniform_log_probs
 from maskrl.policy.policy import Policy
@@ -60,6 +61,8 @@ class EvalPlayer:
     ) -> None:
         if isinstance(player, Policy):
             greedy = greedy and player._model.is_greedy(eval_config.deterministic)
+        if isinstance(player, Search) and eval_config.mask is not None:
+            player = player._with_mask(eval_config.mask)
         self.name = name
         self._player = player
         self._like = like

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -26,21 +27,23 @@ class Rating(NamedTuple):
 def rate(matches: Mapping[tuple[int, int], Evaluation], count: int) -> list[Rating]:
     """Fit Bradley and Terry's model to the matches between so many players, by Newton's method.
 
+    In the match (i, j), i has one seat and j the others. Each pair meets both ways.
+
     A game and its replays count as one. Each pair gets one more draw, so that a player who has
     never lost has a finite rating. The intervals come from the likelihood's curvature.
     """
     games = np.zeros((count, count))
-    scores = np.zeros((count, count))
-    payoffs = np.zeros((count, count))
+    points = np.zeros((count, count))
+    payoffs: list[list[float]] = [[] for _ in range(count)]
     for (first, second), result in matches.items():
-        games[first, second] = games[second, first] = effective_count(result._labels)
-        scores[first, second] = result.rates["wins"] + result.rates["draws"] / 2
-        scores[second, first] = 1 - scores[first, second]
-        payoffs[first, second] = result.mean_return
-        payoffs[second, first] = -result.mean_return
-    has_met = games > 0
-    points = games * scores + has_met / 2
-    games += has_met
+        distinct = effective_count(result._labels)
+        score = result.rates["wins"] + result.rates["draws"] / 2
+        games[[first, second], [second, first]] += distinct
+        points[[first, second], [second, first]] += distinct * np.array([score, 1 - score])
+        payoffs[first].append(result.mean_return)
+    scores = points.sum(1) / games.sum(1)
+    points += (games > 0) / 2
+    games += games > 0
 
     strengths = np.zeros(count)
     for _ in range(100):
@@ -52,6 +55,6 @@ def rate(matches: Mapping[tuple[int, int], Evaluation], count: int) -> list[Rati
 
     elos = _ELO * strengths
     margins = _Z * _ELO * np.sqrt(covariance.diagonal())
-    means = [table.sum(1) / has_met.sum(1) for table in (scores, payoffs)]
-    rows = zip(elos.tolist(), margins.tolist(), *(x.tolist() for x in means), strict=True)
+    means = [fmean(own) for own in payoffs]
+    rows = zip(elos.tolist(), margins.tolist(), scores.tolist(), means, strict=True)
     return [Rating(elo, (elo - x, elo + x), score, payoff) for elo, x, score, payoff in rows]

@@ -1,5 +1,6 @@
 """`Search`: a policy that looks ahead before it acts."""
 
+import copy
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from maskrl.engine.legal_sets import LegalSets
 from maskrl.envs import open_spiel
-from maskrl.envs.make import is_instance, layers
+from maskrl.envs.make import is_instance
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.errors import SettingsError
 from maskrl.interop.load import load_player
@@ -21,9 +22,11 @@ from maskrl.search.current_decision import Getters, find_getters
 from maskrl.search.forest import legal_sets_of, search
 from maskrl.search.simulator import check_searchable
 from maskrl.search.trials import decision_in, simulator_for
+from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.spaces import describe
 from maskrl.validation import is_number, whole_number
 
+_MOST_GAMES = 64
 _USUAL_GAMMA = 0.99
 """For a policy whose checkpoint does not say what it was trained with."""
 
@@ -55,6 +58,7 @@ class Search:
             raise SettingsError(f"gamma is {gamma!r}. Give a number from 0 to 1.")
         self.simulations = whole_number("simulations", simulations, 1)
         self._gamma = gamma
+        self._mask: MaskArgument = None
         self._rng = np.random.default_rng(whole_number("seed", seed, 0))
         self._games: dict[Any, _Game] = {}
 
@@ -69,7 +73,9 @@ class Search:
         """
         key = _kind_of(env)
         if key not in self._games:
-            self._games[key] = _Game(self.policy, env, self._rng)
+            if len(self._games) >= _MOST_GAMES:
+                self._games.clear()
+            self._games[key] = _Game(self.policy, self._mask, env, self._rng)
         game = self._games[key]
         position = game.position_of(env, obs, info, agent)
         simulator = game.simulator
@@ -87,6 +93,12 @@ class Search:
             options = found.chosen
         no_numbers = np.empty((1, 0), np.float32)
         return model.spec.actions.decode(options.astype(np.int64)[None], no_numbers)[0]
+
+    def _with_mask(self, mask: MaskArgument) -> "Search":
+        """Return this search, reading masks from another place than its policy does."""
+        other = copy.copy(self)
+        other._mask = mask
+        return other
 
     def __repr__(self) -> str:
         return f"Search({self.policy!r}, simulations={self.simulations})"
@@ -112,17 +124,18 @@ def _kind_of(env: Any) -> Any:
         )
     if isinstance(env, open_spiel.OpenSpielEnv | open_spiel.OpenSpielSoloEnv):
         return str(env.game)
-    spaces = [
-        vars(x).get(f"{kind}_space") for x in layers(env) for kind in ("action", "observation")
-    ]
-    return *map(type, layers(env)), *map(repr, spaces), *getattr(env, "possible_agents", ())
+    return id(env)  # Another instance may have other rules.
 
 
 class _Game:
-    """One kind of environment, with the policy fitted to it."""
+    """One game or environment, with the policy fitted to it."""
 
-    def __init__(self, policy: Policy | Team, env: Any, rng: np.random.Generator) -> None:
+    def __init__(
+        self, policy: Policy | Team, mask: MaskArgument, env: Any, rng: np.random.Generator
+    ) -> None:
         self._policy = policy
+        self._mask = mask
+        self._env = env  # While it is held, no other has its id.
         self._fitted: dict[Policy, Model] = {}
         self.simulator = simulator_for(env, self._model_of, rng)
 
@@ -135,7 +148,7 @@ class _Game:
             assert isinstance(self._policy, Team)
             policy = self._policy.policy_of(agent)
         if policy not in self._fitted:
-            self._fitted[policy] = adapt_to_env(policy, None, first_reset)._model
+            self._fitted[policy] = adapt_to_env(policy, self._mask, first_reset)._model
         return self._fitted[policy]
 
     def follow_training(self) -> None:
@@ -156,7 +169,7 @@ class _Game:
         position = simulator.position_of(env, obs, info, agent)
         if simulator.mover_of(position) < 0:
             raise SettingsError(
-                "No player is to move: the game is over, or chance is. Apply chance's action first."
+                "No player is to move. Either the game is over, or chance has to move first."
             )
         return position
 
@@ -196,6 +209,6 @@ def _movers_view(env: Any, obs: Any, info: Any, agent: Any) -> tuple[Any, Any, A
         ((agent, own),) = obs.items()
         return own, (info or {}).get(agent), agent
     raise SettingsError(
-        "Search cannot tell who is to move. Pass the dicts that the environment has last returned, "
-        "with one agent due: search.act(env, observations, infos)."
+        "Search cannot tell who is to move. Reset the environment, and pass the dicts that it has "
+        "last returned, with one agent due: search.act(env, observations, infos)."
     )

@@ -1,5 +1,6 @@
 """The simulator of any Gymnasium, PettingZoo or RLlib environment, which steps copies of it."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 
 from maskrl.engine.obs_batch import ObsBatch
 from maskrl.envs.gym_compat import reset
-from maskrl.envs.make import holder_of, layers, name_of
+from maskrl.envs.make import holder_of, layers, name_of, unwrapped
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.multi_agent.adapters import (
     MultiAgentAdapter,
@@ -42,6 +43,13 @@ class Position:
     """Gives a copy to step, once one has been needed."""
 
 
+def shared_containers(env: Any, other: Any) -> dict[str, Any]:
+    """Return the lists, dicts, sets and arrays that an own `clone` has left to both."""
+    own, others = (getattr(unwrapped(x), "__dict__", {}) for x in (env, other))
+    kinds = list, dict, set, np.ndarray
+    return {k: x for k, x in own.items() if isinstance(x, kinds) and x is others.get(k)}
+
+
 class CopyingSimulator(Simulator):
     """An environment whose copies draw from generators of their own, so that none sees ahead."""
 
@@ -53,7 +61,10 @@ class CopyingSimulator(Simulator):
         self._takes_agent: dict[str, bool] = {}
         try:
             # A copy of a copy, since an own `clone` would look at the live environment each time.
-            self._copy_of_first = copier_of(copier_of(env, self.generators)(), self.generators)
+            first = copier_of(env, self.generators)()
+            for name, value in shared_containers(first, env).items():
+                setattr(unwrapped(first), name, copy.copy(value))  # Trials must not change these.
+            self._copy_of_first = copier_of(first, self.generators)
         except Exception as error:
             raise self.cannot_copy(f"that raised {type(error).__name__}: {error}") from error
         spare = self._copy_of_first()
@@ -68,8 +79,8 @@ class CopyingSimulator(Simulator):
 
     def cannot_copy(self, reason: str) -> EnvError:
         return EnvError(
-            f"Search needs copies of {self.name}, but {reason.rstrip('.')}. Give it a method "
-            "clone() that returns a copy in the same position, which shares nothing that changes."
+            f"Search needs copies of {self.name}, but {reason.rstrip('.')}. It should draw from "
+            "self.np_random. Its clone(), if it needs one, must share nothing that a step changes."
         )
 
     def start(self, seed: int) -> Position:
@@ -135,12 +146,13 @@ class CopyingSimulator(Simulator):
             adapter.after_reset(({agent: position.obs}, {agent: position.info}))
         outcome = adapter.step({agent: action})
         rewards = [checked_reward(outcome.rewards.get(x, 0.0)) for x in self.agents]
+        self.note_rewards(np.array([rewards]))
         duration = 1.0
         if clock is not None and not outcome.over:
             duration, _ = clock.read_shared([agent], outcome.due, outcome.infos)
         return self._position_after(adapter, outcome), rewards, duration
 
-    def _advance(self, positions: Sequence[Position], options: list[int]) -> Steps:
+    def advance(self, positions: Sequence[Position], options: list[int]) -> Steps:
         results = []
         is_random = []
         with self.simulating():

@@ -4,10 +4,11 @@
 environment of it, and a copied generator knows what the original will draw.
 """
 
+import copy
 import io
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -24,6 +25,10 @@ from maskrl.policy.team import Team
 
 _SHARED = (type, ModuleType, EnvSpec, torch.nn.Module, Policy, Team)
 """What no step changes, so that copies need none of their own."""
+_DISPLAY_CLASSES = ("Surface", "Clock", "Font", "Sound")
+_DEEPEST_GENERATOR = 4
+_MOST_ITEMS = 64
+"""How far, and in how large containers, a clone is searched for generators."""
 
 
 class Generators:
@@ -33,6 +38,7 @@ class Generators:
         self.numpy = np.random.default_rng(seed)
         self._by_class: dict[type, Any] = {np.random.Generator: self.numpy}
         self._seed = seed
+        self._paths: dict[type, list[tuple[Any, ...]]] = {}
 
     def in_place_of(self, thing: Any) -> Any:
         """Return the generator of this one's kind, or None if it is no generator."""
@@ -43,6 +49,31 @@ class Generators:
                 return self._by_class[kind]
         return None
 
+    def put_into(self, layer: Any, original: Any = None) -> None:
+        """Replace a layer's generators. What it shares with `original` on the way is copied."""
+        if type(layer) not in self._paths:
+            self._paths[type(layer)] = list(self._paths_in(layer, (), set()))
+        for *keys, last in self._paths[type(layer)]:
+            holder, twin = layer, original
+            for key in keys:
+                child, twin = _children(holder).get(key), _children(twin).get(key)
+                if child is twin and child is not None:
+                    child = _set_child(holder, key, copy.copy(child))
+                holder = child
+            if (generator := self.in_place_of(_children(holder).get(last))) is not None:
+                _set_child(holder, last, generator)
+        _fill(layer, _replacements(layer, self))
+
+    def _paths_in(self, holder: Any, keys: tuple[Any, ...], seen: set[int]) -> Iterator[tuple]:
+        if id(holder) in seen or len(keys) == _DEEPEST_GENERATOR or isinstance(holder, _SHARED):
+            return
+        seen.add(id(holder))
+        for key, child in _children(holder).items():
+            if self.in_place_of(child) is not None:
+                yield *keys, key
+            else:
+                yield from self._paths_in(child, (*keys, key), seen)
+
     def seed(self, seed: int) -> None:
         """Seed these, and the global generators, which must be the search's own by then."""
         for generator in (*self._by_class.values(), random, np.random):
@@ -51,6 +82,17 @@ class Generators:
     def progress(self) -> list[Any]:
         """Return something that differs once any of these or a global generator has been used."""
         return [_progress(x) for x in (*self._by_class.values(), random, np.random)]
+
+
+def _children(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, dict | list) and len(holder) <= _MOST_ITEMS:
+        return holder if isinstance(holder, dict) else dict(enumerate(holder))
+    return getattr(holder, "__dict__", {})
+
+
+def _set_child(holder: Any, key: Any, child: Any) -> Any:
+    (holder if isinstance(holder, dict | list) else vars(holder))[key] = child
+    return child
 
 
 def _seeded(generator: Any, seed: int) -> Any:
@@ -113,9 +155,14 @@ class _Pickler(pickle.Pickler):
             return self._sharing(thing.content)
         if id(thing) in self._layer_ids or isinstance(thing, EzPickle):
             return self._reduce_layer(thing)
-        is_constant_space = isinstance(thing, gym.Space) and thing._np_random is None
-        is_display = type(thing).__module__.startswith("pygame") and not hasattr(thing, "move")
-        if isinstance(thing, _SHARED) or is_constant_space or is_display:
+        if isinstance(thing, np.ndarray):
+            return _reduce_view(thing)
+        if isinstance(thing, gym.Space):
+            state = vars(thing) | {"_np_random": self._generators.numpy}
+            return _blank, (type(thing),), state, None, None, _fill
+        kind = type(thing)
+        is_display = kind.__module__.startswith("pygame") and kind.__name__ in _DISPLAY_CLASSES
+        if isinstance(thing, _SHARED) or is_display:
             return self._sharing(thing)
         generator = self._generators.in_place_of(thing)
         return NotImplemented if generator is None else self._sharing(generator)
@@ -159,6 +206,18 @@ def _shared(index: int) -> Any:
     """Stand for the look-up that `_Unpickler` puts in its place."""
 
 
+def _reduce_view(array: np.ndarray) -> Any:
+    """Let a view of another array stay one, so that writing to either still changes both."""
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    is_plain = type(array) is np.ndarray and not array.dtype.hasobject and array.size
+    if owner is array or not (is_plain and owner.flags.c_contiguous):
+        return NotImplemented
+    offset = array.__array_interface__["data"][0] - owner.__array_interface__["data"][0]
+    return np.ndarray, (array.shape, array.dtype, owner, offset, array.strides)
+
+
 def _replacements(layer: Any, generators: Generators) -> dict[str, Any]:
     """Return the attributes in which a copy differs: it opens no window, and has a generator."""
     changes: dict[str, Any] = {}
@@ -173,9 +232,7 @@ def _cloned(layer: Any, generators: Generators) -> Any:
     clone = layer.clone()
     for inner, original in zip(layers(clone), layers(layer), strict=False):
         if inner is not original:
-            own = {name: generators.in_place_of(value) for name, value in vars(inner).items()}
-            _fill(inner, {name: x for name, x in own.items() if x is not None})
-            _fill(inner, _replacements(inner, generators))
+            generators.put_into(inner, original)
     return clone
 
 

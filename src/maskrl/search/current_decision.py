@@ -18,8 +18,10 @@ from maskrl.search.trials import decision_in, random_positions, seen_in
 from maskrl.spec.rows import content_of
 from maskrl.validation import accepts
 
-_ABOUT_OBSERVATIONS = re.compile("obs|state", re.I)
-_ABOUT_MASKS = re.compile("info|mask|legal|valid", re.I)
+_GETTER = "^_*((get|current|make|build|compute|next)_)*"
+"""Only what is named like a getter is called. A `save_state` might write to a file."""
+_ABOUT_OBSERVATIONS = re.compile(_GETTER + "(obs|observe|observations?|state)$")
+_ABOUT_MASKS = re.compile(_GETTER + "(info|(action_)?masks?|(legal|valid)_(actions|moves|mask))$")
 _TRIALS = 30
 
 

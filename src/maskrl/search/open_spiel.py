@@ -28,7 +28,9 @@ class OpenSpielSimulator(Simulator):
         self._rng = rng
         self._pays_at_end = game.get_type().reward_model.name == "TERMINAL"
         count = game.num_players()
-        is_duel = count == 2 and game.get_type().utility.name == "ZERO_SUM"
+        self._is_zero_sum = game.get_type().utility.name == "ZERO_SUM"
+        self._is_common = game.get_type().utility.name == "IDENTICAL"
+        is_duel = count == 2 and self._is_zero_sum
         self._win = game.max_utility() if is_duel and self._pays_at_end else None
         if self._win is not None:  # So a network never prefers losing now to maybe losing later.
             self.value_range = -_NEARLY * self._win, _NEARLY * self._win
@@ -81,7 +83,7 @@ class OpenSpielSimulator(Simulator):
         flat_mask.put(legal, 1)
         return ObsBatch(spec, features, flat_mask, (), spec.repair_mask, in_search)
 
-    def _advance(self, positions: Sequence[Any], options: list[int]) -> Steps:
+    def advance(self, positions: Sequence[Any], options: list[int]) -> Steps:
         children = [state.child(option) for state, option in zip(positions, options, strict=True)]
         movers = [child.current_player() for child in children]
         rewards = np.zeros((len(children), len(self.agents)))

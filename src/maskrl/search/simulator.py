@@ -64,21 +64,19 @@ class Simulator(ABC):
         """Return the decisions that are due in these positions."""
 
     @abstractmethod
-    def _advance(self, positions: Sequence[Any], options: list[int]) -> Steps: ...
+    def advance(self, positions: Sequence[Any], options: list[int]) -> Steps:
+        """Take an action in each position, given by its place in the action space."""
 
     @abstractmethod
     def _first_reset(self, position: Any) -> FirstReset:
         """Describe the decision that is due, for a policy to be fitted to it."""
 
-    def advance(self, positions: Sequence[Any], options: list[int]) -> Steps:
-        """Take an action in each position, given by its place in the action space."""
-        steps = self._advance(positions, options)
-        rewards = steps.rewards
+    def note_rewards(self, rewards: np.ndarray) -> None:
+        """Learn from (steps, players) rewards whether players win together or from each other."""
         if len(self.agents) > 1 and (self._is_zero_sum or self._is_common) and rewards.any():
             tolerance = 1e-6 * np.abs(rewards).max()
             self._is_zero_sum &= bool(np.abs(rewards.sum(1)).max() <= tolerance)
             self._is_common &= bool(np.abs(rewards - rewards[:, :1]).max() <= tolerance)
-        return steps
 
     def end_won_positions(self, steps: Steps, rows: list[int]) -> None:  # noqa: B027
         """Where that is cheap to see, end the episodes whose mover can win at once."""
@@ -86,9 +84,9 @@ class Simulator(ABC):
     @property
     def others_share(self) -> float:
         """What the mover's value says of each other player's, by the rewards so far, or NaN."""
-        if self._is_zero_sum:
-            return -1 / max(len(self.agents) - 1, 1)
-        return 1.0 if self._is_common else math.nan
+        if self._is_zero_sum == self._is_common:  # Neither, or no reward has told yet.
+            return math.nan
+        return 1.0 if self._is_common else -1 / max(len(self.agents) - 1, 1)
 
     def model_at(self, position: Any) -> Model:
         """Return the model of whoever is to move."""

@@ -9,10 +9,10 @@ from gymnasium.vector import VectorEnv
 
 from maskrl.engine.obs_batch import ObsBatch
 from maskrl.envs import open_spiel
-from maskrl.envs.make import unwrapped
+from maskrl.envs.make import layers, unwrapped
 from maskrl.errors import EnvError, MaskRLError, SettingsError
 from maskrl.policy.scripted import draw_uniformly
-from maskrl.search.copied import CopyingSimulator, Position
+from maskrl.search.copied import CopyingSimulator, Position, shared_containers
 from maskrl.search.open_spiel import OpenSpielSimulator, check_game
 from maskrl.search.simulator import ModelSource, Simulator
 from maskrl.spec.rows import content_of
@@ -42,6 +42,8 @@ def simulator_for(env: Any, model_source: ModelSource, rng: np.random.Generator)
     simulator = CopyingSimulator(env, model_source, rng)
     try:
         with simulator.simulating():
+            _warn_of_unlike_clones(env, simulator.name)
+            _check_steps_change_one_copy(simulator)
             _check_copies_play_alike(simulator)
             _warn_of_hidden_chance(simulator)
     except MaskRLError:
@@ -92,7 +94,9 @@ def _check_copies_play_alike(simulator: CopyingSimulator) -> None:
     for step in range(_FAITHFUL_STEPS):
         if not positions or positions[0].mover < 0:
             first = simulator.start(step)
-            positions = [_copy_of(simulator, first)]  # Now it has the search's generators.
+            for layer in layers(first.env):
+                simulator.generators.put_into(layer)
+            positions = [first]
             age = 0
             if first.mover < 0:
                 continue
@@ -108,8 +112,43 @@ def _check_copies_play_alike(simulator: CopyingSimulator) -> None:
         if len(outcomes) > 1:
             raise simulator.cannot_copy(
                 f"one plays differently from its original, in step {age} of an episode. It may "
-                "keep state outside itself, or draw from a generator that it makes anew"
+                "keep state outside itself, or draw from a generator that is not its own"
             )
+
+
+def _check_steps_change_one_copy(simulator: CopyingSimulator) -> None:
+    rng = np.random.default_rng(0)
+    position = simulator.start(0)
+    for _ in range(_STEPS_OF_A_DEAL):
+        if position.mover < 0:
+            return
+        other = _copy_of(simulator, position)
+        shared = shared_containers(other.env, position.env)
+        before = {name: repr(value) for name, value in shared.items()}
+        option = random_option(decision_in(simulator, other), rng)
+        position, _, _ = simulator.step_in_place(other, other.env, option)
+        for name in (name for name, value in shared.items() if repr(value) != before[name]):
+            raise simulator.cannot_copy(f"its clone() shares {name}, which a step changes")
+
+
+def _warn_of_unlike_clones(env: Any, name: str) -> None:
+    """All clones of clones agree on what the first has lost, so compare it with the original."""
+    layer = next((x for x in layers(env) if callable(getattr(type(x), "clone", None))), None)
+    if layer is None:
+        return
+    own, cloned = (vars(unwrapped(x)) for x in (layer, layer.clone()))
+    lost = [
+        key
+        for key, value in own.items()
+        if isinstance(value, int | float | np.ndarray | np.number) and not key.startswith("_")
+        if repr(np.asarray(value)) != repr(np.asarray(cloned.get(key)))
+    ]
+    if lost:
+        warnings.warn(
+            f"{name}.clone() differs from its original in {', '.join(lost)}. Unless that is hidden "
+            "from the player and drawn anew, copy it, or the search plans in another world.",
+            stacklevel=1,
+        )
 
 
 def _copy_of(simulator: CopyingSimulator, position: Position) -> Position:

@@ -99,6 +99,7 @@ MIRROR = {"obs": np.arange(126).reshape(3, 6, 7)[..., ::-1].tolist(), "action": 
         ("connect_four", [], 1),
         ("connect_four", [MIRROR], 2),
         ("tic_tac_toe", ["quarter_turn"], 4),
+        ("hex(board_size=9,plain_obs_tensor=true)", None, 2),  # The sides differ only in the end.
         ("othello", None, 4),  # Its first position has no others.
         ("othello", ["mirror", "transpose"], 8),
     ],

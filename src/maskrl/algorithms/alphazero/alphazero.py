@@ -90,9 +90,8 @@ class AlphaZero(OnlineTrainer[AlphaZeroSettings]):
             found = find_symmetries(self._simulator, model.spec)
             generators = list(found.values())
             if found:
-                say(
-                    f"the game is the same under {' and '.join(found)}, so that is learnt from too."
-                )
+                names = " and ".join(found)
+                say(f"random games were alike under {names}. If not all are, pass symmetries=[].")
         else:
             generators = declared_symmetries(settings.symmetries, self._simulator, model.spec)
         symmetries = symmetry_group(generators, model.spec)

@@ -11,7 +11,10 @@ from maskrl.search.trials import decision_in, random_option
 from maskrl.spec.board import TRANSFORMS, Board, Symmetry
 from maskrl.spec.spec import PolicySpec
 
-_TRIAL_STEPS = 200
+_LEAST_STEPS = 200
+_LEAST_EPISODES = 10
+"""Many rules show only in how a game ends."""
+_MOST_STEPS = 2000
 _MOST_SYMMETRIES = 128
 
 
@@ -83,11 +86,13 @@ def _as_symmetry(entry: Any, spec: PolicySpec) -> Symmetry:
 
 
 def _holds(symmetry: Symmetry, simulator: Simulator, spec: PolicySpec) -> bool | None:
-    """Play random games beside their images. None if the start or chance does not allow that."""
+    """Play random games beside their images. None if those cannot tell."""
     rng = np.random.default_rng(0)
     image_of_option = np.argsort(symmetry.options)
     pair: list[Any] = []
-    for step in range(_TRIAL_STEPS):
+    episodes = 0
+    payments = set()
+    for step in range(_MOST_STEPS):
         is_start = not pair or simulator.mover_of(pair[0]) < 0
         if is_start:
             pair = [simulator.start(step)] * 2
@@ -108,4 +113,9 @@ def _holds(symmetry: Symmetry, simulator: Simulator, spec: PolicySpec) -> bool |
         if steps.movers[0] != steps.movers[1] or not np.allclose(*steps.rewards):
             return False
         pair = steps.positions
-    return True
+        episodes += int(steps.movers[0] < 0)
+        payments.add(steps.rewards[0].tobytes())
+        # Rewards that never vary say nothing about where the goal is.
+        if step >= _LEAST_STEPS and episodes >= _LEAST_EPISODES and len(payments) > 1:
+            return True
+    return None

@@ -164,6 +164,12 @@ class PPOSettings(OnlineSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        has_magnet = (self.magnet_coef, self.magnet_steps) != (
+            PPOSettings.magnet_coef,
+            PPOSettings.magnet_steps,
+        )
+        if has_magnet and not self.equilibrium:
+            raise SettingsError("magnet_coef and magnet_steps need equilibrium=True.")
         if self.equilibrium and self.self_play:
             raise SettingsError(
                 "equilibrium=True is self-play already, and a pool of earlier policies would lead "
