@@ -229,3 +229,22 @@ def test_stored_runs_of_q_learning_act_as_they_did_and_resume(tmp_path):
     probs = cql.policy.probs([0, 1, 2], mask=np.ones((3, 3)))
     np.testing.assert_allclose(probs, expected["cql"], atol=1e-5)
     assert cql.learn(1).metrics["epochs"] == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "algorithm", "game"),
+    [("alphazero", maskrl.AlphaZero, "tic_tac_toe"), ("equilibrium", maskrl.PPO, "kuhn_poker")],
+)
+def test_stored_game_players_act_as_they_did_and_resume(name, algorithm, game, tmp_path):
+    expected = json.loads((STORED / "format-6/expected.json").read_text())[name]
+    folder = shutil.copytree(STORED / "format-6" / name, tmp_path / "run")
+    assert (format_of(folder / "policy.json"), format_of(folder / "run.json")) == (4, 6)
+    policy = maskrl.load(folder).policy_of("player_0")
+    obs = {key: np.array(value) for key, value in expected["obs"].items()}
+    np.testing.assert_allclose(policy.probs([obs])[0], expected["probs"], atol=1e-5)
+    draws_actions = len({policy.act(obs) for _ in range(100)}) > 1
+    assert draws_actions == (name == "equilibrium")
+
+    run = algorithm.resume(folder, f"open_spiel/{game}", progress=False)
+    assert run.steps == expected["steps"]
+    assert run.learn(1).steps > expected["steps"]

@@ -176,11 +176,8 @@ class _Pickler(pickle.Pickler):
         if callable(getattr(kind, "clone", None)):
             return _cloned, (_AsItIs(layer), _AsItIs(self._generators))
         is_plain = kind.__getstate__ in (object.__getstate__, EzPickle.__getstate__)
-        if (
-            not is_plain
-            or kind.__reduce__ is not object.__reduce__
-            or getattr(kind, "__slots__", ())
-        ):
+        has_slots = bool(getattr(kind, "__slots__", None))
+        if not is_plain or has_slots or kind.__reduce__ is not object.__reduce__:
             return NotImplemented  # It has its own way of being copied.
         state = vars(layer) | _replacements(layer, self._generators)
         return _blank, (kind,), state, None, None, _fill
