@@ -6,7 +6,8 @@ from gymnasium import spaces
 
 import maskrl
 from maskrl.policy import checkpoint
-from maskrl.report.runs import read_runs
+from maskrl.report.runs import RunLog, read_runs
+from maskrl.report.seeds import group_seeds
 from tests.toys import Fixed, box, trainer
 
 
@@ -35,3 +36,15 @@ def test_a_run_from_logs_may_have_no_environment_and_has_no_usage(records, name,
     (run_log,) = read_runs([tmp_path])
     assert run_log.settings["environment"] == name
     assert run_log.usage == []
+
+
+def test_runs_that_differ_only_in_their_seed_become_a_mean_with_students_interval():
+    def run(seed, lr, values):
+        rows = [{"steps": 10 * step, "return": x} for step, x in enumerate(values, 1)]
+        return RunLog(f"{lr}-{seed}", rows, {"seed": seed, "lr": lr}, [])
+
+    runs = [run(0, 1, [1, 2, 9]), run(1, 1, [2, 4]), run(2, 1, [3, 6]), run(0, 2, [5])]
+    merged, alone = group_seeds(runs)
+    assert alone is runs[3] and merged.settings["seed"] == "0, 1, 2"
+    assert merged.series("return")[1].tolist() == [2, 4]
+    assert merged.series("return/margin")[1] == pytest.approx([2.484, 4.968], abs=1e-3)

@@ -17,6 +17,7 @@ from maskrl.cli.rank import rank
 from maskrl.cli.record import record
 from maskrl.cli.replay import replay
 from maskrl.cli.report import report
+from maskrl.cli.serve import serve
 from maskrl.cli.train import train
 
 
@@ -33,6 +34,7 @@ from maskrl.cli.train import train
         replay,
         report,
         export,
+        serve,
         convert,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

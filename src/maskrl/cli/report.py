@@ -12,8 +12,11 @@ from maskrl.errors import SettingsError
 @click.command()
 @click.argument("runs", nargs=-1, required=True, type=Path)
 @click.option("--out", type=Path, metavar="FILE", help="Default: report.html in the first run.")
+@click.option(
+    "--each-seed", is_flag=True, help="Do not average runs that differ only in their seed."
+)
 @shared_options(["json"])
-def report(runs: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
+def report(runs: tuple[Path, ...], out: Path | None, each_seed: bool, as_json: bool) -> None:
     """Write one self-contained HTML page on a run, or on several side by side."""
     with command_output(as_json) as show:
         if find_spec("matplotlib") is None:
@@ -21,13 +24,15 @@ def report(runs: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
         from maskrl import files
         from maskrl.report.html import render_report
         from maskrl.report.runs import read_runs
+        from maskrl.report.seeds import group_seeds
 
         out = (out or runs[0] / "report.html").expanduser()
         if out.exists() and out.suffix not in (".html", ".htm"):
             raise SettingsError(
                 f"{out} exists, and is no .html file. Name one, such as report.html."
             )
-        content = render_report(read_runs(runs)).encode()
+        logs = read_runs(runs)
+        content = render_report(logs if each_seed else group_seeds(logs)).encode()
         with files.writing(out.parent):
             out.parent.mkdir(parents=True, exist_ok=True)
             files.replace_file(out, content)

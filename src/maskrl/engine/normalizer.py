@@ -1,6 +1,7 @@
 """From rows of raw features to the networks' inputs, with the check on their values."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -13,6 +14,19 @@ from maskrl.spec.features import FeatureSpec
 # Saved weights rely on both of these, so a change needs a new format.
 CLIP = 10.0
 VARIANCE_FLOOR = 1e-8
+
+_FAR_STDS = 20.0
+_FAR_FACTOR = 8.0
+"""A far value is that many standard deviations off, and this many times the usual size."""
+
+
+class FarValue(NamedTuple):
+    """An input that is far outside the statistics. `column` is as in `constants`."""
+
+    column: int
+    value: float
+    mean: float
+    std: float
 
 
 class Normalizer:
@@ -43,6 +57,7 @@ class Normalizer:
         self.count = 0
         self.mean = np.zeros(features.width)
         self.variance = np.ones(features.width)
+        self._far_gaps = np.full(features.width, np.inf)
         self._streaks: dict[int, int] = {}
         """By column, how many of the latest batches in a row have had many outliers."""
 
@@ -74,6 +89,18 @@ class Normalizer:
         has_statistics = self._is_tracked & (self.count > 0)
         mean, std = np.where(has_statistics, [self.mean, np.sqrt(self.variance)], np.nan)
         return mean, std
+
+    def find_far_value(self, features: np.ndarray) -> FarValue | None:
+        """Return the first value that is far outside the statistics. A 1 may be a rare flag."""
+        if not self.count or not len(features):
+            return None
+        values = features[:, : len(self.mean)]
+        is_far = np.abs(values - self.mean) > self._far_gaps
+        if not is_far.any():
+            return None
+        row, column = np.argwhere(is_far)[0].tolist()
+        std = float(np.sqrt(self.variance[column]))
+        return FarValue(column, float(values[row, column]), float(self.mean[column]), std)
 
     def update(self, features: np.ndarray) -> list[Outlier]:
         """Merge a batch into the statistics (Chan, Golub and LeVeque's pairwise update).
@@ -137,6 +164,9 @@ class Normalizer:
         self.count = count
         self.mean = mean
         self.variance = variance
+        std = np.sqrt(variance)
+        gaps = np.maximum(_FAR_STDS * std, np.maximum(_FAR_FACTOR * np.abs(mean), 1))
+        self._far_gaps = np.where(self._is_tracked, gaps, np.inf)
         _, _, shift, scale, _ = self._constants
         shift[self._is_tracked] = mean[self._is_tracked]
         scale[self._is_tracked] = (variance[self._is_tracked] + VARIANCE_FLOOR) ** -0.5
@@ -171,6 +201,13 @@ class CandidateNormalizer(Normalizer):
     def statistics(self) -> tuple[np.ndarray, np.ndarray]:
         mean, std = np.hstack([super().statistics(), self._items.statistics()])
         return mean, std
+
+    def find_far_value(self, features: np.ndarray) -> FarValue | None:
+        _, items = self._split(features)
+        found = self._items.find_far_value(items[items[:, -1] == 1])
+        if found is None:
+            return super().find_far_value(features)
+        return found._replace(column=len(self.mean) + found.column)
 
     def update(self, features: np.ndarray) -> list[Outlier]:
         others, items = self._split(features)

@@ -1,11 +1,11 @@
 """The normaliser for rows of features that end in sets."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from gymnasium import spaces
 
-from maskrl.engine.normalizer import CLIP, VARIANCE_FLOOR, Normalizer
+from maskrl.engine.normalizer import CLIP, VARIANCE_FLOOR, FarValue, Normalizer
 from maskrl.engine.outliers import Outlier
 from maskrl.errors import Locate, nowhere
 from maskrl.kernels.set_layout import FIRST_FEATURE, count_rows, gather_table, normalize_sets
@@ -73,22 +73,31 @@ class SetNormalizer(Normalizer):
         mean, std = np.hstack([super().statistics(), *(x.statistics() for x in self._by_table)])
         return mean, std
 
+    def find_far_value(self, features: np.ndarray) -> FarValue | None:
+        for normalizer, first_column, rows in self._tables_in(features):
+            if (found := normalizer.find_far_value(rows)) is not None:
+                return found._replace(column=first_column + found.column)
+        return super().find_far_value(features)
+
     def update(self, features: np.ndarray) -> list[Outlier]:
+        outliers = super().update(np.ascontiguousarray(features[:, : len(self.mean)]))
+        for normalizer, first_column, rows in self._tables_in(features):
+            for outlier in normalizer.update(np.ascontiguousarray(rows[:, :-1])):
+                column = first_column + outlier.column
+                outliers.append(outlier._replace(row=int(rows[outlier.row, -1]), column=column))
+        self._of_sets = self._joined_constants()
+        return outliers
+
+    def _tables_in(self, features: np.ndarray) -> Iterator[tuple[Normalizer, int, np.ndarray]]:
+        """Yield each table's normaliser, first column and rows. A row ends in its decision."""
         first_column = len(self.mean)
-        outliers = super().update(np.ascontiguousarray(features[:, :first_column]))
         first_features = self._tables[..., FIRST_FEATURE].ravel().tolist()
         for table, normalizer in enumerate(self._by_table):
             index, is_edges = divmod(table, 2)
             lengths = features[:, first_column + HEADER * index + (EDGES if is_edges else ROWS)]
             room = np.empty((int(lengths.sum(dtype=float)), len(normalizer.mean) + 1), np.float32)
-            count = gather_table(features, first_column, self._tables, table, room)
-            if not count:
-                continue
-            for outlier in normalizer.update(np.ascontiguousarray(room[:count, :-1])):
-                column = first_column + first_features[table] + outlier.column
-                outliers.append(outlier._replace(row=int(room[outlier.row, -1]), column=column))
-        self._of_sets = self._joined_constants()
-        return outliers
+            if count := gather_table(features, first_column, self._tables, table, room):
+                yield normalizer, first_column + first_features[table], room[:count]
 
     def state_dict(self) -> dict[str, np.ndarray]:
         state = super().state_dict()

@@ -9,7 +9,7 @@ from maskrl.estimation.importance import ImportanceEstimates, importance_estimat
 from maskrl.estimation.log import Log
 from maskrl.estimation.logging_policy import LoggingPolicy
 from maskrl.estimation.result import Estimate
-from maskrl.evaluation.result import student_quantile
+from maskrl.report.metrics import student_quantile
 
 _MOST_UNSEEN = 0.01
 """The share of decisions that may do what the log never did."""

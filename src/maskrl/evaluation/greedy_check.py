@@ -12,9 +12,10 @@ from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.make import EnvSet
 from maskrl.evaluation.config import EvalConfig
 from maskrl.evaluation.player import has_controller
-from maskrl.evaluation.result import Evaluation, student_quantile
+from maskrl.evaluation.result import Evaluation
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team, group_of
+from maskrl.report.metrics import student_quantile
 from maskrl.rollout.callbacks import Callback, Callbacks
 
 _MIN_EPISODES = 6

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from maskrl.errors import SettingsError
-from maskrl.report.metrics import mean_by_name
+from maskrl.report.metrics import mean_by_name, student_quantile
 
 _Z = 1.959964
 """The 97.5% quantile of the standard normal distribution."""
@@ -180,16 +180,3 @@ def _wilson_interval(rate: float, trials: int) -> tuple[float, float]:
     half_width = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4)
     total = trials + _Z**2
     return max((centre - half_width) / total, 0.0), min((centre + half_width) / total, 1.0)
-
-
-def student_quantile(degrees: int, level: float) -> float:
-    """Return an upper quantile of Student's t with these degrees of freedom, by quadrature.
-
-    With t = sqrt(degrees) tan(x), the density of x is proportional to cos(x)^(degrees - 1). It is
-    symmetric, so the quantile is where 2 level - 1 of its positive half has been passed.
-    """
-    angles = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(degrees)), 20_001)
-    midpoints = (angles[1:] + angles[:-1]) / 2
-    density = np.cos(midpoints) ** (degrees - 1)
-    angle = np.interp(2 * level - 1, np.cumsum(density) / density.sum(), angles[1:])
-    return math.sqrt(degrees) * math.tan(angle)

@@ -64,6 +64,16 @@ def probs(model: Model, obs: ObsBatch) -> np.ndarray:
     return model.engine.probs(inputs, legal)
 
 
+def probs_along(model: Model, obs: ObsBatch, action: Any) -> np.ndarray:
+    """Return each option's probability in one decision, given the action's earlier parts."""
+    discrete, continuous = obs.spec.actions.encode(action)
+    taken = obs.follow(discrete[None], continuous[None])
+    inputs = model.normalizer.apply(obs.features)
+    rows = np.arange(1)
+    batch = Minibatch(inputs, taken.legal, rows, taken.discrete, taken.continuous, obs.rnn_states)
+    return model.engine.conditional_probs(batch)[0][0]
+
+
 def explain(model: Model, obs: ObsBatch) -> str:
     """Show one decision as a table: what was allowed, and how likely each option was."""
     actions = obs.spec.actions

@@ -1,6 +1,7 @@
 """`Policy`: raw observations in, elements of the action space out."""
 
 import copy
+import warnings
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from maskrl.engine.obs_batch import ObsBatch, RNNStates
 from maskrl.errors import SettingsError, SpaceError
 from maskrl.policy import checkpoint, inspection
 from maskrl.policy.checkpoint import StateDict
+from maskrl.policy.drift import describe_far_input
 from maskrl.policy.inputs import read_many, read_one, stack_actions
 from maskrl.policy.model import Model
 from maskrl.policy.module import PolicyModule
@@ -22,6 +24,10 @@ _HAS_MEMORY = (
     "This policy has memory, which a lone call would lose. Start each episode with "
     "episode = policy.episode(), and call episode.act."
 )
+_ALWAYS_WATCHED = 100
+_WATCHED_EVERY = 53
+"""Inputs are compared with training in the first calls, and then in one of so many. That costs as
+much as acting does."""
 
 
 class Policy:
@@ -35,6 +41,9 @@ class Policy:
     Methods for many observations take a list of them, or arrays with a row each as a vector
     environment returns; likewise for their infos and masks.
     """
+
+    _calls = 0
+    _has_warned = False
 
     def __init__(self, model: Model, seed: int | None = None) -> None:
         self._model = model
@@ -75,6 +84,7 @@ class Policy:
         batch = read_one(model.spec, obs, info, mask, on_empty_mask)
         noise = None if model.is_greedy(deterministic) else model.noise(current_rng(self._rng), 1)
         sample = model.engine.sample(batch, noise)
+        self._watch(batch)
         return batch.spec.actions.decode(sample.discrete, sample.continuous)[0]
 
     def act_batch(
@@ -91,6 +101,7 @@ class Policy:
             raise SettingsError(_HAS_MEMORY)
         batch = read_many(self._model.spec, observations, infos, mask, on_empty_mask)
         actions = self._sample(batch, deterministic)[0] if len(batch.features) else []
+        self._watch(batch)
         return stack_actions(actions, self.action_space)
 
     def probs(self, observations: Any, infos: Any = None, *, mask: Any = None) -> np.ndarray:
@@ -167,6 +178,15 @@ class Policy:
     def _to_checkpoint(self) -> tuple[dict[str, Any], StateDict]:
         return self._model.describe(), self._model.state_dict()
 
+    def _watch(self, batch: ObsBatch) -> None:
+        """Warn, once, of an input that is far outside training."""
+        self._calls = calls = self._calls + 1
+        if (calls > _ALWAYS_WATCHED and calls % _WATCHED_EVERY) or self._has_warned:
+            return
+        if (warning := describe_far_input(self._model, batch)) is not None:
+            self._has_warned = True
+            warnings.warn(warning, stacklevel=3)
+
     def _sample(self, batch: ObsBatch, deterministic: bool | None) -> tuple[list[Any], RNNStates]:
         """Pick an action for each decision. Also returns the recurrent state after them."""
         model = self._model
@@ -198,6 +218,7 @@ class EpisodePolicy:
         """Do as `Policy.act`. Call it once for each step, in order."""
         batch = self._read(obs, info, mask, on_empty_mask)
         actions, self._rnn_states = self._policy._sample(batch, deterministic)
+        self._policy._watch(batch)
         return actions[0]
 
     def log_prob(self, obs: Any, action: Any, info: Any = None, *, mask: Any = None) -> float:

@@ -112,6 +112,7 @@ class Team:
             else:
                 batch.rnn_states = _stack_rnn_states(member, agents, rnn_states)
                 chosen, after = member._sample(batch, deterministic)
+                member._watch(batch)
                 if after is not None:
                     next_rnn_states.update(zip(agents, after, strict=True))
             actions.update(zip(agents, chosen, strict=True))

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from maskrl.report.runs import OptionUsage, RunLog
+from maskrl.report.seeds import MARGIN
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 """Okabe and Ito's colours, which stay apart for colour-blind readers."""
@@ -37,6 +38,7 @@ def line_chart(runs: Sequence[RunLog], metric: str, band: str = "", limit: str =
     """Draw a metric against steps, with a line for each run.
 
     The metric named `band` is shaded on either side of the line, and that named `limit` is dashed.
+    A mean over seeds has its interval shaded instead.
     """
     with _new_figure() as figure:
         axes = figure.subplots()
@@ -46,7 +48,9 @@ def line_chart(runs: Sequence[RunLog], metric: str, band: str = "", limit: str =
             marker = "." if len(steps) < 30 else ""
             axes.plot(steps, values, color=colour, linewidth=1.4, marker=marker)
 
-            _, half_widths = _downsampled(run, band)
+            _, half_widths = _downsampled(run, metric + MARGIN)
+            if not len(half_widths):
+                _, half_widths = _downsampled(run, band)
             if len(half_widths) == len(steps):
                 low = values - half_widths
                 high = values + half_widths

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from maskrl.report import charts
 from maskrl.report.runs import RunLog
+from maskrl.report.seeds import MARGIN
 
 _MOST_ACTION_PARTS = 8
 """How many parts of each run's action get a chart of their options."""
@@ -43,7 +44,7 @@ _RETURN_CHARTS = [
     _MetricChart(
         "return",
         "Return in training",
-        "The band is one standard deviation over episodes.",
+        "The band is one standard deviation over episodes, or for seeds a 95% interval.",
         band="return_std",
     ),
     _MetricChart(
@@ -92,6 +93,7 @@ _UPDATE_CHARTS = [
 def render_report(runs: Sequence[RunLog]) -> str:
     """Return the HTML page on one run, or on several side by side."""
     metrics = list(dict.fromkeys(name for run in runs for row in run.rows for name in row))
+    metrics = [name for name in metrics if not name.endswith(MARGIN)]
     custom_charts = [
         _MetricChart(metric, metric.replace("custom/", "", 1))
         for metric in metrics
@@ -147,7 +149,7 @@ def _setting_rows(runs: Sequence[RunLog]) -> dict[str, list[Any]]:
         values = [run.settings.get(name) for run in runs]
         is_in_every_run = all(name in run.settings for run in runs)
         differs = values.count(values[0]) < len(values)
-        if name in _ALWAYS_SHOWN or (is_in_every_run and differs):
+        if name in _ALWAYS_SHOWN or (is_in_every_run and differs and name != "log"):
             rows[name] = values
     return rows
 
@@ -172,7 +174,9 @@ def _last_value_text(run: RunLog, metric: str) -> str | None:
     if len(values) == 0:
         return None
     last = values[-1]
-    return f"{last:,.0f}" if abs(last) >= 1000 else f"{last:.4g}"
+    text = f"{last:,.0f}" if abs(last) >= 1000 else f"{last:.4g}"
+    _, margins = run.series(metric + MARGIN)
+    return f"{text} ± {margins[-1]:.2g}" if "return" in metric and len(margins) else text
 
 
 def _table_row(label: str, values: list[Any]) -> str:

@@ -1,10 +1,13 @@
 """Rows of metrics, and the `metrics.jsonl` that holds one for each update."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from maskrl import files
 
@@ -68,3 +71,16 @@ def _is_row_up_to(line: bytes, steps: int) -> bool:
         return line.endswith(b"\n") and bool(json.loads(line)["steps"] <= steps)
     except (ValueError, KeyError, TypeError):
         return False
+
+
+def student_quantile(degrees: int, level: float) -> float:
+    """Return an upper quantile of Student's t with these degrees of freedom, by quadrature.
+
+    With t = sqrt(degrees) tan(x), the density of x is proportional to cos(x)^(degrees - 1). It is
+    symmetric, so the quantile is where 2 level - 1 of its positive half has been passed.
+    """
+    angles = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(degrees)), 20_001)
+    midpoints = (angles[1:] + angles[:-1]) / 2
+    density = np.cos(midpoints) ** (degrees - 1)
+    angle = np.interp(2 * level - 1, np.cumsum(density) / density.sum(), angles[1:])
+    return math.sqrt(degrees) * math.tan(angle)

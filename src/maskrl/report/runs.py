@@ -74,6 +74,8 @@ def _read_run(folder: Path, name: str) -> RunLog:
         settings = {
             "algorithm": run["algorithm"],
             "environment": env_record.get("name"),
+            "env_config": env_record.get("config"),
+            "log": run.get("log_checksums"),
             "seed": run["seed"],
         }
         usage = _read_usage(run, arrays)

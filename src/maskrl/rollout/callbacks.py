@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -35,6 +36,12 @@ class Callback:
         """Called after each update, with the row just logged. Return True to stop training."""
         return None
 
+    def on_run_start(self, trainer: Any) -> None:
+        """Called at the start of each call of `learn`."""
+
+    def on_run_end(self, trainer: Any, error: BaseException | None) -> None:
+        """Called at its end, after the last checkpoint, with the error that has ended it if any."""
+
 
 CallbackLike = Callback | Callable[[EpisodeEnd], CustomMetrics | None]
 CallbacksArgument = CallbackLike | Iterable[CallbackLike] | None
@@ -44,6 +51,8 @@ _HOOK_PARAMETERS = {
     "on_step": ["step"],
     "on_episode_end": ["episode"],
     "on_update": ["trainer", "metrics"],
+    "on_run_start": ["trainer"],
+    "on_run_end": ["trainer", "error"],
 }
 """The parameters of each of `Callback`'s hooks."""
 
@@ -97,9 +106,13 @@ class Callbacks:
         return any(self._hooks.values())
 
     def for_workers(self) -> "Callbacks":
-        """Return these callbacks without `on_update`, whose owner need not be picklable."""
+        """Return these callbacks without the trainer's hooks, whose owner need not be picklable."""
         worker_callbacks = Callbacks(None)
-        worker_callbacks._hooks = self._hooks | {"on_update": []}
+        worker_callbacks._hooks = self._hooks | {
+            "on_update": [],
+            "on_run_start": [],
+            "on_run_end": [],
+        }
         return worker_callbacks
 
     def step(self, step: Step) -> None:
@@ -132,6 +145,21 @@ class Callbacks:
         # A list, so that one which asks to stop does not keep the others from being called.
         asks_to_stop = [hook(trainer, dict(metrics)) for hook in self._hooks["on_update"]]
         return any(asks_to_stop)
+
+    @contextmanager
+    def announcing_run(self, trainer: Any) -> Iterator[None]:
+        """Call every `on_run_start`, and however the block ends, every `on_run_end`."""
+        ending: BaseException | None = None
+        try:
+            for hook in self._hooks["on_run_start"]:
+                hook(trainer)
+            yield
+        except BaseException as error:
+            ending = error
+            raise
+        finally:
+            for hook in self._hooks["on_run_end"]:
+                hook(trainer, ending)
 
     def _add_hook(self, name: str, hook: Callable[..., Any]) -> None:
         parameters = _HOOK_PARAMETERS[name]

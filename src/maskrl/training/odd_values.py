@@ -11,6 +11,7 @@ from maskrl.buffers.rollout import Rollout
 from maskrl.engine.normalizer import VARIANCE_FLOOR, Normalizer
 from maskrl.engine.outliers import Outlier
 from maskrl.errors import Locate
+from maskrl.policy.drift import feature_name
 from maskrl.policy.group import SINGLE_AGENT
 from maskrl.policy.model import Model
 from maskrl.spec.actions import ActionSpec
@@ -45,7 +46,7 @@ class OddValueWarnings:
 
     @classmethod
     def for_policy(cls, name: str, spec: PolicySpec) -> Self:
-        return cls(partial(_feature_name, spec), name)
+        return cls(partial(feature_name, spec), name)
 
     def features(self, outliers: Sequence[Outlier], locate: Locate) -> None:
         """Name the features whose outliers were kept out of the statistics."""
@@ -152,18 +153,3 @@ class OddValueWarnings:
     def _warn(self, place: str, message: str) -> None:
         where = f"{place}: " if place else ""
         warnings.warn(f"{self._prefix}{where}{message}", stacklevel=1)
-
-
-def _feature_name(spec: PolicySpec, column: int) -> str:
-    """Return the name of a normaliser's column. Those of the sets' rows come after the others."""
-    if column < spec.features.width:
-        return spec.features.name_of(column)
-    column -= spec.features.width
-    if spec.candidates is not None:
-        return f"{spec.candidates.name}[:, {column}]"
-    for member in spec.sets.members if spec.sets is not None else ():
-        for name, layout in [(member.rows_name, member.row), (f"{member.name}.edges", member.edge)]:
-            if layout is not None and column < layout.width:
-                return layout.name_of(column, root=f"{name}[:]")
-            column -= 0 if layout is None else layout.width
-    raise IndexError(column)

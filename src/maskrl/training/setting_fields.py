@@ -117,7 +117,8 @@ def unknown_setting(name: str, known: list[str]) -> SettingsError:
     elif nearest:
         hint = f"Did you mean {nearest[0]!r}?"
     else:
-        hint = f"The settings: {', '.join(known)}."
+        nearest = difflib.get_close_matches(str(name), known, n=3, cutoff=0)
+        hint = f"The nearest are {', '.join(nearest)}. docs/settings.md and --help list all."
     return SettingsError(f"There is no setting {name!r}. {hint}")
 
 

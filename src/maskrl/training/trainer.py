@@ -34,6 +34,7 @@ from maskrl.report import tensorboard
 from maskrl.report.metrics import Metrics
 from maskrl.report.progress import ProgressDisplay, progress_display
 from maskrl.rollout.callbacks import Callbacks, CallbacksArgument
+from maskrl.spec.spaces import plain
 from maskrl.training.evaluator import PeriodicEvaluator
 from maskrl.training.learner import Learner, LearnerGroup, saved_learners
 from maskrl.training.run_folder import RunFolder
@@ -92,6 +93,11 @@ class Trainer(ABC, Generic[AnySettings]):
     @property
     def seed(self) -> int:
         return self._seed
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every setting as it is in force, in values that JSON can hold. It is a copy."""
+        return plain(vars(self._settings))
 
     @property
     def metrics(self) -> Metrics:
@@ -262,6 +268,7 @@ class Trainer(ABC, Generic[AnySettings]):
             if self._folder is not None:
                 stack.enter_context(self._termination.deferred())
                 stack.enter_context(self._folder.locked(self.steps, settings.tensorboard))
+            stack.enter_context(self._callbacks.announcing_run(self))
             stack.enter_context(training_threads(engines, settings.threads))
             last_step = self._expected_last_step(last_step)
             display = progress_display(self._shows_progress, self.steps, last_step)

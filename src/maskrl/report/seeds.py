@@ -1,0 +1,57 @@
+"""Runs that differ only in their seed, as one run with a mean and an interval."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from maskrl.report.metrics import Metrics, student_quantile
+from maskrl.report.runs import RunLog
+
+MARGIN = "/margin"
+"""The ending of the metric that has half the width of another's 95% interval."""
+
+
+def group_seeds(runs: Sequence[RunLog]) -> list[RunLog]:
+    """Merge the runs whose settings are the same, but for seeds that all differ."""
+    alike = defaultdict(list)
+    for run in runs:
+        settings = {name: value for name, value in run.settings.items() if name != "seed"}
+        alike[repr(sorted(settings.items())) if settings else run.name].append(run)
+    grouped = []
+    for members in alike.values():
+        has_own_seeds = len({run.settings.get("seed") for run in members}) == len(members)
+        grouped += [_merged(members)] if len(members) > 1 and has_own_seeds else members
+    return grouped
+
+
+def _merged(runs: list[RunLog]) -> RunLog:
+    """Average each metric over the steps that all runs have reached, with Student's interval."""
+    quantile = student_quantile(len(runs) - 1, 0.975)
+    rows: dict[float, Metrics] = defaultdict(dict)
+    for metric in dict.fromkeys(name for row in runs[0].rows for name in row):
+        series = [run.series(metric) for run in runs]
+        if not all(len(steps) for steps, _ in series):
+            continue
+        shortest = min((steps for steps, _ in series), key=lambda steps: steps[-1])
+        values = np.array([np.interp(shortest, *own) for own in series])
+        margins = quantile * values.std(0, ddof=1) / np.sqrt(len(runs))
+        for steps, mean, margin in zip(shortest, values.mean(0), margins, strict=True):
+            rows[steps] |= {metric: mean, metric + MARGIN: margin, "steps": steps}
+
+    usage = runs[0].usage
+    if all([x.legal.shape for x in run.usage] == [x.legal.shape for x in usage] for run in runs):
+        usage = [
+            parts[0]._replace(
+                legal=np.mean([x.legal for x in parts], 0),
+                chosen=np.mean([x.chosen for x in parts], 0),
+            )
+            for parts in zip(*(run.usage for run in runs), strict=True)
+        ]
+    seeds = ", ".join(str(run.settings["seed"]) for run in runs)
+    return RunLog(
+        name=f"{runs[0].name} and {len(runs) - 1} more (mean of {len(runs)} seeds)",
+        rows=[rows[steps] for steps in sorted(rows)],
+        settings=runs[0].settings | {"seed": seeds},
+        usage=usage,
+    )

@@ -1,0 +1,1 @@
+"""`maskrl serve`: a policy or a team over HTTP."""
