@@ -96,8 +96,8 @@ class Trainer(ABC, Generic[AnySettings]):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Every setting as it is in force, in values that JSON can hold. It is a copy."""
-        return plain(vars(self._settings))
+        """The seed and every setting, in values that JSON can hold. It is a copy."""
+        return plain({"seed": self._seed} | vars(self._settings))
 
     @property
     def metrics(self) -> Metrics:
