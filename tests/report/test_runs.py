@@ -48,3 +48,12 @@ def test_runs_that_differ_only_in_their_seed_become_a_mean_with_students_interva
     assert alone is runs[3] and merged.settings["seed"] == "0, 1, 2"
     assert merged.series("return")[1].tolist() == [2, 4]
     assert merged.series("return/margin")[1] == pytest.approx([2.484, 4.968], abs=1e-3)
+
+
+def test_only_runs_under_the_same_mask_are_seeds_and_a_lambda_gets_a_warning(tmp_path):
+    parts = box(2), spaces.Discrete(2), {"action_mask": [1, 0]}
+    for seed, mask in enumerate(["info.action_mask", "none", "info.action_mask"]):
+        trainer(lambda: Fixed(*parts), mask=mask, seed=seed, out=tmp_path / str(seed)).learn(1)
+    with pytest.warns(UserWarning, match="0, 2 are averaged as seeds"):
+        groups = group_seeds(read_runs(sorted(tmp_path.iterdir())))
+    assert [run.settings["seed"] for run in groups] == ["0, 2", 1]

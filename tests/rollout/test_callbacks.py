@@ -32,3 +32,14 @@ def test_they_hear_of_the_error_that_ends_it(tmp_path):
     with pytest.raises(KeyError):
         trainer(Pick, callbacks=diary, lr=0.5, out=tmp_path).learn(1)
     assert diary.entries == [0.5, diary.error, True]
+
+
+def test_one_that_fails_at_the_end_does_not_keep_the_next_from_hearing_of_it(tmp_path):
+    class Failing(maskrl.Callback):
+        def on_run_end(self, trainer, error):
+            raise OSError("offline")
+
+    diary = Diary()
+    with pytest.raises(OSError, match="offline"):
+        trainer(Pick, callbacks=[Failing(), diary], lr=0.5, out=tmp_path).learn(1)
+    assert diary.entries == [0.5, None, True]

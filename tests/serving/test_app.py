@@ -115,6 +115,26 @@ def test_a_team_answers_by_agent_and_leaves_out_who_waits(tmp_path):
         observations["agent_0"]["action_mask"][:] = 0
         assert list(ask("/act", {"obs": observations})[1]["action"]) == ["agent_1"]
         assert "'stranger'" in ask("/act", {"obs": {"stranger": 1}})[1]["error"]
+        misnamed = {"obs": observations, "mask": {"Agent_1": [1, 0, 0, 0, 0]}}
+        assert "'Agent_1'" in ask("/act", misnamed)[1]["error"]
+
+
+def test_agents_that_do_not_act_keep_their_memory(tmp_path):
+    observations, _ = Picks((3, 5)).reset(seed=0)
+    with serving(trainer(partial(Picks, (3, 5)), memory="lstm").policy, tmp_path) as (ask, _):
+        before = ask("/act", {"obs": observations})[1]["state"]
+        del observations["agent_1"]
+        after = ask("/act", {"obs": observations, "state": before})[1]["state"]
+    assert after["agent_1"] == before["agent_1"] and after["agent_0"] != before["agent_0"]
+
+
+def test_keys_that_are_numbers_are_sent_as_text(tmp_path):
+    env = Fixed(spaces.Dict({0: box(1), 1: box(2)}), spaces.Discrete(3))
+    request = {"obs": {"0": [0.5], "1": [0.1, 0.2]}}
+    with serving(trainer(env).policy, tmp_path) as (ask, _):
+        status, answer = ask("/act", request)
+        assert status == 200
+        check_against_openapi(ask, request, answer)
 
 
 def test_bad_requests_are_refused_and_a_bad_row_fails_only_itself(tmp_path):
@@ -134,6 +154,7 @@ def test_bad_requests_are_refused_and_a_bad_row_fails_only_itself(tmp_path):
             status, answer = ask("/act", request)
             assert status == 422 and message in answer["error"]
         assert ask("/act", "[" * 10_000)[0] == 422 and ask("/act", " " * 30_000)[0] == 413
+        assert ask("/act_batch", {"rows": [{"obs": obs}], "probs": True})[0] == 422
         status, answer = ask("/act_batch", {"rows": [*bad.values(), {"obs": obs}]})
         assert status == 200 and ["error" in x for x in answer["rows"]] == [True] * 5 + [False]
 
@@ -164,6 +185,12 @@ def test_a_newer_checkpoint_takes_over_and_a_damaged_one_does_not(tmp_path):
             assert ask("/act", request)[0] == 200
         second = ask("/act", request)
         assert second != first
+
+        (tmp_path / "policy.json").rename(tmp_path / "away")
+        served.reload_if_changed()
+        (tmp_path / "away").rename(tmp_path / "policy.json")
+        served.reload_if_changed()
+        assert not ask("/health")[1]["stale"]
 
         (tmp_path / "policy.json").write_text("{")
         served.reload_if_changed()

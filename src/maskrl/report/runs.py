@@ -38,6 +38,8 @@ class RunLog:
     settings: dict[str, Any]
     """Its algorithm, environment, seed and settings; empty until the run is first saved."""
     usage: list[OptionUsage]
+    policy_description: str = ""
+    """The spaces, mask, rules, networks and team, which the settings leave out."""
 
     def series(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the steps and the values of the rows that have this metric."""
@@ -79,7 +81,7 @@ def _read_run(folder: Path, name: str) -> RunLog:
             "seed": run["seed"],
         }
         usage = _read_usage(run, arrays)
-        return RunLog(name=name, rows=rows, settings=settings | run["settings"], usage=usage)
+        return RunLog(name, rows, settings | run["settings"], usage, repr(run.get("policy")))
 
 
 def _read_metrics(folder: Path) -> list[Metrics]:

@@ -1,5 +1,6 @@
 """Runs that differ only in their seed, as one run with a mean and an interval."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,16 +14,33 @@ MARGIN = "/margin"
 
 
 def group_seeds(runs: Sequence[RunLog]) -> list[RunLog]:
-    """Merge the runs whose settings are the same, but for seeds that all differ."""
+    """Merge the runs of one experiment: the same settings and kind of policy, but other seeds."""
     alike = defaultdict(list)
     for run in runs:
         settings = {name: value for name, value in run.settings.items() if name != "seed"}
-        alike[repr(sorted(settings.items())) if settings else run.name].append(run)
+        experiment = repr(sorted(settings.items())) if settings else run.name
+        alike[experiment, run.policy_description].append(run)
     grouped = []
     for members in alike.values():
         has_own_seeds = len({run.settings.get("seed") for run in members}) == len(members)
-        grouped += [_merged(members)] if len(members) > 1 and has_own_seeds else members
+        if len(members) > 1 and has_own_seeds:
+            _warn_of_unnamed_environment(members)
+            grouped.append(_merged(members))
+        else:
+            grouped += members
     return grouped
+
+
+def _warn_of_unnamed_environment(runs: list[RunLog]) -> None:
+    settings = runs[0].settings
+    if "environment" not in settings or settings.get("log"):
+        return
+    if settings["environment"] is None or "<" in settings["environment"]:  # As in "<lambda>".
+        warnings.warn(
+            f"{', '.join(run.name for run in runs)} are averaged as seeds, but their environments "
+            "have no name to compare. If those differ, pass --each-seed.",
+            stacklevel=1,
+        )
 
 
 def _merged(runs: list[RunLog]) -> RunLog:

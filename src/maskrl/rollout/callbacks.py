@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -149,17 +149,18 @@ class Callbacks:
     @contextmanager
     def announcing_run(self, trainer: Any) -> Iterator[None]:
         """Call every `on_run_start`, and however the block ends, every `on_run_end`."""
+        for hook in self._hooks["on_run_start"]:
+            hook(trainer)
         ending: BaseException | None = None
         try:
-            for hook in self._hooks["on_run_start"]:
-                hook(trainer)
             yield
         except BaseException as error:
             ending = error
             raise
         finally:
-            for hook in self._hooks["on_run_end"]:
-                hook(trainer, ending)
+            with ExitStack() as calls:  # One that raises does not keep the others from running.
+                for hook in reversed(self._hooks["on_run_end"]):
+                    calls.callback(hook, trainer, ending)
 
     def _add_hook(self, name: str, hook: Callable[..., Any]) -> None:
         parameters = _HOOK_PARAMETERS[name]

@@ -34,7 +34,11 @@ def answer(player: Policy | Team, request: Any) -> dict[str, Any]:
     for name in _BY_AGENT:
         if not isinstance(request.get(name), dict | None) or request["obs"] is None:
             raise SpaceError(f"{name} is {describe(request.get(name))}. Give a dict by agent.")
+    for agent in (request.get("mask") or {}).keys() - request["obs"].keys():
+        raise SpaceError(f"mask has the agent {agent[:50]!r}, and obs has not. Use the same names.")
     result: dict[str, Any] = {"action": {}}
+    if request.get("state"):
+        result["state"] = _carried_states(player, request["state"])
     for agent in request["obs"]:
         own = request | {name: (request.get(name) or {}).get(agent) for name in _BY_AGENT}
         try:
@@ -44,6 +48,19 @@ def answer(player: Policy | Team, request: Any) -> dict[str, Any]:
         for name, value in decided.items():
             result.setdefault(name, {})[agent] = value
     return result
+
+
+def _carried_states(team: Team, states: dict[str, Any]) -> dict[str, list[float]]:
+    """Return every agent's memory, so that those who do not act now keep theirs."""
+    carried = {}
+    for agent, state in states.items():
+        try:
+            memory = _memory(state, team.policy_of(agent)._model.network.rnn_state_size)
+        except MaskRLError as error:
+            raise error._at(f"agent {agent[:50]!r}") from None
+        if memory is not None:
+            carried[agent] = memory[0].tolist()
+    return carried
 
 
 def _decide(policy: Policy, request: Mapping[str, Any], may_wait: bool) -> dict[str, Any]:
@@ -89,8 +106,10 @@ def _as_arrays(value: Any, space: Space) -> Any:
     """
     subspaces = children(space)
     if isinstance(value, dict) and isinstance(space, spaces.Dict):
+        keys = {str(key): key for key in space}  # In JSON, every key is text.
         return {
-            key: _as_arrays(x, space[key]) if key in space.spaces else x for key, x in value.items()
+            keys.get(name, name): _as_arrays(x, space[keys[name]]) if name in keys else x
+            for name, x in value.items()
         }
     if isinstance(value, list) and subspaces is not None and len(value) == len(subspaces):
         is_tuple = isinstance(space, spaces.Tuple)

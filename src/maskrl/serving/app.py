@@ -15,9 +15,9 @@ from maskrl.policy.team import Team
 from maskrl.serving import schemas
 from maskrl.serving.answers import answer
 from maskrl.serving.reloading import ServedPlayer
+from maskrl.serving.schemas import MOST_ROWS
+from maskrl.spec.masks.validator import WHEN_ACTING
 
-MOST_ROWS = 1000
-"""Requests are answered one at a time, so a batch keeps all others waiting."""
 _LONGEST_MESSAGE = 2000
 
 
@@ -69,7 +69,8 @@ class _Answerer:
         try:
             result = answer(player, request)
         except MaskRLError as error:
-            return {"error": str(error)[:_LONGEST_MESSAGE]}
+            message = str(error).replace(WHEN_ACTING, ". Do not ask once the episode has ended.")
+            return {"error": message[:_LONGEST_MESSAGE]}
         except Exception as error:  # As from the user's own rule or network, on input of its kind.
             return {"error": f"Acting on this raised {error!r}"[:_LONGEST_MESSAGE]}
         if "warning" in result and not self._has_warned:
@@ -81,6 +82,8 @@ class _Answerer:
         rows = request.get("rows") if isinstance(request, dict) else None
         if not isinstance(rows, list) or len(rows) > MOST_ROWS:
             return {"error": f'Send {{"rows": [...]}}, with up to {MOST_ROWS:,} requests.'}
+        if len(request) > 1:
+            return {"error": 'Send {"rows": [...]} alone, and put every other field in each row.'}
         return {"rows": [self.one(player, row) for row in rows]}
 
 

@@ -45,7 +45,7 @@ class ServedPlayer:
     def reload_if_changed(self) -> None:
         """A checkpoint that has failed is tried again each time, since it may be half copied."""
         stamp = self._stamp()
-        if stamp == self._seen:
+        if stamp == self._seen and self.fault is None:
             return
         try:
             self._replace()

@@ -13,6 +13,10 @@ from maskrl.spec.spec import PolicySpec
 
 Schema = dict[str, Any]
 
+MOST_ROWS = 1000
+"""Requests are answered one at a time, so a batch keeps all others waiting."""
+
+_NULL = {"type": "null"}
 _TEXT = {"type": "string"}
 _NUMBERS = {"type": "array", "items": {"type": "number"}}
 ERROR = {"type": "object", "properties": {"error": _TEXT}, "required": ["error"]}
@@ -31,7 +35,8 @@ def answer_schema(player: Policy | Team) -> Schema:
 
 
 def batch_schema(*rows: Schema) -> Schema:
-    return _object({"rows": {"type": "array", "items": _any_of(list(rows))}}, ["rows"])
+    listed = {"type": "array", "items": _any_of(list(rows)), "maxItems": MOST_ROWS}
+    return _object({"rows": listed}, ["rows"], is_closed=True)
 
 
 def _request_fields(policy: Policy) -> dict[str, Schema]:
@@ -49,7 +54,8 @@ def _request_fields(policy: Policy) -> dict[str, Schema]:
     }
     if size := policy._model.network.rnn_state_size:
         hint = "The state of the last answer. Leave it out at an episode's first step."
-        fields["state"] = _NUMBERS | {"minItems": size, "maxItems": size, "description": hint}
+        memory = _NUMBERS | {"minItems": size, "maxItems": size}
+        fields["state"] = _any_of([memory, _NULL]) | {"description": hint}
     return fields
 
 
@@ -93,19 +99,25 @@ def _schema_of(space: Space, keys: Keys | None, free: Any = ()) -> Schema:
 
     match space:
         case spaces.Dict():
-            return _object({key: child(key, x) for key, x in space.items()}, list(space))
+            fields = {str(key): child(key, x) for key, x in space.items()}
+            return _object(fields, list(fields))
         case spaces.Tuple():
             items = [child(index, x) for index, x in enumerate(space)]
             return {"type": "array", "prefixItems": items, "minItems": len(items), "items": False}
         case spaces.Sequence():
-            return {"type": "array", "items": _schema_of(space.feature_space, ())}
+            row = _schema_of(space.feature_space, ())
+            forms = [{"type": "array", "items": row}]
+            if space.stack and "properties" in row:
+                columns = {k: {"type": "array", "items": x} for k, x in row["properties"].items()}
+                forms.append(_object(columns, list(columns)))
+            return _any_of(forms)
         case spaces.Graph():
             edge = {} if space.edge_space is None else _schema_of(space.edge_space, ())
             link = {"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 2}
             rows = {"nodes": _schema_of(space.node_space, ()), "edges": edge, "edge_links": link}
-            return _object(
-                {key: {"type": "array", "items": x} for key, x in rows.items()}, ["nodes"]
-            )
+            lists: dict[str, Schema] = {k: {"type": "array", "items": x} for k, x in rows.items()}
+            edges = {key: _any_of([lists[key], _NULL]) for key in ("edges", "edge_links")}
+            return _object(lists | edges, ["nodes"])
         case Labels():
             return {"type": "string", "enum": list(space.labels)}
     return _array_schema(space, is_free)
@@ -113,8 +125,8 @@ def _schema_of(space: Space, keys: Keys | None, free: Any = ()) -> Schema:
 
 def _array_schema(space: Any, is_free: bool) -> Schema:
     schema: Schema = {"type": "number"}
-    if np.dtype(space.dtype).kind == "b":
-        schema = {"type": "boolean"}
+    if np.dtype(space.dtype).kind == "b" or isinstance(space, spaces.MultiBinary):
+        schema = {"enum": [0, 1, False, True]}
     elif np.dtype(space.dtype).kind != "f":
         least, most = integer_range(space)
         schema = {"type": "integer", "minimum": int(least.min(initial=most.max(initial=0)))}
