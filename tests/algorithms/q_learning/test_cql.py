@@ -72,8 +72,8 @@ def test_a_recorded_truncation_has_the_mask_of_its_last_observation(where, tmp_p
 
 
 def test_it_learns_under_a_joint_mask(tmp_path):
-    maskrl.record("random", Pairs, tmp_path, episodes=500)
-    policy = maskrl.CQL(tmp_path, **QUIET).learn(80).policy
+    maskrl.record("random", Pairs, tmp_path, episodes=2000)  # Each mask is a state of its own.
+    policy = maskrl.CQL(tmp_path, **QUIET).learn(20).policy
     assert maskrl.evaluate(policy, Pairs, episodes=20).mean_return == 3
 
 
