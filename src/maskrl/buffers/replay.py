@@ -1,6 +1,6 @@
 """`ReplayBuffer`: transitions for Q-learning, each with the whole mask of its next state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -204,10 +204,16 @@ class ReplayBuffer:
             self.masks.keep(np.arange(self.size - self._capacity, self.size))
             self.size = self._capacity
 
-    def truncate(self, size: int) -> None:
-        """Undo all that was added since the buffer had this size."""
-        self.size = size
-        self.masks.truncate(size)
+    def back_up(self) -> Callable[[], None]:
+        """Make room, and return a function that undoes all that is added from now on."""
+        self.drop_oldest()
+        size = self.size
+
+        def roll_back() -> None:
+            self.size = size
+            self.masks.truncate(size)
+
+        return roll_back
 
     def state_dict(self, max_bytes: int) -> StateDict:
         """Copy the newest states, as many as fit."""

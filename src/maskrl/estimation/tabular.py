@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from maskrl.buffers.rollout import pack_masks
 from maskrl.estimation.choices import Choices
 from maskrl.estimation.fitted import QFit
 from maskrl.estimation.log import TERMINAL, UNKNOWN, Log
@@ -40,7 +41,7 @@ class StateActionTable:
         numbers: dict[int, int] = {}
         states = np.empty(log.state_count, np.int64)
         for block in log.state_blocks():
-            masks = np.packbits(block.obs.flat_mask != 0, axis=1)
+            masks = pack_masks(block.obs.flat_mask)
             for index, features, mask in zip(block.indices, block.obs.features, masks, strict=True):
                 key = hash((content_of(features), mask.tobytes()))
                 states[index] = numbers.setdefault(key, len(numbers))

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskrl.evaluation.result import Evaluation, effective_count
+from maskrl.evaluation.result import Z_95, Evaluation, effective_count
 
 _ELO = 400 / math.log(10)
 """The points for which the odds of winning grow by a factor of e."""
-_Z = 1.959964
 
 
 class Rating(NamedTuple):
@@ -54,7 +53,7 @@ def rate(matches: Mapping[tuple[int, int], Evaluation], count: int) -> list[Rati
         strengths -= strengths.mean()
 
     elos = _ELO * strengths
-    margins = _Z * _ELO * np.sqrt(covariance.diagonal())
+    margins = Z_95 * _ELO * np.sqrt(covariance.diagonal())
     means = [fmean(own) for own in payoffs]
     rows = zip(elos.tolist(), margins.tolist(), scores.tolist(), means, strict=True)
     return [Rating(elo, (elo - x, elo + x), score, payoff) for elo, x, score, payoff in rows]

@@ -11,7 +11,7 @@ import numpy as np
 from maskrl.errors import SettingsError
 from maskrl.report.metrics import mean_by_name, student_quantile
 
-_Z = 1.959964
+Z_95 = 1.959964
 """The 97.5% quantile of the standard normal distribution."""
 _FEW_REPLAYS = 0.1
 """The share of replays that calls for no remedy."""
@@ -176,7 +176,7 @@ def _student_interval(values: list[float], count: int) -> tuple[float, float]:
 def _wilson_interval(rate: float, trials: int) -> tuple[float, float]:
     """Return Wilson's 95% score interval for a rate of success."""
     successes = rate * trials
-    centre = successes + _Z**2 / 2
-    half_width = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4)
-    total = trials + _Z**2
+    centre = successes + Z_95**2 / 2
+    half_width = Z_95 * math.sqrt(successes * (trials - successes) / trials + Z_95**2 / 4)
+    total = trials + Z_95**2
     return max((centre - half_width) / total, 0.0), min((centre + half_width) / total, 1.0)

@@ -71,7 +71,7 @@ def _decide(policy: Policy, request: Mapping[str, Any], may_wait: bool) -> dict[
     batch = read_one(model.spec, obs, request.get("info"), request.get("mask"), "error")
     batch.rnn_states = _memory(request.get("state"), model.network.rnn_state_size)
     if may_wait and batch.spec.mask_validator.empty_rows(batch.masks).all():
-        return {} if batch.rnn_states is None else {"state": batch.rnn_states[0].tolist()}
+        return {}
 
     (action,), rnn_states = policy._sample(batch, request.get("deterministic"))
     result = {"action": plain(action)}

@@ -210,15 +210,14 @@ class AlphaZeroLearner:
 
     def back_up(self) -> Callable[[], None]:
         """Return a function that undoes an update, without a copy of the buffer."""
-        self.replay.drop_oldest()
-        size = self.replay.size
+        undo_adding = self.replay.back_up()
         undo_steps = self.optimizer.back_up()
         undo_scale = back_up_values(self.model)
 
         def roll_back() -> None:
             undo_steps()
             undo_scale()
-            self.replay.truncate(size)
+            undo_adding()
 
         return roll_back
 

@@ -113,13 +113,12 @@ class DQNLearner:
 
     def back_up(self) -> Callable[[], None]:
         """Return a function that undoes an update, without a copy of the buffer."""
-        self.replay.drop_oldest()
-        size = self.replay.size
+        undo_adding = self.replay.back_up()
         undo_learning = self.q.back_up()
 
         def roll_back() -> None:
             undo_learning()
-            self.replay.truncate(size)
+            undo_adding()
 
         return roll_back
 
