@@ -35,8 +35,9 @@ def a2c_loss(outputs, targets):
 
 
 class A2CLearner:
-    def __init__(self, name, model, settings):
+    def __init__(self, name, model, settings, compute):
         self.model = model
+        self.compute = compute
         self.settings = settings
         self.optimizer = Adam(model.network, fused=model.fast)
         self.warn_of = OddValueWarnings.for_policy(name, model.spec)
@@ -57,7 +58,7 @@ class A2CLearner:
 
             self.optimizer.zero_grad()
             for minibatch in minibatches.epoch(rng):
-                metrics = model.engine.backpropagate(minibatch, targets, a2c_loss)
+                metrics = self.compute.backpropagate(model, minibatch, targets, a2c_loss)
                 lr = settings.scheduled(steps)["lr"]
                 gradient_norm = self.optimizer.step(minibatch, lr, settings.max_grad_norm)
                 check_step_is_finite(model, minibatch, gradient_norm, metrics)
@@ -89,7 +90,7 @@ class A2C(OnlineTrainer[A2CSettings]):
         return self
 
     def _make_learner(self, name, model, saved_state):
-        return A2CLearner(name, model, self._settings.for_policy(name))
+        return A2CLearner(name, model, self._settings.for_policy(name), self._compute)
 
 
 QUICK = {"seed": 0, "progress": False, "rollout_steps": 5, "lr": 0.01, "hidden": (16,)}

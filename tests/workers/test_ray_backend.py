@@ -21,7 +21,8 @@ from benchmarks.ray_loopback import cluster_on_loopback
 from examples.history import write_history
 from maskrl.workers import ray_modules
 from maskrl.workers.ray_backend import RayBackend
-from tests.toys import Pick, trainer
+from tests.toys import Pick, same_weights, trainer, weights
+from tests.training.test_data_parallel import assert_same_to_rounding
 
 pytestmark = [
     pytest.mark.xdist_group("cluster"),
@@ -166,3 +167,23 @@ def test_job_3_runs_whole_on_a_remote_node(ray, tmp_path, monkeypatch):
     arguments = (tmp_path / "logs").as_uri(), "--out", tmp_path / "run", "--resource", "far"
     run_example("remote_clone.py", *arguments, monkeypatch=monkeypatch)
     assert maskrl.evaluate(tmp_path / "run", "examples.history:Queue").mean_return > -5.5
+
+
+def test_a_learner_on_another_node_gives_the_same_update_and_its_loss_is_an_error(
+    cluster, ray, tmp_path
+):
+    """Only the new node has room for a learner with three threads."""
+    node = cluster.add_node(num_cpus=3)
+    shared = {"cluster": "auto", "workers": 0, "learners": 2, "cluster_timeout": 90}
+    alone = trainer(Pick)
+    before = weights(alone.policy)
+    with trainer(Pick, **shared, threads=3, out=tmp_path) as together:
+        assert_same_to_rounding(before, alone.learn(1), together.learn(1))
+        before = weights(together.policy)
+        cluster.remove_node(node, allow_graceful=False)
+        with pytest.raises(maskrl.WorkerError, match=r"Learner 1 died|lost their connection"):
+            together.learn(1)
+    assert same_weights(before, maskrl.load(tmp_path))
+
+    with pytest.raises(maskrl.WorkerError, match=r"1 of 2 learners have found no room in 1 s"):
+        trainer(Pick, **shared | {"cluster_timeout": 1}, threads=3)

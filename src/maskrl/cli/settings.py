@@ -25,6 +25,12 @@ _TRAINER_OPTIONS = [
         "--config", type=Path, metavar="FILE", help="Settings as TOML, YAML or JSON. Flags win."
     ),
     click.option("--seed", type=int, metavar="N", help="Default: drawn at random, and recorded."),
+    click.option(
+        "--learners", type=int, metavar="N", help="Processes that share each update. Default: 1."
+    ),
+    click.option(
+        "--cluster", metavar="ADDRESS", help="auto, or a Ray cluster for the workers and learners."
+    ),
     click.option("--eval-env", metavar="ENV", help="Evaluate here, and keep the best in DIR/best."),
     click.option(
         "--eval-opponent",

@@ -25,7 +25,6 @@ FINE_TUNING_STEPS = 200_000
 @click.option("--steps", type=parse_value, metavar="N", help="Decisions to train for.")
 @click.option("--resume", is_flag=True, help="Continue the run in DIR.")
 @click.option("--workers", type=int, metavar="N", help="Processes that collect. Default: none.")
-@click.option("--cluster", metavar="ADDRESS", help="auto, or a Ray cluster to run the workers on.")
 @click.option(
     "--pool-player",
     "pool_players",

@@ -63,7 +63,7 @@ class Model:
         self.spec = spec
         """How the policy reads a decision. Only `set_spec` changes it."""
         self.architecture = architecture
-        self.device = _usable(device)
+        self.device = usable_device(device)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed or 0)
             self.network = ActorCritic(spec, architecture, module)
@@ -129,7 +129,7 @@ class Model:
     def copy_to(self, device: str | torch.device, fast: bool) -> "Model":
         """Make a copy on this device."""
         other = copy.deepcopy(self)
-        other._place(_usable(device), fast)
+        other._place(usable_device(device), fast)
         return other
 
     def noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
@@ -286,7 +286,8 @@ def _output_meanings(spec: PolicySpec) -> dict[str, Any]:
     return {"numbers": kinds, "order": spec.order}
 
 
-def _usable(device: str | torch.device) -> torch.device:
+def usable_device(device: str | torch.device) -> torch.device:
+    """Return the device with its index, or raise if this PyTorch cannot use it."""
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:

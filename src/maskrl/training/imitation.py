@@ -1,10 +1,45 @@
-"""The loss for imitating given probabilities and values: a search's, or an earlier policy's."""
+"""Imitating given probabilities and values: a search's, or an earlier policy's."""
+
+from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
-from maskrl.engine.base import PolicyOutputs
-from maskrl.report.metrics import Metrics
+from maskrl.engine.base import Minibatch, PolicyOutputs
+from maskrl.policy.model import Model
+from maskrl.report.metrics import Metrics, mean_by_name
+from maskrl.training.data_parallel import Compute
+from maskrl.training.learner import check_step_is_finite
+from maskrl.training.optimizer import Adam
+
+
+class Imitation:
+    """A model's optimiser steps on `imitation_loss`."""
+
+    def __init__(
+        self, model: Model, value_coef: float, max_grad_norm: float | None, compute: Compute
+    ) -> None:
+        self.optimizer = Adam(model.network, fused=model.fast)
+        self._model = model
+        self._loss = partial(imitation_loss, value_coef)
+        self._derivative = partial(imitation_loss_derivative, value_coef)
+        self._max_grad_norm = max_grad_norm
+        self._compute = compute
+
+    def learn_from(self, minibatches: Iterable[tuple[Minibatch, np.ndarray]], lr: float) -> Metrics:
+        """Take a step for each minibatch. Each comes with its target values, of shape (rows, 1)."""
+        model = self._model
+        history = []
+        self.optimizer.zero_grad()
+        for minibatch, values in minibatches:
+            metrics = self._compute.backpropagate(
+                model, minibatch, values, self._loss, self._derivative
+            )
+            gradient_norm = self.optimizer.step(minibatch, lr, self._max_grad_norm)
+            check_step_is_finite(model, minibatch, gradient_norm, metrics)
+            history.append(metrics | {"gradient_norm": gradient_norm})
+        return mean_by_name(history) | {"minibatches": len(history)}
 
 
 def imitation_loss(

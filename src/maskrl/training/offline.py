@@ -81,6 +81,8 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         network: PerPolicy[ModuleArgument] = None,
         policies: PoliciesArgument = None,
         init: Any = None,
+        learners: int | None = None,
+        cluster: str | None = None,
         device: str | torch.device = "cpu",
         seed: int | None = None,
         out: str | os.PathLike[str] | None = None,
@@ -95,7 +97,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         self._records["has_eval_env"] = eval_env is not None
         self._records["is_regrouped"] = policies is not None
         with self._closing_on_error():
-            self._set_up(dataset)
+            self._set_up(dataset, learners, cluster)
             self._set_learners(saved=None)
             self._set_up_evaluation(
                 env if eval_env is None else eval_env, env_config, eval_opponent
@@ -119,6 +121,8 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         encoder: PerPolicy[ModuleArgument] = None,
         network: PerPolicy[ModuleArgument] = None,
         policies: PoliciesArgument = None,
+        learners: int | None = None,
+        cluster: str | None = None,
         device: str | torch.device = "cpu",
         out: str | os.PathLike[str] | None = None,
         callbacks: CallbacksArgument = None,
@@ -173,7 +177,7 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         restored = saved.policy(code, self._settings.fast)
         self._factory = LogPolicyFactory(self._settings, settings, code, self._seed, restored)
         with self._closing_on_error():
-            self._set_up(dataset)
+            self._set_up(dataset, learners, cluster)
             self._set_up_evaluation(eval_env, env_config, eval_opponent)
             self._keep_env_config(saved, eval_env)
             self._set_learners(saved)
@@ -272,11 +276,18 @@ class OfflineTrainer(Trainer[AnyOfflineSettings]):
         }
         return dataset
 
-    def _set_up(self, dataset: Dataset) -> None:
+    def _set_up(self, dataset: Dataset, learners: int | None, cluster: str | None) -> None:
+        if cluster is not None and learners in (None, 1):
+            raise SettingsError(
+                "A log needs no workers, so cluster= has nothing to run. Add learners=, or leave "
+                "it out."
+            )
         self._dataset = dataset
         self._buffers = self._factory.build(dataset, self._records["is_regrouped"])
         self._set_policies(self._factory.group)
         self._rng = np.random.default_rng(self._seed)
+        device = self._factory.code.device
+        self._start_other_learners(learners, cluster, device, self._settings.learner_timeout)
 
     def _set_up_evaluation(self, env: Any, config: EnvConfigArgument, opponent: Any) -> None:
         if env is None and opponent is not None:

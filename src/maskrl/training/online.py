@@ -60,13 +60,14 @@ _LIMITS_SEED = (2,)
 
 
 class _EnvArguments(NamedTuple):
-    """Where a run collects and evaluates, as the user has said."""
+    """Where a run collects, learns and evaluates, as the user has said."""
 
     env: Any
     env_config: EnvConfigArgument
     eval_env: Any
     eval_opponent: Any
     workers: int | None
+    learners: int | None
     cluster: str | None
     pool_players: list[Any]
 
@@ -92,6 +93,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         pool_players: Any = None,
         init: Any = None,
         workers: int | None = None,
+        learners: int | None = None,
         cluster: str | None = None,
         device: str | torch.device = "cpu",
         seed: int | None = None,
@@ -105,7 +107,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         self._factory = EnvPolicyFactory(self._settings, settings, code, self._seed, init=init)
         scripts = checked_pool_players(pool_players, self._settings.self_play)
         self._arguments = _EnvArguments(
-            env, env_config, eval_env, eval_opponent, workers, cluster, scripts
+            env, env_config, eval_env, eval_opponent, workers, learners, cluster, scripts
         )
         with self._closing_on_error():
             self._set_up()
@@ -131,6 +133,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         frozen: Mapping[str, Any] | None = None,
         pool_players: Any = None,
         workers: int | None = None,
+        learners: int | None = None,
         cluster: str | None = None,
         device: str | torch.device = "cpu",
         out: str | os.PathLike[str] | None = None,
@@ -158,7 +161,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
             raise SettingsError("This run met scripted players. Pass pool_players= again, or [].")
         scripts = checked_pool_players(pool_players, self._settings.self_play)
         self._arguments = _EnvArguments(
-            env, env_config, eval_env, eval_opponent, workers, cluster, scripts
+            env, env_config, eval_env, eval_opponent, workers, learners, cluster, scripts
         )
         with self._closing_on_error():
             self._set_up()
@@ -274,7 +277,7 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
     # Setting up
 
     def _set_up(self) -> None:
-        """Open the environments, make the policies from them, and start any workers."""
+        """Open the environments, make the policies from them, and start any other processes."""
         arguments = self._arguments
         settings = self._settings
         workers = worker_count(arguments.workers, arguments.cluster)
@@ -304,6 +307,13 @@ class OnlineTrainer(Trainer[AnyOnlineSettings]):
         self._zero_sum = ZeroSumDetector(self._factory.has_several_agents, settings.plays_itself)
         self._set_up_evaluation()
         self._limits = self._make_limits() if settings.limits else None
+        # Before the workers, which by default take all the room that a cluster has left.
+        self._start_other_learners(
+            arguments.learners,
+            arguments.cluster,
+            self._factory.code.device,
+            settings.cluster_timeout,
+        )
         self._collector: Collector = local if workers == 0 else self._start_workers(workers, local)
         self._resources.callback(self._collector.close)
         if workers == 0:

@@ -205,6 +205,12 @@ class Settings:
         at_least=1,
         whole_run=True,
     )
+    learner_timeout: float = setting(
+        120.0,
+        "Seconds to wait for another learner's share of a minibatch. It is not saved.",
+        above=0,
+        whole_run=True,
+    )
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -235,6 +241,7 @@ class Settings:
         """Return the settings that a run saves, in the oldest form that holds them."""
         values = plain(vars(self))
         del values["overwrite"]
+        del values["learner_timeout"]
         for field in fields(self):
             if field.metadata["saved_if_set"] and values[field.name] == field.default:
                 del values[field.name]

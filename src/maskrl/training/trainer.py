@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self
 
 import numpy as np
+import torch
 
 from maskrl.engine.threads import training_threads
 from maskrl.envs.env_record import EnvConfigArgument
@@ -35,6 +36,7 @@ from maskrl.report.metrics import Metrics
 from maskrl.report.progress import ProgressDisplay, progress_display
 from maskrl.rollout.callbacks import Callbacks, CallbacksArgument
 from maskrl.spec.spaces import plain
+from maskrl.training.data_parallel import IN_PROCESS, Compute, make_compute
 from maskrl.training.evaluator import PeriodicEvaluator
 from maskrl.training.learner import Learner, LearnerGroup, saved_learners
 from maskrl.training.run_folder import RunFolder
@@ -105,7 +107,7 @@ class Trainer(ABC, Generic[AnySettings]):
         return dict(self._metrics)
 
     def close(self) -> None:
-        """End the workers and environments that this trainer opened. The policy stays usable."""
+        """End the processes and environments that this trainer opened. The policy stays usable."""
         self._is_closed = True
         self._resources.close()
 
@@ -192,6 +194,8 @@ class Trainer(ABC, Generic[AnySettings]):
         """What the checkpoint says about the arguments that it cannot hold."""
         self._saved_at = -math.inf
         self._resources = ExitStack()
+        self._compute: Compute = IN_PROCESS
+        """What `_make_learner` gives a learner to backpropagate with."""
         self._is_closed = False
 
     @contextmanager
@@ -201,6 +205,13 @@ class Trainer(ABC, Generic[AnySettings]):
         except BaseException:
             self.close()
             raise
+
+    def _start_other_learners(
+        self, count: int | None, cluster: str | None, device: str | torch.device, seconds: float
+    ) -> None:
+        """Apply `learners=`. `seconds` is how long to wait for the cluster."""
+        self._compute = make_compute(count, cluster, device, self._settings, seconds)
+        self._resources.callback(self._compute.close)
 
     def _open_envs(
         self, env: Any, config: EnvConfigArgument, count: int | None = None, default_count: int = 1
@@ -269,7 +280,9 @@ class Trainer(ABC, Generic[AnySettings]):
                 stack.enter_context(self._termination.deferred())
                 stack.enter_context(self._folder.locked(self.steps, settings.tensorboard))
             stack.enter_context(self._callbacks.announcing_run(self))
-            stack.enter_context(training_threads(engines, settings.threads))
+            stack.enter_context(
+                training_threads(engines, self._compute.threads or settings.threads)
+            )
             last_step = self._expected_last_step(last_step)
             display = progress_display(self._shows_progress, self.steps, last_step)
             self._display = stack.enter_context(display)
@@ -297,6 +310,7 @@ class Trainer(ABC, Generic[AnySettings]):
         rng_before = self._rng.bit_generator.state
         try:
             losses = self._learners.update(batch.data, self.steps, self._rng)
+            losses |= self._compute.end_update()
             seconds = batch.seconds + time.perf_counter() - started
             gains = {**batch.counts, "seconds": seconds}
             self._counters = {name: count + gains[name] for name, count in counters_before.items()}

@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -33,7 +32,7 @@ from maskrl.validation import whole_number
 from maskrl.workers.pool import WorkerPool
 from maskrl.workers.process_backend import ProcessBackend
 from maskrl.workers.protocol import WorkerBackend
-from maskrl.workers.ray_backend import RayBackend
+from maskrl.workers.ray_backend import RayBackend, check_address
 from maskrl.workers.rollout_worker import (
     CollectReply,
     CollectRequest,
@@ -42,7 +41,7 @@ from maskrl.workers.rollout_worker import (
     RolloutWorker,
     WorkerSetup,
 )
-from maskrl.workers.sending import dumps_for_worker
+from maskrl.workers.sending import dumps_for_worker, send_renamed_modules_by_value
 
 
 class SharedPolicySource(PolicySource, Protocol):
@@ -77,10 +76,7 @@ class WorkerConfig(NamedTuple):
 
 def worker_count(workers: Any, cluster: Any) -> int | None:
     """Check `workers=` and `cluster=`. Returns None for as many as the cluster has room for."""
-    if not isinstance(cluster, str | None):
-        raise SettingsError(
-            f'cluster is {cluster!r}. Give "auto", or an address such as "host:6379".'
-        )
+    check_address(cluster)
     if workers is None:
         return None if cluster else 0
     return whole_number("workers", workers, 0)
@@ -121,7 +117,7 @@ class ParallelCollector(Collector):
             self.step_multiple = steps * sum(copies)
         for model in policies.group.trainable().values():
             model.warm_up()  # So that workers find the kernels compiled.
-        _send_renamed_modules_by_value()
+        send_renamed_modules_by_value()
         setup = setup._replace(
             env=resolve(setup.env),
             collector_config=collector_config,
@@ -163,7 +159,7 @@ class ParallelCollector(Collector):
         return CollectResult(joined, episodes, steps)
 
     def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
-        _send_renamed_modules_by_value()
+        send_renamed_modules_by_value()
         try:
             call = EnvCall(next(self._call_numbers), cloudpickle.dumps(function))
         except Exception as error:
@@ -277,10 +273,3 @@ def _copies_by_worker(config: WorkerConfig, probe: EnvSet, workers: int) -> list
             f"num_envs={total} is the total over all {workers} workers. Give at least one each."
         )
     return split_evenly(total, workers)
-
-
-def _send_renamed_modules_by_value() -> None:
-    """A worker cannot import a "file.py:Name" that had to be loaded under another name."""
-    for name, module in list(sys.modules.items()):
-        if name.endswith("_") and getattr(module, "__dict__", {}).get("__maskrl_renamed__"):
-            cloudpickle.register_pickle_by_value(module)

@@ -164,7 +164,7 @@ class WorkerPool:
         reply = pickle.loads(pickled_reply)
         if isinstance(reply, Failure):
             _stop([worker])
-            error = _as_error(reply, worker.index)
+            error = error_of_failure(reply, f"Worker {worker.index}", _DEBUG_HINT)
             setattr(error, failure_trace.ATTRIBUTE, reply.trace)
             raise error
         if worker.is_ready:
@@ -262,17 +262,17 @@ def _stop(workers: Iterable[_WorkerState]) -> None:
         worker.is_ready = False
 
 
-def _as_error(failure: Failure, index: int) -> BaseException:
-    """Return the error to raise in the trainer for a worker's failure.
+def error_of_failure(failure: Failure, who: str, hint: str) -> BaseException:
+    """Return the error to raise in the trainer for a worker's or a learner's failure.
 
     The library's errors keep their class. Any other becomes a `WorkerError` that is of its own
     class too, or a plain one if that class cannot be rebuilt here.
     """
-    message = f"Worker {index} raised:\n\n{failure.traceback}\n{_DEBUG_HINT}"
+    message = f"{who} raised:\n\n{failure.traceback}\n{hint}"
     with suppress(Exception):
         error_class = pickle.loads(failure.pickled_class or b"")
         if issubclass(error_class, MaskRLError):
-            error = error_class(f"worker {index}: {failure.message}\n{_DEBUG_HINT}")
+            error = error_class(f"{who.lower()}: {failure.message}\n{hint}")
             error.__cause__ = WorkerError(message)
             return error
         # The class may want other arguments than a message, and print attributes made of them.

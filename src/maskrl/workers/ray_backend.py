@@ -134,6 +134,14 @@ class RayHandle:
                 ray.kill(self._actor)
 
 
+def check_address(cluster: Any) -> None:
+    """Refuse a value of `cluster=` that is no address at all."""
+    if not isinstance(cluster, str | None):
+        raise SettingsError(
+            f'cluster is {cluster!r}. Give "auto", or an address such as "host:6379".'
+        )
+
+
 def _join_cluster(address: str, seconds: float) -> None:
     """Join the cluster at `address`, or check that it is the one that this process has joined."""
     import ray

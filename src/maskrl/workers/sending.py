@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 from collections.abc import Mapping
 from io import BytesIO
 from typing import Any
@@ -24,6 +25,13 @@ def dumps_for_worker(message: Any, *arguments: Any) -> bytes:
     file = BytesIO()
     _MessagePickler(file, modules).dump(message)
     return file.getvalue()
+
+
+def send_renamed_modules_by_value() -> None:
+    """A worker cannot import a "file.py:Name" that had to be loaded under another name."""
+    for name, module in list(sys.modules.items()):
+        if name.endswith("_") and getattr(module, "__dict__", {}).get("__maskrl_renamed__"):
+            cloudpickle.register_pickle_by_value(module)
 
 
 class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -1,6 +1,5 @@
 import json
 import math
-from functools import partial
 
 import numpy as np
 import pytest
@@ -55,15 +54,16 @@ def test_the_loss_is_the_papers_and_its_gradients_are_autograds():
         "value_loss": (4 + 4 + 2500) / 3,
         "entropy": 2,
         "log_likelihood": -4 / 3,
+        "advantage_square": (4 + 4 + 20**2) / 3,  # None counts as more than 10 c.
     }
 
     tensors = PolicyOutputs(*(torch.tensor(array, requires_grad=True) for array in arrays))
-    loss, metrics = marwil_loss(coefficients, weights.weigh, tensors, torch.tensor(targets))
+    loss, metrics = marwil_loss(coefficients, weights, tensors, torch.tensor(targets))
     assert {name: value.item() for name, value in metrics.items()} == pytest.approx(by_hand)
     assert loss.item() == pytest.approx(by_hand["policy_loss"] + 0.5 * by_hand["value_loss"] - 0.2)
 
     loss.backward()
-    gradients, metrics = marwil_loss_derivative(coefficients, weights.weigh, arrays, targets)
+    gradients, metrics = marwil_loss_derivative(coefficients, weights, arrays, targets)
     assert metrics == pytest.approx(by_hand)
     for gradient, tensor in zip(gradients, tensors, strict=True):
         np.testing.assert_allclose(gradient, tensor.grad, rtol=1e-6)
@@ -103,9 +103,9 @@ def test_the_loss_is_rllibs_on_one_batch():
     weights = AdvantageWeights(MARWILSettings(beta=0.7, max_weight=1e9, advantage_norm_rate=0.25))
     weights.mean_square = 2.0
     scores = PolicyOutputs(log_probs, torch.zeros(32), returns - advantages)
-    weigh = partial(weights.update_and_weigh, 32)
+    weights.move_towards(weights.bounded_mean_square(advantages.numpy()))  # RLlib does so first.
     targets = torch.stack([returns, torch.ones(32)], 1)
-    ours, _ = marwil_loss(MARWILCoefficients(value=0.5, entropy=0), weigh, scores, targets)
+    ours, _ = marwil_loss(MARWILCoefficients(value=0.5, entropy=0), weights, scores, targets)
     assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)
 
 
@@ -327,8 +327,8 @@ def test_what_cannot_work_is_refused():
 
 def test_one_huge_advantage_does_not_set_the_norm():
     advantages = np.append(np.ones(99), 1e6)
-    weights = AdvantageWeights(MARWILSettings(advantage_norm_rate=1e-9))
-    weights.update_and_weigh(100, advantages)
+    weights = AdvantageWeights(MARWILSettings())
+    weights.start_from(advantages)
     assert weights.mean_square == pytest.approx((99 + 10**2) / 100)
 
 

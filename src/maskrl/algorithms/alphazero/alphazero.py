@@ -8,7 +8,7 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -28,15 +28,15 @@ from maskrl.envs.make import make_envs
 from maskrl.errors import SettingsError, nowhere, say
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
-from maskrl.report.metrics import Metrics, mean_by_name
+from maskrl.report.metrics import Metrics
 from maskrl.rollout.searching import SEARCH_COLUMNS, SearchActor, SearchRecord
 from maskrl.search.simulator import Simulator
 from maskrl.spec.board import Symmetry
-from maskrl.training.imitation import imitation_loss, imitation_loss_derivative
-from maskrl.training.learner import Learner, check_step_is_finite
+from maskrl.training.data_parallel import Compute
+from maskrl.training.imitation import Imitation
+from maskrl.training.learner import Learner
 from maskrl.training.odd_values import OddValueWarnings
 from maskrl.training.online import OnlineTrainer
-from maskrl.training.optimizer import Adam
 from maskrl.training.returns import generalized_advantages
 from maskrl.training.statistics import OptionCounts, update_obs_statistics
 from maskrl.training.value_scale import back_up_values, set_value_scale, shrink_values
@@ -57,7 +57,8 @@ class AlphaZero(OnlineTrainer[AlphaZeroSettings]):
 
     Args:
         env, env_config, eval_env, eval_opponent, mask, rule, encoder, network: As for `PPO`.
-        policies, init, workers, cluster, device, seed, out, callbacks, progress: As for `PPO`.
+        policies, init, workers, learners, cluster, device: As for `PPO`.
+        seed, out, callbacks, progress: As for `PPO`.
         **settings: `simulations` and the others in docs/settings.md, or `maskrl train --help`.
     """
 
@@ -99,7 +100,7 @@ class AlphaZero(OnlineTrainer[AlphaZeroSettings]):
         if not (saved_state or is_pretrained):
             shrink_values(model)
         warn_of = OddValueWarnings.for_policy(name, model.spec)
-        return AlphaZeroLearner(model, settings, symmetries, warn_of, is_pretrained)
+        return AlphaZeroLearner(model, settings, symmetries, warn_of, is_pretrained, self._compute)
 
     @cached_property
     def _simulator(self) -> Simulator:
@@ -123,10 +124,12 @@ class AlphaZeroLearner:
         symmetries: list[Symmetry],
         warn_of: OddValueWarnings,
         is_pretrained: bool,
+        compute: Compute,
     ) -> None:
         self.model = model
         self.settings = settings
-        self.optimizer = Adam(model.network, fused=model.fast)
+        self._imitation = Imitation(model, settings.value_coef, settings.max_grad_norm, compute)
+        self.optimizer = self._imitation.optimizer
         capacity = settings.buffer_size or default_capacity(model.spec, _MOST_MOVES)
         self.replay = ReplayBuffer(model.spec, capacity, SEARCH_COLUMNS)
         self._symmetries = symmetries
@@ -146,20 +149,13 @@ class AlphaZeroLearner:
 
         lr = settings.scheduled(steps)["lr"]
         window = max(int(_WINDOW_SHARE * steps), _LEAST_WINDOW)
-        loss = partial(imitation_loss, settings.value_coef)
-        derivative = partial(imitation_loss_derivative, settings.value_coef)
-        history = []
-        self.optimizer.zero_grad()
-        for _ in range(math.ceil(settings.replay_ratio * len(rollout) / settings.minibatch_size)):
-            rows = self.replay.sample(settings.minibatch_size, rng, newest=window)
-            minibatch, values = self._minibatch(rows)
-            metrics = model.engine.backpropagate(minibatch, values, loss, derivative)
-            gradient_norm = self.optimizer.step(minibatch, lr, settings.max_grad_norm)
-            check_step_is_finite(model, minibatch, gradient_norm, metrics)
-            history.append(metrics | {"gradient_norm": gradient_norm})
-
-        sizes = {"minibatches": len(history), "buffer": self.replay.size, "lr": lr}
-        return mean_by_name(history) | sizes | self._option_counts.add(rollout)
+        count = math.ceil(settings.replay_ratio * len(rollout) / settings.minibatch_size)
+        minibatches = (
+            self._minibatch(self.replay.sample(settings.minibatch_size, rng, newest=window))
+            for _ in range(count)
+        )
+        metrics = self._imitation.learn_from(minibatches, lr)
+        return metrics | {"buffer": self.replay.size, "lr": lr} | self._option_counts.add(rollout)
 
     def _with_value_targets(self, rollout: Rollout) -> SearchRecord:
         """Move each of the search's values part of the way to its lambda-return.

@@ -34,6 +34,7 @@ from maskrl.errors import SettingsError
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics
+from maskrl.training.data_parallel import IN_PROCESS, Compute
 from maskrl.training.early_stopping import EarlyStopping
 from maskrl.training.learner import check_step_is_finite, check_weights_are_finite
 from maskrl.training.odd_values import OddValueWarnings
@@ -61,7 +62,7 @@ class MARWIL(OfflineTrainer[MARWILSettings]):
         policies: With several agents, which policy learns from each. Default: as logged.
         init: A policy or team to go on from, or its folder.
         env_config, eval_opponent, rule, encoder, network: As for `PPO`.
-        device, seed, out, progress: As for `PPO`.
+        learners, cluster, device, seed, out, progress: As for `PPO`.
         callbacks: As for `PPO`. `on_update` follows each epoch; the rest run in evaluations.
         **settings: `beta` and the others in docs/settings.md, or `maskrl clone --help`.
     """
@@ -90,7 +91,7 @@ class MARWIL(OfflineTrainer[MARWILSettings]):
         warn_of = OddValueWarnings.for_policy(name, model.spec)
         if not (self._factory.is_resumed or self._factory.is_pretrained(name)):
             init_from_log(model, buffer.windows(buffer.training), settings, warn_of)
-        return MARWILLearner(model, buffer, settings, warn_of)
+        return MARWILLearner(model, buffer, settings, warn_of, self._compute)
 
 
 class BC(MARWIL):
@@ -126,6 +127,7 @@ class MARWILLearner:
         buffer: OfflineBuffer,
         settings: MARWILSettings,
         warn_of: OddValueWarnings,
+        compute: Compute = IN_PROCESS,
     ) -> None:
         self.model = model
         self.settings = settings
@@ -133,6 +135,7 @@ class MARWILLearner:
         self.early_stopping = EarlyStopping(model, settings.patience)
         self._buffer = buffer
         self._warn_of = warn_of
+        self._compute = compute
         self._weights = AdvantageWeights(settings)
         default_size = min(max(buffer.training_steps // 32, 16), 256)
         self._minibatch_size = settings.minibatch_size or default_size
@@ -156,6 +159,8 @@ class MARWILLearner:
         totals: dict[str, float] = {}
         gradient_norms = []
         rows_as_logged = 0
+        loss = partial(marwil_loss, self._coefficients, self._weights)
+        derivative = partial(marwil_loss_derivative, self._coefficients, self._weights)
 
         self.optimizer.zero_grad()
         for window in self._buffer.windows(rng.permutation(self._buffer.training)):
@@ -165,10 +170,11 @@ class MARWILLearner:
             rows_as_logged += int(is_as_logged.sum())
             for minibatch in minibatches.epoch(rng):
                 size = len(minibatch.rows)
-                weigh = partial(self._weights.update_and_weigh, size)
-                loss = partial(marwil_loss, self._coefficients, weigh)
-                derivative = partial(marwil_loss_derivative, self._coefficients, weigh)
-                metrics = model.engine.backpropagate(minibatch, targets, loss, derivative)
+                if not self._weights.mean_square:
+                    values = model.engine.outputs(minibatch).values
+                    self._weights.start_from(returns[minibatch.rows] - values)
+                metrics = self._compute.backpropagate(model, minibatch, targets, loss, derivative)
+                self._weights.move_towards(metrics.pop("advantage_square"))
 
                 lr = settings.scheduled(steps)["lr"]
                 gradient_norm = self.optimizer.step(minibatch, lr, settings.max_grad_norm)
@@ -261,11 +267,13 @@ class AdvantageWeights:
     """How much each action counts: min(exp(beta A / c), max_weight).
 
     c is the running root mean square of the advantages A, which starts from the first minibatch.
-    A few huge advantages would otherwise set it, and make all other actions count the same.
+    It moves after each minibatch and not during one, so the loss is the same however that is split.
     """
 
     def __init__(self, settings: MARWILSettings) -> None:
-        self._settings = settings
+        self._beta = settings.beta
+        self._max_weight = settings.max_weight
+        self._rate = settings.advantage_norm_rate
         self.mean_square: float | None = None
 
     @property
@@ -273,31 +281,27 @@ class AdvantageWeights:
         return math.sqrt(self.mean_square or 0.0)
 
     def weigh(self, advantages: np.ndarray) -> np.ndarray:
-        exponents = advantages * (self._settings.beta / (self.norm + 1e-8))
-        return np.exp(np.minimum(exponents, math.log(self._settings.max_weight)))
+        exponents = advantages * (self._beta / (self.norm + 1e-8))
+        return np.exp(np.minimum(exponents, math.log(self._max_weight)))
 
-    def update_and_weigh(self, minibatch_size: int, advantages: np.ndarray) -> np.ndarray:
-        """Move c towards these advantages, which may be a part of their minibatch, and weigh."""
-        squares = advantages * advantages
-        if not self.mean_square:
-            without_largest = np.sort(squares)[: max(len(squares) * 99 // 100, 1)]
-            self.mean_square = _bounded_mean(squares, without_largest.mean())
-        mean_square = _bounded_mean(squares, self.mean_square)
-        rate = len(advantages) / minibatch_size * self._settings.advantage_norm_rate
-        self.mean_square += rate * (mean_square - self.mean_square)
-        return self.weigh(advantages)
+    def bounded_mean_square(self, advantages: np.ndarray) -> float:
+        """A few huge advantages would otherwise set c, and make all others count the same."""
+        most = _MAX_ADVANTAGE**2 * (self.mean_square or 0.0)
+        return float(np.minimum(advantages * advantages, most).sum()) / len(advantages)
 
+    def start_from(self, advantages: np.ndarray) -> None:
+        squares = np.sort(advantages * advantages)
+        without_largest = squares[: max(len(squares) * 99 // 100, 1)]
+        self.mean_square = float(without_largest.mean())
+        self.mean_square = self.bounded_mean_square(advantages)
 
-def _bounded_mean(squares: np.ndarray, usual: float) -> float:
-    return float(np.minimum(squares, _MAX_ADVANTAGE**2 * usual).sum()) / len(squares)
-
-
-Weigh = Callable[[np.ndarray], np.ndarray]
-"""From advantages to the weights of their actions."""
+    def move_towards(self, mean_square: float) -> None:
+        assert self.mean_square is not None
+        self.mean_square += self._rate * (mean_square - self.mean_square)
 
 
 def marwil_loss(
-    coef: MARWILCoefficients, weigh: Weigh, new: PolicyOutputs[Tensor], targets: Tensor
+    coef: MARWILCoefficients, w: AdvantageWeights, new: PolicyOutputs[Tensor], targets: Tensor
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Compute MARWIL's loss on a minibatch, and the means to log.
 
@@ -312,7 +316,8 @@ def marwil_loss(
     """
     returns, is_as_logged = targets.T
     advantages = returns - new.values
-    weights = returns.new_tensor(weigh(advantages.detach().cpu().numpy()))
+    fixed_advantages = advantages.detach().cpu().numpy()
+    weights = returns.new_tensor(w.weigh(fixed_advantages))
     policy_loss = -(weights * new.log_probs).mean()
     value_loss = advantages.square().mean()
     entropy = new.entropies.mean()
@@ -321,11 +326,15 @@ def marwil_loss(
         "value_loss": value_loss,
         "entropy": entropy,
         "log_likelihood": (is_as_logged * new.log_probs).mean(),
+        "advantage_square": returns.new_tensor(w.bounded_mean_square(fixed_advantages)),
     }
 
 
 def marwil_loss_derivative(
-    coef: MARWILCoefficients, weigh: Weigh, new: PolicyOutputs[np.ndarray], targets: np.ndarray
+    coef: MARWILCoefficients,
+    w: AdvantageWeights,
+    new: PolicyOutputs[np.ndarray],
+    targets: np.ndarray,
 ) -> tuple[PolicyOutputs[np.ndarray], Metrics]:
     """Differentiate `marwil_loss` by hand, which saves the CPU engine the cost of autograd.
 
@@ -334,7 +343,7 @@ def marwil_loss_derivative(
     returns, is_as_logged = targets.T
     share = 1 / len(returns)
     advantages = returns - new.values
-    weights = weigh(advantages)
+    weights = w.weigh(advantages)
     gradients = PolicyOutputs(
         log_probs=weights * -share,
         entropies=np.full_like(new.entropies, -share * coef.entropy),
@@ -345,4 +354,5 @@ def marwil_loss_derivative(
         "value_loss": share * float(advantages @ advantages),
         "entropy": share * float(new.entropies.sum()),
         "log_likelihood": share * float(is_as_logged @ new.log_probs),
+        "advantage_square": w.bounded_mean_square(advantages),
     }

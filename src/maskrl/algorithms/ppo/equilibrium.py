@@ -13,7 +13,6 @@ answering the other's last habit. The mean of a circle is its centre. So, as in 
 
 import copy
 from collections.abc import Mapping
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,10 +23,8 @@ from maskrl.buffers.rollout import Rollout
 from maskrl.engine.base import Minibatch
 from maskrl.engine.torch_engine import is_decoded
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
-from maskrl.report.metrics import Metrics, mean_by_name
-from maskrl.training.imitation import imitation_loss, imitation_loss_derivative
-from maskrl.training.learner import check_step_is_finite
-from maskrl.training.optimizer import Adam
+from maskrl.report.metrics import Metrics
+from maskrl.training.imitation import Imitation
 from maskrl.training.statistics import updating_obs_statistics
 
 if TYPE_CHECKING:
@@ -59,7 +56,8 @@ class EquilibriumLearner:
         self._average = copy.deepcopy(model)
         self._magnet = copy.deepcopy(model)
         self._copied_at = 0
-        self._optimizer = Adam(self._average.network, fused=model.fast)
+        self._imitation = Imitation(self._average, _AVERAGE_VALUE_COEF, None, ppo.compute)
+        self._optimizer = self._imitation.optimizer
         self._explorer_weights = model.network.weights.clone()
         self._is_exploring = False
         actions = model.spec.actions
@@ -135,34 +133,30 @@ class EquilibriumLearner:
 
     def _imitate(self, count: int, lr: float, rng: np.random.Generator) -> Metrics:
         """Train the average on about this many of the explorer's decisions."""
-        average = self._average
-        average.set_statistics(self._model.get_statistics())
+        self._average.set_statistics(self._model.get_statistics())
         kept = self._reservoir.kept
         if kept is None:
             return {}
-        history = []
-        self._optimizer.zero_grad()
-        for _ in range(max(count // _AVERAGE_MINIBATCH, 1)):
-            rows = rng.integers(len(kept.values), size=_AVERAGE_MINIBATCH)
-            minibatch = Minibatch(
-                inputs=average.normalizer.apply(kept.features.take(rows, 0)),
-                legal=kept.legal.take(rows),
-                rows=np.arange(len(rows)),
-                discrete=kept.discrete.take(rows, 0),
-                continuous=kept.continuous.take(rows, 0),
-                mixture=kept.probs.take(rows, 0) if self._keeps_probs else None,
-            )
-            values = kept.values[rows, None] / np.float32(average.value_scale)
-            metrics = average.engine.backpropagate(
-                minibatch,
-                values,
-                partial(imitation_loss, _AVERAGE_VALUE_COEF),
-                partial(imitation_loss_derivative, _AVERAGE_VALUE_COEF),
-            )
-            gradient_norm = self._optimizer.step(minibatch, lr, None)
-            check_step_is_finite(average, minibatch, gradient_norm, metrics)
-            history.append({"average/policy_loss": metrics["policy_loss"]})
-        return mean_by_name(history)
+        minibatches = (
+            self._draw_minibatch(kept, rng) for _ in range(max(count // _AVERAGE_MINIBATCH, 1))
+        )
+        return {"average/policy_loss": self._imitation.learn_from(minibatches, lr)["policy_loss"]}
+
+    def _draw_minibatch(
+        self, kept: Decisions, rng: np.random.Generator
+    ) -> tuple[Minibatch, np.ndarray]:
+        """Return some of the explorer's decisions, and their scaled returns."""
+        average = self._average
+        rows = rng.integers(len(kept.values), size=_AVERAGE_MINIBATCH)
+        minibatch = Minibatch(
+            inputs=average.normalizer.apply(kept.features.take(rows, 0)),
+            legal=kept.legal.take(rows),
+            rows=np.arange(len(rows)),
+            discrete=kept.discrete.take(rows, 0),
+            continuous=kept.continuous.take(rows, 0),
+            mixture=kept.probs.take(rows, 0) if self._keeps_probs else None,
+        )
+        return minibatch, kept.values[rows, None] / np.float32(average.value_scale)
 
     def state_dict(self) -> StateDict:
         network = self._model.network

@@ -42,6 +42,7 @@ from maskrl.kernels.ppo_derivative import MAX_LOG_RATIO, METRICS, differentiate
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics, mean_by_name
+from maskrl.training.data_parallel import Compute
 from maskrl.training.learner import Learner, check_step_is_finite, check_weights_are_finite
 from maskrl.training.odd_values import OddValueWarnings
 from maskrl.training.online import OnlineTrainer
@@ -90,7 +91,9 @@ class PPO(OnlineTrainer[PPOSettings]):
         init: A `Policy` or `Team` to fine-tune, or its folder, or a dict of these by a policy's
             name. It is copied, and gives the networks their shapes.
         workers: How many processes collect rollouts. Default: none, so that all runs in this one.
-        cluster: "auto" or a Ray cluster's address, to run the workers there as actors.
+        learners: How many processes share each minibatch, this one included. Default: 1.
+        cluster: "auto" or a Ray cluster's address, to run the workers and the other learners
+            there as actors.
         device: Where the networks learn.
         seed: The same seed gives the same run. Left out, one is drawn and kept in `seed`.
         out: A folder for checkpoints and `metrics.jsonl`.
@@ -121,7 +124,8 @@ class PPO(OnlineTrainer[PPOSettings]):
     def _make_learner(self, name: str, model: Model, saved_state: StateDict) -> Learner:
         """Build a `PPOLearner`. Equilibrium, fine-tuning and a central critic each wrap it."""
         settings = self._settings.for_policy(name)
-        ppo = PPOLearner(model, settings, OddValueWarnings.for_policy(name, model.spec))
+        warn_of = OddValueWarnings.for_policy(name, model.spec)
+        ppo = PPOLearner(model, settings, warn_of, self._compute)
         learner: Learner = ppo
         if settings.equilibrium:
             learner = self._equilibrium_learners[name] = EquilibriumLearner(ppo)
@@ -131,7 +135,7 @@ class PPO(OnlineTrainer[PPOSettings]):
             seed = self._factory.seed_of(name) + 1
             critic, columns = central_critic_for(model, settings, self._global_state, seed)
             name_of = partial(state_feature_name, self._global_state, columns)
-            of_critic = PPOLearner(critic, settings, OddValueWarnings(name_of, name))
+            of_critic = PPOLearner(critic, settings, OddValueWarnings(name_of, name), self._compute)
             learner = CentralCriticLearner(learner, of_critic, columns)
         return learner
 
@@ -187,8 +191,11 @@ class PPOCoefficients(NamedTuple):
 class PPOLearner:
     """PPO's update for one policy."""
 
-    def __init__(self, model: Model, settings: PPOSettings, warn_of: OddValueWarnings) -> None:
+    def __init__(
+        self, model: Model, settings: PPOSettings, warn_of: OddValueWarnings, compute: Compute
+    ) -> None:
         self.model = model
+        self.compute = compute
         self.settings = settings
         self.warn_of = warn_of
         self.optimizer = Adam(model.network, fused=model.fast)
@@ -234,11 +241,11 @@ class PPOLearner:
 
     def predict_values(self, rollout: Rollout, inputs: np.ndarray) -> Values:
         """Run the critic on each decision, and on what each unfinished trajectory stops at."""
-        engine = self.model.engine
-        bootstrap_inputs = self.model.normalizer.apply(rollout.bootstrap_features)
+        model = self.model
+        bootstrap_inputs = model.normalizer.apply(rollout.bootstrap_features)
         return Values(
-            decisions=engine.values(inputs, rollout.rnn_states),
-            bootstrap=engine.values(bootstrap_inputs, rollout.bootstrap_rnn_states),
+            decisions=self.compute.values(model, inputs, rollout.rnn_states),
+            bootstrap=model.engine.values(bootstrap_inputs, rollout.bootstrap_rnn_states),
         )
 
     def compute_targets(self, rollout: Rollout, values: Values) -> Targets[np.ndarray]:
@@ -283,7 +290,9 @@ class PPOLearner:
         self.optimizer.zero_grad()
         for _ in range(settings.epochs):
             for minibatch in minibatches.epoch(rng):
-                metrics = self.model.engine.backpropagate(minibatch, target_rows, loss, derivative)
+                metrics = self.compute.backpropagate(
+                    self.model, minibatch, target_rows, loss, derivative
+                )
                 history.append(metrics)
                 kl_exceeded = metrics["kl"] > max_kl and len(history) > 1
                 if kl_exceeded:

@@ -18,6 +18,7 @@ from maskrl.buffers.replay import ReplayBuffer, Transitions
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics
+from maskrl.training.data_parallel import Compute
 from maskrl.training.early_stopping import EarlyStopping
 from maskrl.training.log_statistics import LogStatistics
 from maskrl.training.odd_values import OddValueWarnings
@@ -36,7 +37,7 @@ class CQL(OfflineTrainer[CQLSettings]):
     Args:
         data, env, eval_env, mask, columns, skip_bad, normalized_actions: As for `MARWIL`.
         policies, init, env_config, eval_opponent, encoder, network: As for `MARWIL`.
-        device, seed, out, callbacks, progress: As for `MARWIL`.
+        learners, cluster, device, seed, out, callbacks, progress: As for `MARWIL`.
         **settings: `alpha` and the others in docs/settings.md, or `maskrl clone --help`.
     """
 
@@ -63,15 +64,17 @@ class CQL(OfflineTrainer[CQLSettings]):
             rewards = [statistics.add(x).rewards for x in buffer.windows(buffer.training)]
             statistics.finish()
             start_at_zero(model, np.concatenate(rewards))
-        return CQLLearner(model, buffer, settings)
+        return CQLLearner(model, buffer, settings, self._compute)
 
 
 class CQLLearner:
     """CQL's update for one policy."""
 
-    def __init__(self, model: Model, buffer: OfflineBuffer, settings: CQLSettings) -> None:
+    def __init__(
+        self, model: Model, buffer: OfflineBuffer, settings: CQLSettings, compute: Compute
+    ) -> None:
         self.settings = settings
-        self.q = QLearner(model, settings, conservative=settings.alpha)
+        self.q = QLearner(model, settings, conservative=settings.alpha, compute=compute)
         self.early_stopping = EarlyStopping(model, patience=None)
         self._buffer = buffer
 

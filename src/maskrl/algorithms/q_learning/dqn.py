@@ -17,6 +17,7 @@ from maskrl.buffers.rollout import Rollout
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics
+from maskrl.training.data_parallel import Compute
 from maskrl.training.learner import Learner
 from maskrl.training.odd_values import OddValueWarnings
 from maskrl.training.online import OnlineTrainer
@@ -37,7 +38,7 @@ class DQN(OnlineTrainer[DQNSettings]):
         env, env_config, eval_env, eval_opponent, mask, encoder, policies, frozen: As for `PPO`.
         network: As for `PPO`. Its logits become advantages, in units of `temperature`.
         init: A `Policy` or `Team` to go on from, or its folder: of `CQL`, or of any other trainer.
-        workers, cluster, device, seed, out, callbacks, progress: As for `PPO`.
+        workers, learners, cluster, device, seed, out, callbacks, progress: As for `PPO`.
         **settings: See docs/settings.md, or `maskrl train --help`.
     """
 
@@ -60,7 +61,9 @@ class DQN(OnlineTrainer[DQNSettings]):
         settings = self._settings.for_policy(name)
         model.epsilon = settings.epsilon_at(self.steps)
         warn_of = OddValueWarnings.for_policy(name, model.spec)
-        return DQNLearner(model, settings, warn_of, self._factory.is_pretrained(name))
+        return DQNLearner(
+            model, settings, warn_of, self._factory.is_pretrained(name), self._compute
+        )
 
     def _defaults_for_policies(self) -> Mapping[str, Any]:
         return FINE_TUNING_DEFAULTS if self._factory.initial.policies else {}
@@ -70,11 +73,16 @@ class DQNLearner:
     """DQN's update for one policy."""
 
     def __init__(
-        self, model: Model, settings: DQNSettings, warn_of: OddValueWarnings, is_pretrained: bool
+        self,
+        model: Model,
+        settings: DQNSettings,
+        warn_of: OddValueWarnings,
+        is_pretrained: bool,
+        compute: Compute,
     ) -> None:
         self.model = model
         self.settings = settings
-        self.q = QLearner(model, settings)
+        self.q = QLearner(model, settings, compute=compute)
         capacity = settings.buffer_size or default_capacity(model.spec, _MOST_TRANSITIONS)
         self.replay = ReplayBuffer(model.spec, capacity)
         self._warn_of = warn_of

@@ -31,6 +31,7 @@ from maskrl.errors import NonFiniteNetworkError, nowhere
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics, mean_by_name
+from maskrl.training.data_parallel import IN_PROCESS, Compute
 from maskrl.training.learner import check_step_is_finite
 from maskrl.training.optimizer import Adam
 from maskrl.training.value_scale import back_up_values, set_value_scale, shrink_values
@@ -54,7 +55,14 @@ class QLearner:
     is the one that acts and is saved: `model`.
     """
 
-    def __init__(self, model: Model, settings: QSettings, conservative: float = 0.0) -> None:
+    def __init__(
+        self,
+        model: Model,
+        settings: QSettings,
+        conservative: float = 0.0,
+        compute: Compute = IN_PROCESS,
+    ) -> None:
+        self._compute = compute
         self.model = model
         self.online = copy.deepcopy(model)
         self.optimizer = Adam(self.online.network, fused=model.fast)
@@ -120,7 +128,7 @@ class QLearner:
         history = []
         self.optimizer.zero_grad()
         for minibatch in minibatches:
-            metrics = online.engine.backpropagate(minibatch, target_rows, loss, derivative)
+            metrics = self._compute.backpropagate(online, minibatch, target_rows, loss, derivative)
             gradient_norm = self.optimizer.step(minibatch, lr, settings.max_grad_norm)
             check_step_is_finite(online, minibatch, gradient_norm, metrics)
             history.append(metrics | {"gradient_norm": gradient_norm})

@@ -1,0 +1,288 @@
+"""Data-parallel updates: `learners=N` cuts each minibatch into N shards, one for each process.
+
+For each minibatch, the trainer broadcasts its weights, every learner backpropagates its shard, and
+the gradients are summed in the trainer. All else happens there alone: statistics, the optimiser,
+early stopping, rollback and saving. So none of it can get out of step, and the result is that of
+one learner up to the order of the sum.
+"""
+
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+import cloudpickle
+import numpy as np
+import torch
+
+from maskrl.engine.base import Engine, Loss, LossDerivative, Minibatch
+from maskrl.engine.obs_batch import RNNStates
+from maskrl.errors import SettingsError
+from maskrl.policy.model import Model, usable_device
+from maskrl.policy.pickling import pack_model
+from maskrl.report.metrics import Metrics
+from maskrl.training.settings import Settings
+from maskrl.validation import whole_number
+from maskrl.workers.learners.pool import LearnerConfig, ReplicaPool
+from maskrl.workers.learners.replica import (
+    GradientShard,
+    ModelChanges,
+    Task,
+    ValueShard,
+    fixed_tensors,
+)
+from maskrl.workers.ray_backend import check_address
+from maskrl.workers.sending import send_renamed_modules_by_value
+
+Result = TypeVar("Result")
+
+_LEAST_VALUE_ROWS = 256
+"""With fewer rows for each learner, the critic reads them sooner than its weights are sent."""
+_SLOW_UPDATES = 5
+"""After this many updates in a row that one learner would have made sooner, the user is told."""
+
+
+class Compute:
+    """Where a learner has its heavy work done. This one does it in the trainer's own process."""
+
+    threads: int | None = None
+    """How many threads the trainer takes, if the learners have to share the cores."""
+
+    def backpropagate(
+        self,
+        model: Model,
+        batch: Minibatch,
+        targets: np.ndarray,
+        loss: Loss,
+        derivative: LossDerivative | None = None,
+    ) -> Metrics:
+        """Do as `Engine.backpropagate`. The loss must be a pure function that can be pickled."""
+        return model.engine.backpropagate(batch, targets, loss, derivative)
+
+    def values(self, model: Model, inputs: np.ndarray, rnn_states: RNNStates) -> np.ndarray:
+        """Do as `Engine.values`."""
+        return model.engine.values(inputs, rnn_states)
+
+    def end_update(self) -> Metrics:
+        """Return what there is to log about the work since the last call."""
+        return {}
+
+    def close(self) -> None:
+        """End any other processes."""
+
+
+IN_PROCESS = Compute()
+
+
+class DataParallel(Compute):
+    """A `Compute` that shares the work between the trainer and other learners."""
+
+    def __init__(self, config: LearnerConfig) -> None:
+        self._config = config
+        self.threads = config.threads
+        self._pool: ReplicaPool | None = ReplicaPool(config)
+        self._sent: dict[Model, _SentModel] = {}
+        self._seconds = 0.0
+        self._own_seconds = 0.0
+        """The part of `_seconds` in which the trainer was computing its own shard."""
+        self._slow_updates = 0
+
+    def backpropagate(
+        self,
+        model: Model,
+        batch: Minibatch,
+        targets: np.ndarray,
+        loss: Loss,
+        derivative: LossDerivative | None = None,
+    ) -> Metrics:
+        size = len(batch.rows)
+        own, *others = parts = batch.split(math.ceil(size / self._config.size))
+        shares = [len(part.rows) / size for part in parts]
+        shards = [
+            GradientShard.of(part, targets, loss, derivative, share)
+            for part, share in zip(others, shares[1:], strict=True)
+        ]
+
+        def own_shard() -> Metrics:
+            metrics = model.engine.backpropagate(own, targets, loss, derivative)
+            model.network.gradients.mul_(shares[0])
+            return metrics
+
+        results = self._compute_together(model, own_shard, shards, sums_gradients=True)
+        return {
+            name: sum(share * x[name] for share, x in zip(shares, results, strict=True))
+            for name in results[0]
+        }
+
+    def values(self, model: Model, inputs: np.ndarray, rnn_states: RNNStates) -> np.ndarray:
+        count = self._config.size
+        if len(inputs) < count * _LEAST_VALUE_ROWS:
+            return model.engine.values(inputs, rnn_states)
+        states = [None] * count if rnn_states is None else np.array_split(rnn_states, count)
+        own, *shards = map(ValueShard, np.array_split(inputs, count), states)
+        results = self._compute_together(
+            model, lambda: own.compute(model), shards, sums_gradients=False
+        )
+        return np.concatenate(results)
+
+    def end_update(self) -> Metrics:
+        if not self._seconds:
+            return {}
+        exchange_share = 1 - self._own_seconds / self._seconds
+        self._seconds = 0.0
+        self._own_seconds = 0.0
+        self._warn_if_slower(exchange_share)
+        return {"exchange_share": exchange_share}
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+        self._pool = None
+        self._sent.clear()
+
+    def _compute_together(
+        self,
+        model: Model,
+        own_shard: Callable[[], Result],
+        shards: Sequence[GradientShard | ValueShard],
+        sums_gradients: bool,
+    ) -> list[Result]:
+        """Return the result of the trainer's own shard, and then those of the others."""
+        with self._open_pool() as pool:
+            started = time.perf_counter()
+            changes = self._changes_of(model)
+            by_rank = zip_longest(range(1, self._config.size), shards)
+            requests = [_pickled(Task(changes, shard, sums_gradients)) for _, shard in by_rank]
+            pool.submit(requests, may_compile=self._is_first_of_its_kind(model, sums_gradients))
+            pool.broadcast(model.network.weights)
+
+            own_started = time.perf_counter()
+            own_result = own_shard()
+            self._own_seconds += time.perf_counter() - own_started
+
+            if sums_gradients:
+                pool.sum(model.network.gradients)
+            results = [own_result, *pool.replies()[: len(shards)]]
+            self._seconds += time.perf_counter() - started
+            return results
+
+    @contextmanager
+    def _open_pool(self) -> Iterator[ReplicaPool]:
+        """An error leaves the learners at different points. They end, and later start anew."""
+        if self._pool is None:
+            self._pool = ReplicaPool(self._config)
+        try:
+            yield self._pool
+        except BaseException:
+            self.close()
+            raise
+
+    def _changes_of(self, model: Model) -> ModelChanges:
+        """Return what the other learners lack of this model, and count it as sent."""
+        sent = self._sent.get(model)
+        packed = None
+        if sent is None or sent.engine is not model.engine:
+            send_renamed_modules_by_value()
+            packed = pack_model(model) | {"mask_function": None}  # Legality comes with the rows.
+            number = len(self._sent) if sent is None else sent.number
+            sent = self._sent[model] = _SentModel(number, model.engine, {}, set())
+
+        changed = {}
+        for name, tensor in fixed_tensors(model):
+            version = tensor.data_ptr(), tensor._version
+            if sent.versions.get(name, version) != version:
+                changed[name] = tensor.detach().cpu()
+            sent.versions[name] = version
+        return ModelChanges(sent.number, packed, changed)
+
+    def _is_first_of_its_kind(self, model: Model, sums_gradients: bool) -> bool:
+        kinds = self._sent[model].task_kinds
+        is_first = sums_gradients not in kinds
+        kinds.add(sums_gradients)
+        return is_first
+
+    def _warn_if_slower(self, exchange_share: float) -> None:
+        if self._slow_updates >= _SLOW_UPDATES:
+            return
+        count = self._config.size
+        is_slower = count * (1 - exchange_share) < 1
+        self._slow_updates = self._slow_updates + 1 if is_slower else 0
+        if self._slow_updates == _SLOW_UPDATES:
+            warnings.warn(
+                f"learners={count} is slower here than one learner: {exchange_share:.0%} of a "
+                "minibatch's time goes to exchanging and waiting. Leave learners out, or raise "
+                "minibatch_size, and see that each learner has a free core.",
+                stacklevel=1,
+            )
+
+
+@dataclass
+class _SentModel:
+    """What the other learners have of one model."""
+
+    number: int
+    engine: Engine
+    """A model gets a new one when its network changes in more than its values."""
+    versions: dict[str, tuple[int, int]]
+    """The address and the count of writes of each fixed tensor."""
+    task_kinds: set[bool]
+    """The values of `sums_gradients` for which their kernels have been compiled."""
+
+
+def make_compute(
+    learners: Any,
+    cluster: str | None,
+    device: str | torch.device,
+    settings: Settings,
+    cluster_timeout: float,
+) -> Compute:
+    """Check `learners=`, and start the other learners if there are any."""
+    count = 1 if learners is None else whole_number("learners", learners, 1)
+    if count == 1:
+        return IN_PROCESS
+    check_address(cluster)
+    own_device = usable_device(device)
+    _check_place(count, cluster, own_device)
+    share_of_cores = 1 if cluster else max(torch.get_num_threads() // count, 1)
+    threads = settings.threads or share_of_cores
+    timeout = settings.learner_timeout
+    return DataParallel(
+        LearnerConfig(count, cluster, own_device, threads, timeout, cluster_timeout)
+    )
+
+
+def _check_place(count: int, cluster: str | None, device: torch.device) -> None:
+    if not torch.distributed.is_available():
+        raise SettingsError("learners= needs torch.distributed, which this build of PyTorch lacks.")
+    if device.type not in ("cpu", "cuda"):
+        raise SettingsError(f'learners= runs on "cpu" or "cuda", and device is "{device}".')
+    if cluster is not None:
+        if "://" in cluster:
+            raise SettingsError(
+                f"The learners have to reach this process, and {cluster} makes it a client from "
+                'outside. Run it on a node, as `ray job submit` does, with cluster="auto".'
+            )
+    elif device.type == "cuda" and count > torch.cuda.device_count():
+        raise SettingsError(
+            f"learners={count} needs a GPU each, and this machine has {torch.cuda.device_count()}."
+        )
+    elif device.type == "cpu" and count > (most := 2 * (os.cpu_count() or 1) + 2):
+        raise SettingsError(
+            f"learners={count} is far more than this machine's {os.cpu_count()} cores, and each "
+            f"loads PyTorch. Give at most {most}, or a cluster."
+        )
+
+
+def _pickled(task: Task) -> bytes:
+    try:
+        return cloudpickle.dumps(task)
+    except Exception as error:
+        raise SettingsError(
+            f"The encoder, network or rule cannot be sent to the other learners: {error}. Keep "
+            "locks, files and connections out of them."
+        ) from error

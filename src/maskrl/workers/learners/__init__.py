@@ -1,0 +1,1 @@
+"""`learners=N`: other processes that compute their share of each minibatch's gradient."""

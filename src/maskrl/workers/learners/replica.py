@@ -1,0 +1,156 @@
+"""What runs in every learner but the trainer: copies of the models, and nothing else.
+
+A replica has no optimiser and no statistics. It gets the trainer's weights anew with each task, so
+there is no state in which it could drift from the trainer.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskrl.engine.base import Loss, LossDerivative, Minibatch
+from maskrl.engine.legal_sets import LegalSets
+from maskrl.engine.obs_batch import RNNStates
+from maskrl.engine.threads import training_threads
+from maskrl.policy.model import Model
+from maskrl.policy.pickling import unpack_model
+from maskrl.workers.learners.collectives import Collectives, ConnectionLost, Rendezvous
+
+_PATIENCE_SECONDS = 24 * 3600
+"""How long a replica waits for the others. It is the trainer that decides when one is lost."""
+
+
+class GradientShard(NamedTuple):
+    """One learner's rows of a minibatch, with all that their loss needs."""
+
+    batch: Minibatch
+    """Its `legal` is the arrays of a `LegalSets`, so that the action space need not be sent."""
+    targets: np.ndarray
+    loss: Loss
+    derivative: LossDerivative | None
+    share: float
+    """These rows' share of the minibatch."""
+
+    @classmethod
+    def of(
+        cls,
+        part: Minibatch,
+        targets: np.ndarray,
+        loss: Loss,
+        derivative: LossDerivative | None,
+        share: float,
+    ) -> "GradientShard":
+        """Cut a part of a minibatch loose from its rollout's legal sets and targets."""
+        legal = part.legal.take(part.rows)
+        arrays: Any = legal.starts, legal.counts, legal.words, legal.bounds
+        batch = part._replace(legal=arrays, rows=np.arange(len(part.rows)))
+        return cls(batch, targets.take(part.rows, 0), loss, derivative, share)
+
+    def compute(self, model: Model) -> dict[str, float]:
+        """Put these rows' share of the gradient in the model's. Returns the loss's metrics."""
+        arrays: Any = self.batch.legal
+        batch = self.batch._replace(legal=LegalSets.from_arrays(model.spec.actions, *arrays))
+        metrics = model.engine.backpropagate(batch, self.targets, self.loss, self.derivative)
+        model.network.gradients.mul_(self.share)
+        return metrics
+
+
+class ValueShard(NamedTuple):
+    """One learner's rows for the critic to read."""
+
+    inputs: np.ndarray
+    rnn_states: RNNStates
+
+    def compute(self, model: Model) -> np.ndarray:
+        return model.engine.values(self.inputs, self.rnn_states)
+
+
+class ModelChanges(NamedTuple):
+    """What a replica lacks of one of the trainer's models, apart from the trainable weights."""
+
+    number: int
+    """Which model it is. A run may have several: one for each policy, critic or Q-network."""
+    packed: dict[str, Any] | None
+    """The whole model, the first time."""
+    fixed_tensors: dict[str, Tensor]
+    """Those that have changed since."""
+
+
+class Task(NamedTuple):
+    """One request to a replica."""
+
+    changes: ModelChanges
+    shard: GradientShard | ValueShard | None
+    """None if there are fewer rows than learners. The replica still joins the collectives."""
+    sums_gradients: bool
+
+
+def fixed_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
+    """Yield the parameters and buffers that are not among the network's flat `weights`."""
+    network = model.network
+    for name, tensor in chain(network.named_parameters(), network.named_buffers()):
+        if not tensor.requires_grad:
+            yield name, tensor
+
+
+class Replica:
+    """A learner that computes the shards which the trainer sends it."""
+
+    _collectives: Collectives
+
+    def __init__(self, rank: int, device: str, threads: int) -> None:
+        self._rank = rank
+        self._device = torch.device(device)
+        self._threads = threads
+        self._models: dict[int, Model] = {}
+        self._tasks_done = 0
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+
+    def run(self, request: Rendezvous | Task) -> Any:
+        if isinstance(request, Task):
+            try:
+                return self._compute(request)
+            except ConnectionLost as loss:  # No failure of this learner, so it is a plain reply.
+                return loss
+        store = request.open_store()
+        self._collectives = Collectives(request, store, self._rank, self._device, _PATIENCE_SECONDS)
+        return None
+
+    def steps(self) -> int:
+        return self._tasks_done
+
+    def close(self) -> None:
+        """There is nothing to close that ending the process does not."""
+
+    def _compute(self, task: Task) -> Any:
+        model = self._updated_model(task.changes)
+        network = model.network
+        self._collectives.broadcast(network.weights)
+        if task.sums_gradients:
+            network.gradients.zero_()
+
+        result = None
+        if task.shard is not None:
+            with training_threads([model.engine], self._threads), np.errstate(all="ignore"):
+                result = task.shard.compute(model)
+
+        if task.sums_gradients:
+            self._collectives.sum(network.gradients)
+        self._tasks_done += 1
+        return result
+
+    def _updated_model(self, changes: ModelChanges) -> Model:
+        if changes.packed is not None:
+            on_own_device = {**changes.packed, "device": str(self._device)}
+            self._models[changes.number] = unpack_model(on_own_device)
+        model = self._models[changes.number]
+        if changes.fixed_tensors:
+            own = dict(fixed_tensors(model))
+            for name, tensor in changes.fixed_tensors.items():
+                own[name].copy_(tensor)
+        return model
