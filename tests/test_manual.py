@@ -31,9 +31,11 @@ def run_example(name, *arguments, monkeypatch):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in text_of(p)], ids=lambda p: p.name
-)
+# The tutorial's code is an example file, which test_tutorial.py runs.
+PAGES_WITH_CODE = [p for p in PAGES if "```python" in text_of(p) and p.name != "tutorial.md"]
+
+
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
 def test_the_code_on_a_page_runs_and_its_policy_plays(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", text_of(page), re.S))
