@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 
 from maskrl import rules
-from maskrl.networks.actor_critic import Architecture
+from maskrl.networks.architecture import Architecture
 from maskrl.policy.inputs import read_many
 from maskrl.policy.model import Model
 from maskrl.spec.masks.source import MaskSource

@@ -15,7 +15,7 @@ from maskrl.algorithms.ppo.ppo import PPOCoefficients, ppo_loss, ppo_loss_deriva
 from maskrl.engine.base import Minibatch
 from maskrl.engine.numba_engine import NumbaEngine
 from maskrl.engine.torch_engine import TorchEngine
-from maskrl.networks.actor_critic import Architecture
+from maskrl.networks.architecture import Architecture
 from maskrl.policy.inputs import read_many
 from maskrl.policy.model import Model
 from maskrl.spec.masks.source import MaskSource

@@ -11,7 +11,7 @@ from scipy import integrate, special
 import maskrl
 from maskrl.algorithms.ppo.ppo import PPOCoefficients, ppo_loss, ppo_loss_derivative
 from maskrl.engine.base import Minibatch
-from maskrl.networks.actor_critic import Architecture
+from maskrl.networks.architecture import Architecture
 from maskrl.policy.model import Model
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec

@@ -32,10 +32,11 @@ from maskrl.engine.threads import BackgroundThread, Result
 from maskrl.engine.torch_engine import TorchEngine
 from maskrl.errors import NonFiniteNetworkError
 from maskrl.kernels import fused_actor, masked_head, mlp, squashed_gaussian
-from maskrl.networks.actor_critic import ActorCritic, Linear
+from maskrl.networks.actor_critic import ActorCritic
 from maskrl.networks.heads import AutoregressiveHead
 from maskrl.networks.nan_trace import non_finite_output
 from maskrl.networks.torch_defaults import with_torch_defaults
+from maskrl.networks.trunk import Linear
 from maskrl.spec.actions import ActionSpec
 
 WORTH_A_THREAD = 4_000_000

@@ -16,7 +16,7 @@ from maskrl.kernels import masked_head
 from maskrl.kernels.decoder import GRU, POINTS, Decoder
 from maskrl.kernels.linear import Layers
 from maskrl.kernels.pointer import Gradients, Pointer
-from maskrl.networks.actor_critic import ActorCritic, Linear
+from maskrl.networks.actor_critic import ActorCritic
 from maskrl.networks.heads import (
     NEVER_LOGIT,
     AutoregressiveHead,
@@ -24,6 +24,7 @@ from maskrl.networks.heads import (
     Picker,
     PointerLayers,
 )
+from maskrl.networks.trunk import Linear
 from maskrl.spec.actions import ActionSpec
 
 HeadBackward = Callable[[ndarray], ndarray | None]

@@ -18,11 +18,12 @@ from maskrl.engine.scratch import Room, fresh
 from maskrl.engine.torch_engine import HEAVY
 from maskrl.kernels import lstm, mlp, set_encoder
 from maskrl.kernels.linear import Layers
-from maskrl.networks.actor_critic import ActorCritic, Linear, Trunk
+from maskrl.networks.actor_critic import ActorCritic
 from maskrl.networks.attention import AttentionLayer, SetTransformer
 from maskrl.networks.heads import SetEncoder
 from maskrl.networks.items import Items
 from maskrl.networks.torch_defaults import with_torch_defaults
+from maskrl.networks.trunk import Linear, Trunk
 
 Backward = Callable[[ndarray, ndarray | None], None]
 """A function that adds to the parameters' gradients, given those at a trunk's output and at its

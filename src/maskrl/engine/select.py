@@ -8,8 +8,9 @@ import torch
 from maskrl.engine.base import Engine
 from maskrl.engine.normalizer import Normalizer
 from maskrl.engine.torch_engine import TorchEngine
-from maskrl.networks.actor_critic import ActorCritic, Linear
+from maskrl.networks.actor_critic import ActorCritic
 from maskrl.networks.heads import AutoregressiveHead, item_width_for
+from maskrl.networks.trunk import Linear
 from maskrl.spec.spec import PolicySpec
 
 

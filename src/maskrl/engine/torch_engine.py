@@ -19,12 +19,13 @@ from maskrl.engine.normalizer import Normalizer
 from maskrl.engine.obs_batch import ObsBatch, RNNStates
 from maskrl.engine.set_normalizer import SetNormalizer
 from maskrl.errors import NonFiniteNetworkError
-from maskrl.networks.actor_critic import ActorCritic, TrunkOutput
+from maskrl.networks.actor_critic import ActorCritic
 from maskrl.networks.distributions import ActionDistribution, MaskedCategorical, SquashedGaussian
 from maskrl.networks.heads import AutoregressiveHead
 from maskrl.networks.items import Items
 from maskrl.networks.nan_trace import non_finite_output
 from maskrl.networks.torch_defaults import with_torch_defaults
+from maskrl.networks.trunk import TrunkOutput
 from maskrl.spec.constraints.decoding import DecodingState
 from maskrl.spec.spec import PolicySpec
 

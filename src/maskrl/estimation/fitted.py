@@ -24,7 +24,7 @@ from maskrl.errors import nowhere
 from maskrl.estimation.choices import Choices
 from maskrl.estimation.log import TERMINAL, UNKNOWN, Log
 from maskrl.estimation.summaries import Summarizer, Summary
-from maskrl.networks.actor_critic import Architecture
+from maskrl.networks.architecture import Architecture
 from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.policy.model import Model
 from maskrl.spec.masks.source import MaskSource

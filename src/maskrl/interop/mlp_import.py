@@ -11,13 +11,14 @@ from gymnasium import Space, spaces
 from maskrl.errors import CheckpointError, say
 from maskrl.interop.obs_filter import ObsFilter, flat_width
 from maskrl.interop.pickle_access import name_of, unsupported
-from maskrl.networks.actor_critic import ACTIVATIONS, Architecture
+from maskrl.networks.architecture import ACTIVATIONS, Architecture
 from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
 from maskrl.policy.weight_budget import WeightBudget
 from maskrl.spec.actions import ActionLeaf, ActionSpec
 from maskrl.spec.spaces import Keys
+from maskrl.spec.spaces import leaves as leaves_of
 from maskrl.spec.spec import PolicySpec
 
 WIDEST_LOG_STD = 80.0
@@ -143,9 +144,6 @@ class ImportedMLP:
             )
         if any(leaf.kind == "image" for leaf in self.spec.features.leaves):
             raise unsupported("images")
-        for leaf in self.spec.actions.leaves:
-            if np.any(getattr(leaf.space, "start", 0)):
-                raise unsupported(f"{leaf.space}, whose start its library ignores")
 
     def _with_first_hidden_layer(self) -> tuple[list[DenseLayer], list[DenseLayer]]:
         """Return the actor and the critic, each with a hidden layer if the inputs need one.
@@ -292,6 +290,15 @@ class ImportedMLP:
         elif self.noise_log_std is not None:
             arrays["spread.weight"] = self.noise_log_std
         return arrays
+
+
+def check_action_space(space: Space) -> None:
+    """Refuse an action space in which the other tool does not act as a policy here would."""
+    for _, leaf in leaves_of(space, "action"):
+        if is_integer_box(leaf):
+            raise unsupported("a Box of whole numbers as an action")
+        if np.any(getattr(leaf, "start", 0)):
+            raise unsupported(f"{leaf}, whose start its library ignores")
 
 
 def is_integer_box(space: Space) -> bool:

@@ -9,11 +9,11 @@ from torch import nn
 
 from maskrl.envs.mask_code import about_masks
 from maskrl.errors import CheckpointError, say
-from maskrl.interop.mlp_import import change_of_units, is_integer_box
+from maskrl.interop.mlp_import import change_of_units, check_action_space
 from maskrl.interop.obs_filter import LeafFilter
 from maskrl.interop.parameter_names import ParameterMatch
 from maskrl.interop.pickle_access import unsupported
-from maskrl.networks.actor_critic import Architecture
+from maskrl.networks.architecture import Architecture
 from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.networks.user_module import ModuleArgument, build_module
 from maskrl.networks.user_network import UserNetwork, asks_for_mask, output_layers
@@ -70,11 +70,7 @@ def policy_around_network(
 
 
 def _check_actions(saved: "ImportedPolicy") -> None:
-    for _, leaf in leaves(saved.action_space, "action"):
-        if is_integer_box(leaf):
-            raise unsupported("a Box of whole numbers as an action")
-        if np.any(getattr(leaf, "start", 0)):
-            raise unsupported(f"{leaf}, whose start its library ignores")
+    check_action_space(saved.action_space)
     if saved.custom_distribution:
         warnings.warn(
             f"{saved.path} was trained with the action distribution {saved.custom_distribution}. "

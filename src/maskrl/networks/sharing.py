@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskrl.networks.actor_critic import ActorCritic, Linear
+from maskrl.networks.actor_critic import ActorCritic
 from maskrl.networks.torch_defaults import with_torch_defaults
+from maskrl.networks.trunk import Linear
 
 
 class SharedParameter(nn.Parameter):

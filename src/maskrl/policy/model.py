@@ -16,7 +16,8 @@ from maskrl.engine.select import select_engine
 from maskrl.engine.set_normalizer import SetNormalizer
 from maskrl.errors import CheckpointError, SettingsError, nowhere
 from maskrl.kernels.jit import IS_COMPILING
-from maskrl.networks.actor_critic import ActorCritic, Architecture
+from maskrl.networks.actor_critic import ActorCritic
+from maskrl.networks.architecture import Architecture
 from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.networks.user_module import ModuleArgument
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix

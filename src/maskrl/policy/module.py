@@ -15,9 +15,10 @@ from maskrl.engine.normalizer import CLIP
 from maskrl.engine.obs_batch import IllegalAction, ObsBatch
 from maskrl.engine.torch_engine import TorchEngine, is_decoded
 from maskrl.errors import DeadEndError, MaskRLError, SettingsError, SpaceError
-from maskrl.networks.actor_critic import ActorCritic, TrunkOutput
+from maskrl.networks.actor_critic import ActorCritic
 from maskrl.networks.sharing import alias, snapshot_heads
 from maskrl.networks.torch_defaults import with_torch_defaults
+from maskrl.networks.trunk import TrunkOutput
 from maskrl.policy.inputs import as_rows, read_many, stack_actions
 from maskrl.policy.inspection import has_dependent_parts
 from maskrl.policy.model import Model

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl.errors import SpaceError
-from maskrl.networks.actor_critic import Linear
+from maskrl.networks.trunk import Linear
 from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy

@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from maskrl.networks.actor_critic import Linear
 from maskrl.networks.board import CellHead
 from maskrl.networks.heads import NEVER_LOGIT
+from maskrl.networks.trunk import Linear
 from maskrl.networks.user_network import OutputColumns
 from maskrl.policy.checkpoint import StateDict
 from maskrl.policy.model import Model

@@ -10,7 +10,7 @@ import numpy as np
 from maskrl.engine.obs_batch import ObsBatch
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.errors import SettingsError, SpaceError
-from maskrl.networks.actor_critic import Architecture
+from maskrl.networks.architecture import Architecture
 from maskrl.policy.model import Model
 from maskrl.spec.spec import PolicySpec
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from maskrl.engine.base import Minibatch
 from maskrl.errors import CheckpointError
 from maskrl.kernels import adam
-from maskrl.networks.actor_critic import ActorCritic, Table
+from maskrl.networks.actor_critic import ActorCritic, OptionTable
 from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.policy.checkpoint import StateDict
 
@@ -36,7 +36,7 @@ class _Block(NamedTuple):
 class _LazyTable:
     """A table's block, and what its rows were before they first changed since a back-up."""
 
-    def __init__(self, table: Table, whole: _Block) -> None:
+    def __init__(self, table: OptionTable, whole: _Block) -> None:
         self._table = table
         first = int(table.weight.storage_offset())
         end = first + table.weight.numel()

@@ -16,7 +16,7 @@ from maskrl.algorithms.q_learning.learner import (
 from maskrl.algorithms.q_learning.settings import QSettings
 from maskrl.buffers.replay import States, Transitions
 from maskrl.engine.base import PolicyOutputs
-from maskrl.networks.actor_critic import Architecture
+from maskrl.networks.architecture import Architecture
 from maskrl.policy.model import Model
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec

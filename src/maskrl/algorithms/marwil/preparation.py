@@ -10,7 +10,7 @@ import torch
 from maskrl.algorithms.marwil.settings import MARWILSettings
 from maskrl.buffers.rollout import Rollout, Values
 from maskrl.engine.outliers import NO_MOMENTS, pull_in_outliers
-from maskrl.networks.actor_critic import Linear
+from maskrl.networks.trunk import Linear
 from maskrl.policy.model import Model
 from maskrl.training.log_statistics import MIN_VARIANCE, LogStatistics
 from maskrl.training.odd_values import OddValueWarnings

@@ -16,7 +16,7 @@ from maskrl.buffers.rollout import Rollout
 from maskrl.engine.legal_sets import LegalSets
 from maskrl.envs.multi_agent.global_state import GlobalState
 from maskrl.errors import nowhere
-from maskrl.networks.actor_critic import Architecture
+from maskrl.networks.architecture import Architecture
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics

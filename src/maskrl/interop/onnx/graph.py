@@ -27,9 +27,9 @@ from maskrl.interop.onnx.inputs import (
     total_of,
 )
 from maskrl.interop.onnx.sets import set_inputs
-from maskrl.networks.actor_critic import TrunkOutput
 from maskrl.networks.distributions import ActionDistribution, MaskedCategorical, SquashedGaussian
 from maskrl.networks.items import SetBatch
+from maskrl.networks.trunk import TrunkOutput
 from maskrl.policy.policy import Policy
 from maskrl.spec.spaces import Keys, pick
 from maskrl.spec.spec import PolicySpec
@@ -147,7 +147,10 @@ class Graph(nn.Module):
     def _read_sets(
         self, feed: dict[str, Tensor], options: dict[int, Tensor], joint_masks: JointMasks
     ) -> tuple[list[SetBatch], list[Tensor]]:
-        """Do as `Sets.write` and the normaliser. Also returns checks, with a flag a decision."""
+        """Return the sets, normalised, and checks that each have a flag for each decision.
+
+        This mirrors `Sets.write`. Without masks, rows that do not exist are taken out of `options`.
+        """
         spec = self.spec
         batches = []
         checks = []
@@ -162,10 +165,13 @@ class Graph(nn.Module):
             exists = of_set.exists(feed, rows, legal)
             if legal is not None and spec.source.masked:
                 checks.append((exists | ~legal).all(1))
-            for part in () if spec.source.masked else parts:
-                options[part] = torch.cat([exists, options[part][:, count:]], 1)
-            is_shown = legal is not None and spec.sets is not None and spec.sets.shows_legality
-            shown = exists & legal if is_shown else torch.zeros_like(exists)  # type: ignore[operator]
+            if not spec.source.masked:
+                for part in parts:
+                    options[part] = torch.cat([exists, options[part][:, count:]], 1)
+            if legal is not None and spec.sets is not None and spec.sets.shows_legality:
+                shown = exists & legal
+            else:
+                shown = torch.zeros_like(exists)
             batch, is_valid = of_set.batch(feed, rows, exists, shown)
             batches.append(batch)
             checks.append(is_valid)

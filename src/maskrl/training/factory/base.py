@@ -8,7 +8,7 @@ from dataclasses import replace
 from gymnasium import Space
 
 from maskrl.errors import RuleError, SettingsError
-from maskrl.networks.actor_critic import Architecture
+from maskrl.networks.architecture import Architecture
 from maskrl.policy.group import PolicyGroup
 from maskrl.policy.mapping import PolicyMapping
 from maskrl.policy.model import MODULE_KEYS, Model

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from maskrl.errors import SettingsError
-from maskrl.networks.actor_critic import Architecture
+from maskrl.networks.architecture import Architecture
 from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.networks.user_module import ModuleArgument
 from maskrl.networks.user_network import UserNetwork
