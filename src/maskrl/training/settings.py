@@ -24,122 +24,150 @@ class Settings:
 
     # Masks
     on_empty_mask: Any = setting(
-        "error", 'For an empty mask on a live turn: "error", "allow_all" or a fallback action.'
+        "error",
+        'What to do if no action is legal during an episode: "error", "allow_all" or a fallback '
+        "action.",
     )
     binary_mask: Literal["pairs", "gymnasium", "may_be_on"] = setting(
-        "pairs", "How a mask for a MultiBinary action is written.", fixed_on_resume=True
+        "pairs",
+        "Mask format for a MultiBinary action: (off, on) pairs, or one entry per bit.",
+        fixed_on_resume=True,
     )
 
     # Structured actions and memory
     autoregressive: bool | None = setting(
         None,
-        "Condition each part on those before it. Default: if there is a rule or joint mask.",
+        "Condition each action part on the earlier parts. Default: on with a rule, joint mask or "
+        "candidates.",
         fixed_on_resume=True,
     )
     decoder_size: int | None = setting(
         None,
-        "Width of the head for dependent parts and candidates. Default: 128, or 64 with attention.",
+        "Width of the head for autoregressive parts and candidates. Default: 128, or 64 with "
+        "attention.",
         at_least=1,
         fixed_on_resume=True,
         saved_if_set=True,
     )
     order: Any = setting(
-        None, "The order in which parts are picked. Default: the space's.", fixed_on_resume=True
+        None,
+        "Order in which action parts are sampled. Default: the action space's.",
+        fixed_on_resume=True,
     )
     joint_mask: bool | None = setting(
         None,
-        "Whether a mask that could be either is a table of legal pairs, or a row for each part.",
+        "Read an ambiguous mask as a table of legal combinations (on), or as one row per action "
+        "part (off).",
         fixed_on_resume=True,
     )
     memory: Literal["lstm"] | None = setting(
-        None, "Remember earlier steps of the episode.", fixed_on_resume=True
+        None,
+        'Recurrent layer for the actor and critic: "lstm". Default: none.',
+        fixed_on_resume=True,
     )
-    memory_size: int = setting(64, "The LSTM's width.", at_least=1, fixed_on_resume=True)
-    memory_steps: int = setting(32, "The most steps that a gradient goes back.", at_least=1)
+    memory_size: int = setting(
+        64, "Size of the LSTM's hidden state.", at_least=1, fixed_on_resume=True
+    )
+    memory_steps: int = setting(32, "Maximum steps of backpropagation through time.", at_least=1)
 
     # Sets
     candidates: Any = setting(
         None,
-        'The set that the action picks from, "obs.jobs", or one by part: {"job": "obs.jobs"}.',
+        'The set whose rows the action picks from: "obs.jobs", or by action part {"job": '
+        '"obs.jobs"}.',
         fixed_on_resume=True,
     )
     candidates_part: Any = setting(
-        None, "The part that picks from one set, if several could.", fixed_on_resume=True
+        None, "The action part that picks from candidates, if several could.", fixed_on_resume=True
     )
     entities: Any = setting(
         None,
-        'Padded sets, each with the flags of its rows or "all": {"obs.cities": "obs.present"}.',
+        'Padded Boxes to read as sets, each with the key that flags its existing rows, or "all": '
+        '{"obs.cities": "obs.present"}.',
         fixed_on_resume=True,
         saved_if_set=True,
     )
     extra_actions: Any = setting(
         None,
-        "How many last values of a part that picks from a Sequence or Graph have no row: 1, or "
-        '{"job": 1}.',
+        'Number of final action values, such as "wait", that pick no row of a Sequence or Graph: '
+        '1, or by part {"job": 1}.',
         fixed_on_resume=True,
         saved_if_set=True,
     )
     coordinates: Any = setting(
         None,
-        'The features of each set that are a place: {"obs.jobs": [0, 1]}.',
+        'The features of each set that are a position: {"obs.jobs": [0, 1]}.',
         fixed_on_resume=True,
         saved_if_set=True,
     )
     attention_size: int = setting(
         32,
-        "Width of attention over sets, a multiple of 32.",
+        "Width of the attention layers over sets, a multiple of 32.",
         at_least=32,
         fixed_on_resume=True,
         saved_if_set=True,
     )
     attention_layers: int = setting(
-        3, "Layers of attention over sets.", at_least=0, fixed_on_resume=True, saved_if_set=True
+        3,
+        "Number of attention layers over sets.",
+        at_least=0,
+        fixed_on_resume=True,
+        saved_if_set=True,
     )
 
     # Networks
     ignore: Any = setting(
         None,
-        'Keys that the networks do not read: ["obs.edge_index"].',
+        'Observation keys that the networks do not read: ["obs.edge_index"].',
         fixed_on_resume=True,
         saved_if_set=True,
     )
     hidden: tuple[int, ...] | None = setting(
         None,
-        "Sizes of the hidden layers. Default: (64, 64), or none after an encoder.",
+        "Sizes of the hidden layers. Default: (64, 64), or none after a custom encoder.",
         at_least=1,
         fixed_on_resume=True,
     )
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
-        "tanh", "Of the hidden layers. tanh and relu are the fastest.", fixed_on_resume=True
+        "tanh",
+        "Activation of the hidden layers. tanh and relu are the fastest.",
+        fixed_on_resume=True,
     )
     board_blocks: int = setting(
         0,
-        "Residual blocks of convolutions over a board, before the hidden layers.",
+        "Residual convolutional blocks over a board, before the hidden layers.",
         at_least=0,
         fixed_on_resume=True,
         saved_if_set=True,
     )
     board_channels: int = setting(
-        32, "The width of those.", at_least=1, fixed_on_resume=True, saved_if_set=True
+        32,
+        "Channels in each of the board_blocks.",
+        at_least=1,
+        fixed_on_resume=True,
+        saved_if_set=True,
     )
     share_encoder: bool | None = setting(
         None,
-        "Actor and critic share their encoder and hidden layers. Default: only with attention.",
+        "Share the encoder and hidden layers between actor and critic. Default: on with attention "
+        "or board_blocks.",
         fixed_on_resume=True,
         saved_if_set=True,
     )
     mask_as_input: bool | None = setting(
         None,
-        "Feed the networks the mask. Default: if there are no other features, or as a flag on "
-        "the rows that attention reads.",
+        "Feed the mask to the networks. Default: on if there are no other features, for sets that "
+        "the action picks from, and for small masks in Q-learning.",
         fixed_on_resume=True,
     )
     normalize_obs: bool = setting(
-        True, "Standardise Box features by running statistics.", fixed_on_resume=True
+        True,
+        "Standardise Box observations by their running mean and variance.",
+        fixed_on_resume=True,
     )
     per_policy: Any = setting(
         None,
-        'Settings that differ by policy: {"NAME": {"lr": 1e-4}}.',
+        'Settings to override by policy name: {"NAME": {"lr": 1e-4}}.',
         whole_run=True,
         teams_only=True,
     )
@@ -148,27 +176,31 @@ class Settings:
     lr: float = setting(7e-4, "Adam's learning rate.", at_least=0)
     gamma: float = setting(
         0.99,
-        "The discount for each step, or with duration for each unit of time.",
+        "Discount factor per step, or per unit of time if duration is set.",
         at_least=0,
         at_most=1,
     )
     duration: str | None = setting(
         None,
-        'How much time a step took: "info.KEY", "obs.KEY", or a column of the log.',
+        'Where to read the time that a step took: "info.KEY", "obs.KEY" or a log column.',
         whole_run=True,
         saved_if_set=True,
     )
     value_coef: float = setting(0.5, "Weight of the critic's squared error.", at_least=0)
-    max_grad_norm: float | None = setting(0.5, "Clip the gradient's norm to this.", above=0)
+    max_grad_norm: float | None = setting(0.5, "Maximum gradient norm, for clipping.", above=0)
 
     # Schedules
     total_steps: int | None = setting(
-        None, "Steps over which schedules run, across calls. Without it, none does.", at_least=1
+        None,
+        "Length of the schedules in steps, across calls of learn. Default: no schedules.",
+        at_least=1,
     )
     schedule: Literal["linear", "cosine", "constant"] = setting(
-        "linear", "The path from each first value to its final one."
+        "linear", "Shape of the schedules from initial to final values."
     )
-    final_lr: float | None = setting(None, "lr at total_steps. Default: a tenth of lr.", at_least=0)
+    final_lr: float | None = setting(
+        None, "Learning rate at total_steps. Default: a tenth of lr.", at_least=0
+    )
 
     # Evaluation on eval_env
     eval_every: int = setting(
@@ -176,38 +208,44 @@ class Settings:
     )
     eval_episodes: int | None = setting(
         None,
-        "Episodes in each evaluation. Default: 20, or 100 against an opponent.",
+        "Episodes per evaluation. Default: 20, or 100 against an opponent.",
         at_least=1,
         whole_run=True,
     )
     eval_max_steps: int | None = setting(
-        None, "Cut evaluation episodes here.", at_least=1, whole_run=True
+        None, "Truncate evaluation episodes after this many steps.", at_least=1, whole_run=True
     )
     best_metric: str = setting(
-        "return", 'Picks the best policy: "return" or a custom metric.', whole_run=True
+        "return",
+        'Evaluation metric that selects the best policy: "return" or a custom metric.',
+        whole_run=True,
     )
     best_mode: Literal["max", "min"] = setting(
-        "max", "Whether more or less of it is better.", whole_run=True
+        "max", "Whether to maximise or minimise best_metric.", whole_run=True
     )
 
     # Saving and speed
     save_seconds: float = setting(
-        30.0, "Seconds between checkpoints under out.", at_least=0, whole_run=True
+        30.0, "Seconds between checkpoints in the out folder.", at_least=0, whole_run=True
     )
-    tensorboard: bool = setting(False, "Also log to out/tensorboard.", whole_run=True)
-    overwrite: bool = setting(False, "Replace a run that out already holds.", whole_run=True)
+    tensorboard: bool = setting(
+        False, "Also write TensorBoard logs to out/tensorboard.", whole_run=True
+    )
+    overwrite: bool = setting(False, "Replace an existing run in the out folder.", whole_run=True)
     fast: bool = setting(
-        True, "Use the CPU kernels. If off, the plain PyTorch path runs.", whole_run=True
+        True, "Use the compiled CPU kernels. If off, use plain PyTorch.", whole_run=True
     )
     threads: int | None = setting(
         None,
-        "For an update. Default: PyTorch's count for a heavy network, and else up to 2.",
+        "CPU threads per learner. Default: PyTorch's count for a large or convolutional network, "
+        "otherwise up to 2. Several learners divide that count, or take 1 each on a cluster.",
         at_least=1,
         whole_run=True,
     )
     learner_timeout: float = setting(
         120.0,
-        "Seconds to wait for another learner's share of a minibatch. It is not saved.",
+        "Seconds to wait for another learner's shard of a minibatch, or for a cluster when "
+        "training on logs. Not saved with the run.",
         above=0,
         whole_run=True,
     )
@@ -309,21 +347,21 @@ class OnlineSettings(Settings):
     # Collection
     num_envs: int | None = setting(
         None,
-        "Copies of the environment. Default: 16, or fewer if each has many agents.",
+        "Number of environment copies. Default: 16, or fewer if each has many agents.",
         at_least=1,
         whole_run=True,
     )
     rollout_steps: int | None = setting(
         None,
-        "Steps of each copy between updates. Default: for 2,048 decisions in all.",
+        "Steps per environment copy between updates. Default: enough for 2,048 agent steps in "
+        "total.",
         at_least=1,
         whole_run=True,
     )
 
     limits: Any = setting(
         None,
-        "The most that a value may add up to in an episode of greedy play, on average: "
-        '{"info.late": 3}.',
+        'Upper bounds on mean costs per episode, under the greedy policy: {"info.late": 3}.',
         whole_run=True,
         saved_if_set=True,
     )
@@ -331,18 +369,20 @@ class OnlineSettings(Settings):
     # Self-play
     self_play: bool = setting(
         False,
-        "Meet a pool of earlier policies too, and default to relu, hidden (128, 128), lr 0.002 and "
-        "entropy_coef 0.1.",
+        "Also play against a pool of earlier policies. PPO then defaults to relu, hidden (128, "
+        "128), lr 0.002 and entropy_coef 0.1.",
         whole_run=True,
         teams_only=True,
     )
-    pool_size: int = setting(10, "The most earlier policies to keep.", at_least=1, whole_run=True)
+    pool_size: int = setting(
+        10, "Maximum number of earlier policies in the opponent pool.", at_least=1, whole_run=True
+    )
     pool_every: int = setting(
-        20_000, "Steps between additions to the pool.", at_least=1, whole_run=True
+        20_000, "Steps between additions to the opponent pool.", at_least=1, whole_run=True
     )
     pool_share: float = setting(
         0.5,
-        "The share of episodes that are played against the pool.",
+        "Fraction of episodes played against the opponent pool.",
         at_least=0,
         at_most=1,
         whole_run=True,
@@ -350,16 +390,22 @@ class OnlineSettings(Settings):
 
     # Workers
     worker_timeout: float = setting(
-        60.0, "Seconds that a worker may go without a step.", above=0, whole_run=True
+        60.0,
+        "Seconds that a worker may go without a step before an error is raised.",
+        above=0,
+        whole_run=True,
     )
     max_restarts: int = setting(
-        10, "How many lost workers are replaced, in all.", at_least=0, whole_run=True
+        10, "Maximum total number of lost workers to replace.", at_least=0, whole_run=True
     )
     cluster_timeout: float = setting(
-        30.0, "Seconds to wait for a cluster's answer, and for room on it.", above=0, whole_run=True
+        30.0,
+        "Seconds to wait for a Ray cluster to answer, and to have free resources.",
+        above=0,
+        whole_run=True,
     )
     worker_resources: Any = setting(
-        None, 'What each actor reserves. Default: {"CPU": 1}.', whole_run=True
+        None, 'Ray resources that each worker reserves. Default: {"CPU": 1}.', whole_run=True
     )
 
     def __post_init__(self) -> None:
@@ -417,13 +463,17 @@ class OfflineSettings(Settings):
 
     validation: float | None = setting(
         None,
-        "The share of episodes to hold out. Default: a tenth, if there are 20.",
+        "Fraction of episodes held out for validation. Default: 0.1 with 20 or more episodes, "
+        "otherwise 0.",
         at_least=0,
         at_most=0.9,
         whole_run=True,
     )
     eval_every: int = setting(
-        100_000, "Steps between evaluations, at an epoch's end.", at_least=1, whole_run=True
+        100_000,
+        "Steps between evaluations, which run at the end of an epoch.",
+        at_least=1,
+        whole_run=True,
     )
 
     @property

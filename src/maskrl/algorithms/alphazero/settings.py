@@ -21,63 +21,65 @@ _OPENING_IN_GAMES = 12.0
 class AlphaZeroSettings(OnlineSettings):
     """All of AlphaZero's settings."""
 
-    simulations: int = setting(
-        16, "Steps that the search tries for each move.", at_least=2, whole_run=True
-    )
+    simulations: int = setting(16, "Tree search simulations per move.", at_least=2, whole_run=True)
     random_opening: float | None = setting(
         None,
-        "Random moves that an episode begins with, on average. Default: 12, or 0 with one agent.",
+        "Mean number of random moves that start an episode. Default: 12, or 0 with one agent.",
         at_least=0,
         whole_run=True,
     )
     symmetries: Any = setting(
         None,
-        'Views of a board that change nothing, such as ["mirror"]. Default: those found in play.',
+        'Board symmetries for data augmentation, such as ["mirror"]. Default: detected in random '
+        "play.",
     )
     td_lambda: float = setting(
         0.5,
-        "From 0 to 1, values lean less on the search and more on the outcome.",
+        "Lambda of the value target: 0 uses the search's value, and 1 the game's outcome.",
         at_least=0,
         at_most=1,
     )
     buffer_size: int | None = setting(
         None,
-        "The most moves to keep. Default: 300,000, or as many as have 1 GB of features.",
+        "Replay buffer capacity in moves. Default: 300,000, capped at 1 GB of features.",
         at_least=1,
     )
-    replay_ratio: float = setting(12.0, "Moves learnt from for each new one.", above=0)
-    minibatch_size: int = setting(256, "Moves in one optimiser step.", at_least=1)
+    replay_ratio: float = setting(12.0, "Moves replayed per new move.", above=0)
+    minibatch_size: int = setting(256, "Moves per minibatch.", at_least=1)
     decay_steps: int | None = setting(
-        100_000, "Without total_steps: divide lr by the root of 1 + steps / this.", at_least=1
+        100_000, "Without total_steps: divide lr by sqrt(1 + steps / decay_steps).", at_least=1
     )
 
     num_envs: int | None = setting(
         None,
-        "Copies of the environment, searched together. Default: 64.",
+        "Number of environment copies, searched as one batch. Default: 64.",
         at_least=1,
         whole_run=True,
     )
     hidden: tuple[int, ...] | None = setting(
         None,
-        "Sizes of the hidden layers. Default: (256, 256), or none after an encoder.",
+        "Sizes of the hidden layers. Default: (256, 256), (128,) with board_blocks, or none after "
+        "a custom encoder.",
         at_least=1,
         fixed_on_resume=True,
     )
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
-        "relu", "Of the hidden layers. tanh and relu are the fastest.", fixed_on_resume=True
+        "relu",
+        "Activation of the hidden layers. tanh and relu are the fastest.",
+        fixed_on_resume=True,
     )
     share_encoder: bool | None = setting(
-        True, "Actor and critic share their encoder and hidden layers.", fixed_on_resume=True
+        True, "Share the encoder and hidden layers between actor and critic.", fixed_on_resume=True
     )
     gamma: float = setting(
         0.98,
-        "The discount for each of an agent's own moves, or with duration for each unit of time.",
+        "Discount factor per move of the same agent, or per unit of time if duration is set.",
         at_least=0,
         at_most=1,
     )
     lr: float = setting(2e-3, "Adam's learning rate.", at_least=0)
     value_coef: float = setting(1.0, "Weight of the critic's squared error.", at_least=0)
-    max_grad_norm: float | None = setting(10.0, "Clip the gradient's norm to this.", above=0)
+    max_grad_norm: float | None = setting(10.0, "Maximum gradient norm, for clipping.", above=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

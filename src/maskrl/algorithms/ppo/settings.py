@@ -66,8 +66,8 @@ class PPOSettings(OnlineSettings):
     # Several agents
     critic: Literal["own", "central", "state", "joined"] = setting(
         "own",
-        "What else a critic sees. state: env.state(). joined: all agents' observations. central: "
-        "the first of these that works.",
+        "Input of a central critic (MAPPO). own: no central critic. state: env.state(). joined: "
+        "all agents' observations. central: state if available, otherwise joined.",
         fixed_on_resume=True,
         whole_run=True,
         teams_only=True,
@@ -75,7 +75,8 @@ class PPOSettings(OnlineSettings):
 
     equilibrium: bool = setting(
         False,
-        "For games with hidden information: the average of regularised self-play, to be sampled.",
+        "For hidden-information games: learn the average policy of regularised self-play, which "
+        "acts by sampling.",
         fixed_on_resume=True,
         whole_run=True,
         teams_only=True,
@@ -83,13 +84,13 @@ class PPOSettings(OnlineSettings):
     )
     magnet_coef: float = setting(
         0.3,
-        "With equilibrium: first weight of the KL from a recent copy.",
+        "With equilibrium: initial weight of the KL penalty towards a recent copy of the policy.",
         at_least=0,
         saved_if_set=True,
     )
     magnet_steps: int = setting(
         4_000_000,
-        "With equilibrium: the step by which that weight has faded to 0.",
+        "With equilibrium: the step at which magnet_coef has decayed to 0.",
         at_least=1,
         saved_if_set=True,
     )
@@ -97,61 +98,69 @@ class PPOSettings(OnlineSettings):
     # The update
     epochs: int = setting(
         4,
-        "Passes over each rollout. 8 for a lone agent's small MLP that starts untrained.",
+        "Passes over each rollout. A single agent's untrained small MLP defaults to 8.",
         at_least=1,
     )
-    minibatch_size: int = setting(256, "The most decisions in one optimiser step.", at_least=1)
-    gae_lambda: float = setting(0.95, "Lambda of the advantage estimate.", at_least=0, at_most=1)
+    minibatch_size: int = setting(256, "Maximum agent steps per minibatch.", at_least=1)
+    gae_lambda: float = setting(
+        0.95, "Lambda of generalised advantage estimation (GAE).", at_least=0, at_most=1
+    )
     clip: float = setting(
         0.2,
-        "How far the probability ratio may leave 1 and gain. 1 with init, if all parts are "
-        "discrete.",
+        "Clipping range for the probability ratio. With init, a fully discrete action "
+        "defaults to 1.",
         above=0,
     )
     value_clip: float | None = setting(
-        None, "How far a value may move in one update and gain, in normalised rewards.", above=0
+        None,
+        "Clipping range for value predictions, in normalised rewards. Default: no clipping.",
+        above=0,
     )
     entropy_coef: float = setting(0.02, "Weight of the entropy bonus.", at_least=0)
     kl_coef: float = setting(
         1.0,
-        "Weight of the KL from the policy that collected. 1.5 for a lone agent's small MLP that "
-        "starts untrained.",
+        "Weight of the KL penalty towards the rollout's policy. A single agent's untrained small "
+        "MLP defaults to 1.5.",
         at_least=0,
     )
     target_kl: float | None = setting(
-        None, "End an update once a minibatch's KL is over 1.5 times this.", above=0
+        None, "Stop an update early once a minibatch's KL exceeds 1.5 times this value.", above=0
     )
     normalize_reward: bool = setting(
-        True, "Scale rewards by the size of discounted returns.", fixed_on_resume=True
+        True,
+        "Divide rewards by the running root mean square of discounted returns.",
+        fixed_on_resume=True,
     )
     normalize_advantage: bool = setting(True, "Standardise the advantages of each rollout.")
     log_std: float = setting(
         -0.5,
-        "First log of a continuous part's spread, in half-widths of its range.",
+        "Initial log standard deviation of continuous actions, with their range scaled to [-1, 1].",
         at_most=20,
         fixed_on_resume=True,
     )
-    final_clip: float | None = setting(None, "clip at total_steps. Default: unchanged.", above=0)
+    final_clip: float | None = setting(
+        None, "Value of clip at total_steps. Default: unchanged.", above=0
+    )
     final_entropy_coef: float | None = setting(
-        None, "entropy_coef at total_steps. Default: unchanged.", at_least=0
+        None, "Value of entropy_coef at total_steps. Default: unchanged.", at_least=0
     )
 
     decay_steps: int | None = setting(
         None,
-        "Without total_steps: divide lr and entropy_coef by the root of 1 + steps / this.",
+        "Without total_steps: divide lr and entropy_coef by sqrt(1 + steps / decay_steps).",
         at_least=1,
         saved_if_set=True,
     )
 
     # Fine-tuning
     warmup_steps: int = setting(
-        4096, "With init: steps in which only the critic learns.", at_least=0
+        4096, "With init: initial steps in which only the critic learns.", at_least=0
     )
     init_kl_coef: float = setting(
-        0.5, "With init: first weight of the KL from that policy.", at_least=0
+        0.5, "With init: starting weight of the KL penalty towards the initial policy.", at_least=0
     )
     init_kl_steps: int = setting(
-        30_000, "With init: the step by which that weight has faded to 0.", at_least=0
+        30_000, "With init: the step at which init_kl_coef has decayed to 0.", at_least=0
     )
 
     @classmethod

@@ -20,23 +20,25 @@ class QSettings(Settings):
     """The settings of every algorithm that learns Q-values."""
 
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
-        "relu", "Of the hidden layers. tanh and relu are the fastest.", fixed_on_resume=True
+        "relu",
+        "Activation of the hidden layers. tanh and relu are the fastest.",
+        fixed_on_resume=True,
     )
     lr: float = setting(1e-3, "Adam's learning rate.", at_least=0)
     value_coef: float = setting(1.0, "Weight of the temporal-difference loss.", at_least=0)
-    max_grad_norm: float | None = setting(10.0, "Clip the gradient's norm to this.", above=0)
-    minibatch_size: int = setting(128, "Transitions in one optimiser step.", at_least=1)
-    n_step: int = setting(3, "The most rewards in a target before it bootstraps.", at_least=1)
+    max_grad_norm: float | None = setting(10.0, "Maximum gradient norm, for clipping.", above=0)
+    minibatch_size: int = setting(128, "Transitions per minibatch.", at_least=1)
+    n_step: int = setting(3, "Maximum number of rewards in an n-step target.", at_least=1)
     target_rate: float = setting(
         0.05,
-        "How far the target network moves to the learning one for each optimiser step.",
+        "Soft update rate (tau) of the target network, per optimiser step.",
         above=0,
         at_most=1,
     )
     temperature: float | None = setting(
         None,
-        "What a logit of 1 is worth, as a share of the usual size of Q-values. Default: 0.1, or "
-        "0.03 for several parts.",
+        "Temperature of the softmax over Q-values, relative to their typical size. Default: 0.1, "
+        "or 0.03 for several action parts.",
         above=0,
         fixed_on_resume=True,
     )
@@ -88,27 +90,31 @@ class DQNSettings(QSettings, OnlineSettings):
 
     rollout_steps: int | None = setting(
         None,
-        "Steps of each copy between updates. Default: for 256 decisions in all.",
+        "Steps per environment copy between updates. Default: enough for 256 agent steps in total.",
         at_least=1,
         whole_run=True,
     )
     buffer_size: int | None = setting(
         None,
-        "The most transitions to keep. Default: a million, or as many as have 1 GB of features.",
+        "Replay buffer capacity in transitions. Default: a million, capped at 1 GB of features.",
         at_least=1,
     )
-    replay_ratio: float = setting(16.0, "Transitions learnt from for each new one.", above=0)
-    warmup_steps: int = setting(1000, "Steps before the first optimiser step.", at_least=0)
+    replay_ratio: float = setting(16.0, "Transitions replayed per new transition.", above=0)
+    warmup_steps: int = setting(1000, "Steps collected before learning starts.", at_least=0)
     epsilon: float = setting(
         1.0,
-        "The first share of random legal actions. With init it is 0.05, and lr is 0.0002.",
+        "Initial probability of a random legal action. With init, it defaults to 0.05 and lr to "
+        "0.0002.",
         at_least=0,
         at_most=1,
     )
-    final_epsilon: float = setting(0.05, "That share in the end.", at_least=0, at_most=1)
+    final_epsilon: float = setting(
+        0.05, "Value of epsilon after exploration_steps.", at_least=0, at_most=1
+    )
     exploration_steps: int | None = setting(
         None,
-        "Steps until then. Default: a fifth of total_steps, or else 20,000.",
+        "Steps over which epsilon decays linearly. Default: a fifth of total_steps if set, "
+        "otherwise 20,000.",
         at_least=1,
     )
 
@@ -136,18 +142,20 @@ class CQLSettings(QSettings, OfflineSettings):
 
     alpha: float = setting(
         0.5,
-        "How firmly the actions that the log did not take are held down. 0 is plain Q-learning.",
+        "Weight of CQL's penalty on the Q-values of actions that the log did not take. 0 is plain "
+        "Q-learning.",
         at_least=0,
     )
-    minibatch_size: int = setting(256, "Transitions in one optimiser step.", at_least=1)
+    minibatch_size: int = setting(256, "Transitions per minibatch.", at_least=1)
     n_step: int = setting(
         1,
-        "The most rewards in a target. Beyond the first, they are the log's policy's.",
+        "Maximum number of rewards in an n-step target. Those after the first come from the "
+        "behaviour policy.",
         at_least=1,
     )
     validation: float | None = setting(
         0.0,
-        "The share of episodes to hold out. They are only scored, since no loss on them tells the "
+        "Fraction of episodes held out, for metrics only: no validation loss identifies CQL's "
         "best epoch.",
         at_least=0,
         at_most=0.9,
