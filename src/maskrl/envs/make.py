@@ -19,6 +19,10 @@ from maskrl.envs.registry import Registered, is_registered
 from maskrl.errors import EnvError, SettingsError
 from maskrl.spec.spaces import describe
 
+DEFAULT_ENVS = 16
+"""The copies that a run collects from, unless it or its algorithm says otherwise."""
+DEFAULT_ROLLOUT = 2048
+"""Likewise, the decisions that those copies make between two updates."""
 _AGENTS_AT_ONCE = 64
 """About how many agents act at once, over all copies, when the number of copies is the default."""
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from maskrl.buffers.rollout import Rollout
+from maskrl.envs.make import DEFAULT_ROLLOUT
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.multi_agent.adapters import MultiAgentAdapter
 from maskrl.policy.group import PolicyGroup
@@ -16,9 +17,6 @@ from maskrl.policy.policy import Policy
 from maskrl.report.metrics import Metrics
 from maskrl.spec.doubt import Doubt
 from maskrl.spec.spec import PolicySpec
-
-DEFAULT_ENVS = 16
-DEFAULT_ROLLOUT = 2048
 
 OnProgress = Callable[[int], None]
 """Told now and then how many steps have been taken."""

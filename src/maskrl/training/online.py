@@ -15,7 +15,7 @@ import torch
 from maskrl.buffers.rollout import Rollout
 from maskrl.diagnostics.reproduce import save_failure
 from maskrl.envs.env_record import EnvConfigArgument, record_env
-from maskrl.envs.make import EnvSet, make_envs, takes_config
+from maskrl.envs.make import DEFAULT_ENVS, EnvSet, make_envs, takes_config
 from maskrl.errors import MaskRLError, SettingsError, say
 from maskrl.evaluation.config import EvalConfig
 from maskrl.evaluation.copies import Copies
@@ -29,7 +29,6 @@ from maskrl.policy.restore import UserCode
 from maskrl.report.metrics import Metrics, mean_by_name, merge_policy_metrics
 from maskrl.rollout.callbacks import Callback, Callbacks, CallbacksArgument
 from maskrl.rollout.collector import (
-    DEFAULT_ENVS,
     Collector,
     CollectorConfig,
     EpisodeSummary,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from maskrl.envs.make import DEFAULT_ENVS, DEFAULT_ROLLOUT
 from maskrl.envs.step_values import Duration, StepValue
 from maskrl.errors import SettingsError
 from maskrl.spec.spaces import plain
@@ -423,12 +424,12 @@ class OnlineSettings(Settings):
     @property
     def rollout_size(self) -> int:
         """The decisions of each policy in a rollout, unless `rollout_steps` says otherwise."""
-        return 2048
+        return DEFAULT_ROLLOUT
 
     @property
     def default_envs(self) -> int:
         """The copies of the environment, unless `num_envs` says otherwise."""
-        return 16
+        return DEFAULT_ENVS
 
     @property
     def plays_itself(self) -> bool:

@@ -20,7 +20,6 @@ from maskrl.policy.group import Member
 from maskrl.policy.restore import UserCode
 from maskrl.report.metrics import Metrics
 from maskrl.rollout.collector import (
-    DEFAULT_ENVS,
     Collector,
     CollectResult,
     OnProgress,
@@ -71,7 +70,7 @@ class WorkerConfig(NamedTuple):
     max_restarts: int
     cluster_timeout: float
     resources: Mapping[str, float] | None
-    default_envs: int = DEFAULT_ENVS
+    default_envs: int
 
 
 def worker_count(workers: Any, cluster: Any) -> int | None:
@@ -253,7 +252,7 @@ def _backend_and_count(config: WorkerConfig) -> tuple[WorkerBackend, int]:
         return ProcessBackend(), config.workers
     ray = RayBackend(config.cluster, config.cluster_timeout, config.resources)
     return ray, config.workers or min(
-        max(ray.free_worker_count(), 1), config.num_envs or DEFAULT_ENVS
+        max(ray.free_worker_count(), 1), config.num_envs or config.default_envs
     )
 
 
