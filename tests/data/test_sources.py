@@ -1,5 +1,7 @@
 """Finding the files of a log, and the ids that are not in its columns."""
 
+import json
+
 import pandas as pd
 import pytest
 
@@ -57,3 +59,32 @@ def test_ids_may_be_in_an_index_in_folders_names_or_said_once(tmp_path):
         (1, False),
         (3, True),
     ]
+
+
+@pytest.mark.parametrize("action", [["throttle", "steer"], "drehmoment_ü"], ids=["list", "umlaut"])
+def test_small_json_logs_with_named_actions_are_not_taken_for_settings(action, tmp_path):
+    for index in range(2):
+        step = {"obs": [0.5, index], "throttle": 0.25, "steer": 0.5, "drehmoment_ü": 0.75}
+        steps = [step | {"done": False}, step | {"done": True}]
+        (tmp_path / f"{index}.json").write_text(json.dumps(steps))
+    (tmp_path / "params.json").write_text('{"lr": 1}')
+    data = maskrl.read_dataset(tmp_path, columns={"action": action})
+    assert (len(data), data.steps) == (2, 4)
+
+
+def test_small_json_tables_with_a_named_chosen_flag_are_not_taken_for_settings(tmp_path):
+    for index in range(2):
+        options = [
+            {"decision": index, "price": price, "won": price == 2.5 + index, "done": True}
+            for price in (2.5, 3.5)
+        ]
+        (tmp_path / f"{index}.json").write_text(json.dumps(options))
+    data = maskrl.read_dataset(tmp_path, columns={"chosen": "won"})
+    assert [episode.actions.tolist() for episode in data] == [[0], [1]]
+
+
+def test_a_list_of_steps_is_recognised_by_the_names_in_columns():
+    steps = [{"obs": [0.5, t], "move": t, "gain": 1.5, "done": t == 2} for t in range(3)]
+    (episode,) = maskrl.read_dataset(steps, columns={"action": "move", "reward": "gain"})
+    assert episode.actions.tolist() == [0, 1, 2]
+    assert episode.rewards.tolist() == [1.5] * 3

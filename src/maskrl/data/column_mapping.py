@@ -36,6 +36,8 @@ USUAL_NAMES = {
     "logits": "action_dist_inputs",
 }
 """For each role, the column names that are recognised without `columns=`."""
+END_ROLES = ("terminated", "truncated", "done")
+"""The roles of a flag on each episode's last row."""
 PROBABILITY_ROLES = ("log_prob", "propensity")
 """The two ways to log how likely the logging policy was to take each action."""
 EPISODE_STARTS = ("episode_starts", "episode_start", "is_first")
@@ -107,15 +109,20 @@ def role_of(name: str) -> str | None:
 
 
 def normalized_name(name: str) -> str:
+    """Return a name in lower case, with underscores for its spaces and dashes."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def names_given_for(role: str, names_by_role: NamesByRole) -> list[str]:
+    """Return the columns that the user has named for a role: none, one or several."""
+    given = names_by_role.get(role, ())
+    return [given] if isinstance(given, str) else list(given)
 
 
 def roles_named_by(names: Iterable[str], names_by_role: NamesByRole) -> set[str]:
     """Return the roles that these columns would fill, in whole or in part."""
     user_roles = {
-        name: role
-        for role, given in names_by_role.items()
-        for name in ([given] if isinstance(given, str) else given)
+        name: role for role in names_by_role for name in names_given_for(role, names_by_role)
     }
     option_roles = {name: role for role, usual in OPTION_NAMES.items() for name in usual.split()}
     roles = set()

@@ -24,6 +24,7 @@ from maskrl.data.column_mapping import (
     OPTION_NAMES,
     USUAL_NAMES,
     NamesByRole,
+    names_given_for,
     role_of,
     roles_named_by,
 )
@@ -93,7 +94,7 @@ class SourceReader:
         elif isinstance(source, Mapping):
             columns = {str(k): v for k, v in source.items() if hasattr(v, "__len__")}
             yield Chunk(_as_numpy(columns), SourceLocation("the dict"), "dict of arrays")
-        elif isinstance(source, list | tuple) and source and _is_step(source[0]):
+        elif isinstance(source, list | tuple) and source and self._is_step(source[0]):
             with naming_source("the list"):
                 yield chunk_of_rows(list(source), SourceLocation("the list"), "rows")
         elif isinstance(source, list | tuple):
@@ -287,12 +288,26 @@ class SourceReader:
             return False
         if path.name == "dataset_info.json":  # Hugging Face's, which lists the columns' types.
             return True
-        user_name = str(self._names_by_role.get("action", "action"))
-        usual = [*USUAL_NAMES["action"].split(), *OPTION_NAMES["chosen"].split()[:1]]
-        names = "|".join([*usual, re.escape(user_name)])
+        usual = [*USUAL_NAMES["action"].split(), "chosen"]
+        names = "|".join(map(re.escape, usual + self._names_given_for("action", "chosen")))
         # The name may go on, as in "action_0", "action.x" or "action[0]".
         action_column = rf'"({names})(_?\d+|[./\[][^"]*)?"'
-        return not re.search(action_column, json.dumps(document), re.I)
+        return not re.search(action_column, json.dumps(document, ensure_ascii=False), re.I)
+
+    def _is_step(self, item: Any) -> bool:
+        """Return whether an item of a list is one step: a dict with a lone action or reward."""
+        if not isinstance(item, Mapping):
+            return False
+        names = OPTION_NAMES["chosen"].split() + self._names_given_for("action", "chosen", "reward")
+        return any(
+            (role_of(str(name)) in ("reward", "action") or name in names)
+            and (isinstance(value, str) or not hasattr(value, "__len__"))
+            and not is_packed(value)
+            for name, value in item.items()
+        )
+
+    def _names_given_for(self, *roles: str) -> list[str]:
+        return [name for role in roles for name in names_given_for(role, self._names_by_role)]
 
 
 def _head_of(path: Path) -> bytes:
@@ -325,16 +340,6 @@ def _series_values(series: Any) -> np.ndarray:
     if getattr(series, "hasnans", False) and not isinstance(series.dtype, np.dtype):
         return series.to_numpy(object, na_value=None)
     return series.to_numpy()
-
-
-def _is_step(item: Any) -> bool:
-    """Return whether an item of a list is one step: a dict with a lone action or reward."""
-    return isinstance(item, Mapping) and any(
-        (isinstance(value, str) or not hasattr(value, "__len__"))
-        and (role_of(str(name)) in ("reward", "action") or name in OPTION_NAMES["chosen"].split())
-        and not is_packed(value)
-        for name, value in item.items()
-    )
 
 
 def _as_numpy(column: Any) -> Any:
