@@ -1,3 +1,5 @@
+"""The command line, as `python -m maskrl`."""
+
 from maskrl.cli.main import main
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ class EpisodePlace(str):
     """The words for a moment in an episode, with the same facts as fields.
 
     It goes wherever a place is expected as text. Formatting it into another string loses the
-    fields, so extend it with `prefixed` or `for_agent`.
+    fields, so extend it with `add_prefix` or `for_agent`.
     """
 
     copy: int

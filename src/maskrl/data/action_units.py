@@ -1,4 +1,7 @@
-"""RLlib logs a Box action as its policy drew it, from -1 to 1, not as the environment got it."""
+"""Rescaling logged Box actions to the environment's units.
+
+RLlib logs such an action as its policy drew it, from -1 to 1, not as the environment got it.
+"""
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -66,8 +69,10 @@ def in_env_units(
 
 def log_stretch(before: Tree, after: Tree, space: Space | None) -> np.ndarray | float:
     """Return what each row's log-density has lost, if `in_env_units` has rescaled its action."""
+    if space is None or after is before:
+        return 0.0
     total: np.ndarray | float = 0.0
-    for keys, array in trees.arrays_of(after) if space is not None and after is not before else ():
+    for keys, array in trees.arrays_of(after):
         box = pick(space, keys, "action")
         if _is_rescaled_by_rllib(box) and box.dtype.kind == "f":
             is_rescaled = trees.by_row(array != trees.find(before, keys)).any(1)
@@ -100,7 +105,7 @@ def _is_rescaled_by_rllib(space: Space) -> bool:
 
 
 def _unsquash(array: np.ndarray, box: spaces.Box) -> np.ndarray:
-    """Whole numbers are logged as counted from the lower bound."""
+    """Rescale from RLlib's units to the Box. Whole numbers are counted from the lower bound."""
     if box.dtype.kind != "f":
         return array + box.low
     half_range = box.high / 2 - box.low / 2

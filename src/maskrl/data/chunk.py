@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from maskrl.errors import DataError, Locate, MaskRLError
+from maskrl.errors import DataError, Locate, MaskRLError, nowhere
 from maskrl.spec.masks.source import MaskSource
 
 CHUNK_ROWS = 2**14
@@ -167,6 +167,11 @@ class RowErrors:
         self._error_policy = error_policy
         self._locate = locate
         self.rows: set[int] = set()
+
+    @staticmethod
+    def silent() -> "RowErrors":
+        """Return one that only collects the rows, for a column whose faults do not matter."""
+        return RowErrors(ErrorPolicy(skip_bad=True), nowhere)
 
     def add(self, rows: Iterable[int], column: str, fault: Callable[[int], str]) -> None:
         """Mark these rows, if there are any. `fault(row)` says what is wrong with one."""

@@ -11,7 +11,7 @@ from gymnasium import Space
 
 from maskrl.data import trees
 from maskrl.data.cells import seconds_of
-from maskrl.data.chunk import ErrorPolicy, RowErrors, Schema
+from maskrl.data.chunk import RowErrors, Schema
 from maskrl.data.column_mapping import (
     PROBABILITY_ROLES,
     ListedColumns,
@@ -115,7 +115,7 @@ class ChunkParser:
         return np.nan_to_num(seconds)
 
     def _clock(self) -> np.ndarray:
-        """Parse a column that is named like a time. Nobody has asked for it, so nothing is bad."""
+        """Parse a column that is named like a time. The user did not name it, so no row is bad."""
         name, values = self._roles["clock"]
         numbers = None if isinstance(values, Mapping | tuple) else _numbers_or_none(values)
         if numbers is None or numbers.shape != (self._count,):
@@ -201,11 +201,10 @@ class ChunkParser:
             # The lists differ in length, so they cannot be parsed along with the rest.
             rest, lists = _split_off(column.values, mask_keys)
             column = NamedColumn(column.name, rest)
-            if wants_mask and lists is not None:
-                mask = flat_masks_from_lists(lists, self._schema.action_space, column.name, errors)
-            elif lists is not None and self._mask_column.in_log == "obs":
-                ignored = RowErrors(ErrorPolicy(skip_bad=True), locate=str)
-                mask = flat_masks_from_lists(lists, self._schema.action_space, column.name, ignored)
+            if lists is not None and self._mask_column.in_log == "obs":
+                mask_errors = errors if wants_mask else RowErrors.silent()
+                action_space = self._schema.action_space
+                mask = flat_masks_from_lists(lists, action_space, column.name, mask_errors)
 
         space = self._schema.observation_space
         if space is None:
@@ -283,7 +282,7 @@ class ChunkParser:
         if "next_mask" not in self._roles or self._labels["action"].is_one_label:
             return self._mask_in_next_obs
         name, values = self._roles["next_mask"]
-        errors = RowErrors(ErrorPolicy(skip_bad=True), locate=str)
+        errors = RowErrors.silent()
         masks = None
         with suppress(DataError):
             if self._has_legal_lists:
@@ -358,8 +357,7 @@ class ChunkParser:
 
     def _legal_by_logits(self) -> np.ndarray | None:
         """Return which options the logged logits left open, or None if they cannot tell."""
-        ignored = RowErrors(ErrorPolicy(skip_bad=True), locate=str)
-        logits = to_tree(self._roles["logits"].values, "", ignored)
+        logits = to_tree(self._roles["logits"].values, "", RowErrors.silent())
         if isinstance(logits, np.ndarray) and logits.shape[:-1] == (self._count,):
             return logits > ILLEGAL_LOGIT
         return None

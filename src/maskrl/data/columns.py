@@ -22,7 +22,8 @@ from maskrl.errors import DataError
 from maskrl.safe_pickle import MOST_NESTING
 from maskrl.spec.spaces import describe, numeric
 
-_FLOAT32_LIMIT = np.float64(3e38)
+FLOAT32_LIMIT = np.float64(3e38)
+"""The size from which a value counts as infinite, just below the largest float32."""
 _DICT_START = r"""\s*(\{|\[\s*\{|\[[(\[]["']|OrderedDict\()"""
 _DICT_OR_PACKED = rf"^({_DICT_START}|\s*BCJN)"
 _MASK_OR_ENDING = re.compile(r"action_mask|TimeLimit")
@@ -90,6 +91,7 @@ def take_rows(column: Any, rows: np.ndarray) -> Any:
 
 
 def as_list(column: Any) -> list[Any]:
+    """Return a column's cells as Python values."""
     column = plain(column)
     return column.to_pylist() if isinstance(column, pa.Array) else list(column)
 
@@ -120,7 +122,7 @@ def check_finite(tree: Tree, name: str, errors: RowErrors) -> None:
     for keys, array in trees.arrays_of(tree):
         if array.dtype.kind != "f" or not array.size:
             continue
-        if not -_FLOAT32_LIMIT < float(array.min()) <= float(array.max()) < _FLOAT32_LIMIT:
+        if not -FLOAT32_LIMIT < float(array.min()) <= float(array.max()) < FLOAT32_LIMIT:
             _report_non_finite(array, trees.dotted(name, keys), errors)
 
 
@@ -154,7 +156,7 @@ def _entry_of(item: Any) -> tuple[str, Any] | None:
 
 def _report_non_finite(array: np.ndarray, name: str, errors: RowErrors) -> None:
     values = trees.by_row(array)
-    is_bad = ~(np.abs(values) < _FLOAT32_LIMIT)
+    is_bad = ~(np.abs(values) < FLOAT32_LIMIT)
 
     def fault(row: int) -> str:
         index = is_bad[row].argmax()

@@ -15,32 +15,42 @@ from maskrl.errors import DataError
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Episode:
-    """One agent's trajectory.
+    """One agent's logged episode, as a `Dataset` gives it. Its `len` is its number of steps.
 
-    `observations`, `actions`, `rewards` and `masks` are arrays, or nested ones, with a row a step.
+    `observations`, `actions`, `rewards` and `masks` are arrays with a row for each step, or dicts
+    and tuples of such arrays.
     """
 
     observations: Any
     """The observations, without their masks."""
     actions: Any
+    """The actions that were taken."""
     rewards: np.ndarray
+    """The reward for each action. They are zeros if the log has none."""
     masks: Any
     """The action masks, or None if the log has none."""
     terminated: bool
+    """Whether the episode reached a terminal state."""
     truncated: bool
     """Whether the episode was truncated. Neither this nor `terminated` is set if the log stops
     before the episode does."""
     final_observation: Any
     """The observation after the last action, without its mask. None if the log lacks it."""
     agent: Any = None
+    """The agent's id, in a log of several agents."""
     policy: str | None = None
+    """The name of the policy that the agent followed, in a log of several agents."""
 
     def __len__(self) -> int:
         return len(self.rewards)
 
 
 class Dataset(Sequence[Episode]):
-    """Logged episodes, from `read_dataset`. Large columns stay on disk."""
+    """A sequence of logged `Episode`s, as `read_dataset` returns it.
+
+    `BC`, `MARWIL`, `CQL` and `estimate` take one in place of a path, so a log need be read only
+    once. Large columns stay on disk.
+    """
 
     def __init__(
         self,
@@ -53,14 +63,17 @@ class Dataset(Sequence[Episode]):
         self._tables = tables
         """Each policy's steps under its name, or under None if there is one agent."""
         self.format = ", ".join(formats)
+        """The names of the formats that were recognised, such as "CSV"."""
         self.problems = problems
         """The warnings that reading gave."""
         self.skipped = skipped
         """The number of rows and lines that `skip_bad` left out."""
         self.unused_columns = unused_columns
+        """The names of the log's columns that were given no role."""
 
     @property
     def steps(self) -> int:
+        """The number of steps in all episodes."""
         return sum(len(table.order.rows) for table in self._tables.values())
 
     @property
@@ -70,20 +83,22 @@ class Dataset(Sequence[Episode]):
 
     @property
     def observation_space(self) -> Space:
+        """The declared or inferred observation space. If policies differ in it, use `by_policy`."""
         return self._shared_space("observation_space")
 
     @property
     def action_space(self) -> Space:
+        """The declared or inferred action space. If policies differ in it, use `by_policy`."""
         return self._shared_space("action_space")
 
     @property
     def inferred(self) -> bool:
-        """Whether a space was read off the values. Fine-tuning may then widen it."""
+        """Whether a space was inferred from the logged values. Fine-tuning may then widen it."""
         return any(table.inferred_spaces for table in self._tables.values())
 
     @property
     def by_policy(self) -> dict[str, "Dataset"]:
-        """Each policy's episodes, if there are several agents."""
+        """A `Dataset` for each policy's name. It is empty for a log of one agent."""
         return {
             policy: Dataset(
                 tables={policy: table},

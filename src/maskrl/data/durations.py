@@ -11,7 +11,7 @@ import numpy as np
 
 from maskrl.data import trees
 from maskrl.data.cells import parse_cell
-from maskrl.data.chunk import ErrorPolicy, RowErrors
+from maskrl.data.chunk import RowErrors
 from maskrl.data.columns import as_list, fields_of, head_of, to_tree
 from maskrl.envs.watch.durations import (
     doubt_about_duration,
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from maskrl.data.table import StepTable
 
 RECORDED = "duration"
-"""The column in which `record` keeps them."""
+"""The column in which `record` keeps each step's duration."""
 _MOST_SPARE_COLUMNS = 32
 _SAMPLE = 64
 
@@ -53,8 +53,11 @@ def names_of_numbers(columns: Mapping[str, Any]) -> list[str]:
 
 
 def as_numbers(column: Any, count: int) -> np.ndarray:
-    """Return a number for each of `count` steps, or NaN. A first row too many is a reset's."""
-    errors = RowErrors(ErrorPolicy(skip_bad=True), locate=str)
+    """Return a number for each of `count` steps, or NaN.
+
+    In a column with one row more, the first is from the reset, and is dropped.
+    """
+    errors = RowErrors.silent()
     array = None
     with suppress(DataError):
         array = None if column is None else to_tree(column, "", errors)

@@ -8,7 +8,7 @@ from gymnasium import Space, spaces
 from maskrl.data import infer_spaces, trees
 from maskrl.data.action_units import in_env_units, log_stretch
 from maskrl.data.chunk import ErrorPolicy, RowErrors, Schema, Warn
-from maskrl.data.column_mapping import EPISODE_STARTS, normalized_name
+from maskrl.data.column_mapping import END_ROLES, EPISODE_STARTS, normalized_name
 from maskrl.data.infer_spaces import LabelSpaces
 from maskrl.data.labels import order_by_mask
 from maskrl.data.masks import MaskColumn, find_mask_in_flat_obs, may_hide_mask
@@ -18,13 +18,14 @@ from maskrl.data.table_builder import TableBuilder
 from maskrl.data.trees import Tree
 from maskrl.errors import DataError, MaskError
 from maskrl.spec.actions import ActionSpec
+from maskrl.spec.features import FeatureLeaf
 from maskrl.spec.masks.joint import AmbiguousMask
 from maskrl.spec.masks.parser import MaskParser
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec
 from maskrl.spec.structure import Structure
 
-_EPISODE_MARKS = {"episode", "t", "terminated", "truncated", "done", "start"}
+_EPISODE_MARKS = {"episode", "t", "start", *END_ROLES}
 """The roles that can tell where an episode ends."""
 
 
@@ -311,7 +312,7 @@ class _BlockChecker:
             ),
         )
 
-    def _check_category(self, leaf: Any) -> None:
+    def _check_category(self, leaf: FeatureLeaf) -> None:
         values = trees.by_row(trees.find(self._table.columns["obs"], leaf.keys)[self._rows])
         low = self._spec.features.least[leaf.columns]
         high = self._spec.features.most[leaf.columns]

@@ -22,7 +22,7 @@ from maskrl.spec.spaces import Keys, numeric
 MAX_LABELS = 10_000
 _SAMPLE_ROWS = 256
 _MAX_DEPTH = 8
-_NUMBER_IN_DRESS = re.compile(
+_FORMATTED_NUMBER = re.compile(
     r"[-+\u2212(]?[$€£]?\s*[-+]?\d([\d\s.,:;/'\u2212-]|[eE][-+])*[%$€£)]?"
     r"|[\[{(].*|(array|tensor)\(.*",
     re.S,
@@ -31,7 +31,7 @@ _NUMBER_IN_DRESS = re.compile(
 _MISSING = {"nan", "NaN", "<NA>", "\\N", "#N/A", "#VALUE!", "#DIV/0!", "#REF!", "#NAME?", "#NUM!"}
 """What tools write where they have no value. It is never a label."""
 _NO_VALUE = {x.lower() for x in _MISSING} | {"n/a", "na", "null"}
-"""With the words that are labels only among other labels."""
+"""The same in lower case, and the words that are labels only among other labels."""
 _UNDECODED = re.compile(r"[\ud800-\udfff]|\\udc[0-9a-f]{2}")
 
 
@@ -114,7 +114,7 @@ class LabelCoder:
         return flags[set_codes]
 
     def _positions(self, keys: Keys, space: Labels) -> np.ndarray:
-        """A label that only bad rows have gets position 0."""
+        """Return each code's position in the space. A label that only bad rows have gets 0."""
         assert self._codes is not None
         by_label = {label: position for position, label in enumerate(space.labels)}
         return np.array([by_label.get(label, 0) for label in self._codes[keys]], np.int64)
@@ -206,7 +206,7 @@ def _has_rows(column: Any) -> bool:
 
 def _is_word(text: str) -> bool:
     is_date = not math.isnan(seconds_of(text))
-    is_odd_number = _NUMBER_IN_DRESS.fullmatch(text) or text.lower() in _NO_VALUE
+    is_odd_number = _FORMATTED_NUMBER.fullmatch(text) or text.lower() in _NO_VALUE
     return isinstance(parse_cell(text), str) and not (is_date or is_odd_number)
 
 
@@ -217,7 +217,7 @@ def _label_of(cell: Any) -> str | None:
 
 
 def _true_labels(flags: dict[str, Any]) -> list[str] | None:
-    """A label that a row does not mention is not legal there."""
+    """Return the labels whose flag is set in a row, or None if some cell is no flag or blank."""
     values = {label: parse_cell(cell) for label, cell in flags.items()}
     if not all(np.ndim(x) == 0 and x in (0, 1, None) for x in values.values()):
         return None

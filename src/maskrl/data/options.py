@@ -20,8 +20,10 @@ from maskrl.data.chunk import (
     naming_source,
 )
 from maskrl.data.column_mapping import (
+    END_ROLES,
     OPTION_NAMES,
     PROBABILITY_ROLES,
+    ListedColumns,
     NamesByRole,
     assign_roles,
     normalized_name,
@@ -32,7 +34,7 @@ from maskrl.data.table_builder import IdEncoder
 from maskrl.errors import DataError, Locate, say
 
 _ID_NAME = re.compile(r"(^|_)(id|index|idx|no|number)$|^(option|candidate|unnamed.*|)$")
-_FLAG_ROLES = ("terminated", "truncated", "done", "start")
+_FLAG_ROLES = (*END_ROLES, "start")
 _COPIED_ROLES = ("episode", "agent", "policy", "t", "clock", "reward", *PROBABILITY_ROLES)
 """The roles that a decision takes from its chosen row."""
 _MAX_PADDED_VALUES = 2**28
@@ -77,7 +79,9 @@ class _OptionTable:
         self._origins = RowOrigins()
         self._keys = IdEncoder()
         self._blocks: dict[str, list[np.ndarray]] = {}
+        """The parsed features, flags and decision of each option, with an array for each chunk."""
         self._cells: dict[str, list[Any]] = {}
+        """The unparsed columns of `_COPIED_ROLES`."""
         self._feature_names: list[str] = []
         self._rows = 0
 
@@ -208,7 +212,7 @@ class _OptionTable:
         locate: Locate,
         warn: Warn,
     ) -> dict[str, np.ndarray]:
-        """Features that are the same for all options of each decision are its context."""
+        """Split the features into candidates, and the context that a decision's options share."""
         features, decision = arrays["features"], arrays["decision"]
         is_valid = ~np.isin(decision, decision[arrays["bad"]])
         is_context = (features == features[first_rows][decision])[is_valid].all(0)
@@ -280,7 +284,7 @@ class _OptionTable:
         return ids
 
     def _features(self, name: str, column: Any, errors: RowErrors) -> np.ndarray:
-        if hasattr(column, "names"):
+        if isinstance(column, ListedColumns):
             named = dict(zip(column.names, column.values(), strict=True))
         else:
             named = {name: column}
@@ -315,7 +319,7 @@ def _flags(name: str, column: Any, errors: RowErrors) -> np.ndarray:
 
 
 def _is_id(name: str, column: Any) -> bool:
-    """A column is an id if it is named like one and holds no fraction, as a price index would."""
+    """Return whether a column is named like an id and, unlike a price index, has no fractions."""
     if isinstance(column, dict) or not _ID_NAME.search(normalized_name(name)):
         return False
     cells = map(parse_cell, as_list(column[:1000]))
@@ -323,7 +327,7 @@ def _is_id(name: str, column: Any) -> bool:
 
 
 def _is_mostly_numbers(column: Any) -> bool:
-    """An outcome that only the chosen options have is mostly blank, and so no feature."""
+    """Return whether most cells are numbers. An outcome of the chosen options is mostly blank."""
     if isinstance(column, dict):
         return True
     cells = [parse_cell(cell) for cell in as_list(column[:1000])]

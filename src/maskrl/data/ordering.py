@@ -163,7 +163,7 @@ class _EpisodeSplitter:
             )
 
     def _split_at_starts(self) -> None:
-        """A flag on first rows means "done" on those before them, if nothing else ends them."""
+        """Begin an episode at each start flag. With no other ends, the row before terminates."""
         is_start = self._columns["start"][self._rows]
         if not self._is_end.any():
             last_rows = self._rows[:-1][is_start[1:] & ~self._is_first[1:]]
@@ -225,7 +225,10 @@ class _EpisodeSplitter:
             )
 
     def _drop_duplicates(self, is_rllib: bool) -> None:
-        """Outside RLlib's logs, a copy may be chance if ids are reused for other episodes too."""
+        """Leave out episodes that are logged again under their id.
+
+        Outside RLlib's logs, a copy may be chance if ids are reused for other episodes too.
+        """
         is_duplicate = self._find_duplicates()
         if not is_duplicate.any():
             return

@@ -61,18 +61,22 @@ def read_dataset(
     skip_bad: bool = False,
     normalized_actions: bool | None = None,
 ) -> Dataset:
-    """Read logged steps, recognising their format. Nothing in them is run.
+    """Read a log of steps into a `Dataset` of episodes.
+
+    The format is recognised from the content, and no code in a file is run.
 
     Args:
         source: A file, folder or glob, also as a URI; a DataFrame, an Arrow table, a Ray dataset
             or a dict of arrays; or a list of these.
-        env: Gives the spaces and where the mask is, and so unflattens flat observations.
-        env_config: As for `PPO`.
-        observation_space, action_space: The same, without an environment. Spaces that neither the
-            user nor the file declares are inferred.
-        mask: As for `PPO`, if it is not called `action_mask`.
-        columns: Names for the roles that are not under a usual one, such as `{"obs": "sensors"}`.
-            A list of names is joined into a vector.
+        env: The environment that the log is from. It gives the spaces and the place of the mask,
+            by which flat observations are unflattened.
+        env_config: The environment's configuration, as for `PPO`.
+        observation_space, action_space: The spaces, if there is no environment to give them. Those
+            that the file does not declare either are inferred from its values.
+        mask: Where the mask is, as for `PPO`, if it is not called `action_mask`.
+        columns: The column for each role ("obs", "action", "reward" and so on) that the log has
+            under an unusual name, such as `{"obs": "sensors"}`. A list of columns is joined into a
+            vector.
         skip_bad: Leave out bad rows and lines, and report how many, in place of an error.
         normalized_actions: Whether Box actions were logged from -1 to 1, and are to be rescaled.
             Default: yes where RLlib's own sampler wrote the log.

@@ -19,14 +19,16 @@ class Times(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray, is_valid: np.ndarray) -> "Times":
-        """Whole numbers count steps if they mostly lie one apart."""
+        """Tell a clock from a count of steps, which has whole numbers that mostly lie one apart."""
         distinct = np.unique(values[is_valid])
         gaps = np.diff(distinct.astype(np.float64))
-        is_spread = len(gaps) > 0 and np.median(gaps) > 1
-        return cls(values, bool(distinct[0] > ABSOLUTE_TIME or (distinct % 1).any() or is_spread))
+        is_sparse = len(gaps) > 0 and np.median(gaps) > 1
+        return cls(values, bool(distinct[0] > ABSOLUTE_TIME or (distinct % 1).any() or is_sparse))
 
 
 class RowOrder(NamedTuple):
+    """A table's rows in the order of time."""
+
     rows: np.ndarray
     doubtful_ties: np.ndarray
     """The rows that share their time with the one before, in a file that has no order either."""

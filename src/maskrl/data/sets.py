@@ -13,7 +13,7 @@ from gymnasium import Space, spaces
 
 from maskrl.data.cells import parse_cell
 from maskrl.data.chunk import RowErrors
-from maskrl.data.columns import as_list, fields_of
+from maskrl.data.columns import FLOAT32_LIMIT, as_list, fields_of
 from maskrl.data.spill_array import SpillArray
 from maskrl.errors import MaskRLError
 from maskrl.spec.sets.layout import LEAD
@@ -53,6 +53,7 @@ class SetColumn:
         return np.arange(self._size - len(values), self._size)
 
     def finish(self) -> None:
+        """Join what was added. Values can be looked up only after this."""
         self._rows, self._edges = (spilled.finish() for spilled in self._spilled)
         self._starts = np.concatenate([x.reshape(-1, 2) for x in self._counts]).cumsum(0)
 
@@ -82,7 +83,7 @@ class SetColumn:
         except MaskRLError as error:
             errors.add_row(row, name, str(error))
             return None
-        if all((np.abs(table) < 3e38).all() for table in value):
+        if all((np.abs(table) < FLOAT32_LIMIT).all() for table in value):
             return value
         errors.add_row(row, name, "it holds a value that is NaN or not finite in float32")
         return None
@@ -111,7 +112,7 @@ def _cells(column: Any) -> list[Any]:
 
 
 def _with_tuples(cell: Any) -> Any:
-    """A file has a tuple as a struct with the keys "0", "1" and so on."""
+    """Return a cell with its tuples, which a file has as structs keyed "0", "1" and so on."""
     if isinstance(cell, list) and cell and isinstance(cell[0], dict):
         return list(map(_with_tuples, cell))
     if not isinstance(cell, dict):

@@ -10,6 +10,7 @@ from gymnasium import Space
 
 from maskrl.data import trees
 from maskrl.data.chunk import RowOrigins
+from maskrl.data.column_mapping import END_ROLES
 from maskrl.data.ordering import EpisodeIndex
 from maskrl.data.sets import SetColumn
 from maskrl.data.trees import Tree
@@ -150,7 +151,7 @@ class StepTable:
                 )
 
     def next_flat_mask(self, spec: PolicySpec, rows: np.ndarray) -> np.ndarray:
-        """Return the flat masks after these rows, with zeros where the log has no sound one."""
+        """Return the flat masks after these rows, with zeros where the log has no valid one."""
         if "mask" not in self.columns:
             return self.flat_mask(spec, rows)
         flat_mask = np.zeros((len(rows), spec.mask_parser.width), np.float32)
@@ -185,7 +186,9 @@ class StepTable:
     def width(self, spec: PolicySpec) -> int:
         """Return a length of the rows of features that has room for every step's sets."""
         width = spec.width
-        for member in spec.sets.members if spec.sets is not None else ():
+        if spec.sets is None:
+            return width
+        for member in spec.sets.members:
             if not member.is_padded:
                 width += self.sets[member.keys].most_values
             elif len(member.space.shape) > 1:
@@ -211,8 +214,10 @@ class StepTable:
         if spec.candidates is not None:
             for position, row in enumerate(rows):
                 spec.candidates.write(trees.take(obs, row), flat_mask[position], features[position])
+        if spec.sets is None:
+            return features
         mask_name = self.names["mask"] if "mask" in self.columns and role == "obs" else None
-        for position, row in enumerate(rows) if spec.sets is not None else ():
+        for position, row in enumerate(rows):
             try:
                 raw = self.raw_observation(row, role)
                 spec.write_after_mask(raw, flat_mask[position], features[position], mask_name)
@@ -243,7 +248,7 @@ class StepTable:
 
     def with_ends(self) -> "StepTable":
         """Return a view whose episodes terminate with their ids, if no column says otherwise."""
-        says_ends = self.names.keys() & {"terminated", "truncated", "done", "start"}
+        says_ends = self.names.keys() & {*END_ROLES, "start"}
         if says_ends or not self.names.keys() & {"episode", "t"}:
             return self
         say("no column says how episodes end, so each is taken to be over after its last row.")
@@ -280,6 +285,7 @@ def _is_hidden(spec: PolicySpec, keys: Keys) -> bool:
 
 
 def labels_in(space: Space) -> dict[Keys, Labels]:
+    """Return the leaves of a space that hold labels."""
     leaves = {keys: pick(space, keys, "") for keys in [(), *nodes(space, children)]}
     return {keys: leaf for keys, leaf in leaves.items() if isinstance(leaf, Labels)}
 

@@ -143,10 +143,7 @@ def _assemble_with_gaps(space: Space, arrays: dict[Keys, Any], keys: Keys = ()) 
 
 
 def _flat_size(leaf: Space, one_hot: bool = False) -> int:
-    if one_hot and isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-        low, high = integer_range(leaf)
-        return int((high - low + 1).sum())
-    return math.prod(leaf.shape or ())
+    return int(spaces.flatdim(leaf)) if one_hot else math.prod(leaf.shape or ())
 
 
 def _leaf_values(piece: np.ndarray, leaf: Any, one_hot: bool) -> np.ndarray:

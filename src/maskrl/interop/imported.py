@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import Dict
 
 from maskrl.errors import CheckpointError
 from maskrl.interop.network_import import policy_around_network
@@ -20,7 +21,7 @@ from maskrl.policy.policy import Policy
 from maskrl.policy.restore import UserCode
 from maskrl.policy.team import Team
 from maskrl.spec import spaces
-from maskrl.spec.masks.source import MaskSource
+from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
 
 _MOST_LISTED = 200
 """How many parameters a refusal lists."""
@@ -60,6 +61,7 @@ class ImportedPolicy:
         size_limits.check_spaces([spec], size_limits.numbers_in(self.parameters))
 
     def build(self, code: UserCode) -> Policy:
+        """Build the policy around the user's `network=`, or without one from its weights."""
         if code.network is None:
             return self.to_policy()
         try:
@@ -102,3 +104,12 @@ class ImportedCheckpoint:
         code.check_names(self.policies)
         members = {name: x.build(code.for_policy(name)) for name, x in self.policies.items()}
         return Team(PolicyGroup(dict(members), PolicyMapping(self.mapping)))
+
+
+def mask_in_observation(observation_space: Space) -> MaskSource | None:
+    """Return the key of a Dict observation that has one of a mask's standard names, if any."""
+    if isinstance(observation_space, Dict):
+        for name in STANDARD_NAMES:
+            if name in observation_space.spaces:
+                return MaskSource("obs", (name,))
+    return None

@@ -45,7 +45,9 @@ def load(
     device: str | torch.device = "cpu",
     vec_normalize: str | PathLike[str] | None = None,
 ) -> Any:
-    """Open what was saved, or the latest of a run: a `Policy`, or for several agents a `Team`.
+    """Load a checkpoint as a `Policy`, or for several agents a `Team`.
+
+    It may be maskrl's, RLlib's or Stable-Baselines3's. Of a run, the latest policy is loaded.
 
     Nothing that the files name is run or imported, so code that was used in training is passed in
     again. For a team, `encoder`, `network`, `rule` and `mask` may be dicts by a policy's name.

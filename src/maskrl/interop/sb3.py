@@ -15,8 +15,8 @@ from gymnasium import Space, spaces
 from maskrl.errors import CheckpointError
 from maskrl.interop import vec_normalize
 from maskrl.interop.archives import open_zip, read_file
-from maskrl.interop.imported import ImportedCheckpoint, ImportedPolicy
-from maskrl.interop.mlp_import import CheckpointWeights, DenseLayer, ImportedMLP, is_integer_box
+from maskrl.interop.imported import ImportedCheckpoint, ImportedPolicy, mask_in_observation
+from maskrl.interop.mlp_import import CheckpointWeights, DenseLayer, ImportedMLP, check_action_space
 from maskrl.interop.obs_filter import ObsFilter
 from maskrl.interop.pickle_access import (
     as_checkpoint_errors,
@@ -28,7 +28,7 @@ from maskrl.interop.pickle_access import (
 )
 from maskrl.interop.torch_files import read_tensors
 from maskrl.policy.policy import Policy
-from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
+from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spaces import leaves
 from maskrl.spec.spec import PolicySpec
 
@@ -139,18 +139,13 @@ def _noise_log_std(mlp: ImportedMLP, use_expln: bool) -> np.ndarray:
 
 def _mask_source(observation_space: Space) -> MaskSource:
     """Return the likeliest place of the mask, which the zip does not tell."""
-    if isinstance(observation_space, spaces.Dict):
-        for name in STANDARD_NAMES:
-            if name in observation_space.spaces:
-                return MaskSource("obs", (name,))
-    return MaskSource("info", ("action_mask",))
+    return mask_in_observation(observation_space) or MaskSource("info", ("action_mask",))
 
 
 def _policy_spec(saved: ImportedPolicy) -> PolicySpec:
     """Build the spec. A mask's source is marked as inferred, so each environment is searched."""
     both_spaces = saved.observation_space, saved.action_space
-    if is_integer_box(saved.action_space):
-        raise unsupported("a Box of whole numbers as its action")
+    check_action_space(saved.action_space)
     if any(_is_image(leaf) for _, leaf in leaves(saved.observation_space, "obs")):
         raise unsupported("images")
 

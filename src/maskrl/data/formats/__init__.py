@@ -1,1 +1,1 @@
-"""One module for each format. Each yields `Chunk`s and interprets no column."""
+"""A reader for each format, and what they share. Each yields `Chunk`s of unparsed columns."""

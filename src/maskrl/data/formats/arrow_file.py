@@ -18,7 +18,7 @@ from maskrl.spec import spaces
 from maskrl.spec.masks.source import MaskSource
 
 FORMAT_VERSION = 2
-"""The newest version of the files that `record` writes. They are 1 without sets and durations."""
+"""The newest format that `record` writes. One with no sets or durations is format 1."""
 HEADER_KEY = b"maskrl"
 """The key in a table's metadata under which `record` puts its header."""
 

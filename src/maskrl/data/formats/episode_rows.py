@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from maskrl.data.column_mapping import EPISODE_STARTS, role_of
+from maskrl.data.column_mapping import END_ROLES, EPISODE_STARTS, role_of
 from maskrl.data.columns import as_list, length_of, take_rows
 from maskrl.data.plain_arrow import is_list, plain
-
-_ENDINGS = ("terminated", "truncated", "done")
 
 
 def steps_of_episode_rows(columns: dict[str, Any]) -> dict[str, Any]:
@@ -54,7 +52,10 @@ def steps_of_split_arrays(columns: dict[str, Any]) -> dict[str, Any]:
 def _steps(
     flat: dict[str, Any], per_episode: dict[str, Any], lengths: np.ndarray
 ) -> dict[str, Any]:
-    """`flat` has the episodes end to end, each with a row for each step and perhaps a final one."""
+    """Return the columns with a row for each step.
+
+    `flat` has the episodes end to end, each with a row for each step and perhaps a final one.
+    """
     episodes = np.repeat(np.arange(len(lengths)), lengths)
     without_final_rows = np.arange(len(episodes)) + episodes
     is_first = np.diff(episodes, prepend=-1) > 0
@@ -70,7 +71,7 @@ def _steps(
             steps["next_obs"] = take_rows(column, without_final_rows + 1)
     for name, column in per_episode.items():
         steps[name] = take_rows(column, episodes)
-        if role_of(name) in _ENDINGS:
+        if role_of(name) in END_ROLES:
             cells = zip(as_list(steps[name]), is_last, strict=True)
             steps[name] = [cell if ends else False for cell, ends in cells]
     if not any(role_of(name) in ("truncated", "done") for name in steps):

@@ -14,7 +14,7 @@ import numpy as np
 
 from maskrl import safe_pickle
 from maskrl.data.chunk import CHUNK_ROWS, Chunk, ErrorPolicy, SourceLocation
-from maskrl.data.column_mapping import NamesByRole, role_of
+from maskrl.data.column_mapping import END_ROLES, NamesByRole, role_of
 from maskrl.data.columns import is_column, length_of
 from maskrl.data.formats.short_batches import ShortBatches
 from maskrl.data.formats.text import open_text
@@ -325,6 +325,6 @@ def _episode_columns(scalars: dict[str, Any], count: int) -> dict[str, Any]:
         role = role_of(name)
         if role in ("episode", "agent", "policy"):
             columns[name] = [value] * count
-        elif role in ("terminated", "truncated", "done") and count:
+        elif role in END_ROLES and count:
             columns[name] = [False] * (count - 1) + [value]
     return columns

@@ -172,5 +172,5 @@ def _parse_space(data: Any, text_keys: list[str]) -> Space:
 
 
 def _loaded(data: Any) -> Any:
-    """Minari nests JSON as text inside JSON."""
+    """Parse a value if it is text, since Minari nests JSON as text inside JSON."""
     return json.loads(data) if isinstance(data, str) else data

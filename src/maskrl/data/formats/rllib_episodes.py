@@ -34,7 +34,12 @@ def episode_chunks(
             yield from chunks
 
 
-def decode_array(node: dict[Any, Any]) -> Any:
+def decode_msgpack(content: bytes) -> Any:
+    """Decode RLlib's msgpack, with its arrays. No pickle in it is read."""
+    return msgpack.unpackb(content, object_hook=_decode_array, strict_map_key=False)
+
+
+def _decode_array(node: dict[Any, Any]) -> Any:
     """Decode a map in which msgpack-numpy has put an array. Other maps pass through."""
     if b"nd" not in node or b"data" not in node:
         return node
@@ -53,10 +58,10 @@ def decode_space(data: Any) -> Any:
         case "multi-binary":
             return spaces.MultiBinary(data["n"])
         case "multi-discrete":
-            return spaces.MultiDiscrete(_decode_npy(data["nvec"]))
+            return spaces.MultiDiscrete(decode_npy(data["nvec"]))
         case "box":
-            low = _decode_npy(data["low"])
-            high = _decode_npy(data["high"])
+            low = decode_npy(data["low"])
+            high = decode_npy(data["high"])
             return spaces.Box(low, high, dtype=np.dtype(data["dtype"]).type)
         case "dict":
             by_key = {key: decode_space(child) for key, child in data["spaces"].items()}
@@ -69,7 +74,7 @@ def decode_space(data: Any) -> Any:
 
 def _agent_chunks(item: bytes, place: str, space_cache: _SpaceCache) -> Iterator[Chunk]:
     """Yield a chunk for each agent that has steps in one episode."""
-    episode = msgpack.unpackb(item, object_hook=decode_array, strict_map_key=False)
+    episode = decode_msgpack(item)
     states = dict(episode["agent_episodes"]) if "agent_episodes" in episode else {None: episode}
     for agent, state in states.items():
         columns = _columns(state, episode["id_"], agent)
@@ -129,7 +134,7 @@ def _cached_space(description: Any, cache: _SpaceCache) -> Space | None:
     return cache[key]
 
 
-def _decode_npy(text: str) -> np.ndarray:
+def decode_npy(text: str) -> np.ndarray:
     """Decode an array that is stored as base64 of a zlib stream of a .npy file."""
     inflater = zlib.decompressobj()
     content = inflater.decompress(base64.b64decode(text), safe_pickle.MOST_BYTES)

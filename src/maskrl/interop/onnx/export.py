@@ -39,9 +39,10 @@ _MAX_LETTERS = 40
 
 @with_torch_defaults
 def export_onnx(policy: Any, path: str | PathLike[str]) -> list[Path]:
-    """Write one file with the normalisation, the masks and the greedy choice, for any batch size.
+    """Export a policy to an ONNX file that takes observations and masks, and gives greedy actions.
 
-    The graph is run in onnxruntime against the policy's own actions before anything is written.
+    The graph includes the normalisation of observations, and takes any batch size. It is run in
+    onnxruntime against the policy's own actions before anything is written.
 
     Args:
         policy: A `Policy` or `Team`, or its folder.

@@ -39,6 +39,7 @@ class InputSpec(NamedTuple):
 
 
 def total_of(lengths: list[Length]) -> Length:
+    """Return the sum of these lengths, which is `Free` if any of them is."""
     counts = tuple(name for x in lengths if isinstance(x, Free) for name in x.counts)
     plus = sum(x.plus if isinstance(x, Free) else x for x in lengths)
     return Free(counts, plus) if counts else plus

@@ -148,10 +148,12 @@ def _fixed_sets(spec: PolicySpec, sets: Sets) -> dict[int, int]:
     fixed = {}
     for pick in sets.picks:
         for constraint in spec.constraints:
-            is_spelt = isinstance(constraint, DFAConstraint) and pick.parts[0] in constraint.parts
+            tells_slots_apart = (
+                isinstance(constraint, DFAConstraint) and pick.parts[0] in constraint.parts
+            )
             if isinstance(constraint, OnlyIfConstraint) and constraint.when in pick.parts:
-                is_spelt = len(set(constraint.applies[: pick.slots].tolist())) > 1
-            if is_spelt:
+                tells_slots_apart = len(set(constraint.applies[: pick.slots].tolist())) > 1
+            if tells_slots_apart:
                 fixed[pick.set_index] = pick.slots
     return fixed
 

@@ -124,7 +124,7 @@ def _read_folder(path: AnyPath) -> ImportedCheckpoint:
             return _checkpoint_of(read_early_policies(path), run_info)
         is_old_stack = (path / "policies").is_dir()
         if not is_old_stack and not (path / CONSTRUCTOR_FILE).is_file():
-            raise _no_policies(path)
+            raise _no_policies()
         folder = path / "policies" if is_old_stack else _modules_folder(path, root)
         connectors = _read_connectors(None if is_old_stack else root)
         if folder is None:
@@ -168,7 +168,7 @@ def _checkpoint_of(
     return ImportedCheckpoint(policies, run_info, mapping=only_name)
 
 
-def _no_policies(path: AnyPath) -> CheckpointError:
+def _no_policies() -> CheckpointError:
     return CheckpointError(
         f"it has neither policies/ nor {'/'.join(_MODULES_PATH)}, where RLlib puts the weights. "
         "Copy the whole checkpoint."

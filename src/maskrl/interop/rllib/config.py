@@ -95,7 +95,9 @@ class ConvertedConfig:
     """
 
     algorithm: str
+    """The trainer that the settings are for: "PPO", "MARWIL" or "BC"."""
     settings: dict[str, Any] = field(default_factory=dict)
+    """The keyword arguments for that trainer."""
     carried: dict[str, str] = field(default_factory=dict)
     """The keys that mean the same here, and the setting that each became."""
     different: dict[str, str] = field(default_factory=dict)
@@ -120,11 +122,14 @@ class ConvertedConfig:
 
 
 def from_rllib_config(config: Any, *, algorithm: str | None = None) -> ConvertedConfig:
-    """Turn an RLlib config into settings. Old and new key names are both read.
+    """Convert an RLlib config to settings for `PPO`, `MARWIL` or `BC`.
+
+    The keys of both API stacks are read. Print the result to see what became of each.
 
     Args:
         config: A dict, an `AlgorithmConfig`, or a JSON or YAML file, also of one Tune experiment.
-        algorithm: "PPO", "MARWIL" or "BC". Default: its `run`, else MARWIL given `beta` or logs.
+        algorithm: "PPO", "MARWIL" or "BC". Default: the config's class or its key `run`. Without
+            either, MARWIL if it has `beta` or reads logs, and otherwise PPO.
     """
     if isinstance(config, str | PathLike):
         config = read_config(Path(config).expanduser())
@@ -145,7 +150,8 @@ def from_rllib_config(config: Any, *, algorithm: str | None = None) -> Converted
     if off_policy_keys and algorithm is None and "run" not in values:
         raise SettingsError(
             f"The config has {off_policy_keys[0]}, so it is for an algorithm such as DQN or SAC, "
-            "and only PPO, MARWIL and BC are here. To convert it anyway, name one with algorithm=."
+            "and only those of PPO, MARWIL and BC are converted. To convert it anyway, name one "
+            "with algorithm=."
         )
     has_logs = values.get("input_", values.get("input", "sampler")) != "sampler"
     implied_algorithm = "MARWIL" if "beta" in values or has_logs else "PPO"
@@ -154,7 +160,9 @@ def from_rllib_config(config: Any, *, algorithm: str | None = None) -> Converted
         raise SettingsError("The config's run is a search space. Name one with algorithm=.")
     algorithm = str(algorithm or config_algorithm).upper()
     if algorithm not in ("PPO", "MARWIL", "BC"):
-        raise SettingsError(f"The config is for {algorithm}, and only PPO, MARWIL and BC are here.")
+        raise SettingsError(
+            f"The config is for {algorithm}, and only those of PPO, MARWIL and BC are converted."
+        )
     return _ConfigConverter(values, algorithm).convert()
 
 
@@ -207,7 +215,7 @@ class _ConfigConverter:
             )
 
     def _convert_use_gae(self) -> None:
-        """Without GAE, RLlib's advantages are whole returns less the value, whatever lambda is."""
+        """Convert use_gae=False, under which RLlib's advantages are those of a lambda of 1."""
         if self._result.algorithm != "PPO" or self._remaining.get("use_gae") is not False:
             return
         del self._remaining["use_gae"]
@@ -429,7 +437,7 @@ class _ConfigConverter:
     def _take_number(self, *keys: str) -> _ConfigEntry | None:
         entry = self._take(*keys)
         if entry is not None and not is_number(entry.value):
-            raise _not_one_number(entry)
+            raise SettingsError(f"{entry.key} is {describe(entry.value)}. Give one number.")
         return entry
 
 
@@ -442,7 +450,3 @@ def _schedule_points(entry: _ConfigEntry) -> list[tuple[float, float]]:
     raise SettingsError(
         f"{entry.key} is {entry.value!r}. Give a number, or pairs of step and value."
     )
-
-
-def _not_one_number(entry: _ConfigEntry) -> SettingsError:
-    return SettingsError(f"{entry.key} is {describe(entry.value)}. Give one number.")

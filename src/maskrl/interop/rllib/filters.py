@@ -62,4 +62,4 @@ def _leaf_filter(state: dict[str, Any], running: Any) -> LeafFilter:
 
 def _array(saved: Any) -> np.ndarray:
     """Return an array, which RLlib may have written as text."""
-    return rllib_episodes._decode_npy(saved) if isinstance(saved, str) else np.asarray(saved, float)
+    return rllib_episodes.decode_npy(saved) if isinstance(saved, str) else np.asarray(saved, float)

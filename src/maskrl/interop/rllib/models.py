@@ -14,12 +14,12 @@ from maskrl.interop.mlp_import import (
     CheckpointWeights,
     DenseLayer,
     ImportedMLP,
-    is_integer_box,
+    check_action_space,
 )
 from maskrl.interop.pickle_access import fields_of, name_of, unsupported
 from maskrl.policy.policy import Policy
 from maskrl.policy.size_limits import MOST_UNSTORED, numbers_in
-from maskrl.spec.spaces import Keys, leaves
+from maskrl.spec.spaces import Keys
 from maskrl.spec.spec import PolicySpec
 
 DEFAULT_MODULE = re.compile(
@@ -243,8 +243,7 @@ def _check_feed_forward(model_config: dict[str, Any]) -> None:
 
 
 def _policy_spec(saved: ImportedPolicy) -> PolicySpec:
-    if any(is_integer_box(leaf) for _, leaf in leaves(saved.action_space, "action")):
-        raise unsupported("a Box of whole numbers as an action")
+    check_action_space(saved.action_space)
     source = saved.mask_source
     if source.masked and source.keys in saved.obs_filter:
         raise unsupported("a mask that MeanStdFilter rescales, or the preprocessor as it has 128")

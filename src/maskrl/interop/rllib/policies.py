@@ -6,14 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgpack
 import numpy as np
 from gymnasium import Space, spaces
 
 from maskrl.data.formats import rllib_episodes
 from maskrl.errors import CheckpointError, say
 from maskrl.interop.archives import AnyPath, parent_of, read_file
-from maskrl.interop.imported import ImportedPolicy
+from maskrl.interop.imported import ImportedPolicy, mask_in_observation
 from maskrl.interop.obs_filter import LeafFilter, ObsFilter
 from maskrl.interop.pickle_access import (
     as_checkpoint_errors,
@@ -32,7 +31,7 @@ from maskrl.interop.rllib.models import (
     rebuild_module,
 )
 from maskrl.safe_pickle import plain_value
-from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
+from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spaces import Keys, leaves
 
 CONSTRUCTOR_FILE = "class_and_ctor_args.pkl"
@@ -81,9 +80,7 @@ def read_state(folder: AnyPath, stem: str) -> Any:
     file = folder / f"{stem}.msgpack"
     if file.is_file():
         with as_checkpoint_errors(file, "RLlib's msgpack"):
-            return msgpack.unpackb(
-                read_file(file), object_hook=rllib_episodes.decode_array, strict_map_key=False
-            )
+            return rllib_episodes.decode_msgpack(read_file(file))
     file = folder / f"{stem}.pt"  # The older name of the same pickle.
     if not file.is_file():
         file = folder / f"{stem}.pkl"
@@ -110,8 +107,8 @@ def read_new_stack_policy(folder: AnyPath, connectors: ConnectorConfig) -> Impor
         state = connectors.filter_state
         flat_order = _sorted_keys(observation_space) if connectors.filters_flattened else None
         obs_filter = read_filter(state, observation_space, flat_order)
-    has_numbers = any(isinstance(x, spaces.Box) for _, x in leaves(action_space, "action"))
-    if connectors.rescales_actions is None and has_numbers:
+    has_box = any(isinstance(x, spaces.Box) for _, x in leaves(action_space, "action"))
+    if connectors.rescales_actions is None and has_box:
         say("a lone module does not tell normalize_actions, so RLlib's default, True, is taken.")
     is_default = bool(DEFAULT_MODULE.fullmatch(module_class))
     return ImportedPolicy(
@@ -259,8 +256,5 @@ def check_algorithm(class_name: str) -> None:
 
 def mask_source_of(observation_space: Space, is_default_model: bool) -> MaskSource:
     """Return where a model finds its mask. RLlib's default models use none."""
-    if isinstance(observation_space, spaces.Dict) and not is_default_model:
-        for name in STANDARD_NAMES:
-            if name in observation_space.spaces:
-                return MaskSource("obs", (name,))
-    return MaskSource("absent")
+    source = None if is_default_model else mask_in_observation(observation_space)
+    return source or MaskSource("absent")
