@@ -71,6 +71,7 @@ class ActionSpec:
         if not sizes and not lows:
             raise SpaceError(f"The action space {space} is empty. Give it something to decide.")
 
+        self.discrete_leaves = [leaf for leaf in self.leaves if leaf.is_discrete]
         self.discrete_count = len(sizes)
         self.starts = np.array(starts, np.int64)
         """The value that each discrete part's option 0 stands for."""
@@ -93,7 +94,7 @@ class ActionSpec:
         self.squashed = np.zeros(self.continuous_count, bool)
         """Whether each continuous part has changing bounds, and is stored in its Box's units."""
 
-        self.space_order = [part for leaf in self.leaves for part in self._parts_of(leaf)]
+        self.space_order = self.parts_in(self.leaves)
         """Every part, in the order in which the space lists them."""
         self._is_index = (
             isinstance(space, spaces.Discrete)
@@ -116,6 +117,10 @@ class ActionSpec:
             return values[()]
         rows = {keys: iter(column) for keys, column in values.items()}
         return [assemble(self.space, lambda keys: next(rows[keys])) for _ in range(len(discrete))]
+
+    def decode_option(self, option: int) -> Any:
+        """Return the action that an option stands for, in a space of one discrete part."""
+        return self.decode(np.array([[option]], np.int64), np.empty((1, 0), np.float32))[0]
 
     def encode(self, action: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return one action as (discrete, continuous). A value that is no option becomes -1."""
@@ -181,6 +186,18 @@ class ActionSpec:
             )
         return parts
 
+    def leaf_of(self, part: int) -> ActionLeaf:
+        """Return the leaf that a part is an element of."""
+        return next(leaf for leaf in self.leaves if part in self._parts_of(leaf))
+
+    def discrete_leaves_under(self, keys: Keys) -> list[ActionLeaf]:
+        """Return the discrete leaves of the subspace at `keys`."""
+        return [leaf for leaf in self.discrete_leaves if leaf.keys[: len(keys)] == keys]
+
+    def parts_in(self, leaves: Sequence[ActionLeaf]) -> list[int]:
+        """Return the parts that are the elements of these leaves."""
+        return [part for leaf in leaves for part in self._parts_of(leaf)]
+
     def part_name(self, part: int) -> str:
         """Name a part as the user would write it, such as `action["target"][1]`."""
         keys, index = self._locate(part)
@@ -188,9 +205,7 @@ class ActionSpec:
 
     def option_names(self, part: int) -> list[str]:
         """Return the values of a discrete part, or their labels, as text."""
-        leaf = next(
-            x for x in self.leaves if x.is_discrete and x.parts.start <= part < x.parts.stop
-        )
+        leaf = self.leaf_of(part)
         if isinstance(leaf.space, Labels):
             return list(leaf.space.labels)
         return [str(self.starts[part] + option) for option in range(self.sizes[part])]
@@ -218,7 +233,7 @@ class ActionSpec:
 
     def _locate(self, part: int) -> tuple[Keys, tuple[int, ...]]:
         """Return the keys of a part's leaf, and the part's index within that leaf."""
-        leaf = next(leaf for leaf in self.leaves if part in self._parts_of(leaf))
+        leaf = self.leaf_of(part)
         index = np.unravel_index(part - self._parts_of(leaf).start, leaf.space.shape)
         return leaf.keys, tuple(map(int, index))
 

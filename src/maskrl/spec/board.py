@@ -5,7 +5,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from maskrl.spec.features import FeatureLeaf
 from maskrl.spec.spec import PolicySpec
 
 TRANSFORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -26,6 +25,7 @@ class Symmetry(NamedTuple):
     options: np.ndarray
 
     def then(self, other: "Symmetry") -> "Symmetry":
+        """Return the composition: this view, followed by the other."""
         return Symmetry(self.features[other.features], self.options[other.options])
 
 
@@ -35,7 +35,6 @@ class Board(NamedTuple):
     Saved weights rely on how it is found, so a change needs a new format.
     """
 
-    leaf: FeatureLeaf
     columns: np.ndarray
     """Where each entry is in a row of features: (planes, rows, columns)."""
     actions: Literal["cells", "columns", "rows"] | None
@@ -43,6 +42,7 @@ class Board(NamedTuple):
 
     @classmethod
     def of(cls, spec: PolicySpec) -> "Board | None":
+        """Return the spec's board, or None if it has none, several, or sets."""
         grids = [x for x in spec.features.leaves if len(x.shape) in (2, 3) and x.kind != "category"]
         if len(grids) != 1 or spec.picks or spec.sets:
             return None
@@ -52,13 +52,13 @@ class Board(NamedTuple):
         count = spec.actions.width if spec.actions.discrete_count == 1 else 0
         for layout in layouts:
             if count - layout[0].size in (0, 1):
-                return cls(leaf, layout, "cells")
+                return cls(layout, "cells")
         # Planes are along the axis that differs from two equal ones, or else along the shortest.
         layout = min(layouts, key=lambda x: (x.shape[1] != x.shape[2], x.shape[0]))
         _, height, width = layout.shape
-        return cls(
-            leaf, layout, "columns" if count == width else "rows" if count == height else None
-        )
+        if count == width:
+            return cls(layout, "columns")
+        return cls(layout, "rows" if count == height else None)
 
     def symmetry(self, name: str, spec: PolicySpec) -> Symmetry | None:
         """Return one of `TRANSFORMS`, or None if the board or the actions have no such view."""

@@ -132,9 +132,13 @@ class FeatureSpec:
                     return slice(column, column + 1)
         return None
 
+    def leaf_at(self, column: int) -> FeatureLeaf:
+        """Return the leaf that a column belongs to."""
+        return next(x for x in self.leaves if x.columns.start <= column < x.columns.stop)
+
     def name_of(self, column: int, root: str = "obs") -> str:
         """Return the name of a leaf's column as the user would write it, such as `obs["x"][2]`."""
-        leaf = next(x for x in self.leaves if x.columns.start <= column < x.columns.stop)
+        leaf = self.leaf_at(column)
         index = np.unravel_index(column - leaf.columns.start, leaf.shape)
         return label(root, leaf.keys, tuple(map(int, index)))
 

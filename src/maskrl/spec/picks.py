@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 
 from maskrl.errors import RuleError
 from maskrl.spec import rules
-from maskrl.spec.actions import ActionLeaf, ActionSpec
+from maskrl.spec.actions import ActionSpec
 from maskrl.spec.spaces import with_node
 
 
@@ -36,7 +36,7 @@ def picking_parts(actions: ActionSpec, name: Any) -> range | None:
     parts = sorted(part for part in named if part < actions.discrete_count)
     if not parts or parts != list(range(parts[0], parts[-1] + 1)):
         return None
-    leaf = _leaf_of(actions, parts[0])
+    leaf = actions.leaf_of(parts[0])
     is_choice = isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete)
     if not is_choice or parts[-1] >= leaf.parts.stop or len(set(actions.sizes[parts])) > 1:
         return None
@@ -54,13 +54,15 @@ class Resizing:
         self._changes = [(x, new) for x, new in zip(picks, slots, strict=True) if new != x.slots]
 
     def action_space(self) -> Space:
+        """Return the action space with the new numbers of slots."""
         actions = self._actions
         sizes = actions.sizes.copy()
         space = actions.space
         for pick, slots in self._changes:
             sizes[pick.parts] = slots + pick.extras
-            leaf = _leaf_of(actions, pick.parts.start)
-            old, new_sizes = leaf.space, sizes[leaf.parts]
+            leaf = actions.leaf_of(pick.parts.start)
+            old = leaf.space
+            new_sizes = sizes[leaf.parts]
             if isinstance(old, spaces.Discrete):
                 resized: Space = spaces.Discrete(new_sizes[0], start=old.start)
             else:
@@ -70,7 +72,7 @@ class Resizing:
         return space
 
     def rule(self, rule: rules.Rule) -> rules.Rule:
-        """A ready rule marks the fields that hold values of a part: see `rules.ReadyRule`."""
+        """Return the rule with its action values moved. `rules.ReadyRule` marks their fields."""
         if not isinstance(rule, rules.ReadyRule):
             return rule
         if isinstance(rule, rules.Automaton) and (change := self._change_of(rule.part)):
@@ -118,14 +120,10 @@ class Resizing:
         return int(value) if is_slot else int(value) + slots - pick.slots
 
     def _all_moved(self, values: Sequence[int], pick: Pick, slots: int) -> list[int]:
-        """Values that name every slot go on doing so."""
+        """Return these values, moved. If they name every slot, they go on doing so."""
         start = int(self._actions.starts[pick.parts.start])
         every_slot = set(range(start, start + pick.slots))
         if not every_slot <= set(values):
             return [self._moved(value, pick, slots) for value in values]
         extras = [self._moved(value, pick, slots) for value in values if value not in every_slot]
         return [*range(start, start + slots), *extras]
-
-
-def _leaf_of(actions: ActionSpec, part: int) -> ActionLeaf:
-    return next(x for x in actions.leaves if x.is_discrete and x.parts.start <= part < x.parts.stop)

@@ -39,7 +39,11 @@ class SequenceRule(ReadyRule):
 
 @dataclass(frozen=True, eq=False)
 class NoRepeat(SequenceRule):
-    """The rule that no value is picked twice within `part`: a permutation, or k of n."""
+    """The rule that no value is picked twice within `part`: a permutation, or k of n.
+
+    Args:
+        part: The discrete parts that it covers, which share their values. Default: all of them.
+    """
 
     part: PartName | None = None
 
@@ -48,9 +52,14 @@ class NoRepeat(SequenceRule):
 class Automaton(SequenceRule):
     """The rule that the sequence `part` is one that a finite automaton accepts.
 
-    `transitions[state, token]` is the next state, or -1 if there is none; tokens are counted from
-    0, and the first state is 0. `accept` lists the accepting states. A token is legal only if an
-    accepting state can still be reached, under the environment's mask, in the positions left.
+    A token is legal only if an accepting state can still be reached, under the environment's mask,
+    in the positions left.
+
+    Args:
+        transitions: An array in which `transitions[state, token]` is the next state, or -1 if
+            there is none. Tokens are counted from 0, and the first state is 0.
+        accept: The accepting states.
+        part: The sequence. Default: all discrete parts.
     """
 
     transitions: Any
@@ -63,7 +72,12 @@ class Automaton(SequenceRule):
 class EndToken(SequenceRule):
     """The rule that after `token` the sequence `part` is all `pad`, at no cost in probability.
 
-    `pad` defaults to `token`. With `required`, a sequence cannot run to its length without it.
+    Args:
+        token: The value that ends the sequence.
+        pad: The value of every position after it. Default: `token`.
+        required: Whether every sequence must have the end token, and so cannot just run to its
+            full length.
+        part: The sequence. Default: all discrete parts.
     """
 
     token: int = field(metadata={VALUE_OF: "part"})
@@ -77,8 +91,13 @@ class EndToken(SequenceRule):
 class OnlyIf(ReadyRule):
     """The rule that the parameter `part` matters only if the discrete part `when` `equals` a value.
 
-    `equals` may be a list of values. Under any other, `part` is set to a placeholder, and adds
-    nothing to log-probability or entropy.
+    Under any other value, `part` is set to a placeholder, and adds nothing to log-probability or
+    entropy.
+
+    Args:
+        part: The part that does not always apply.
+        when: The single discrete part that decides whether it does.
+        equals: The value of `when` under which it applies, or a list of such values.
     """
 
     part: PartName
@@ -90,9 +109,14 @@ class OnlyIf(ReadyRule):
 class Bounds(ReadyRule):
     """The rule that the continuous `part` lies between bounds that change with the state.
 
-    Each bound is a number, or a place in the observation such as "obs.budget" or "obs.3". Left
-    out, it is the Box's own. With `total`, `high` bounds the sum of the part's elements. A rule
-    function may narrow the bounds further by returning `(low, high)` for this part.
+    A rule function may narrow the bounds further by returning `(low, high)` for this part.
+
+    Args:
+        part: The continuous parts that it bounds. Default: all of them.
+        low: A number, or a place in the observation such as "obs.budget" or "obs.3". Default: the
+            Box's own bound.
+        high: The upper bound, in the same forms.
+        total: Whether `high` bounds the sum of the part's elements, and not each of them.
     """
 
     part: PartName | None = None
@@ -106,7 +130,11 @@ class Bounds(ReadyRule):
 class Table(ReadyRule):
     """The declaration that the mask of `part` has a row for each value of `by`.
 
-    It is needed only where shapes leave doubt.
+    It is needed only where the mask's shape would fit several parts.
+
+    Args:
+        part: The discrete part whose mask is a matrix.
+        by: The discrete part whose value picks the row. It is then picked before `part`.
     """
 
     part: PartName

@@ -30,6 +30,7 @@ from maskrl.spec.sets.sizes import slots_in
 from maskrl.spec.structure import Structure
 
 _MOST_VARIANTS = 1024
+"""How many resized specs are cached. There is one for each combination of set sizes."""
 
 
 class PolicySpec:
@@ -177,45 +178,22 @@ class PolicySpec:
         """
         if (parts, trained) not in self._variants:
             self._variants[parts, trained] = self._rebuilt(
-                self.observation_space,
-                self.actions.space,
                 structure=replace(self.structure, tables=(*self.structure.tables, parts)),
                 mask_copy=self.mask_copy if trained else None,
-                on_empty_mask=self.on_empty_mask,
             )
         return self._variants[parts, trained]
 
     def without_joint_masks(self) -> "PolicySpec":
         """Return the spec that `joint_mask=False` would have made."""
-        return self._rebuilt(
-            self.observation_space,
-            self.actions.space,
-            structure=replace(self.structure, joint_mask=False),
-            mask_copy=self.mask_copy,
-            on_empty_mask=self.on_empty_mask,
-        )
+        return self._rebuilt(structure=replace(self.structure, joint_mask=False))
 
     def with_axes(self, axes: list[list[int]]) -> "PolicySpec":
         """Return the spec that knows the parts along the axes of each joint mask."""
-        return self._rebuilt(
-            self.observation_space,
-            self.actions.space,
-            structure=replace(self.structure, axes=axes),
-            mask_copy=self.mask_copy,
-            on_empty_mask=self.on_empty_mask,
-        )
+        return self._rebuilt(structure=replace(self.structure, axes=axes))
 
     def with_mask_as_input(self) -> "PolicySpec":
         """Return the spec that `mask_as_input=True` would have made."""
-        spec = copy.copy(self)
-        spec.mask_as_input = True
-        return spec._rebuilt(
-            self.observation_space,
-            self.actions.space,
-            structure=self.structure,
-            mask_copy=None,
-            on_empty_mask=self.on_empty_mask,
-        )
+        return self._rebuilt(mask_as_input=True, mask_copy=None)
 
     def with_duration(self, duration: str | None) -> "PolicySpec":
         """Return the same layout, with another place for the time that a step takes."""
@@ -236,8 +214,8 @@ class PolicySpec:
             elif self.sets is not None:
                 space = self.sets.resized(space, slots)
             spec = self._rebuilt(
-                space,
-                resizing.action_space(),
+                observation_space=space,
+                action_space=resizing.action_space(),
                 structure=replace(self._structure_as_read(), rules=rules),
                 mask_copy=None,
                 on_empty_mask="error",
@@ -387,7 +365,7 @@ class PolicySpec:
         return {key: obs, source.keys[0]: mask}
 
     def forbids(self, mask: Any, listed: bool, action: Any) -> bool:
-        """Return whether a mask as the user gives it is sound, and rules out this action."""
+        """Return whether a mask as the user gives it is valid, and rules out this action."""
         _, flat_masks = self.allocate(1)
         try:
             self.mask_parser.write(mask, flat_masks[0], "", listed)
@@ -497,7 +475,7 @@ class PolicySpec:
         return self.candidates.count_in_space(observation_space) == self.candidates.max_candidates
 
     def _write_unexpected_mask(self, obs: Any, info: Any, flat_mask: np.ndarray) -> None:
-        """There was no mask in training, but one that is offered now must not be ignored."""
+        """Write a mask that is offered now although training had none. It must not be ignored."""
         if self.sets is not None:
             self.sets.allow_all(flat_mask)
         if self.source.place != "absent" or not self.actions.width:
@@ -508,27 +486,20 @@ class PolicySpec:
                     if name in holder:
                         self.mask_parser.write(holder[name], flat_mask, name)
 
-    def _rebuilt(
-        self,
-        observation_space: Space,
-        action_space: Space,
-        structure: Structure,
-        mask_copy: int | None,
-        on_empty_mask: Any,
-    ) -> "PolicySpec":
-        """Compile a new spec from these arguments and this spec's other settings."""
-        spec = PolicySpec(
-            observation_space,
-            action_space,
-            self.trained_source,
-            binary_mask=self.binary_mask,
-            mask_as_input=self.mask_as_input,
-            on_empty_mask=on_empty_mask,
-            structure=structure,
-            mask_copy=mask_copy,
-            inferred=self.inferred,
-        )
-        return spec.with_mask_source(self.source)
+    def _rebuilt(self, **changes: Any) -> "PolicySpec":
+        """Compile a new spec from this one's arguments, with these changes."""
+        arguments: dict[str, Any] = {
+            "observation_space": self.observation_space,
+            "action_space": self.actions.space,
+            "source": self.trained_source,
+            "binary_mask": self.binary_mask,
+            "mask_as_input": self.mask_as_input,
+            "on_empty_mask": self.on_empty_mask,
+            "structure": self.structure,
+            "mask_copy": self.mask_copy,
+            "inferred": self.inferred,
+        }
+        return PolicySpec(**arguments | changes).with_mask_source(self.source)
 
 
 def _mask_keys(source: MaskSource) -> list[spaces.Keys]:

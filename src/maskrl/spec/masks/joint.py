@@ -80,13 +80,13 @@ class JointMasks:
     def write(
         self, space: Space, keys: Keys, mask: Any, flat_mask: np.ndarray, name: str, listed: bool
     ) -> bool:
-        """Write `mask` if it is a joint mask over the parts under `keys`, and return whether."""
+        """Write `mask` if it is a joint mask over the parts under `keys`. Returns if it is."""
         form = (keys, mask.shape, mask.dtype) if type(mask) is np.ndarray and not listed else None
         if form in self._known_axes:
             self._write_array(self._known_axes[form], mask, flat_mask, name)
             return True
-        leaves = [x for x in self._actions.leaves if x.is_discrete and x.keys[: len(keys)] == keys]
-        parts = [part for leaf in leaves for part in range(leaf.parts.start, leaf.parts.stop)]
+        leaves = self._actions.discrete_leaves_under(keys)
+        parts = self._actions.parts_in(leaves)
         if len(parts) < 2 or isinstance(mask, Mapping):
             return False
         if listed:
@@ -267,8 +267,8 @@ class JointMasks:
         """
         paths = [
             leaf.keys
-            for leaf in self._actions.leaves
-            if leaf.is_discrete and any(leaf.parts.start <= x < leaf.parts.stop for x in parts)
+            for leaf in self._actions.discrete_leaves
+            if any(leaf.parts.start <= x < leaf.parts.stop for x in parts)
         ]
         if not _may_be_sorted(self._actions.space, paths):
             return sorted(parts)

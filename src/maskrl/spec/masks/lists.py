@@ -27,6 +27,7 @@ def allocate_listed(count: int) -> np.ndarray:
 
 
 def are_all_listed(masks: np.ndarray) -> bool:
+    """Return whether a batch holds only listed masks, and no flat one."""
     return masks.dtype == object and all(mask.dtype == np.int64 for mask in masks[:, 0])
 
 
@@ -105,7 +106,7 @@ def read_listed(lists: Sequence[Any], actions: ActionSpec) -> np.ndarray | None:
 
 
 def read_flags(flags: np.ndarray, actions: ActionSpec) -> np.ndarray | None:
-    """Return the listed mask for a flag for each option, or None unless they are sound."""
+    """Return the listed mask for a flag for each option, or None unless they are valid."""
     if flags.dtype.kind not in "biuf":
         return None
     (columns,) = (flags if flags.dtype == bool else flags != 0).ravel().nonzero()

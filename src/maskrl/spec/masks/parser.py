@@ -51,11 +51,10 @@ class MaskParser:
         self._joint = joint
         self._sequence_parts = sequence_parts
         self._leaves = {leaf.keys: leaf for leaf in actions.leaves}
-        self._discrete_leaves = [leaf for leaf in actions.leaves if leaf.is_discrete]
         self._has_unequal_parts = len(set(actions.sizes.tolist())) > 1
         self.width = joint.width
         """The length of the flat mask."""
-        self.vector_size = sum(map(self._flat_size, self._discrete_leaves))
+        self.vector_size = sum(map(self._flat_size, actions.discrete_leaves))
         """The length of a mask that the user gives as one vector, where a bit may be one entry."""
         self.ready_shape = (actions.width,) if self.vector_size == self.width else None
         """The shape of a mask that can be copied as it is, if there is one."""
@@ -79,7 +78,7 @@ class MaskParser:
                 flat_mask[: columns.start] = flat_mask[columns.stop :] = 1
                 flat_mask[columns] = mask.ravel()
             return
-        if not self._discrete_leaves:
+        if not self._actions.discrete_leaves:
             raise MaskError(
                 f"{name} cannot apply: the action space {self._actions.space} has no discrete "
                 'part. Pass mask="none".'
@@ -113,7 +112,7 @@ class MaskParser:
         return array.dtype == bool or not could_be_values
 
     def _learn_shape(self, mask: np.ndarray) -> None:
-        """Remember a sound mask's shape, if it is a row for each part or a table in our order."""
+        """Remember a valid mask's shape, if it is a row for each part or a table in our order."""
         axes = self._joint.axes_of(mask)
         leaf, *others = self._actions.leaves
         if axes is not None:
@@ -123,7 +122,7 @@ class MaskParser:
             self._columns_by_shape[mask.shape] = slice(0, self._actions.width)
 
     def _as_listed(self, mask: Any, name: str, listed: bool) -> np.ndarray:
-        """Return a listed mask, or a flat one for all that is not plainly sound."""
+        """Return a listed mask, or a flat one for all that is not plainly valid."""
         actions = self._actions
         by_part: list[Any] = [None] * actions.discrete_count
         columns = None
@@ -141,7 +140,7 @@ class MaskParser:
         """Put each part's list into `by_part`. Returns False if the mask has another form."""
         if mask is None:
             return True
-        leaves = self._leaves_under(keys)
+        leaves = self._actions.discrete_leaves_under(keys)
         subspaces = children(space)
         if not leaves or any(isinstance(leaf.space, Labels) for leaf in leaves):
             return False
@@ -161,7 +160,7 @@ class MaskParser:
 
     def _has_list_for_each(self, space: Space, keys: Keys, mask: Any) -> bool:
         """Return whether `mask` lists the legal values of each of several parts under `keys`."""
-        leaves = self._leaves_under(keys)
+        leaves = self._actions.discrete_leaves_under(keys)
         if not leaves or any(isinstance(x, str) for leaf in leaves for x in leaf.keys[len(keys) :]):
             return False  # The keys of a Dict have no order that is sure.
         parts = range(leaves[0].parts.start, leaves[-1].parts.stop)
@@ -174,7 +173,7 @@ class MaskParser:
 
     def _write_list_for_each(self, keys: Keys, mask: Any, flat_mask: np.ndarray, name: str) -> None:
         actions = self._actions
-        first = self._leaves_under(keys)[0].parts.start
+        first = actions.discrete_leaves_under(keys)[0].parts.start
         columns = lists.read_listed([*[None] * first, *mask], actions)
         if columns is not None and all(values is not None for values in mask):
             flat_mask[actions.offsets[first] : actions.offsets[first + len(mask)]] = 0
@@ -204,7 +203,7 @@ class MaskParser:
             self._write_leaf(self._leaves[keys], mask, flat_mask, name, listed)
             return
 
-        leaves = self._leaves_under(keys)
+        leaves = self._actions.discrete_leaves_under(keys)
         sizes = [self._flat_size(leaf) for leaf in leaves]
         array = None if isinstance(mask, Mapping) else numeric(mask)
         if array is not None and array.shape == (sum(sizes),) and not listed:
@@ -282,7 +281,7 @@ class MaskParser:
 
     def _write_padded_rows(self, keys: Keys, mask: Any, flat_mask: np.ndarray, name: str) -> bool:
         """Write `mask` if it has a zero-padded row for each part under `keys`. Returns whether."""
-        leaves = self._leaves_under(keys)
+        leaves = self._actions.discrete_leaves_under(keys)
         rows = numeric(mask) if leaves and _has_rows_of_one_length(mask) else None
         if rows is None or not self._is_padded_rows(leaves, rows):
             return False
@@ -325,9 +324,6 @@ class MaskParser:
         target = flat_mask[self._actions.offsets[part] : self._actions.offsets[part + 1]]
         target[:] = 0
         target[options.astype(np.int64)] = 1
-
-    def _leaves_under(self, keys: Keys) -> list[ActionLeaf]:
-        return [leaf for leaf in self._discrete_leaves if leaf.keys[: len(keys)] == keys]
 
     def _is_flat_or_rows(self, leaf: ActionLeaf, array: np.ndarray) -> bool:
         """Return whether `array` has a leaf's options end to end, or in a row for each part."""

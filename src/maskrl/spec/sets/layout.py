@@ -225,6 +225,7 @@ class Sets:
         tables: list[tuple[tuple[int, ...], np.ndarray]],
         mask_name: str | None,
     ) -> None:
+        """Mark the rows of a set that may be picked. See `write` for those that do not exist."""
         member = self.members[index]
         slots = self.slots[index]
         if member.is_padded and len(block) != slots:

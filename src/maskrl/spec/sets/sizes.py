@@ -74,10 +74,8 @@ class _MaskSizes:
             for key, child in mask.items():
                 self.read((*keys, key), child)
             return
-        leaves = [x for x in self._actions.leaves if x.is_discrete and x.keys[: len(keys)] == keys]
-        self._read_parts(
-            [part for x in leaves for part in range(x.parts.start, x.parts.stop)], mask
-        )
+        leaves = self._actions.discrete_leaves_under(keys)
+        self._read_parts(self._actions.parts_in(leaves), mask)
 
     def _read_parts(self, parts: list[int], mask: Any) -> None:
         array = numeric(mask)
