@@ -91,7 +91,7 @@ class BoundsCheck:
         sizes = np.abs(row[: features.mask_columns.start])  # No category is wild.
         if sizes.max(initial=0) < WILD:
             return None
-        _, finding = describe_feature(features, row, int(sizes.argmax()))
+        finding = describe_feature(features, row, int(sizes.argmax()))
         return WildValue(f"{finding}, which is wildly large. Rescale it, or subtract its offset.")
 
 

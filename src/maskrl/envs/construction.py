@@ -101,6 +101,7 @@ def construct(
 
 
 def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
+    """Return a function's parameters by name, or none if its signature cannot be read."""
     try:
         return dict(inspect.signature(function).parameters)
     except (TypeError, ValueError):

@@ -10,10 +10,10 @@ from gymnasium import Space
 
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.make import EnvSet
+from maskrl.envs.make_runner import make_runner
 from maskrl.envs.mask_detection import FirstReset, find_mask
 from maskrl.envs.multi_agent.adapters import AgentID, MultiAgentAdapter
 from maskrl.envs.multi_agent.group import AgentGroup, AgentSlot, EnvSlot
-from maskrl.envs.ownership import make_runner
 from maskrl.envs.reader import seeded_reset
 from maskrl.envs.seeding import GlobalRandomness
 from maskrl.errors import SettingsError

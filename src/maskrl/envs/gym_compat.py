@@ -41,7 +41,7 @@ def _reset_takes(env_class: Any, keyword: str) -> bool:
 
 def reset(env: Any, seed: int) -> Any:
     """Reset with this seed. If `reset` takes none, seed whatever else it may draw from."""
-    if _reset_takes(type(env), "seed"):  # type: ignore[arg-type]
+    if takes_seed(env):
         return env.reset(seed=seed)
     random.seed(seed)
     np.random.seed(seed)

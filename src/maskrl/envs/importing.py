@@ -32,6 +32,7 @@ def module_of(reference: str) -> tuple[ModuleType, str]:
 
 
 def import_object(reference: str) -> Any:
+    """Return the object that "module:Name" or "file.py:Name" names."""
     module, name = module_of(reference)
     if not hasattr(module, name):
         raise SettingsError(missing_name_message(module, name))

@@ -60,6 +60,7 @@ class MaskCode:
 
 
 def about_masks(names: Iterable[str]) -> set[str]:
+    """Return those of the names that suggest a mask."""
     return set(filter(_ABOUT_MASKS.search, names))
 
 

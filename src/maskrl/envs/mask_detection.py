@@ -206,16 +206,14 @@ class _MaskDetector:
         if standard:
             return self._reconcile(standard)
         self._refuse_mask_hidden_by_wrapper()
-        attributes = [MaskSource("env", (name,)) for name in self._first_reset.attribute_names]
-        self._refuse_look_alikes(keyed + attributes)
+        self._refuse_look_alikes(keyed + self._attribute_sources())
         return MaskSource("absent")
 
     def vocabulary_masks(self) -> list[str]:
         """Return the `mask=` for each look-alike that could be one mask for every position."""
-        attributes = [MaskSource("env", (name,)) for name in self._first_reset.attribute_names]
         return [
             f'mask="{source.argument}"'
-            for source in [*self._keyed_sources(), *attributes]
+            for source in [*self._keyed_sources(), *self._attribute_sources()]
             if _STRONG_HINT.search(name := str(source.keys[-1]))
             and not _NEGATED.search(name)
             and self._is_vocabulary_mask(self._value_without_call(source))
@@ -227,6 +225,10 @@ class _MaskDetector:
             yield MaskSource("obs", keys)
         for keys in nodes(self._first_reset.info, _mapping_or_none):
             yield MaskSource("info", keys)
+
+    def _attribute_sources(self) -> list[MaskSource]:
+        """Return a source for every attribute of the environment and its wrappers."""
+        return [MaskSource("env", (name,)) for name in self._first_reset.attribute_names]
 
     def _standard_sources(self, keyed: list[MaskSource]) -> list[MaskSource]:
         """Return the keys, and then the attributes, that have a standard name."""

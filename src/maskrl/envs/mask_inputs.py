@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from maskrl.envs.mask_code import MaskCode, about_masks
+from maskrl.envs.multi_agent.adapters import is_aec
 from maskrl.envs.watch.layers import all_layers
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spaces import as_numpy
@@ -91,13 +92,13 @@ class MaskInputs:
 
 
 def changed_names(before: Snapshot, now: Snapshot) -> list[str]:
+    """Return the names whose values differ between two snapshots."""
     return sorted(name for name in before.keys() | now.keys() if before.get(name) != now.get(name))
 
 
 def _can_be_asked_again(innermost: Any, source: MaskSource) -> bool:
     """Whether there is no mask, or reading it again gives what is legal now."""
-    has_observe = hasattr(type(innermost), "observe") and hasattr(type(innermost), "last")
-    handed_out = ("info",) if has_observe else ("info", "obs", "tail")
+    handed_out = ("info",) if is_aec(innermost) else ("info", "obs", "tail")
     return any(x.place not in handed_out for x in (source, *source.twins))
 
 

@@ -19,12 +19,21 @@ PREFIX = "open_spiel/"
 CHANCE = -1
 SIMULTANEOUS = -2
 TERMINAL = -4
-_NO_ACTION = -1
+
+NO_ACTION = -1
+"""What `apply_actions` takes for a player who does not move."""
 
 
 def is_open_spiel(thing: Any, kind: str) -> bool:
     """Whether this is a `pyspiel.Game` or `pyspiel.State`, as `kind` says. Imports nothing."""
     return isinstance(thing, getattr(sys.modules.get("pyspiel"), kind, ()))
+
+
+def game_of(env: Any) -> Any:
+    """Return the `pyspiel.Game` of a `pyspiel.State` or of an environment from here, or None."""
+    if is_open_spiel(env, "State"):
+        return env.get_game()
+    return env.game if isinstance(env, OpenSpielEnv | OpenSpielSoloEnv) else None
 
 
 def has_hidden_information(game: Any) -> bool:
@@ -41,15 +50,15 @@ def load_game(env_id: str, parameters: Mapping[str, Any]) -> Any:
         import pyspiel
     except ImportError:
         raise EnvError(f'{env_id} needs OpenSpiel: pip install "maskrl[open-spiel]"') from None
-    own = pyspiel.game_parameters_from_string(env_id.removeprefix(PREFIX))
-    name = own.pop("name", "")
+    in_id = pyspiel.game_parameters_from_string(env_id.removeprefix(PREFIX))
+    name = in_id.pop("name", "")
     if name not in pyspiel.registered_names():
         nearest = difflib.get_close_matches(name, pyspiel.registered_names())
         hint = f"Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
         raise EnvError(
             f"OpenSpiel has no game {name!r}. {hint or 'See pyspiel.registered_names().'}"
         )
-    return pyspiel.load_game(name, own | dict(parameters))
+    return pyspiel.load_game(name, in_id | dict(parameters))
 
 
 def resolve_chance(state: Any, rng: np.random.Generator) -> None:
@@ -64,10 +73,10 @@ def resolve_chance(state: Any, rng: np.random.Generator) -> None:
 
 
 class Observer:
-    """What a player sees of a game's states.
+    """A reader of what each player sees in a game's states, with the spaces of that.
 
-    That is the information state where something is hidden, and else the observation tensor. If
-    players see the same at the start, "player" tells each who it is.
+    A player sees the information state where something is hidden, and else the observation tensor.
+    If players see the same at the start, "player" tells each who it is.
     """
 
     def __init__(self, game: Any) -> None:
@@ -154,7 +163,7 @@ class OpenSpielEnv:
         state = self.game_state
         mover = state.current_player()
         if mover == SIMULTANEOUS:
-            state.apply_actions([actions.get(x, _NO_ACTION) for x in self.possible_agents])
+            state.apply_actions([actions.get(x, NO_ACTION) for x in self.possible_agents])
         else:
             state.apply_action(actions[self.possible_agents[mover]])
         resolve_chance(state, self.np_random)

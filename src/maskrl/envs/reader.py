@@ -35,6 +35,8 @@ from maskrl.spec.spec import PolicySpec
 
 MAX_ACTION_HISTORY = 100_000
 """How many of an episode's actions are kept for reproducing a failure."""
+MAX_REWARD = 3e38
+"""The size that a reward must stay below, to be finite in float32."""
 _TWINS_ALWAYS_COMPARED = 2048
 """For this many observations, masks that the environment gives twice are compared every time."""
 _TWINS_COMPARED_EVERY = 61
@@ -253,10 +255,10 @@ class ObsReader(ABC):
             declared = getattr(type(unwrapped(slot.env)), "action_space", None)
             self._space_guard = ActionSpaceGuard(self.spec.actions, isinstance(declared, property))
         if self._space_guard.has_changed and not self.spec.source.masked:
-            as_editable(flat_mask, self.spec.actions).fill(
-                1
-            )  # No mask has overwritten what was ruled out last time.
-            self.spec.read(slot.obs, slot.info, self.spec.allocate(1)[0][0], flat_mask)
+            # No mask has overwritten what was ruled out last time.
+            as_editable(flat_mask, self.spec.actions).fill(1)
+            (spare_features,), _ = self.spec.allocate(1)
+            self.spec.read(slot.obs, slot.info, spare_features, flat_mask)
         return self._space_guard.narrow(slot.index, space, flat_mask, self._report)
 
     def _final_features(self, slot: Slot, obs: Any, info: Any, env_mask: Any = None) -> np.ndarray:
@@ -281,7 +283,7 @@ class ObsReader(ABC):
             raise error._at(slot.place) from None
 
     def _read_final_mask(self, slot: Slot, obs: Any, info: Any) -> np.ndarray | None:
-        """Return the flat mask of a truncated episode's last observation, if it has a sound one.
+        """Return the flat mask of a truncated episode's last observation, if it has a valid one.
 
         No action is asked for there, so an environment need not be able to give any.
         """
@@ -367,7 +369,7 @@ def checked_reward(reward: Any) -> float:
             raise EnvError(f"the reward is {describe(reward)}. Return one number.")
         reward = array.item()
     reward = float(reward)
-    if -3e38 < reward < 3e38:
+    if -MAX_REWARD < reward < MAX_REWARD:
         return reward
     # `check_env` tells these two apart by the line that raises.
     if math.isnan(reward):

@@ -34,7 +34,7 @@ class Registered:
             # Gymnasium's checker would repeat, as warnings, what is checked here on every step.
             return gym.make(self.id, **{"disable_env_checker": True, **keywords})
         except gym.error.Error as error:
-            if self._spec() is not None:  # The id is sound, so its constructor has raised.
+            if self._spec() is not None:  # The id is known, so its constructor has raised.
                 raise
             raise self._cannot_open(error) from error
 
@@ -117,6 +117,7 @@ def unsendable_error(what: str, error: Exception) -> SettingsError:
 
 
 def is_registered(name: str) -> bool:
+    """Whether this is an id of Gymnasium, PettingZoo or OpenSpiel."""
     is_game = name.startswith(open_spiel.PREFIX)
     return is_game or name in gym.registry or _pettingzoo_interface(name) is not None
 

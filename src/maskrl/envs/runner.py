@@ -9,7 +9,7 @@ import numpy as np
 
 from maskrl.envs.events import EpisodeEnd, Step
 from maskrl.envs.mask_detection import FirstReset
-from maskrl.envs.reader import ObsReader, Slot, checked_reward
+from maskrl.envs.reader import MAX_REWARD, ObsReader, Slot, checked_reward
 from maskrl.envs.step_values import Costs, Duration
 from maskrl.errors import MaskRLError
 from maskrl.spec.spec import PolicySpec
@@ -96,7 +96,7 @@ class EnvRunner(ObsReader):
         """Add a step and its reward to the slot's totals. Returns the reward, checked."""
         slot.steps += 1
         slot.length += 1
-        if type(reward) is not float or not -3e38 < reward < 3e38:
+        if type(reward) is not float or not -MAX_REWARD < reward < MAX_REWARD:
             try:
                 reward = checked_reward(reward)
             except MaskRLError as error:

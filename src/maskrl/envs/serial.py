@@ -12,6 +12,7 @@ from maskrl.envs.make import holder_of, layers
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.reader import (
     MAX_ACTION_HISTORY,
+    MAX_REWARD,
     DecisionBatch,
     Slot,
     copy_action,
@@ -94,7 +95,8 @@ class SerialEnvRunner(EnvRunner):
                 ended = bool(terminated or truncated)
             except (TypeError, ValueError):
                 raise _malformed_step(result)._at(slot.place) from None
-            if type(reward) is float and -3e38 < reward < 3e38:  # A call would cost more than this.
+            # The usual case of `_count_step`, whose call would cost more than this.
+            if type(reward) is float and -MAX_REWARD < reward < MAX_REWARD:
                 slot.steps += 1
                 slot.length += 1
                 slot.total_reward += reward

@@ -78,17 +78,17 @@ class Duration(StepValue):
         The movers come first, since a turn-based environment may leave old infos to the others.
         """
         by_agent = infos if self.root == "info" else observations
-        own = {}
+        by_mover = {}
         for agent in movers:
             value = _for_agent(self, agent, observations, infos)
             if value is not None:
-                own[agent] = value
-        if own:
-            return next(iter(own.values())), own
+                by_mover[agent] = value
+        if by_mover:
+            return next(iter(by_mover.values())), by_mover
         for agent in (COMMON, *by_agent):
             value = _for_agent(self, agent, observations, infos)
             if value is not None:
-                return value, own
+                return value, by_mover
         raise self._missing(next(iter(by_agent.values()), by_agent))
 
     def of_step(self, step: Step, has_agents: bool) -> tuple[float, dict[Any, float]]:

@@ -233,7 +233,7 @@ class VectorEnvRunner(EnvRunner):
         self._before_reset[slot.index] = metrics, env_mask
 
     def _read_final_mask(self, slot: Slot, obs: Any, info: Any) -> np.ndarray | None:
-        """A copy that is out of reach and has been reset would give the next episode's mask."""
+        """Return None for a copy out of reach that has been reset: its mask is the next one's."""
         has_been_reset = self._mode == SAME_STEP and not self._copies
         if has_been_reset and self.spec.source.place == "env":
             return None

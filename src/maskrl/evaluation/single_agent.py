@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from maskrl.envs.make import EnvSet, split_evenly
-from maskrl.envs.ownership import make_runner
+from maskrl.envs.make_runner import make_runner
 from maskrl.envs.runner import EpisodeResult
 from maskrl.envs.serial import SerialEnvRunner
 from maskrl.evaluation.config import EvalConfig
@@ -20,7 +20,7 @@ from maskrl.report.metrics import mean_by_name
 
 
 class _Match:
-    """The episodes from `first` up to `end`, under way on some copies."""
+    """A single agent's `Match`: the episodes from `first` up to `end`, on some copies."""
 
     def __init__(
         self, player: Any, env_set: EnvSet, config: EvalConfig, first: int, end: int | None

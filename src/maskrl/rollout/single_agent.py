@@ -11,8 +11,8 @@ from gymnasium.vector import SyncVectorEnv
 from maskrl.buffers.rollout import Rollout, pack_masks, packed_if_sound, stack_masks
 from maskrl.engine.base import ActionBuffer
 from maskrl.envs.make import unwrapped
+from maskrl.envs.make_runner import make_runner
 from maskrl.envs.outside_use import UseDetector
-from maskrl.envs.ownership import make_runner
 from maskrl.envs.reader import DecisionBatch, Reading, Slot
 from maskrl.envs.runner import EnvHooks, EpisodeResult
 from maskrl.envs.step_values import Costs, Duration

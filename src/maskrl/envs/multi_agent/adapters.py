@@ -319,7 +319,7 @@ class OpenSpielAdapter(MultiAgentAdapter):
 
 
 class OpenSpielTurnsAdapter(OpenSpielAdapter):
-    """The same for a game in which one player moves at a time."""
+    """The adapter for an OpenSpiel game in which one player moves at a time."""
 
     takes_turns = True
 
@@ -331,7 +331,7 @@ def adapter_class_for(env: Any) -> type[MultiAgentAdapter] | None:
     unwrapped = getattr(env, "unwrapped", env)
     observation_space = getattr(env, "observation_space", None)
     has_one_space = isinstance(observation_space, Space)
-    if hasattr(type(env), "observe") and hasattr(type(env), "last") and not has_one_space:
+    if is_aec(env) and not has_one_space:
         return AECAdapter
     is_rllib = hasattr(type(env), "get_agent_ids") and _lists_agents(env)
     if is_rllib or callable(observation_space):
@@ -340,6 +340,11 @@ def adapter_class_for(env: Any) -> type[MultiAgentAdapter] | None:
         return ParallelAdapter if _lists_agents(unwrapped) else None
     may_have_agents = _lists_agents(unwrapped) or not isinstance(unwrapped, Env)
     return ParallelAdapter if may_have_agents and _observes_by_agent(env) else None
+
+
+def is_aec(env: Any) -> bool:
+    """Whether the environment's class has the methods of PettingZoo's turn-based interface."""
+    return hasattr(type(env), "observe") and hasattr(type(env), "last")
 
 
 def _lists_agents(env: Any) -> bool:

@@ -13,6 +13,7 @@ from maskrl.envs.multi_agent.group import AgentGroup, AgentSlot, EnvSlot
 from maskrl.envs.multi_agent.turnover import EARLIER_AGENTS, Turnover
 from maskrl.envs.reader import (
     MAX_ACTION_HISTORY,
+    MAX_REWARD,
     Reading,
     Slot,
     checked_reward,
@@ -92,7 +93,7 @@ class MultiAgentEnvRunner:
         """The groups that have got a due agent since the last step, as an ordered set."""
         self._results: list[MultiAgentEpisodeResult] = []
         self._turnover = Turnover(len(adapters))
-        self._has_warned = False
+        self._has_warned_of_late = False
         self._has_warned_of_unknown = False
         if global_state is not None:
             for env_slot in self.env_slots:
@@ -141,7 +142,7 @@ class MultiAgentEnvRunner:
             _set_due(group, {slot: x for slot, x in rows.items() if slot.index not in indices})
         for index in sorted(indices):
             env_slot = self.env_slots[index]
-            self._dismiss_all(env_slot, MultiAgentStep({}, {}, {}, {}, over=True, truncated=True))
+            self._leave_all(env_slot, MultiAgentStep({}, {}, {}, {}, over=True, truncated=True))
             self._reset(env_slot)
         self._drop_waiting()
 
@@ -266,7 +267,7 @@ class MultiAgentEnvRunner:
         returns = env_slot.returns
         rewards = {}
         for agent, reward in outcome.rewards.items():
-            if type(reward) is not float or not -3e38 < reward < 3e38:
+            if type(reward) is not float or not -MAX_REWARD < reward < MAX_REWARD:
                 try:
                     reward = checked_reward(reward)
                 except MaskRLError as error:
@@ -291,16 +292,17 @@ class MultiAgentEnvRunner:
     ) -> None:
         """Move the clock on, and add each cost to its agent's latest decision."""
         slots = env_slot.slots
-        seen = _all_observations(outcome), outcome.infos
+        observations = _all_observations(outcome)
+        infos = outcome.infos
         try:
             if self.duration is not None:
-                duration, by_mover = self.duration.read_shared(actions, *seen)
+                duration, by_mover = self.duration.read_shared(actions, observations, infos)
                 env_slot.clock += duration
-                for agent, own in by_mover.items():
-                    slots[agent].decided_at += duration - own
+                for agent, reported in by_mover.items():
+                    slots[agent].decided_at += duration - reported
             if self.costs is not None:
-                agents = actions if env_slot.adapter.takes_turns else {**seen[0], **seen[1]}
-                by_agent = self.costs.read_by_agent(agents, *seen)
+                agents = actions if env_slot.adapter.takes_turns else {**observations, **infos}
+                by_agent = self.costs.read_by_agent(agents, observations, infos)
                 common = by_agent.pop(COMMON)
                 present = [x for x in slots.values() if not x.has_left] if common.any() else []
                 charged = [(slots[x], costs) for x, costs in by_agent.items() if x in slots]
@@ -312,8 +314,8 @@ class MultiAgentEnvRunner:
 
     def _note_late_reward(self, slot: AgentSlot) -> None:
         self.rewards_after_leaving = True
-        if slot.is_settled and not self._has_warned:
-            self._has_warned = True
+        if slot.is_settled and not self._has_warned_of_late:
+            self._has_warned_of_late = True
             warnings.warn(
                 f"{slot.place}: it is paid after leaving, when its last decision has already been "
                 "learnt from, so this reward counts in its return alone. From now on such "
@@ -378,7 +380,7 @@ class MultiAgentEnvRunner:
         slot.obs = None
         slot.info = None
 
-    def _dismiss_all(self, env_slot: EnvSlot, outcome: MultiAgentStep) -> None:
+    def _leave_all(self, env_slot: EnvSlot, outcome: MultiAgentStep) -> None:
         """Make every agent leave an episode that is over."""
         terminated = not outcome.truncated
         for agent, slot in env_slot.slots.items():
@@ -387,7 +389,7 @@ class MultiAgentEnvRunner:
 
     def _end_episode(self, env_slot: EnvSlot, outcome: MultiAgentStep) -> None:
         """Make every agent leave, tell the hooks, and keep the result for `step` to return."""
-        self._dismiss_all(env_slot, outcome)
+        self._leave_all(env_slot, outcome)
         is_truncated = outcome.truncates_any()
         episode = EpisodeEnd(
             env=env_slot.env,

@@ -6,6 +6,7 @@ EARLIER_AGENTS = "(earlier agents)"
 """The key under which an episode's `returns` has the sum of those of forgotten agents."""
 _KEPT_IN_ALL = 20_000
 _KEPT_BY_EACH_COPY = 1_000
+"""How many agents that have left the copies remember together, and each of them at least."""
 
 
 class Turnover:

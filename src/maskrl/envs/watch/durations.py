@@ -19,6 +19,7 @@ _ABOUT_THE_COMPUTER = {"wall", "cpu", "perf", "compute", "render", "real", "epis
 
 @lru_cache(1024)
 def is_named_like_duration(name: str) -> bool:
+    """Return whether a key or a column is named like simulated time that a step has taken."""
     words = {word.lower() for word in _WORDS.findall(name)}
     is_unit = len(words) == 1 and bool(words & (_TIME - {"time", "t"}))
     is_likely = bool(words & _TELLING or (words & _TIME and words & _STEP)) or is_unit
@@ -32,6 +33,7 @@ def varies_like_duration(values: np.ndarray) -> bool:
 
 
 def doubt_about_duration(name: str, place: str) -> Doubt:
+    """Return the doubt about the value `name`, which `duration=` would call `place`."""
     return Doubt(
         "duration",
         f"{name} looks like the time that a step takes, and it varies. gamma discounts every "

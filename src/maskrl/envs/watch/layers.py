@@ -17,6 +17,7 @@ from maskrl.spec.spaces import children, nodes
 _INNER_NAMES = ("env", "aec_env", "par_env", "gym_env", "_env")
 """Where the wrappers of Gymnasium, PettingZoo, RLlib and Shimmy keep what they wrap."""
 _PROBED_ACTIONS = 32
+"""How many sampled actions a spare copy's `ActionWrapper` is tried on."""
 
 
 def all_layers(env: Any) -> list[Any]:
@@ -28,6 +29,12 @@ def all_layers(env: Any) -> list[Any]:
         if not hasattr(inner, "__dict__") or any(inner is layer for layer in chain):
             return chain
         chain.append(inner)
+
+
+def all_layers_at(first_reset: FirstReset) -> list[Any]:
+    """Return `all_layers` of the environment that was reset."""
+    *around, innermost = first_reset.layers
+    return around + all_layers(innermost)
 
 
 def name_of(layer: Any) -> str:
@@ -52,7 +59,7 @@ def space_of(layer: Any, kind: str, agent: Any) -> Space | None:
 def hidden_mask(first_reset: FirstReset) -> Doubt | None:
     """Return a doubt if a layer with the same actions has a mask that does not get out."""
     agent = first_reset.agent
-    layers = first_reset.layers + all_layers(first_reset.layers[-1])[1:]
+    layers = all_layers_at(first_reset)
     # RLlib's `make_multi_agent` keeps an environment for each agent.
     with suppress(TypeError, LookupError):
         layers += all_layers(vars(layers[-1])["envs"][agent])
@@ -62,7 +69,8 @@ def hidden_mask(first_reset: FirstReset) -> Doubt | None:
         for inner_agent in (agent, *inner_agents):
             if space_of(layer, "action", inner_agent) != first_reset.action_space:
                 continue
-            for place in _mask_places(layer, inner_agent):
+            place = next(_mask_places(layer, inner_agent), None)
+            if place is not None:
                 return Doubt(
                     "hidden mask",
                     f"{name_of(layers[-1])} has a mask in {place}, but "

@@ -17,7 +17,8 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from maskrl.envs.mask_detection import FirstReset
-from maskrl.envs.watch.layers import all_layers, changed_action, name_of, space_of
+from maskrl.envs.multi_agent.adapters import is_aec
+from maskrl.envs.watch.layers import all_layers, all_layers_at, changed_action, name_of, space_of
 from maskrl.envs.watch.watch import FirstStepsWatch
 from maskrl.errors import MaskError
 from maskrl.spec.doubt import Doubt
@@ -38,7 +39,8 @@ _STANDARD_SOURCES = [
     *(MaskSource("obs", (name,)) for name in STANDARD_NAMES),
     *(MaskSource("info", (name,)) for name in STANDARD_NAMES),
 ]
-_METHODS = ("step", "reset", "observe")
+_METHODS = ("step", "reset")
+_TURN_BASED_METHODS = (*_METHODS, "observe")
 
 _Interface = Literal["single", "vector", "parallel", "turns"]
 Who = Any
@@ -183,9 +185,10 @@ class WrapperTrace:
                 layer.masks.clear()
         stand_ins = []
         for index, layer in enumerate(self._layers if self._is_following else ()):
-            own_names = getattr(layer.env, "__dict__", _METHODS)
-            for name in _METHODS[: 3 if layer.interface == "turns" else 2]:
-                if name not in own_names:
+            if not hasattr(layer.env, "__dict__"):
+                continue
+            for name in _TURN_BASED_METHODS if layer.interface == "turns" else _METHODS:
+                if name not in vars(layer.env):
                     vars(layer.env)[name] = partial(_stand_in, self, index, layer.env, name)
                     stand_ins.append((layer.env, name))
         try:
@@ -244,7 +247,7 @@ def has_wrappers_to_follow(first_reset: FirstReset) -> bool:
     """Whether the environment has a wrapper, in this process, that may change actions or masks."""
     if first_reset.is_remote:
         return False
-    *around, _ = first_reset.layers + all_layers(first_reset.layers[-1])[1:]
+    *around, _ = all_layers_at(first_reset)
     return not all(map(_is_harmless, around))
 
 
@@ -280,7 +283,7 @@ def _is_harmless(env: Any) -> bool:
 def _interface_of(env: Any, has_agents: bool) -> _Interface:
     if isinstance(env, VectorEnv):
         return "vector"
-    if hasattr(type(env), "observe") and hasattr(type(env), "last"):
+    if is_aec(env):
         return "turns"
     return "parallel" if has_agents else "single"
 

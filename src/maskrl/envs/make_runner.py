@@ -1,4 +1,4 @@
-"""Makes the runner that takes charge of a set of single-agent environments."""
+"""Chooses the runner for a set of single-agent environments."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from maskrl.errors import SettingsError
 def make_runner(
     env_set: EnvSet, seeds: Iterator[int], hooks: EnvHooks, max_steps: int | None = None
 ) -> EnvRunner:
-    """Return a runner that owns these single-agent environments."""
+    """Return a serial or a vector runner, whichever these environments need."""
     if not env_set.is_vector:
         return SerialEnvRunner(env_set.envs, seeds, hooks, max_steps)
     if max_steps is not None:
