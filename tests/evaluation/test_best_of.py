@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import maskrl
@@ -27,3 +28,10 @@ def test_deterministic_decides_the_first_attempt():
     assert first_attempts() != first_attempts(deterministic=False)
     with pytest.warns(UserWarning, match="first attempt only"):
         maskrl.best_of(policy, Pick, 2, deterministic=True)
+
+
+@pytest.mark.parametrize("seed", [np.int64(7), 7.0])
+def test_the_seed_may_be_any_whole_number(seed):
+    best = maskrl.best_of("random", Pick, 3, seed=seed)
+    assert best == maskrl.best_of("random", Pick, 3, seed=7)
+    assert type(best.seed) is int

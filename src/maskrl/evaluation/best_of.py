@@ -27,8 +27,11 @@ class BestEpisode:
     actions: list[Any]
     """What to send after `env.reset(seed=seed)`; with several agents, a dict for each step."""
     seed: int
+    """The seed of the episode."""
     total_reward: float
+    """The best attempt's return."""
     metrics: dict[str, float]
+    """The best attempt's custom metrics, from the callbacks."""
     scores: list[float]
     """The score of every attempt. The first is the greedy one, unless all were sampled."""
 
@@ -50,16 +53,26 @@ def best_of(
 
     Args:
         policy: Any kind of player, as for `evaluate`.
-        metric, mode: What is best: the return or a metric from `callbacks`, and which way.
-        num_envs: As for `evaluate`.
+        env: The environment, in any form that `PPO` takes but a vector environment.
+        n: How many attempts to play.
+        seed: What `reset` is given for every attempt.
+        metric: What to score an attempt by: "return", or a metric from `callbacks`.
+        mode: Whether the highest score is the best, or the lowest.
+        env_config: The arguments for the environment's constructor.
+        callbacks: As for `PPO`.
+        num_envs: How many attempts to play at once, as for `evaluate`.
         **keywords: `mask`, `rule`, `max_steps` and others as for `evaluate`. No opponent.
             With `deterministic=False` the first attempt is sampled too.
+
+    Returns:
+        The best attempt's actions, and the scores of all.
     """
     if mode not in ("max", "min"):
         raise SettingsError(f'mode is {mode!r}. Give "max" or "min".')
     policy = load_player(policy)
     attempt_count = whole_number("n", n, 1)
     eval_config = make_eval_config(policy, attempt_count, seed, callbacks, **keywords)
+    seed = eval_config.seed  # As an int, which is all that Gymnasium's `reset` takes.
     eval_config = replace(eval_config, reset_seed=seed, on_decisions=DeterminismCheck())
     if eval_config.deterministic and attempt_count > 1:
         warnings.warn(
