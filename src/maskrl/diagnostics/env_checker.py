@@ -62,12 +62,23 @@ def check_env(
     seconds: float = 3.0,
     **keywords: Any,
 ) -> EnvCheck:
-    """Play random legal actions, until `steps` or `seconds` have passed.
+    """Look for faults in an environment, by playing random legal actions in it.
+
+    It checks the masks, observations and rewards, and that a seed repeats its episode. Play stops
+    at `steps` or `seconds`, whichever comes first. While no episode has ended, both are four times
+    as high.
 
     Args:
-        env: As for `PPO`.
+        env: The environment, in any form that `PPO` takes.
+        env_config: The arguments for its constructor.
+        seed: The seed that the episodes' seeds and the random actions are derived from.
+        steps: The most steps to take.
+        seconds: The longest time to play for.
         **keywords: `mask`, `rule`, `on_empty_mask`, `binary_mask`, `order`, `joint_mask`,
             `duration`, `ignore` and what declares sets, as they will be given to `PPO`.
+
+    Returns:
+        The problems that were found, which print as a report.
     """
     if not (is_number(seconds) and seconds > 0):
         raise SettingsError(f"seconds is {seconds!r}. Give a number above 0.")

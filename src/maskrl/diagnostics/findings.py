@@ -15,9 +15,11 @@ class Problem:
     """A fault that `check_env` found, with what to do about it and where it shows."""
 
     cause: str
+    """What is wrong."""
     remedy: str
+    """What to do about it."""
     seed: int | None = None
-    """What `reset` was given."""
+    """What `reset` was given in the episode where it showed, if that is known."""
     step: int | None = None
     """How many steps of that episode had been taken."""
 

@@ -20,9 +20,10 @@ from maskrl.diagnostics.monitor import (
     final_row,
 )
 from maskrl.envs import failure_trace
+from maskrl.envs.construction import Shard
 from maskrl.envs.env_record import EnvConfigArgument, reopen
 from maskrl.envs.events import EpisodeEnd, Step
-from maskrl.envs.make import Shard, make_envs
+from maskrl.envs.make import make_envs
 from maskrl.envs.reader import DecisionBatch, ObsReader, Slot
 from maskrl.envs.registry import is_registered
 from maskrl.envs.step_values import Costs, Duration

@@ -92,7 +92,8 @@ class EvalConfig:
             actions, is_opening = eval_player.open_or_act(reader, due, self.random_opening)
             tracer.add_opening(reader, actions, is_opening)
         else:
-            actions, is_opening = eval_player.act(reader, due), None
+            actions = eval_player.act(reader, due)
+            is_opening = None
         self.clock.seconds += time.perf_counter() - started
         tracer.add_decisions(eval_player, reader, due, actions, is_opening)
         if self.on_decisions is not None:

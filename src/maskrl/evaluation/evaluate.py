@@ -19,7 +19,7 @@ from maskrl.evaluation.search import Search, policy_behind
 from maskrl.evaluation.single_agent import play_single_agent
 from maskrl.interop.load import load_player
 from maskrl.policy.policy import Policy
-from maskrl.policy.team import Team
+from maskrl.policy.team import Team, group_of
 from maskrl.rollout.callbacks import Callbacks, CallbacksArgument
 from maskrl.spec.doubt import Doubt
 from maskrl.spec.masks.parser import BinaryMask
@@ -57,26 +57,30 @@ def evaluate(
     num_envs: int | None = None,
     **declarations: Any,
 ) -> Evaluation:
-    """Play `episodes` episodes. The same seed gives every player the same episodes.
+    """Play whole episodes without learning, and report their returns.
+
+    The same seed gives every player the same episodes.
 
     Args:
         policy: A `Policy` or `Team`, or its folder; a `Search`; `"random"` for random legal play;
             or a controller, which is a function or an object with an `act` method. Its
             parameters may be any of `obs`, `info`, `env`, `mask` and `agent`, and its actions are
             checked against the mask. One that takes `observations` acts for all agents at once.
-        env: As for `PPO`.
+        env: The environment, in any form that `PPO` takes.
         episodes: How many to play.
         seed: The episodes' seeds and the player's draws are derived from it.
         deterministic: Whether `policy` takes its greedy action, or draws one. Left out, it draws
             against an opposing policy, as that does, and else is greedy. A few more episodes are
             then sampled, unless `env` is an instance, to warn if greedy is clearly worse.
-        env_config: As for `PPO`.
+        env_config: The arguments for the environment's constructor.
         mask: Where the mask is, if not where it was in training or where it is detected.
         callbacks: As for `PPO`. Their metrics end up in `Evaluation.metrics`.
         max_steps: Truncate episodes at this length.
-        binary_mask, rule, order, joint_mask: As for `PPO`, for a player that is no `Policy`.
-            A policy keeps its own.
+        binary_mask: As for `PPO`, for a player that is no `Policy`. A policy keeps its own.
         on_empty_mask: As for `PPO`. Left out, a policy's own setting applies, or else "error".
+        rule: As for `PPO`, for a player that is no `Policy`.
+        order: As for `PPO`, for a player that is no `Policy`.
+        joint_mask: As for `PPO`, for a player that is no `Policy`.
         opponent: With several agents: any kind of player, to play the other seats. Without one,
             `policy` plays for all agents, and a return is the sum of theirs.
         seats: The agents that `policy` plays in turn against the opponent. An entry may be a list
@@ -90,10 +94,13 @@ def evaluate(
             or callbacks, which may hold state.
         **declarations: `ignore`, `candidates` and what else declares sets, as for `PPO`, for a
             player that is no `Policy`.
+
+    Returns:
+        Each episode's return, with their mean and its confidence interval.
     """
     policy = load_player(policy)
     opponent = load_player(opponent)
-    _checked_structure(opponent, rule, order, joint_mask)
+    _checked_structure(opponent, rule, order, joint_mask)  # Refuses a rule that it lacks.
     eval_config = make_eval_config(
         policy,
         episodes,
@@ -116,7 +123,7 @@ def evaluate(
             result = play(policy, env_set, eval_config, opponent, seats)
         else:
             result = compare(policy, load_player(baseline), env_set, eval_config, opponent, seats)
-        if not env_set.borrowed:  # The user's instance may keep statistics or films of episodes.
+        if not env_set.borrowed:  # The user's instance may keep statistics or videos of episodes.
             warn_if_greedy_is_worse(policy, env_set, eval_config, result, play)
         return result
 
@@ -174,9 +181,9 @@ def make_eval_config(
             f"{', '.join(DECLARATIONS)}."
         )
     if isinstance(player, Policy):
-        own = player._model.spec.structure
+        trained = player._model.spec.structure
         for name in declared.keys() - {"duration"}:
-            if declared[name] not in (None, getattr(own, name)):
+            if declared[name] not in (None, getattr(trained, name)):
                 raise SettingsError(f"A policy reads sets as it was trained to. Leave {name} out.")
     return EvalConfig(
         episodes=whole_number("episodes", episodes, 1),
@@ -199,9 +206,8 @@ def _checked_structure(
     structure = Structure(as_rules(rule), as_order(order), joint_mask)
     if not structure.rules or not isinstance(player, Policy | Team):
         return structure
-    policies = [player[name] for name in player] if isinstance(player, Team) else [player]
     trained_rules = []
-    for policy in policies:
+    for policy in group_of(player).policies().values():
         trained_rules += policy._model.spec.structure.to_json()["rules"]
     if any(wanted not in trained_rules for wanted in structure.to_json()["rules"]):
         raise SettingsError("A policy plays by its own rules. Add one with load(path, rule=...).")

@@ -38,7 +38,7 @@ def warn_if_greedy_is_worse(
 ) -> bool:
     """Play the first episodes of an evaluation again by sampling, and warn if that is far better.
 
-    Nothing is played in a contest, or where the caller chose how the policy acts. Neither
+    Nothing is played against an opponent, or where the caller chose how the policy acts. Neither
     callbacks nor controllers are called, since they may count what they see.
 
     Args:
@@ -53,17 +53,20 @@ def warn_if_greedy_is_worse(
     episodes = min(int(_MAX_COST * len(greedy.returns)), _MAX_EPISODES)
     can_pair = episodes >= _MIN_EPISODES and not env_set.is_vector
     is_policy = isinstance(player, Policy | Team) and not has_controller(player)
-    if is_policy and not any(
-        x._model.is_greedy(None) for x in group_of(player).policies().values()
-    ):
-        return False
     if not (is_greedy_by_default and can_pair and is_policy):
+        return False
+    if not any(policy._model.is_greedy(None) for policy in group_of(player).policies().values()):
         return False
 
     trial = _Trial(greedy.returns[:episodes], steps=_MAX_COST * sum(greedy.lengths))
+    sampling = replace(
+        eval_config,
+        episodes=episodes,
+        deterministic=False,
+        callbacks=Callbacks(trial),
+        most_copies=_MIN_EPISODES,
+    )
     # The trial may end by raising. Nor must a fault that only sampling meets cost the result.
-    sampling = replace(eval_config, deterministic=False, callbacks=Callbacks(trial))
-    sampling = replace(sampling, episodes=episodes, most_copies=_MIN_EPISODES)
     with suppress(Exception):
         play(player, env_set, sampling)
     if not trial.is_conclusive():

@@ -65,7 +65,7 @@ def play_multi_agent(
 
 
 class _Match:
-    """The episodes from `first` up to `end`, under way on some copies."""
+    """Several agents' `Match`: the episodes from `first` up to `end`, on some copies."""
 
     def __init__(
         self,
@@ -280,7 +280,7 @@ def _parse_seats(argument: Any, agents: list[AgentID]) -> list[Seat]:
 
 
 def _warn_of_undecided_games(results: list[MultiAgentEpisodeResult]) -> None:
-    """If a truncated game has a payoff, that is how this game ends, and the others are draws."""
+    """Warn of truncated games, unless one has a payoff: then that is how this game ends."""
     undecided = [result for result in results if result.truncated]
     if undecided and not any(any(result.returns.values()) for result in undecided):
         warnings.warn(

@@ -86,7 +86,7 @@ class EvalPlayer:
 
     @property
     def tells_log_probs(self) -> bool:
-        """Whether its actions have a known probability or density. A greedy number has neither."""
+        """Whether its actions have a known likelihood. Greedy continuous actions have none."""
         if self._model is None or self.draws:
             return self.draws
         return not self._model.spec.actions.continuous_count
@@ -122,11 +122,12 @@ class EvalPlayer:
         """
         is_opening = [slot.whole.length < opening for slot in reader.slots]
         has_memory = self._rnn_state_size > 0
-        rows = np.flatnonzero([has_memory or not x for x in is_opening])  # It has to follow.
+        # A recurrent policy also acts in the opening, so that its state follows the game.
+        rows = np.flatnonzero([has_memory or not x for x in is_opening])
         actions: list[Any] = [None] * len(is_opening)
         if len(rows):
-            own = self.act(reader, DecisionBatch(*(array[rows] for array in due)))
-            for row, action in zip(rows.tolist(), own, strict=True):
+            chosen = self.act(reader, DecisionBatch(*(array[rows] for array in due)))
+            for row, action in zip(rows.tolist(), chosen, strict=True):
                 actions[row] = action
 
         obs_batch = obs_batch_of(reader, due)

@@ -21,6 +21,7 @@ class Rating(NamedTuple):
     score: float
     """Its wins and half its draws, as a share of its games."""
     payoff: float
+    """Its mean return, over the matches in which it had the one seat."""
 
 
 def rate(matches: Mapping[tuple[int, int], Evaluation], count: int) -> list[Rating]:
@@ -54,6 +55,6 @@ def rate(matches: Mapping[tuple[int, int], Evaluation], count: int) -> list[Rati
 
     elos = _ELO * strengths
     margins = Z_95 * _ELO * np.sqrt(covariance.diagonal())
-    means = [fmean(own) for own in payoffs]
+    means = [fmean(returns) for returns in payoffs]
     rows = zip(elos.tolist(), margins.tolist(), scores.tolist(), means, strict=True)
     return [Rating(elo, (elo - x, elo + x), score, payoff) for elo, x, score, payoff in rows]

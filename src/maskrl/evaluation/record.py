@@ -52,12 +52,21 @@ def record(
     """Play as `evaluate` does, and write the episodes as Parquet, with their masks and spaces.
 
     Args:
+        policy: Any kind of player, as for `evaluate`.
+        env: The environment, in any form that `PPO` takes.
         path: A file whose name ends in `.parquet`, or a folder, which gets a file for each policy.
             Nothing appears there until all episodes have been played.
+        episodes: How many to play.
+        seed: The episodes' seeds and the player's draws are derived from it.
+        env_config: The arguments for the environment's constructor.
         overwrite: Replace a recording that is there.
-        num_envs: As for `evaluate`.
+        callbacks: As for `PPO`.
+        num_envs: How many episodes to play at once, as for `evaluate`.
         duration: As for `PPO`, to keep the time that each step took. A policy brings its own.
         **keywords: `deterministic`, `mask`, `rule` and others as for `evaluate`. No opponent.
+
+    Returns:
+        The results of the recorded episodes. `read_dataset(path)` reads the episodes themselves.
     """
     policy = load_player(policy)
     eval_config = make_eval_config(

@@ -22,10 +22,13 @@ class Evaluation:
     """The result of `evaluate`, with an entry for each episode in the lists.
 
     Means and rates are over all episodes. In an interval, an episode and its replays count as one.
+    A replay is an episode that only repeats an earlier one, with no chance involved.
     """
 
     returns: list[float]
+    """Each episode's undiscounted return."""
     lengths: list[int]
+    """Each episode's number of steps."""
     seeds: list[int | None]
     """What each `reset` was given; None where a vector environment reset itself."""
     metrics: dict[str, float]
@@ -71,6 +74,7 @@ class Evaluation:
 
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return float(np.mean(self.returns))
 
     @property
@@ -89,14 +93,17 @@ class Evaluation:
 
     @property
     def wins(self) -> int:
+        """The number of games won against an opponent."""
         return self.outcomes.count(1)
 
     @property
     def draws(self) -> int:
+        """The number of games drawn against an opponent."""
         return self.outcomes.count(0)
 
     @property
     def losses(self) -> int:
+        """The number of games lost against an opponent."""
         return self.outcomes.count(-1)
 
     @property

@@ -36,7 +36,7 @@ _TRIAL_EPISODES = 2
 _TRIAL_STEPS = 64
 """The least that is played twice."""
 _LEAST_COPIES = 3
-"""With fewer, little is gained."""
+"""The fewest copies worth building. With fewer, little is gained."""
 
 
 class Played(NamedTuple):

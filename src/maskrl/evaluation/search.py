@@ -27,8 +27,9 @@ from maskrl.spec.spaces import describe
 from maskrl.validation import is_number, whole_number
 
 _MOST_GAMES = 64
+"""For how many games or environments a simulator is cached."""
 _USUAL_GAMMA = 0.99
-"""For a policy whose checkpoint does not say what it was trained with."""
+"""The discount for a policy whose checkpoint does not say what it was trained with."""
 
 
 class Search:
@@ -41,7 +42,7 @@ class Search:
         policy: A `Policy` or `Team`, or its folder. Its action is one discrete choice.
         simulations: How many steps to try for each decision.
         gamma: The discount. Default: the one that the policy was trained with.
-        seed: For the chance in those copies.
+        seed: The seed of the chance events in those copies.
     """
 
     def __init__(
@@ -67,8 +68,9 @@ class Search:
 
         Args:
             env: A live environment, or a `pyspiel.State`.
-            obs, info: What it has last returned. PettingZoo's turn-based games and OpenSpiel's
-                need neither, nor do environments that keep them in an attribute or a method.
+            obs: The observation that it has last returned. PettingZoo's turn-based games and
+                OpenSpiel's need none, nor do environments that keep it in an attribute or a method.
+            info: The info that came with that observation, under the same conditions.
             agent: Who is to move, if `obs` is that agent's alone and no dict by agent.
         """
         key = _kind_of(env)
@@ -82,17 +84,18 @@ class Search:
         model = simulator.model_at(position)
         game.follow_training()
 
-        decision = None if game.is_unseen(position) else decision_in(simulator, position)
-        legal = (
-            game.legal_when_unseen(position) if decision is None else legal_sets_of(model, decision)
-        )
+        if isinstance(position, Position) and position.obs is None:
+            decision = None
+            legal = game.legal_without_obs(position)
+        else:
+            decision = decision_in(simulator, position)
+            legal = legal_sets_of(model, decision)
         _, options = legal.columns(np.arange(1))
         if len(options) > 1:
             gamma = next(x for x in (self._gamma, model.gamma, _USUAL_GAMMA) if x is not None)
             found = search(simulator, [position], decision, self.simulations, gamma, legal=legal)
             options = found.chosen
-        no_numbers = np.empty((1, 0), np.float32)
-        return model.spec.actions.decode(options.astype(np.int64)[None], no_numbers)[0]
+        return model.spec.actions.decode_option(options[0])
 
     def _with_mask(self, mask: MaskArgument) -> "Search":
         """Return this search, reading masks from another place than its policy does."""
@@ -115,15 +118,14 @@ def policy_behind(player: Any) -> Policy | Team | None:
 
 def _kind_of(env: Any) -> Any:
     """Return a key that is the same for environments that one simulator serves."""
-    if open_spiel.is_open_spiel(env, "State"):
-        return str(env.get_game())
+    game = open_spiel.game_of(env)
+    if game is not None:
+        return str(game)
     if not is_instance(env):
         raise SettingsError(
             f"Search.act got {describe(env)}. It looks ahead in the environment, so give it that, "
             "or a pyspiel.State."
         )
-    if isinstance(env, open_spiel.OpenSpielEnv | open_spiel.OpenSpielSoloEnv):
-        return str(env.game)
     return id(env)  # Another instance may have other rules.
 
 
@@ -152,12 +154,13 @@ class _Game:
         return self._fitted[policy]
 
     def follow_training(self) -> None:
-        """A fitted model shares its policy's weights, and so needs their unit too."""
+        """Update the value scale of each fitted model that shares its policy's weights."""
         for policy, model in self._fitted.items():
             if model.network is policy._model.network:
                 model.value_scale = policy._model.value_scale
 
     def position_of(self, env: Any, obs: Any, info: Any, agent: Any) -> Any:
+        """Return where a live environment is. What the caller left out is read from it."""
         simulator = self.simulator
         if isinstance(simulator, CopyingSimulator):
             if simulator.has_agents:
@@ -173,10 +176,7 @@ class _Game:
             )
         return position
 
-    def is_unseen(self, position: Any) -> bool:
-        return isinstance(position, Position) and position.obs is None
-
-    def legal_when_unseen(self, position: Position) -> LegalSets:
+    def legal_without_obs(self, position: Position) -> LegalSets:
         """Return what is legal at a root whose observation is unknown, if that takes none."""
         simulator = self.simulator
         spec = simulator.model_at(position).spec
@@ -206,8 +206,8 @@ def _movers_view(env: Any, obs: Any, info: Any, agent: Any) -> tuple[Any, Any, A
             raise SettingsError(f"The episode is over for {agent!r}, whose action is None.")
         return env.observe(agent), env.infos.get(agent), agent
     if isinstance(obs, Mapping) and len(obs) == 1:
-        ((agent, own),) = obs.items()
-        return own, (info or {}).get(agent), agent
+        ((agent, movers_obs),) = obs.items()
+        return movers_obs, (info or {}).get(agent), agent
     raise SettingsError(
         "Search cannot tell who is to move. Reset the environment, and pass the dicts that it has "
         "last returned, with one agent due: search.act(env, observations, infos)."

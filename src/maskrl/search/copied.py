@@ -29,6 +29,7 @@ from maskrl.spec.spec import PolicySpec
 from maskrl.validation import accepts
 
 _OVER = -1
+"""The `mover` of a position in which the episode has ended."""
 
 
 @dataclass(slots=True)
@@ -44,14 +45,17 @@ class Position:
 
 
 def shared_containers(env: Any, other: Any) -> dict[str, Any]:
-    """Return the lists, dicts, sets and arrays that an own `clone` has left to both."""
-    own, others = (getattr(unwrapped(x), "__dict__", {}) for x in (env, other))
+    """Return the lists, dicts, sets and arrays that both hold, as after a shallow `clone`."""
+    ours, theirs = (getattr(unwrapped(x), "__dict__", {}) for x in (env, other))
     kinds = list, dict, set, np.ndarray
-    return {k: x for k, x in own.items() if isinstance(x, kinds) and x is others.get(k)}
+    return {name: x for name, x in ours.items() if isinstance(x, kinds) and x is theirs.get(name)}
 
 
 class CopyingSimulator(Simulator):
-    """An environment whose copies draw from generators of their own, so that none sees ahead."""
+    """A simulator that steps copies of an environment.
+
+    They draw from generators of their own, so that none sees what the original will draw.
+    """
 
     def __init__(self, env: Any, model_source: ModelSource, rng: np.random.Generator) -> None:
         super().__init__(model_source)
@@ -78,6 +82,7 @@ class CopyingSimulator(Simulator):
         return self._adapter_class is not None
 
     def cannot_copy(self, reason: str) -> EnvError:
+        """Return the error for an environment that cannot be copied faithfully."""
         return EnvError(
             f"Search needs copies of {self.name}, but {reason.rstrip('.')}. It should draw from "
             "self.np_random. Its clone(), if it needs one, must share nothing that a step changes."
@@ -120,10 +125,12 @@ class CopyingSimulator(Simulator):
 
     @contextmanager
     def simulating(self) -> Iterator[None]:
+        """Give `random` and `np.random` the search's own state, for stepping copies."""
         with self._global_randomness.in_force():
             yield
 
     def copy_env(self, position: Position) -> Any:
+        """Return a new copy of a position's environment, which may be stepped."""
         if position.copy is None:
             position.copy = copier_of(position.env, self.generators)
         return position.copy()
@@ -133,7 +140,7 @@ class CopyingSimulator(Simulator):
     ) -> tuple[Position, list[float], float]:
         """Step an environment that is in this position. Also returns the rewards and the time."""
         spec = self.model_at(position).spec
-        (action,) = spec.actions.decode(np.array([[option]]), np.empty((1, 0), np.float32))
+        action = spec.actions.decode_option(option)
         clock = None if spec.structure.duration is None else Duration(spec.structure.duration)
         if self._adapter_class is None:
             obs, reward, terminated, truncated, info = env.step(action)

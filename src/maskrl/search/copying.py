@@ -28,7 +28,7 @@ _SHARED = (type, ModuleType, EnvSpec, torch.nn.Module, Policy, Team)
 _DISPLAY_CLASSES = ("Surface", "Clock", "Font", "Sound")
 _DEEPEST_GENERATOR = 4
 _MOST_ITEMS = 64
-"""How far, and in how large containers, a clone is searched for generators."""
+"""How deep, and in how large containers, a clone is searched for generators."""
 
 
 class Generators:
@@ -54,9 +54,11 @@ class Generators:
         if type(layer) not in self._paths:
             self._paths[type(layer)] = list(self._paths_in(layer, (), set()))
         for *keys, last in self._paths[type(layer)]:
-            holder, twin = layer, original
+            holder = layer
+            twin = original
             for key in keys:
-                child, twin = _children(holder).get(key), _children(twin).get(key)
+                child = _children(holder).get(key)
+                twin = _children(twin).get(key)
                 if child is twin and child is not None:
                     child = _set_child(holder, key, copy.copy(child))
                 holder = child
@@ -184,6 +186,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """The reader of `_Pickler`'s bytes, which looks their numbers up in `shared`."""
+
     shared: list[Any]
 
     def find_class(self, module: str, name: str) -> Any:

@@ -23,6 +23,7 @@ _GETTER = "^_*((get|current|make|build|compute|next)_)*"
 _ABOUT_OBSERVATIONS = re.compile(_GETTER + "(obs|observe|observations?|state)$")
 _ABOUT_MASKS = re.compile(_GETTER + "(info|(action_)?masks?|(legal|valid)_(actions|moves|mask))$")
 _TRIALS = 30
+"""In how many positions of random play a getter is tried."""
 
 
 class Getters(NamedTuple):
@@ -30,10 +31,11 @@ class Getters(NamedTuple):
 
     obs: Callable[[Any], Any] | None
     info: Callable[[Any, Any], Any] | None
-    """Of the environment and its observation."""
+    """A function of the environment and its observation."""
 
 
 def find_getters(simulator: CopyingSimulator) -> Getters:
+    """Try the environment's attributes and methods, and return those that are always right."""
     positions = list(random_positions(simulator, _TRIALS))
     env = unwrapped(positions[0].env)
     source = simulator.model_at(positions[0]).spec.source
@@ -46,22 +48,25 @@ def find_getters(simulator: CopyingSimulator) -> Getters:
             )
         return False
 
+    def gives_obs(name: str) -> bool:
+        return always_gives(lambda x, copy: Position(x.env, 0, _read(name, copy), x.info))
+
+    def gives_info(getter: Callable[[Any, Any], Any]) -> bool:
+        return always_gives(lambda x, copy: Position(x.env, 0, x.obs, getter(copy, x.obs)))
+
     methods = [name for name in dir(type(env)) if not name.startswith("__")]
-    obs_getters = [
-        partial(_read, name)
-        for name in [*filter(_ABOUT_OBSERVATIONS.search, methods), *vars(env)]
-        if always_gives(lambda x, copy, name=name: Position(x.env, 0, _read(name, copy), x.info))  # type: ignore[misc]
-    ]
+    obs_names = [*filter(_ABOUT_OBSERVATIONS.search, methods), *vars(env)]
+    obs_getters = [partial(_read, name) for name in obs_names if gives_obs(name)]
     # An attribute may equal an observation that has never changed, and mean something else.
-    sights = {content_of(decision_in(simulator, x).features[0]) for x in positions}
-    is_telling = len(sights) > 1 or len(obs_getters) == 1
+    observations = {content_of(decision_in(simulator, x).features[0]) for x in positions}
+    is_telling = len(observations) > 1 or len(obs_getters) == 1
     obs_getter = obs_getters[0] if obs_getters and is_telling else None
     if source.place not in ("info", "function"):
         return Getters(obs_getter, lambda env, obs: {})
 
     for name in filter(_ABOUT_MASKS.search, [*methods, *vars(env)]):
         getter = partial(_read_info, name, source.keys)
-        if always_gives(lambda x, copy, get=getter: Position(x.env, 0, x.obs, get(copy, x.obs))):  # type: ignore[misc]
+        if gives_info(getter):
             return Getters(obs_getter, getter)
     return Getters(obs_getter, None)
 

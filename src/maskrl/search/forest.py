@@ -18,7 +18,7 @@ MOST_CONSIDERED = 16
 """How many of a root's actions are tried. The improved policy is given for as many."""
 _VALUE_WEIGHT = 0.1
 _LEAST_SPAN = 0.02
-"""As a share of the usual size of values."""
+"""The constants of `tree.Rules`. The span is a share of the usual size of values."""
 _SIMULATIONS_A_LEAF = 16
 _MOST_LEAVES = 32
 """A tree adds one leaf to a batch for so many of its simulations, and at most this many."""
@@ -110,7 +110,8 @@ class _Forest:
     def grow(self, simulations: int) -> None:
         schedules = _halving_schedules(simulations)
         per_root = min(max(simulations // _SIMULATIONS_A_LEAF, 1), _MOST_LEAVES)
-        per_root = max(per_root * 2 // self._root_count, 1) if self._root_count > 2 else per_root
+        if self._root_count > 2:  # Many roots fill a batch with fewer leaves each.
+            per_root = max(per_root * 2 // self._root_count, 1)
         self._reserve_nodes(self._root_count * (simulations + 1))
         positions = self._positions
         resumed = np.empty(0, np.int64)
@@ -169,7 +170,7 @@ class _Forest:
                     rows, decisions.features, decisions.masks, strict=True
                 ):
                     seen[row] = content_of(features), mask.tobytes()
-        for row in np.flatnonzero(steps.is_random) if has_chance else ():
+        for row in np.flatnonzero(steps.is_random):
             outcome = seen.get(row), steps.movers[row], nodes["discount"][row]
             nodes["key"][row] = hash((*outcome, steps.rewards[row].tobytes()))
         return first

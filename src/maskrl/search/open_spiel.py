@@ -13,12 +13,13 @@ from maskrl.search.simulator import ModelSource, Simulator, Steps, in_search
 from maskrl.spec.spec import PolicySpec
 
 _NEARLY = 0.95
+"""The most that an unfinished game is worth, as a share of a win."""
 _MOST_TRIED = 20
-"""Trying this many moves costs about as much as one simulation."""
+"""The most moves that are tried for a win at once. So many cost about one simulation."""
 
 
 class OpenSpielSimulator(Simulator):
-    """A game of perfect information in which players take turns, with or without chance."""
+    """A simulator of a turn-based game of perfect information, with or without chance."""
 
     def __init__(self, game: Any, model_source: ModelSource, rng: np.random.Generator) -> None:
         super().__init__(model_source)
@@ -48,10 +49,14 @@ class OpenSpielSimulator(Simulator):
         return position.current_player()
 
     def end_won_positions(self, steps: Steps, rows: list[int]) -> None:
-        for row in rows if self._win is not None else ():
+        if self._win is None:
+            return
+        for row in rows:
             state = steps.positions[row]
             actions = state.legal_actions()
-            for action in actions if len(actions) <= _MOST_TRIED else ():
+            if len(actions) > _MOST_TRIED:
+                continue
+            for action in actions:
                 child = state.child(action)
                 if child.is_terminal() and child.player_return(steps.movers[row]) == self._win:
                     steps.rewards[row] = child.returns()

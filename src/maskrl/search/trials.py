@@ -18,10 +18,12 @@ from maskrl.search.simulator import ModelSource, Simulator
 from maskrl.spec.rows import content_of
 
 _FAITHFUL_STEPS = 60
+"""For how many steps copies are compared with their original."""
 _COPIED_AT = (0, 1, 3, 8, 20)
 """The steps of an episode at which one more copy joins those that are compared."""
 _DEALS = 60
 _STEPS_OF_A_DEAL = 6
+"""How many episodes are begun in looking for hidden chance, and how far each is played."""
 
 
 def simulator_for(env: Any, model_source: ModelSource, rng: np.random.Generator) -> Simulator:
@@ -31,10 +33,9 @@ def simulator_for(env: Any, model_source: ModelSource, rng: np.random.Generator)
             "Search copies one environment at a time, and this is a vector environment. Give the "
             "factory of a single one, and set num_envs."
         )
-    if open_spiel.is_open_spiel(env, "State"):
-        return OpenSpielSimulator(env.get_game(), model_source, rng)
-    if isinstance(env, open_spiel.OpenSpielEnv | open_spiel.OpenSpielSoloEnv):
-        return OpenSpielSimulator(env.game, model_source, rng)
+    game = open_spiel.game_of(env)
+    if game is not None:
+        return OpenSpielSimulator(game, model_source, rng)
     state: Any = getattr(unwrapped(env), "game_state", None)  # As Shimmy has it.
     if open_spiel.is_open_spiel(state, "State"):
         check_game(state.get_game())
@@ -56,10 +57,12 @@ def simulator_for(env: Any, model_source: ModelSource, rng: np.random.Generator)
 
 
 def decision_in(simulator: Simulator, position: Any) -> ObsBatch:
+    """Return the decision that is due in a position, as a batch of one."""
     return simulator.read(simulator.model_at(position).spec, [position])
 
 
 def random_option(decision: ObsBatch, rng: np.random.Generator) -> int:
+    """Draw one of the legal options of a single decision."""
     discrete, _ = draw_uniformly(decision, rng)
     return int(discrete[0, 0])
 
@@ -117,6 +120,7 @@ def _check_copies_play_alike(simulator: CopyingSimulator) -> None:
 
 
 def _check_steps_change_one_copy(simulator: CopyingSimulator) -> None:
+    """Refuse a `clone` that shares a container which a step changes."""
     rng = np.random.default_rng(0)
     position = simulator.start(0)
     for _ in range(_STEPS_OF_A_DEAL):
@@ -127,19 +131,20 @@ def _check_steps_change_one_copy(simulator: CopyingSimulator) -> None:
         before = {name: repr(value) for name, value in shared.items()}
         option = random_option(decision_in(simulator, other), rng)
         position, _, _ = simulator.step_in_place(other, other.env, option)
-        for name in (name for name, value in shared.items() if repr(value) != before[name]):
-            raise simulator.cannot_copy(f"its clone() shares {name}, which a step changes")
+        changed = [name for name, value in shared.items() if repr(value) != before[name]]
+        if changed:
+            raise simulator.cannot_copy(f"its clone() shares {changed[0]}, which a step changes")
 
 
 def _warn_of_unlike_clones(env: Any, name: str) -> None:
-    """All clones of clones agree on what the first has lost, so compare it with the original."""
+    """Warn if `clone` loses a value. Comparing clones of clones with each other would miss it."""
     layer = next((x for x in layers(env) if callable(getattr(type(x), "clone", None))), None)
     if layer is None:
         return
-    own, cloned = (vars(unwrapped(x)) for x in (layer, layer.clone()))
+    original, cloned = (vars(unwrapped(x)) for x in (layer, layer.clone()))
     lost = [
         key
-        for key, value in own.items()
+        for key, value in original.items()
         if isinstance(value, int | float | np.ndarray | np.number) and not key.startswith("_")
         if repr(np.asarray(value)) != repr(np.asarray(cloned.get(key)))
     ]
