@@ -3,8 +3,6 @@
 import warnings
 from functools import cache
 
-import torch
-
 from maskrl.engine.base import Engine
 from maskrl.engine.normalizer import Normalizer
 from maskrl.engine.torch_engine import TorchEngine
@@ -24,19 +22,6 @@ def select_engine(
 
         return NumbaEngine(network, normalizer, spec.actions, cost_per_logit)
     return TorchEngine(network, normalizer, cost_per_logit)
-
-
-def device_or_cpu(device: str) -> str:
-    """Return the device that a policy was pickled on, or with a warning the CPU if it is absent."""
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError):
-        warnings.warn(
-            f"This policy was pickled on {device}, which is absent here. It runs on the CPU.",
-            stacklevel=1,
-        )
-        return "cpu"
-    return device
 
 
 def _has_kernels(network: ActorCritic) -> bool:

@@ -19,7 +19,7 @@ import safetensors.numpy
 from maskrl._version import __version__
 from maskrl.errors import CheckpointError
 from maskrl.files import ATTEMPTS, describe_path, one_writer, replace_file, with_retries, writing
-from maskrl.policy.size_limits import check_document
+from maskrl.policy.size_limits import check_document, member_descriptions
 from maskrl.spec.spaces import has_labels
 from maskrl.spec.structure import FORMAT_3_FIELDS
 
@@ -63,7 +63,7 @@ def strip_prefix(prefix: str, state: Mapping[str, np.ndarray]) -> StateDict:
 
 def policy_format(description: Mapping[str, Any]) -> int:
     """Return the oldest format that holds the policy or team with this description."""
-    members = [entry.get("policy", entry) for entry in description.get("team", [description])]
+    members = member_descriptions(description)
     if any({"board_blocks", "is_sampled"} & set(member.get("network", ())) for member in members):
         return 4
     if any(map(_needs_format_3, members)):

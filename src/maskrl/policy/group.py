@@ -98,6 +98,11 @@ class PolicyGroup:
                 models[entry["name"]].load_state_dict(strip_prefix(str(index), arrays))
 
 
+def place_of(name: str) -> str:
+    """Return how a message names this policy. A lone agent's needs no name."""
+    return "" if name == SINGLE_AGENT else f"policy {name!r}"
+
+
 def spec_of(member: Member) -> PolicySpec:
     return member.spec if isinstance(member, ScriptedPolicy) else member._model.spec
 

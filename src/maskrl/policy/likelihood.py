@@ -22,10 +22,11 @@ def encode_all(spec: ActionSpec, actions: Sequence[Any]) -> tuple[np.ndarray, np
 
 
 def policy_log_probs(model: Model, obs: ObsBatch, taken: LegalActions) -> np.ndarray:
+    """Return the log-probabilities with which the policy gives these actions."""
     inputs = model.normalizer.apply(obs.features, obs.locate)
     rows = np.arange(len(inputs))
     batch = Minibatch(inputs, taken.legal, rows, taken.discrete, taken.continuous, obs.rnn_states)
-    return model.engine.log_probs(batch) - _log_units(taken)
+    return model.engine.log_probs(batch) - log_units(taken)
 
 
 def uniform_log_probs(taken: LegalActions) -> np.ndarray:
@@ -40,10 +41,9 @@ def uniform_log_probs(taken: LegalActions) -> np.ndarray:
     widths = np.where(actions.squashed & is_free, high - low, 2)
     normal = -0.5 * taken.continuous**2 - HALF_LOG_TAU
     densities = np.where(actions.squashed | actions.ranged, -np.log(widths), normal)
-    return log_probs + (densities * is_free).sum(1) - _log_units(taken)
+    return log_probs + (densities * is_free).sum(1) - log_units(taken)
 
 
-def _log_units(taken: LegalActions) -> np.ndarray:
+def log_units(taken: LegalActions) -> np.ndarray:
     """Return what a log-density loses when stored units become those of the Box."""
-    actions = taken.legal.actions
-    return (taken.is_used & ~actions.squashed) @ np.log(actions.scale)
+    return taken.is_used @ np.log(taken.legal.actions.scale)

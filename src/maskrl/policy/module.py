@@ -21,6 +21,7 @@ from maskrl.networks.torch_defaults import with_torch_defaults
 from maskrl.networks.trunk import TrunkOutput
 from maskrl.policy.inputs import as_rows, read_many, stack_actions
 from maskrl.policy.inspection import has_dependent_parts
+from maskrl.policy.likelihood import log_units
 from maskrl.policy.model import Model
 from maskrl.spec.spaces import describe
 
@@ -48,7 +49,7 @@ class PolicyModule(nn.Module):
         state: Tensor | None = None,
         on_empty_mask: Any = "error",
     ) -> "MaskedDistribution":
-        """Return the policy's distribution in each of these observations.
+        """Return the policy's distribution over legal actions, for a batch of observations.
 
         Args:
             observations, infos, mask, on_empty_mask: As for `Policy.act_batch`.
@@ -75,7 +76,7 @@ class PolicyModule(nn.Module):
         return MaskedDistribution(model, self.network, obs, inputs, state)
 
     def train(self, mode: bool = True) -> Self:
-        """Leave the layers as they are in acting, with no dropout or batch statistics."""
+        """Set `training`. The layers stay in eval mode, with no dropout or batch statistics."""
         self.training = mode
         return self
 
@@ -283,8 +284,7 @@ class MaskedDistribution:
             actor, self._inputs[rows], followed.legal, np.arange(len(rows)), action
         )
         # The network works in units where a Box's bounds are -1 and 1.
-        log_scales = followed.is_used @ np.log(self._obs.spec.actions.scale)
-        log_scale = tensor(log_scales.astype(np.float32))
+        log_scale = tensor(log_units(followed).astype(np.float32))
         log_probs[rows] = distribution.log_prob(*action) - log_scale
         entropies[rows] = distribution.entropy() + log_scale
         return _Scored(log_probs, entropies)

@@ -3,14 +3,15 @@
 A pickle of the objects themselves would name our internal classes, and break when one moves.
 """
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from maskrl.engine.select import device_or_cpu
+from maskrl.errors import SettingsError
 from maskrl.networks.anchoring import copy_module
 from maskrl.networks.user_module import UserModule
-from maskrl.policy.model import MODULE_KEYS, Model
+from maskrl.policy.model import MODULE_KEYS, Model, usable_device
 from maskrl.spec import rules
 from maskrl.spec.masks.source import MaskSource
 
@@ -32,6 +33,7 @@ def pack_model(model: Model) -> dict[str, Any]:
 
 
 def unpack_model(packed: Mapping[str, Any]) -> Model:
+    """Build the model that `pack_model` has taken apart."""
     modules = iter(packed["encoders"])  # The actor's, and then any of the critic's own.
     factory = (lambda: next(modules)) if packed["encoders"] else None
     is_network = MODULE_KEYS["network"] in packed["description"]
@@ -41,10 +43,23 @@ def unpack_model(packed: Mapping[str, Any]) -> Model:
         encoder=None if is_network else factory,
         network=factory if is_network else None,
         rule=packed["rules"],
-        device=device_or_cpu(packed["device"]),
+        device=_device_or_cpu(packed["device"]),
         fast=packed["fast"],
     )
     twins = tuple(map(MaskSource.from_json, packed["mask_twins"]))
     source = replace(model.spec.source, function=packed["mask_function"], twins=twins)
     model.set_spec(model.spec.with_mask_source(source))
     return model
+
+
+def _device_or_cpu(device: str) -> str:
+    """Return the device that a policy was pickled on, or with a warning the CPU if it is absent."""
+    try:
+        usable_device(device)
+    except SettingsError:
+        warnings.warn(
+            f"This policy was pickled on {device}, which is absent here. It runs on the CPU.",
+            stacklevel=1,
+        )
+        return "cpu"
+    return device

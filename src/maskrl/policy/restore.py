@@ -8,7 +8,7 @@ import torch
 
 from maskrl.errors import MaskRLError, SettingsError
 from maskrl.policy.checkpoint import StateDict, strip_prefix
-from maskrl.policy.group import Member, PolicyGroup
+from maskrl.policy.group import Member, PolicyGroup, place_of
 from maskrl.policy.mapping import PoliciesArgument, PolicyMapping
 from maskrl.policy.model import MODULE_KEYS, Model
 from maskrl.policy.policy import Policy
@@ -88,7 +88,7 @@ def restore(
                 entry, strip_prefix(str(index), arrays), member_code, fast
             )
         except MaskRLError as error:
-            raise error._at(f"policy {name!r}") from None
+            raise error._at(place_of(name)) from None
     frozen = {*description["frozen"], *(code.frozen or ())}
     policies = description["policies"] if code.policies is None else code.policies
     return Team(PolicyGroup(members, PolicyMapping(policies), frozen))
@@ -97,7 +97,7 @@ def restore(
 def _restore_member(
     entry: Mapping[str, Any], arrays: StateDict, code: UserCode, fast: bool
 ) -> Member:
-    """A player that is passed in `frozen` takes the place of what was saved under its name."""
+    """Build one member of a team. A player in `frozen` takes the place of what was saved."""
     player = (code.frozen or {}).get(entry["name"])
     if isinstance(player, Policy):
         return player

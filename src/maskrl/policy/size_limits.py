@@ -1,4 +1,4 @@
-"""Holds the sizes that a checkpoint states to the arrays that it has, before memory is taken."""
+"""Checks, before memory is taken, that a checkpoint's arrays account for the sizes it states."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -24,6 +24,11 @@ def numbers_in(arrays: Mapping[str, Any]) -> int:
     return sum(np.size(array) for array in arrays.values())
 
 
+def member_descriptions(description: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Return the description of each member of a saved team, or the one of a saved policy."""
+    return [entry.get("policy", entry) for entry in description.get("team", [description])]
+
+
 def check_size(what: str, asked: int, stored: int) -> None:
     """Refuse `what`, which takes `asked` numbers, if arrays of `stored` cannot account for it."""
     if asked > stored + MOST_UNSTORED:
@@ -35,8 +40,7 @@ def check_size(what: str, asked: int, stored: int) -> None:
 
 def check_document(document: Mapping[str, Any], stored: int) -> None:
     """Refuse a policy.json or a run.json whose spaces or layers are far beyond its arrays."""
-    description = document.get("policy", document)
-    members = [entry.get("policy", entry) for entry in description.get("team", [description])]
+    members = member_descriptions(document.get("policy", document))
     check_spaces([member["spec"] for member in members if "spec" in member], stored)
 
     # A resumed run builds its central critic from the settings.

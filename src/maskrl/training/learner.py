@@ -11,9 +11,10 @@ from maskrl.engine.base import Minibatch
 from maskrl.errors import MaskRLError, NonFiniteNetworkError
 from maskrl.networks.nan_trace import non_finite_gradient
 from maskrl.policy.checkpoint import StateDict, add_prefix, strip_prefix
-from maskrl.policy.group import SINGLE_AGENT, PolicyGroup
+from maskrl.policy.group import SINGLE_AGENT, PolicyGroup, place_of
 from maskrl.policy.model import Model
 from maskrl.report.metrics import Metrics, merge_policy_metrics
+from maskrl.training.value_scale import back_up_values
 
 
 class Learner(Protocol):
@@ -65,7 +66,7 @@ class LearnerGroup:
                 with np.errstate(all="ignore"):  # What is not finite is found, and named.
                     metrics[name] = self.by_name[name].update(own_data, steps, rng)
             except MaskRLError as error:
-                raise error._at("" if name == SINGLE_AGENT else f"policy {name!r}") from None
+                raise error._at(place_of(name)) from None
         return merge_policy_metrics(metrics, include_each=len(self.by_name) > 1)
 
     def back_up(self) -> list[Callable[[], None]]:
@@ -88,15 +89,13 @@ def _back_up(model: Model, learner: Learner) -> Callable[[], None]:
     if hasattr(learner, "back_up"):
         return learner.back_up()
     weights = model.get_weights()
-    value_scale = model.value_scale
-    # Fine-tuning rescales this layer, which after the user's network is not among the weights.
-    value_layer = {key: x.clone() for key, x in model.network.value.state_dict().items()}
+    # Fine-tuning rescales the value layer, which after the user's network is not among the weights.
+    undo_scale = back_up_values(model)
     state = learner.state_dict()
 
     def roll_back() -> None:
         model.set_weights(weights)
-        model.value_scale = value_scale
-        model.network.value.load_state_dict(value_layer)
+        undo_scale()
         learner.load_state_dict(state)
 
     return roll_back

@@ -12,7 +12,7 @@ from maskrl.engine.normalizer import VARIANCE_FLOOR, Normalizer
 from maskrl.engine.outliers import Outlier
 from maskrl.errors import Locate
 from maskrl.policy.drift import feature_name
-from maskrl.policy.group import SINGLE_AGENT
+from maskrl.policy.group import SINGLE_AGENT, place_of
 from maskrl.policy.model import Model
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.features import LARGEST_EXACT
@@ -37,7 +37,7 @@ class OddValueWarnings:
 
     def __init__(self, name_of: FeatureName, policy: str = SINGLE_AGENT) -> None:
         self._name_of = name_of
-        self._prefix = "" if policy == SINGLE_AGENT else f"policy {policy!r}: "
+        self._policy_place = place_of(policy)
         self._named_columns: set[int] = set()
         self._outlier_warnings = 0
         self._has_named_reward = False
@@ -151,5 +151,4 @@ class OddValueWarnings:
         return f"{names} and {more} more" if more > 0 else names
 
     def _warn(self, place: str, message: str) -> None:
-        where = f"{place}: " if place else ""
-        warnings.warn(f"{self._prefix}{where}{message}", stacklevel=1)
+        warnings.warn(": ".join(filter(None, [self._policy_place, place, message])), stacklevel=1)

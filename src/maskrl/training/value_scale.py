@@ -1,6 +1,5 @@
 """The unit that a critic predicts in, for learners whose targets are bootstrapped from it."""
 
-import copy
 from collections.abc import Callable
 
 import torch
@@ -27,7 +26,8 @@ def shrink_values(model: Model) -> None:
 def back_up_values(model: Model) -> Callable[[], None]:
     """Return a function that puts the statistics and the value layer back as they are now."""
     statistics = model.get_statistics()
-    layer = copy.deepcopy(model.network.value.state_dict())
+    # A deep copy would take along the whole flat buffer that these are views of.
+    layer = {name: x.clone() for name, x in model.network.value.state_dict().items()}
 
     def roll_back() -> None:
         model.set_statistics(statistics)

@@ -12,7 +12,7 @@ from maskrl.data.dataset import Dataset
 from maskrl.data.durations import doubt_about_durations
 from maskrl.data.table import StepTable
 from maskrl.errors import DataError, MaskRLError, SettingsError, SpaceError, say
-from maskrl.policy.group import SINGLE_AGENT
+from maskrl.policy.group import SINGLE_AGENT, place_of
 from maskrl.policy.mapping import PolicyMapping
 from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
@@ -50,7 +50,7 @@ class LogPolicyFactory(PolicyFactory):
             try:
                 buffers[name] = self._build_one(name, tables)
             except MaskRLError as error:
-                raise error._at("" if name == SINGLE_AGENT else f"policy {name!r}") from None
+                raise error._at(place_of(name)) from None
         return buffers
 
     def build_untimed(
@@ -113,7 +113,10 @@ class LogPolicyFactory(PolicyFactory):
         return OfflineBuffer(tables, policy._model, is_held_out, settings.learns_q_values)
 
     def _settle_duration(self, model: Model, table: StepTable, settings: OfflineSettings) -> None:
-        """A recording brings its durations. One that a policy in `init=` had is for other data."""
+        """Set where the time of each step is read from.
+
+        A recording brings its durations. One that a policy in `init=` had is for other data.
+        """
         if "duration" in self._given:
             duration = settings.duration
         elif self.is_resumed:
@@ -129,7 +132,7 @@ class LogPolicyFactory(PolicyFactory):
         model.set_spec(model.spec.with_duration(duration))
 
     def _new_spec(self, name: str, table: StepTable) -> PolicySpec:
-        """A recording brings the rules and mask settings that it was made under."""
+        """Make the spec for a log. A recording brings its own rules and mask settings."""
         settings = self.settings.for_policy(name)
         code = self.code.for_policy(name)
         policy_rules = rules.as_rules(code.rule)
