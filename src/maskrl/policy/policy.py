@@ -31,7 +31,7 @@ much as acting does."""
 
 
 class Policy:
-    """A policy that acts without an environment or a trainer.
+    """A policy that picks legal actions. It needs no environment and no trainer.
 
     Get one from `maskrl.load` or `PPO.policy`. The mask is read from where it was in training,
     unless `mask=` gives one. Acting changes neither weights nor statistics.
@@ -52,10 +52,12 @@ class Policy:
 
     @property
     def observation_space(self) -> Space:
+        """The Gymnasium space of the observations that it takes, with any mask that is in them."""
         return self._model.spec.observation_space
 
     @property
     def action_space(self) -> Space:
+        """The Gymnasium space of the actions that it returns."""
         return self._model.spec.actions.space
 
     def set_seed(self, seed: int | None) -> None:
@@ -74,9 +76,17 @@ class Policy:
         deterministic: bool | None = None,
         on_empty_mask: Any = "error",
     ) -> Any:
-        """Pick the greedy legal action, or with `deterministic=False` draw one.
+        """Return a legal action for one observation, ready to pass to `env.step`.
 
-        A policy that was trained with `equilibrium=True` draws, unless `deterministic=True`.
+        Args:
+            obs: The observation, as the environment gave it.
+            info: The info that came with it. It is needed if the mask is there.
+            mask: The action mask, or a set of legal actions. Default: the mask is read from where
+                it was in training.
+            deterministic: True for the greedy action, and False to sample. Default: greedy, unless
+                the policy was trained with `equilibrium=True`.
+            on_empty_mask: What to do if the mask allows nothing: `"error"`, `"allow_all"` or a
+                fallback action.
         """
         model = self._model
         if model.network.rnn_state_size:
@@ -96,7 +106,10 @@ class Policy:
         deterministic: bool | None = None,
         on_empty_mask: Any = "error",
     ) -> Any:
-        """Pick an action for each observation: an array, or a list if they are Dict or Tuple."""
+        """Return a legal action for each observation. The arguments are as for `act`.
+
+        The result is an array, or a list if the action space is a Dict or a Tuple.
+        """
         if self._model.network.rnn_state_size:
             raise SettingsError(_HAS_MEMORY)
         batch = read_many(self._model.spec, observations, infos, mask, on_empty_mask)
@@ -105,7 +118,11 @@ class Policy:
         return stack_actions(actions, self.action_space)
 
     def probs(self, observations: Any, infos: Any = None, *, mask: Any = None) -> np.ndarray:
-        """Return the probabilities as (observations, options), with discrete parts end to end."""
+        """Return the action probabilities, with a row for each observation. Illegal ones are 0.
+
+        If the action has several discrete parts, a row has the options of each part in turn.
+        Parts that depend on each other are refused; use `log_prob` for those.
+        """
         spec = self._model.spec
         if not spec.actions.discrete_count:
             raise SpaceError(
@@ -136,7 +153,7 @@ class Policy:
         return self.episode().explain(obs, info, mask=mask)
 
     def episode(self) -> "EpisodePolicy":
-        """Return an object with the same `act`, for one episode."""
+        """Return an `EpisodePolicy`, which has the same `act` and holds one episode's memory."""
         return EpisodePolicy(self)
 
     def module(self) -> PolicyModule:
@@ -149,7 +166,7 @@ class Policy:
         return self._module
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a folder of JSON and safetensors, replacing a policy saved there."""
+        """Save the policy in a folder that `maskrl.load` opens, replacing one saved there."""
         checkpoint.write_policy(Path(path).expanduser(), *self._to_checkpoint())
 
     def __repr__(self) -> str:
@@ -200,7 +217,10 @@ class Policy:
 
 
 class EpisodePolicy:
-    """A policy within one episode, holding its memory if it has any."""
+    """A policy within one episode, which holds its recurrent state if it has memory.
+
+    Get a new one from `Policy.episode` at the start of each episode.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -215,18 +235,18 @@ class EpisodePolicy:
         deterministic: bool | None = None,
         on_empty_mask: Any = "error",
     ) -> Any:
-        """Do as `Policy.act`. Call it once for each step, in order."""
+        """Return an action as `Policy.act` does. Call it once for each step, in order."""
         batch = self._read(obs, info, mask, on_empty_mask)
         actions, self._rnn_states = self._policy._sample(batch, deterministic)
         self._policy._watch(batch)
         return actions[0]
 
     def log_prob(self, obs: Any, action: Any, info: Any = None, *, mask: Any = None) -> float:
-        """Do as `Policy.log_prob`, for the step that `act` would take next. Changes no memory."""
+        """Return `Policy.log_prob` for the step that `act` would take next. Changes no memory."""
         return inspection.log_prob(self._policy._model, self._read(obs, info, mask), action)
 
     def explain(self, obs: Any, info: Any = None, *, mask: Any = None) -> str:
-        """Do as `Policy.explain`, for the step that `act` would take next. Changes no memory."""
+        """Return `Policy.explain` for the step that `act` would take next. Changes no memory."""
         return inspection.explain(self._policy._model, self._read(obs, info, mask))
 
     def _read(self, obs: Any, info: Any, mask: Any, on_empty_mask: Any = "error") -> ObsBatch:

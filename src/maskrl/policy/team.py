@@ -20,9 +20,10 @@ from maskrl.spec.spaces import describe
 
 
 class Team:
-    """Named policies, and which agent follows which. Get one from `maskrl.load` or `PPO.policy`.
+    """The policies of several agents, each with a name, and which agent follows which.
 
-    `team[name]` is a `Policy`, and iterating gives those names.
+    Get one from `maskrl.load` or `PPO.policy`. `team[name]` is a `Policy`, and iterating gives
+    those names.
     """
 
     def __init__(self, group: PolicyGroup) -> None:
@@ -49,7 +50,7 @@ class Team:
         return self[self._group.mapping.name_of(agent)]
 
     def set_seed(self, seed: int | None) -> None:
-        """Do as `Policy.set_seed`, for all members."""
+        """Make the sampled actions of all members repeatable, as `Policy.set_seed` does."""
         self._rng = seeded_rng(seed)
         for policy in self._group.policies().values():
             policy.set_seed(None if self._rng is None else int(self._rng.integers(2**31)))
@@ -63,19 +64,23 @@ class Team:
         deterministic: bool | None = None,
         on_empty_mask: Any = None,
     ) -> dict[Any, Any]:
-        """Pick an action for each agent, with one forward pass for each policy.
+        """Return a dict with a legal action for each agent. Each policy runs one forward pass.
 
-        `infos` and `mask` are dicts by agent too. An agent whose mask is empty is waiting and is
-        left out, unless `on_empty_mask` gives it a fallback action, "allow_all" or an "error".
+        Args:
+            observations: Each agent's observation, by its id.
+            infos, mask: As `info` and `mask` for `Policy.act`, in dicts by agent.
+            deterministic: As for `Policy.act`.
+            on_empty_mask: `"error"`, `"allow_all"` or a fallback action. Default: an agent whose
+                mask allows nothing is taken to be waiting, and is left out of the result.
         """
         return self._act(observations, infos, mask, deterministic, on_empty_mask, rnn_states=None)
 
     def episode(self) -> "EpisodeTeam":
-        """Return an object with the same `act`, which holds each agent's memory for one episode."""
+        """Return an `EpisodeTeam`, which has the same `act` and holds one episode's memories."""
         return EpisodeTeam(self)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a folder of JSON and safetensors, replacing a policy or team saved there."""
+        """Save the team in a folder that `maskrl.load` opens, replacing a policy or team there."""
         checkpoint.write_policy(Path(path).expanduser(), *self._group.to_checkpoint())
 
     def __repr__(self) -> str:
@@ -122,7 +127,11 @@ class Team:
 
 
 class EpisodeTeam:
-    """A team within one episode. An agent keeps its memory while it waits."""
+    """A team within one episode, which holds the recurrent state of each agent with memory.
+
+    Get a new one from `Team.episode` at the start of each episode. An agent keeps its memory while
+    it waits.
+    """
 
     def __init__(self, team: Team) -> None:
         self._team = team
@@ -137,7 +146,7 @@ class EpisodeTeam:
         deterministic: bool | None = None,
         on_empty_mask: Any = None,
     ) -> dict[Any, Any]:
-        """Do as `Team.act`. Call it once for each step, in order."""
+        """Return actions as `Team.act` does. Call it once for each step, in order."""
         return self._team._act(
             observations, infos, mask, deterministic, on_empty_mask, self._rnn_states
         )

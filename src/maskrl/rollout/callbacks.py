@@ -19,28 +19,29 @@ CustomMetrics = Mapping[str, Any]
 class Callback:
     """The base class for hooks into training and evaluation.
 
-    Override any of the methods. A plain function can stand for `on_episode_end`.
+    Override any of the methods, and pass an instance in `callbacks=`. A plain function there stands
+    for `on_episode_end`.
     """
 
     def on_step(self, step: Step) -> None:
         """Called after each step of each environment, also in evaluation."""
 
     def on_episode_end(self, episode: EpisodeEnd) -> CustomMetrics | None:
-        """Called before the environment resets, also in evaluation.
+        """Called when an episode ends, before the environment resets, also in evaluation.
 
-        Return numbers by name, to log.
+        Return custom metrics to log, such as `{"late_jobs": 3}`, or None.
         """
         return None
 
     def on_update(self, trainer: Any, metrics: Mapping[str, float]) -> bool | None:
-        """Called after each update, with the row just logged. Return True to stop training."""
+        """Called after each update, with the metrics just logged. Return True to stop training."""
         return None
 
     def on_run_start(self, trainer: Any) -> None:
         """Called at the start of each call of `learn`."""
 
     def on_run_end(self, trainer: Any, error: BaseException | None) -> None:
-        """Called at its end, after the last checkpoint, with the error that has ended it if any."""
+        """Called when `learn` ends, after the last checkpoint, with its error or None."""
 
 
 CallbackLike = Callback | Callable[[EpisodeEnd], CustomMetrics | None]

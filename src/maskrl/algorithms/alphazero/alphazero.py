@@ -50,7 +50,7 @@ _SCALE_RATE = 0.1
 
 
 class AlphaZero(OnlineTrainer[AlphaZeroSettings]):
-    """Training on what tree search finds, for one agent or for players who take turns.
+    """AlphaZero: training on what tree search finds, for one agent or players who take turns.
 
     The result is an ordinary `Policy` or `Team`. It is strongest in a `Search`. The environment
     has to be one that `Search` takes, with nothing hidden from the player who moves.
@@ -104,7 +104,7 @@ class AlphaZero(OnlineTrainer[AlphaZeroSettings]):
 
     @cached_property
     def _simulator(self) -> Simulator:
-        """One for trials, with a copy of its own if those that train are in workers."""
+        """The simulator that symmetries are tried in. With workers, it gets its own environment."""
         if (actor := getattr(self._collector, "search_actor", None)) is not None:
             return actor.simulator
         with closing(make_envs(self._arguments.env, self._arguments.env_config, None)) as env_set:
@@ -175,6 +175,7 @@ class AlphaZeroLearner:
         return record._replace(values=record.values + shift)
 
     def _follow_scale(self, values: np.ndarray) -> None:
+        """Move the unit that the critic predicts in towards the size of these targets."""
         rate = _SCALE_RATE if self.optimizer.steps or self._is_pretrained else 1.0
         mean_square = (1 - rate) * self.model.value_scale**2 + rate * float(np.mean(values**2))
         set_value_scale(self.model, math.sqrt(mean_square) or self.model.value_scale)

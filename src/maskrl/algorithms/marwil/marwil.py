@@ -49,7 +49,7 @@ _MAX_ADVANTAGE = 10.0
 
 
 class MARWIL(OfflineTrainer[MARWILSettings]):
-    """Imitation of a log's actions under their masks, weighted by their advantages.
+    """MARWIL: imitation of a log's actions under their masks, weighted by their advantages.
 
     After `learn`, `policy` has the weights of the epoch that was best on held-out episodes.
 
@@ -71,7 +71,7 @@ class MARWIL(OfflineTrainer[MARWILSettings]):
     _settings_class = MARWILSettings
 
     def learn(self, epochs: int | None = None) -> Self:
-        """Pass over the log this many more times, or until validation stops improving.
+        """Train for this many more epochs over the log, or until validation stops improving.
 
         By default that is enough for 3 million steps, but from 3 to 200 epochs; or in a resumed
         run, those that an interrupted call has left. Saves under `out` as it goes, at the end, and
@@ -95,7 +95,10 @@ class MARWIL(OfflineTrainer[MARWILSettings]):
 
 
 class BC(MARWIL):
-    """Behaviour cloning: `MARWIL` with `beta=0`, so every logged action counts the same."""
+    """Behaviour cloning: `MARWIL` with `beta=0`, so every logged action counts the same.
+
+    It takes the arguments of `MARWIL`, and needs no rewards in the log.
+    """
 
     @classmethod
     def _parse_settings(cls, values: Mapping[str, Any]) -> MARWILSettings:
@@ -223,7 +226,10 @@ class MARWILLearner:
         return minibatches, returns.astype(np.float32)
 
     def _validate(self) -> Metrics:
-        """The weights of actions move with the critic, so the best epoch so far is judged anew."""
+        """Score the held-out episodes, and see whether this epoch is the best.
+
+        The weights of actions move with the critic, so the best epoch so far is judged anew.
+        """
         early_stopping = self.early_stopping
         if not len(self._buffer.validation):
             early_stopping.end_epoch(scores=None, is_best=True)
@@ -285,7 +291,10 @@ class AdvantageWeights:
         return np.exp(np.minimum(exponents, math.log(self._max_weight)))
 
     def bounded_mean_square(self, advantages: np.ndarray) -> float:
-        """A few huge advantages would otherwise set c, and make all others count the same."""
+        """Return the mean square of these advantages, with the largest capped.
+
+        A few huge advantages would otherwise set c, and make all others count the same.
+        """
         most = _MAX_ADVANTAGE**2 * (self.mean_square or 0.0)
         return float(np.minimum(advantages * advantages, most).sum()) / len(advantages)
 

@@ -29,10 +29,11 @@ _ROUND = 8
 
 
 class CQL(OfflineTrainer[CQLSettings]):
-    """Q-learning from a log, which holds down the legal actions that the log did not take.
+    """Conservative Q-learning from a log, under action masks.
 
-    It can piece together a better policy than any episode shows. Its actions are those of `DQN`,
-    and its result is an ordinary `Policy`, from which `DQN` or `PPO` can go on.
+    It lowers the Q-values of legal actions that the log did not take, and can piece together a
+    better policy than any episode shows. It takes the same action spaces as `DQN`. Its result is an
+    ordinary `Policy`, from which `DQN` or `PPO` can go on.
 
     Args:
         data, env, eval_env, mask, columns, skip_bad, normalized_actions: As for `MARWIL`.
@@ -46,7 +47,7 @@ class CQL(OfflineTrainer[CQLSettings]):
     _run_format = 5
 
     def learn(self, epochs: int | None = None) -> Self:
-        """Pass over the log this many more times. The default and saving are as for `MARWIL`."""
+        """Train for this many more epochs. The default and saving are as for `MARWIL.learn`."""
         epochs, last_step = self._plan_epochs(epochs)
         with self._session(last_step):
             for epoch in range(1, epochs + 1):

@@ -30,8 +30,9 @@ _ROUND = 16
 
 
 class DQN(OnlineTrainer[DQNSettings]):
-    """Deep Q-learning under action masks, for one choice, for candidates, or under a joint mask.
+    """Deep Q-learning under action masks.
 
+    The action has to be one discrete choice, or several that a joint mask or `candidates` covers.
     The result is an ordinary `Policy`. Its greedy action has the highest Q-value.
 
     Args:
