@@ -1,4 +1,4 @@
-"""`maskrl clone`."""
+"""`maskrl clone`: learns a policy from logs."""
 
 import warnings
 from contextlib import closing

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 @click.option(
     "--opponent",
     metavar="PLAYER",
-    help="With several agents: a folder, random, or module:name. Default: random in a contest.",
+    help="With several agents: a folder, random, or module:name. Default: random in a zero-sum "
+    "game.",
 )
 @click.option("--seat", "seats", multiple=True, metavar="AGENT", help="Play only here. Repeatable.")
 @click.option(

@@ -1,4 +1,4 @@
-"""`maskrl train`."""
+"""`maskrl train`: learns a policy in an environment."""
 
 from contextlib import closing
 from pathlib import Path
@@ -102,6 +102,7 @@ def _env_and_folder(names: list[str], values: dict[str, Any], resume: bool) -> t
 def _started(
     algorithm: str, env: Any, out: str, steps: int | None, values: dict[str, Any]
 ) -> tuple[Any, int]:
+    """Return a new trainer, and the steps to train for."""
     if steps is None:
         raise SettingsError("--steps is missing. Say how long to train, such as --steps 500000.")
     return getattr(maskrl, algorithm)(env, out=out, **{"total_steps": steps, **values}), steps
@@ -110,7 +111,10 @@ def _started(
 def _resumed(
     algorithm: str, env: Any, out: str, steps: int | None, values: dict[str, Any]
 ) -> tuple[Any, int]:
-    """An interrupted run is finished, also if its command is repeated. Otherwise --steps adds."""
+    """Return the resumed trainer, and the steps to train for.
+
+    An interrupted run is finished, also if its command is repeated. Otherwise --steps adds.
+    """
     from maskrl.training.saved_run import SavedRun
 
     saved = SavedRun(out, algorithm)

@@ -72,9 +72,8 @@ class Normalizer:
         first_category = self._features.category_columns.start
         invalid_row = normalize(features, self._constants, first_category, inputs)
         if invalid_row >= 0:
-            raise self._features.error_for(features[invalid_row, : len(self.mean)])._at(
-                locate(invalid_row)
-            )
+            error = self._features.error_for(features[invalid_row, : len(self.mean)])
+            raise error._at(locate(invalid_row))
         return inputs
 
     def constants(self) -> np.ndarray:

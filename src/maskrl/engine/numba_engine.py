@@ -140,7 +140,7 @@ class NumbaEngine(TorchEngine):
         return sample
 
     def sample_into(self, obs: ObsBatch, buffer: ActionBuffer) -> RNNStates:
-        """Write in place, since slicing the buffer would cost more than the network does."""
+        """Sample straight into the buffer, since slicing it would cost more than the network."""
         if self._fused is None or obs.spec.constraints or obs.masks.dtype.hasobject:
             return super().sample_into(obs, buffer)
         legal = buffer.legal
@@ -393,7 +393,8 @@ class NumbaEngine(TorchEngine):
         self, batch: Minibatch, targets: ndarray, derivative: LossDerivative, share: float
     ) -> dict[str, float]:
         """Add this share of the loss's gradient on a batch."""
-        inputs, sequences = batch.inputs, (batch.rnn_states, batch.lengths)
+        inputs = batch.inputs
+        sequences = batch.rnn_states, batch.lengths
         critic_result = None
         if self._critic is not None:
             critic_result = self._start(self._critic, inputs, self._critic_room, *sequences)
@@ -404,8 +405,10 @@ class NumbaEngine(TorchEngine):
             softmax, head_backward = self._softmax(actor, acted, self._head_room)
             scores = self._score(softmax, acted)
         if free is not None:  # A forced move is certain.
-            scores, of_free = np.zeros((2, len(inputs)), np.float32), scores
-            scores[:, free] = of_free or 0
+            of_all = np.zeros((2, len(inputs)), np.float32)
+            if scores is not None:
+                of_all[:, free] = scores
+            scores = of_all
         critic = actor if critic_result is None else critic_result()
         policy_outputs = PolicyOutputs(scores[0], scores[1], self._value_head(critic.hidden))
 
@@ -464,7 +467,10 @@ class NumbaEngine(TorchEngine):
                 self._background = None
 
     def warm_up(self, obs: ObsBatch, noise: ndarray) -> None:
-        """Rules are left for the first real decision, since a made-up one may break them."""
+        """Compile or load the sampling kernels.
+
+        Rules are left for the first real decision, since a made-up one may break them.
+        """
         if obs.spec.constraints:
             return
         legal = LegalSets(obs.spec.actions, 2)

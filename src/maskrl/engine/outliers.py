@@ -117,7 +117,10 @@ def _is_stuck(distances: np.ndarray, median: float, before: Moments) -> bool:
 
 
 def _pull_in_stuck(values: np.ndarray, before: Moments, column: int) -> Outlier:
-    """A sensor may hang, or a level may have changed for good. Only time tells, so go slowly."""
+    """Clip a stuck feature's values in place to near its running mean, and return the farthest.
+
+    A sensor may hang, or a level may have changed for good. Only time tells, so go slowly.
+    """
     row = int(np.abs(values - before.mean).argmax())
     low, high = before.mean - 2 * before.std, before.mean + 2 * before.std
     outlier = Outlier(row, column, values[row], low, high)

@@ -1,4 +1,4 @@
-"""Room for the arrays that kernels fill."""
+"""Scratch memory: the uninitialised arrays that kernels fill."""
 
 import math
 from collections.abc import Callable

@@ -46,7 +46,7 @@ class SetNormalizer(Normalizer):
 
     @property
     def is_unfitted(self) -> bool:
-        """A set may stay empty for good, so any statistics at all count."""
+        """Whether statistics are wanted and there are none at all. A set may always be empty."""
         is_wanted = super().is_unfitted or any(x.is_unfitted for x in self._by_table)
         return is_wanted and not (self.count or any(x.count for x in self._by_table))
 
@@ -113,6 +113,7 @@ class SetNormalizer(Normalizer):
         self._of_sets = self._joined_constants()
 
     def _joined_constants(self) -> np.ndarray:
+        """Return all tables' constants side by side, with one origin and scale for coordinates."""
         constants = [normalizer.constants().copy() for normalizer in self._by_table]
         placed = [
             (self._by_table[2 * index], constants[2 * index], list(member.place))

@@ -313,7 +313,10 @@ class TorchEngine(Engine):
     # Speed
 
     def torch_threads(self, wanted: int | None, available: int) -> int:
-        """PyTorch's threads spin while idle, so on a busy machine only a heavy network gains."""
+        """Default to all threads for a heavy network, and else to one.
+
+        PyTorch's threads spin while idle, so on a busy machine only a heavy network gains.
+        """
         trunk = self._network.actor
         is_large = sum(parameter.numel() for parameter in trunk.parameters()) > HEAVY
         has_convolutions = any(isinstance(x, nn.Conv2d | nn.Conv3d) for x in trunk.modules())
@@ -337,7 +340,10 @@ class TorchEngine(Engine):
         return max(self._rows_for_attention(self._normalizer.count_rows(inputs)), 1)
 
     def _rows_for_attention(self, counts: ndarray) -> int:
-        """`counts` has the rows of each set in each decision. Here all are padded to the most."""
+        """Return how many decisions attention takes at once, with all padded to the most rows.
+
+        `counts` has the rows of each set in each decision.
+        """
         return _MAX_PAIRS // int(1 + counts.max(0).sum()) ** 2
 
     def _run_trunks(

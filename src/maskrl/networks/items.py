@@ -60,6 +60,7 @@ class Items(NamedTuple):
         return Items(placed(self.vectors), tuple(map(placed, self.by_slot)), pairs)
 
     def take(self, decisions: list[int]) -> "Items":
+        """Return the items of these decisions alone."""
         pairs = None if self.pairs is None else self.pairs[decisions]
         return Items(self.vectors[decisions], tuple(x[decisions] for x in self.by_slot), pairs)
 

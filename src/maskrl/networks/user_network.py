@@ -95,13 +95,7 @@ class UserNetwork(UserModule):
         if value is None:
             return logits
 
-        # A bare squeeze() leaves a batch of one without any axis.
-        is_one_each = _is_float32(value) and (
-            value.shape[:1] == (rows,) and value.shape[1:] in [(), (1,)]
-            if value.ndim
-            else rows == 1
-        )
-        if not is_one_each:
+        if not (_is_float32(value) and _has_one_for_each(value, rows)):
             raise SettingsError(
                 f"The network returned the value {describe_output(value)} for a batch of {rows}. "
                 "Return float32 of shape (batch,) or (batch, 1), or the logits alone."
@@ -214,6 +208,12 @@ def _split(output: Any) -> tuple[Any, Any]:
     if isinstance(output, tuple | list) and len(output) == 2:
         return output[0], output[1]
     return output, None
+
+
+def _has_one_for_each(value: Tensor, rows: int) -> bool:
+    if not value.ndim:  # A bare squeeze() leaves a batch of one without any axis.
+        return rows == 1
+    return value.shape[:1] == (rows,) and value.shape[1:] in [(), (1,)]
 
 
 def _is_float32(value: Any) -> bool:

@@ -25,6 +25,11 @@ class UserSetEncoder(UserModule):
 
     argument = "encoder"
 
+    _spec: PolicySpec
+    _skip: list[Keys]
+    _widths: dict[int | None, int] | None = None
+    """The width of each output when it was first seen, by set. The vector's key is None."""
+
     def __init__(self, given: ModuleArgument, spec: PolicySpec) -> None:
         assert spec.sets is not None
         members = spec.sets.members
@@ -33,14 +38,9 @@ class UserSetEncoder(UserModule):
         set_keys = {member.keys for member in members}
         skip = [keys for keys in spec.features.skip if keys not in set_keys]
         # The trial batches need these, and run while the base class is set up.
-        vars(self).update(_spec=spec, _skip=skip, _widths={})
+        vars(self).update(_spec=spec, _skip=skip)
         space = as_space(assemble(spec.observation_space, by_keys.__getitem__, skip))
         super().__init__(given, spec.features, spec.actions.space, observation_space=space)
-
-    _spec: PolicySpec
-    _skip: list[Keys]
-    _widths: dict[str, dict[int | None, int]]
-    """Under "first": the width of each output when it was first seen. The vector's key is None."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         assert self._spec.sets is not None
@@ -69,7 +69,9 @@ class UserSetEncoder(UserModule):
         rows = {indices[name]: vectors for name, vectors in by_name.items()}
         widths: dict[int | None, int] = {None: _width_of(vector, inputs.shape[:1])}
         widths |= {index: _width_of(x, sets[index].exists.shape) for index, x in rows.items()}
-        if self._widths.setdefault("first", widths) != widths:
+        if self._widths is None:
+            self._widths = widths
+        if self._widths != widths:
             raise SettingsError(f"The encoder's outputs have changed their sizes. {_FORMS}")
         return vector, rows
 

@@ -124,7 +124,10 @@ def _new_spec(
 
 
 def _warn_of_labels_as_numbers(old: PolicySpec, new: PolicySpec) -> None:
-    """A log's labels meet an environment's numbers, and only their order can join them."""
+    """Warn where the policy has a log's labels and the environment has numbers.
+
+    Only their order can join the two. Labels that differ are refused.
+    """
     for root, old_leaves, new_leaves in [
         ("obs", old.features.leaves, new.features.leaves),
         ("action", old.actions.leaves, new.actions.leaves),
@@ -227,11 +230,11 @@ def _with_leaves(tree: Space, new_leaves: dict[Keys, Space], mask_paths: list[Ke
         subspaces = None if keys in mask_paths else children(space)
         if subspaces is None:
             return new_leaves.get(keys, space)
-        map_arrays = {key: rebuild(subspace, (*keys, key)) for key, subspace in subspaces.items()}
+        rebuilt = {key: rebuild(subspace, (*keys, key)) for key, subspace in subspaces.items()}
         if isinstance(space, spaces.Tuple):
-            return spaces.Tuple(list(map_arrays.values()))
-        in_order = sorted(map_arrays, key=lambda key: first_leaf_under.get((*keys, key), -1))
-        return spaces.Dict([(key, map_arrays[key]) for key in in_order])
+            return spaces.Tuple(list(rebuilt.values()))
+        in_order = sorted(rebuilt, key=lambda key: first_leaf_under.get((*keys, key), -1))
+        return spaces.Dict([(key, rebuilt[key]) for key in in_order])
 
     return rebuild(tree, ())
 

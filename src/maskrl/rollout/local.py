@@ -1,4 +1,4 @@
-"""`LocalCollector`: keeps episodes going between rollouts, whatever the user's code does."""
+"""`LocalCollector`: the base of the collectors that step environments in their own process."""
 
 import warnings
 from abc import abstractmethod
@@ -209,15 +209,16 @@ class LocalCollector(Collector):
         self._must_restart = False
 
     def _keep_mask_inputs(self, waiting: Readings) -> None:
+        """Take a snapshot of what the masks of these decisions were computed from."""
         if isinstance(self._env_set.envs[0], OpenSpielEnv):
             return  # Its masks can be asked for again.
         envs = {(slot.index, self._mask_source_of(slot)): slot.env for slot in waiting}
         earlier, self._inputs_when_lent = self._inputs_when_lent, {}
         for (index, source), env in envs.items():
-            inputs, _ = earlier.get((index, source)) or (
-                MaskInputs(env, source, self._mask_code),
-                {},
-            )
+            if (index, source) in earlier:
+                inputs, _ = earlier[index, source]
+            else:
+                inputs = MaskInputs(env, source, self._mask_code)
             self._inputs_when_lent[index, source] = inputs, inputs.snapshot()
 
     def _restart_stale(self, up_to_date: set[int]) -> None:

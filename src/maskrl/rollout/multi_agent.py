@@ -89,7 +89,7 @@ class MultiAgentCollector(LocalCollector):
         return self._runner.env_slots
 
     def collect(self, opponent: Opponent | None, on_progress: OnProgress) -> CollectResult:
-        """`opponent` plays in episodes that begin from now on. Those under way keep theirs."""
+        """Collect a rollout. `opponent` plays in new episodes, and those under way keep theirs."""
         self._opponent = opponent
         runner = self._runner
         learning_policies = max(len(self._policies.group.trainable()), 1)
@@ -174,7 +174,7 @@ class MultiAgentCollector(LocalCollector):
         return model.spec.actions.decode(sample.discrete, sample.continuous)
 
     def _new_buffer(self, agent_group: AgentGroup) -> MultiAgentRolloutBuffer:
-        """Also have the runner keep the time, if this group's policy discounts by it."""
+        """Make a group's buffer. The runner then keeps the time, if its policy discounts by it."""
         model = self._model_of(agent_group)
         if (duration := model.spec.structure.duration) is not None:
             self._runner.duration = Duration(duration)

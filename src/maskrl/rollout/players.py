@@ -57,6 +57,7 @@ def keep_rnn_states(reader: ObsReader, due: DecisionBatch, rnn_states: np.ndarra
 
 
 def act_fn_for(player: Any, deterministic: bool, name: str = "") -> ActFn:
+    """Return how a policy, a team's scripted member, a controller or "random" acts."""
     if isinstance(player, Policy):
         return _policy_act_fn(player._model, deterministic)
     if isinstance(player, ScriptedPolicy):

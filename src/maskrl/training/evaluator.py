@@ -1,6 +1,7 @@
 """Periodic evaluation during training, keeping the best policy so far."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,7 +25,7 @@ from maskrl.training.settings import Settings
 
 _DEFAULT_EPISODES = 20
 _DEFAULT_EPISODES_AGAINST_OPPONENT = 100
-_RIVALS = 3
+_EARLIER_OPPONENTS = 3
 """How many earlier policies a new one and the best so far both meet."""
 
 
@@ -115,7 +116,10 @@ class PeriodicEvaluator:
     def _evaluate_in_self_play(
         self, team: Team, env_set: EnvSet, episodes: int, may_be_best: bool
     ) -> tuple[Metrics, bool]:
-        """Wins against random play stop telling early. They are logged, and decide nothing."""
+        """Do as `evaluate`, judging by exploitability or else by the lead over the best so far.
+
+        Wins against random play stop telling early. They are logged, and decide nothing.
+        """
         self._latest = self._play(team, env_set, episodes)
         metrics = _metrics_of(self._latest) | self._exploitability_of(team)
         best = self.best_policy
@@ -133,16 +137,17 @@ class PeriodicEvaluator:
         """Return how much more the team gets than the best so far, against it and earlier ones."""
         assert self.earlier is not None
         earlier = self.earlier()
-        rivals = earlier[::-1][:: max(len(earlier) // _RIVALS, 1)][:_RIVALS]
+        stride = max(len(earlier) // _EARLIER_OPPONENTS, 1)
+        opponents = [best, *earlier[::-stride][:_EARLIER_OPPONENTS]]
         seats = len(team._group.seats(env_set.adapters()[0].possible_agents())) or 1
-        games = -(-episodes // (len(rivals) + 1) // seats) * seats
+        games = math.ceil(episodes / (len(opponents) * seats)) * seats
         config = replace(self._config(games), callbacks=Callbacks(None))
 
-        def payoff(player: Any, rival: Any) -> float:
+        def payoff(player: Any, opponent: Any) -> float:
             with warnings.catch_warnings(action="ignore"):  # The games against random gave them.
-                return play(player, env_set, config, rival).mean_return
+                return play(player, env_set, config, opponent).mean_return
 
-        leads = [payoff(team, rival) - payoff(best, rival) for rival in [best, *rivals]]
+        leads = [payoff(team, opponent) - payoff(best, opponent) for opponent in opponents]
         return float(np.mean(leads))
 
     def _exploitability_of(self, policy: Policy | Team) -> Metrics:

@@ -19,6 +19,7 @@ _RISES_OF_A_CLOCK = 6
 
 
 def doubts_about_rollout(model: Model, rollout: Rollout, gamma: float) -> Iterator[Doubt]:
+    """Yield what a first rollout suggests is amiss with `candidates` and `duration`."""
     yield from _parts_that_seem_to_pick(model, rollout)
     place = model.spec.structure.duration
     if rollout.durations is not None and gamma < 1 and len(rollout) >= _ENOUGH:

@@ -35,6 +35,8 @@ _MOST_UPDATES_BETWEEN = 4
 _FINAL_EPISODES = 512
 """The most episodes that judge one policy at the end of `learn`."""
 _KEPT_POLICIES = 4
+_ENOUGH_KEYS = 20
+"""How many of the infos' keys are gathered for an error."""
 
 PlayGreedily = Callable[[int, Callback], Evaluation]
 """A function that plays so many new episodes with the run's policy, under a callback."""
@@ -63,13 +65,15 @@ class CostTally(Callback):
 
     def on_step(self, step: Step) -> None:
         if self._takes_turns is None:
-            costs, infos = np.array(self.costs.read(step.observation, step.info)), [step.info]
+            costs = np.array(self.costs.read(step.observation, step.info))
+            infos = [step.info]
         else:
             agents = step.action if self._takes_turns else {**step.observation, **step.info}
             by_agent = self.costs.read_by_agent(agents, step.observation, step.info)
-            costs, infos = np.sum(list(by_agent.values()), 0), list(step.info.values())
+            costs = np.sum(list(by_agent.values()), 0)
+            infos = list(step.info.values())
         step.notes.setdefault("costs", []).append(costs)
-        if len(self.keys) < 20:
+        if len(self.keys) < _ENOUGH_KEYS:
             self.keys |= {key: None for info in infos if isinstance(info, Mapping) for key in info}
 
     def on_episode_end(self, episode: EpisodeEnd) -> dict[str, float]:

@@ -27,6 +27,7 @@ class LogStatistics:
         return window
 
     def finish(self) -> None:
+        """End the pass, and hold down the options that were never legal."""
         model = self._model
         self._warn_of.unseen_features(model.normalizer)
         self._unscale_constant_features()
@@ -35,7 +36,10 @@ class LogStatistics:
             self._warn_of.unseen_options(model.spec.actions, unseen)
 
     def _unscale_constant_features(self) -> None:
-        """A feature that never varied in the log would be magnified without limit once it does."""
+        """Give a variance of 1 to the features that never varied in the log.
+
+        They would otherwise be magnified without limit once they do.
+        """
         state = self._model.normalizer.state_dict()
         for name, values in state.items():
             if name.endswith("variance"):

@@ -15,6 +15,7 @@ _TOP_LEVEL = math.log1p(_MOST_WEIGHT / _LEAST_WEIGHT)
 _EVEN_LEVEL = math.log1p(1 / _LEAST_WEIGHT)
 """Where the penalty weighs as much as the reward."""
 _LEAST_HASTE = 0.1
+"""The least share of the gain with which the level rises above its highest so far."""
 _FIRST_GAIN = 0.5
 _LEAST_GAIN = 0.04
 _PROPORTIONAL_GAIN = 0.7
@@ -31,6 +32,7 @@ class Multiplier:
         self.unit = 0.0
         """The multiplier at which cost and reward vary alike. 0 until some cost has been seen."""
         self._level = 0.0
+        """The controller's integral term, on the logarithmic scale."""
         self._highest_level = _EVEN_LEVEL
         """Levels up to this one are reached at the full gain."""
         self._error = 0.0
@@ -65,9 +67,8 @@ class Multiplier:
 
     def update(self, costs: np.ndarray) -> None:
         """Move by the costs of some new episodes."""
-        self._costs = np.append(self._costs[-_KEPT_EPISODES:], costs)[
-            -max(_KEPT_EPISODES, len(costs)) :
-        ]
+        kept = max(_KEPT_EPISODES, len(costs))
+        self._costs = np.append(self._costs, costs)[-kept:]
         std = float(self._costs.std())
         # A policy goes on moving, so it aims a little under the limit.
         target = self.limit - min(0.03 * abs(self.limit), 0.3 * std) - 0.05 * std

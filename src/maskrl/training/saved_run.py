@@ -104,7 +104,10 @@ class SavedRun:
             )
 
     def _read_policy(self) -> tuple[Mapping[str, Any], StateDict]:
-        """In format 1, a run of MARWIL has no weights but those of the policy beside it."""
+        """Return the description and the arrays of the run's policy.
+
+        In format 1, a run of MARWIL has no weights but those of the policy beside it.
+        """
         if self.document["format"] == 1 and self.document["algorithm"] == "MARWIL":
             return checkpoint.read(self.path, "policy")
         with self.reading():
@@ -123,7 +126,10 @@ class SavedRun:
 
 
 def _check_same_networks(before: Settings, after: Settings, policy: Mapping[str, Any]) -> None:
-    """A setting that was left to its default may be given as the value that it came to."""
+    """Refuse a change of a setting that the weights depend on.
+
+    One that was left to its default may be given as the value that it came to.
+    """
     came_to = {
         "hidden": tuple(policy["network"]["hidden"]),
         "decoder_size": policy["network"]["decoder_size"],

@@ -46,10 +46,8 @@ class CentralCriticLearner:
     The policy's own critic learns as well.
     """
 
-    def __init__(
-        self, for_policy: Learner, of_critic: "PPOLearner", columns: CriticColumns
-    ) -> None:
-        self._of_policy = for_policy
+    def __init__(self, of_policy: Learner, of_critic: "PPOLearner", columns: CriticColumns) -> None:
+        self._of_policy = of_policy
         self._of_critic = of_critic
         self._columns = columns
 

@@ -49,27 +49,30 @@ class FineTuningLearner:
         return bool(strip_prefix(_STORED_AS, state))
 
     def update(self, rollout: Rollout, steps: int, rng: np.random.Generator) -> Metrics:
-        """A rollout that reaches past the warm-up serves first the critic, and then both."""
+        """Learn from a rollout that began after `steps` steps.
+
+        One that reaches past the warm-up serves first the critic alone, and then both.
+        """
         ppo = self._ppo
         warmup_steps = ppo.settings.warmup_steps
         end = steps + len(rollout)
         minibatches = ppo.minibatches(rollout)
         rollout = self._update_reward_scale(rollout, minibatches.inputs)
         targets = ppo.compute_targets(rollout, ppo.predict_values(rollout, minibatches.inputs))
-        described = ppo.extra_metrics(rollout, targets, steps)
+        extra_metrics = ppo.extra_metrics(rollout, targets, steps)
 
         if steps < warmup_steps:
             with ppo.optimizer.training_only(*ppo.model.network.critic_prefixes()):
                 metrics = ppo.optimize(minibatches, targets, steps, rng)
             if end <= warmup_steps:
-                return metrics | {"init_kl": 0.0} | described
+                return metrics | {"init_kl": 0.0} | extra_metrics
             targets = ppo.compute_targets(rollout, ppo.predict_values(rollout, minibatches.inputs))
         if not self._is_warm:
             self._is_warm = True
             ppo.optimizer.reset()  # The actor's first steps need Adam's bias correction.
 
-        targets, distance = self._with_kl_penalty(targets, minibatches, end)
-        return ppo.optimize(minibatches, targets, steps, rng) | distance | described
+        targets, kl_metrics = self._with_kl_penalty(targets, minibatches, end)
+        return ppo.optimize(minibatches, targets, steps, rng) | kl_metrics | extra_metrics
 
     def state_dict(self) -> StateDict:
         state = {"is_warm": np.array(self._is_warm)}
@@ -88,7 +91,7 @@ class FineTuningLearner:
 
     @torch.no_grad()
     def _update_reward_scale(self, rollout: Rollout, inputs: np.ndarray) -> Rollout:
-        """The trained critic keeps its predictions when it first takes this run's scale."""
+        """Do as `PPOLearner.update_reward_scale`, keeping the trained critic's predictions."""
         model = self._ppo.model
         trained_scale = model.value_scale
         is_first = not self._ppo.reward_normalizer.count

@@ -141,7 +141,7 @@ class PPO(OnlineTrainer[PPOSettings]):
 
     @contextmanager
     def _exploring(self) -> Iterator[None]:
-        """With `equilibrium`, other weights play and learn than the user gets."""
+        """With `equilibrium`, put the explorers' weights in place of the averages' in the block."""
         try:
             for learner in self._equilibrium_learners.values():
                 learner.use_explorer()

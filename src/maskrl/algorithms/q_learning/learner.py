@@ -1,4 +1,4 @@
-"""The one Q-learner, from top to bottom. DQN, CQL and fitted Q evaluation differ in its data.
+"""The Q-learner of DQN, CQL and fitted Q evaluation, which differ in the data that they give it.
 
 Q is an ordinary policy, read as a dueling network (Wang et al. 2016, arXiv:1511.06581):
 

@@ -124,7 +124,7 @@ class PolicyFactory:
         return policy
 
     def _with_given_settings(self, name: str, spec: PolicySpec) -> PolicySpec:
-        """A trained policy keeps its duration and its answer to an empty mask, unless given."""
+        """Apply `duration` and `on_empty_mask` to a trained policy's spec, if they were given."""
         if "duration" in self._given:
             spec = spec.with_duration(self.settings.duration)
         if "on_empty_mask" not in self._given:
@@ -218,7 +218,10 @@ def check_structure(settings: Settings, spec: PolicySpec, say: Callable[[str], N
 
 
 def _should_read_mask(settings: Settings, spec: PolicySpec) -> bool:
-    """A state's Q-values depend on what is legal in it, which its observation may not show."""
+    """Whether to feed the networks the mask, though the user has not asked for that.
+
+    A state's Q-values depend on what is legal in it, which its observation may not show.
+    """
     is_open = settings.learns_q_values and settings.mask_as_input is None and not spec.picks
     return is_open and spec.trained_source.masked and spec.mask_parser.width <= _MOST_MASK_INPUTS
 

@@ -38,7 +38,7 @@ class EnvPolicyFactory(PolicyFactory):
         """The first of each kind. A worker's copy only keeps them, for the trainer to warn of."""
 
     def seed_of(self, name: str) -> int:
-        """A team's seeds stay well below PyTorch's limit, so that others can be derived."""
+        """Return a policy's seed. In a team it leaves room below PyTorch's limit for others."""
         seed = super().seed_of(name)
         return seed if name == SINGLE_AGENT else seed % 2**62
 
