@@ -69,3 +69,9 @@ def test_a_wrong_keyword_inside_reset_is_not_blamed_on_its_signature(wrap):
     with pytest.raises(TypeError, match="'sed'") as caught:
         trainer(wrap(Buggy()))
     assert "raised by reset in environment 0" in caught.value.__notes__[0]
+
+
+def test_search_steps_copies_of_an_old_environment():
+    """Looking one step ahead finds the action that pays, in each of the five steps."""
+    search = maskrl.Search(trainer(OldGym).policy, simulations=32, gamma=0, seed=0)
+    assert maskrl.evaluate(search, OldGym, episodes=3).mean_return == 5

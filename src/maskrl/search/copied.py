@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from maskrl.engine.obs_batch import ObsBatch
-from maskrl.envs.gym_compat import reset
+from maskrl.envs.gym_compat import reset, with_info, with_truncation
 from maskrl.envs.make import holder_of, layers, name_of, unwrapped
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.multi_agent.adapters import (
@@ -25,6 +25,7 @@ from maskrl.errors import EnvError, EpisodePlace, MaskRLError
 from maskrl.search.copying import Generators, copier_of
 from maskrl.search.simulator import ModelSource, Simulator, Steps, in_search
 from maskrl.spec.rows import put
+from maskrl.spec.spaces import describe
 from maskrl.spec.spec import PolicySpec
 from maskrl.validation import accepts
 
@@ -94,7 +95,10 @@ class CopyingSimulator(Simulator):
             self.generators.seed(seed)
             result = reset(env, seed)
         if self._adapter_class is None:
-            return Position(env, 0, *result)
+            obs_and_info = with_info(result, env.observation_space)
+            if obs_and_info is None:
+                raise EnvError(f"reset returned {describe(result)}. Return (observation, info).")
+            return Position(env, 0, *obs_and_info)
         adapter = self._adapter_class(env)
         return self._position_after(adapter, adapter.after_reset(result))
 
@@ -143,7 +147,10 @@ class CopyingSimulator(Simulator):
         action = spec.actions.decode_option(option)
         clock = None if spec.structure.duration is None else Duration(spec.structure.duration)
         if self._adapter_class is None:
-            obs, reward, terminated, truncated, info = env.step(action)
+            result = env.step(action)
+            if len(result) == 4:
+                result = with_truncation(result)
+            obs, reward, terminated, truncated, info = result
             reached = Position(env, _OVER if terminated or truncated else 0, obs, info)
             return reached, [checked_reward(reward)], clock.read(obs, info) if clock else 1.0
 
