@@ -10,8 +10,7 @@ import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from maskrl.envs import importing
-from maskrl.envs.construction import Shard as Shard
-from maskrl.envs.construction import construct, parameters_of
+from maskrl.envs.construction import Shard, construct, parameters_of
 from maskrl.envs.gym_compat import describe_old_space, without_checks
 from maskrl.envs.multi_agent.adapters import MultiAgentAdapter, adapter_class_for
 from maskrl.envs.open_spiel import PREFIX, GameFactory, is_open_spiel

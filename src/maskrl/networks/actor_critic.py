@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from maskrl.networks.anchoring import anchor_rnn
-from maskrl.networks.architecture import Architecture as Architecture
+from maskrl.networks.architecture import Architecture
 from maskrl.networks.board import CellHead
 from maskrl.networks.encoders import ImageEncoder
 from maskrl.networks.heads import AutoregressiveHead, TokenLayers

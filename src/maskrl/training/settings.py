@@ -15,7 +15,7 @@ from maskrl.training.setting_fields import ARGUMENTS, checked, setting, unknown_
 from maskrl.validation import as_order, is_number
 
 if TYPE_CHECKING:  # `maskrl --help` reads the settings, and must not wait for PyTorch.
-    from maskrl.networks.actor_critic import Architecture
+    from maskrl.networks.architecture import Architecture
     from maskrl.rollout.collector import SearchConfig
 
 

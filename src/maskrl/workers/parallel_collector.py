@@ -13,7 +13,8 @@ import cloudpickle
 import numpy as np
 
 from maskrl.buffers.rollout import Rollout
-from maskrl.envs.make import EnvSet, Shard, default_copies, resolve, split_evenly
+from maskrl.envs.construction import Shard
+from maskrl.envs.make import EnvSet, default_copies, resolve, split_evenly
 from maskrl.envs.registry import registrations, unsendable_error
 from maskrl.errors import SettingsError
 from maskrl.policy.group import Member

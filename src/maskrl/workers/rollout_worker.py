@@ -10,8 +10,9 @@ import numpy as np
 import threadpoolctl
 import torch
 
+from maskrl.envs.construction import Shard
 from maskrl.envs.env_record import EnvConfigArgument
-from maskrl.envs.make import Shard, make_envs
+from maskrl.envs.make import make_envs
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.multi_agent.adapters import MultiAgentAdapter
 from maskrl.envs.registry import register

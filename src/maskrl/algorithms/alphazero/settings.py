@@ -11,7 +11,7 @@ from maskrl.training.setting_fields import setting
 from maskrl.training.settings import OnlineSettings
 
 if TYPE_CHECKING:  # `maskrl --help` reads the settings, and must not wait for PyTorch.
-    from maskrl.networks.actor_critic import Architecture
+    from maskrl.networks.architecture import Architecture
     from maskrl.rollout.collector import SearchConfig
 
 _OPENING_IN_GAMES = 12.0

@@ -10,7 +10,7 @@ from maskrl.training.setting_fields import setting
 from maskrl.training.settings import OnlineSettings
 
 if TYPE_CHECKING:  # `maskrl --help` reads the settings, and must not wait for PyTorch.
-    from maskrl.networks.actor_critic import Architecture
+    from maskrl.networks.architecture import Architecture
     from maskrl.policy.model import Model
     from maskrl.spec.spec import PolicySpec
 

@@ -9,7 +9,7 @@ from maskrl.training.setting_fields import setting
 from maskrl.training.settings import OfflineSettings, OnlineSettings, Settings
 
 if TYPE_CHECKING:  # `maskrl --help` reads the settings, and must not wait for PyTorch.
-    from maskrl.networks.actor_critic import Architecture
+    from maskrl.networks.architecture import Architecture
 
 FINE_TUNING_DEFAULTS = {"epsilon": 0.05, "lr": 2e-4}
 """A trained policy has no need of random play, and a first small buffer must not overwrite it."""
