@@ -1,52 +1,24 @@
 """`maskrl serve` over real HTTP on loopback."""
 
-import http.client
 import json
 import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import closing, contextmanager
 from functools import partial
 
 import jsonschema
 import numpy as np
 import pytest
-import uvicorn
 from gymnasium import spaces
+from gymnasium.wrappers import FrameStackObservation
 
-import maskrl
-from maskrl.serving.app import make_app
-from maskrl.serving.reloading import ServedPlayer
 from maskrl.spec.spaces import plain
-from tests.set_toys import Follow, Nearest
+from tests.serving.servers import send, serving
+from tests.set_toys import Follow, Nearest, Queue
 from tests.team_toys import Picks
 from tests.toys import Fixed, Pick, box, roughened, trainer
-
-
-def send(port, route, body=None, **headers):
-    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=20)) as connection:
-        text = body if isinstance(body, str | None) else json.dumps(plain(body))
-        connection.request("GET" if body is None else "POST", route, text, headers)
-        response = connection.getresponse()
-        return response.status, json.loads(response.read())
-
-
-@contextmanager
-def serving(player, folder, token=None):
-    """Yield a function that sends a request, and the `ServedPlayer`."""
-    player.save(folder)
-    served = ServedPlayer(folder, partial(maskrl.load, folder))
-    server = uvicorn.Server(uvicorn.Config(make_app(served, token, 20_000), log_level="error"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield partial(send, listener.getsockname()[1]), served
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 def check_against_openapi(ask, request, answer):
@@ -212,3 +184,122 @@ def test_the_command_serves(tmp_path):
             assert send(port, "/act", {"obs": Pick().reset(seed=0)[0]})[0] == 200
         finally:
             server.terminate()
+
+
+def request_validator(ask):
+    body = ask("/openapi.json")[1]["paths"]["/act"]["post"]["requestBody"]
+    return jsonschema.Draft202012Validator(body["content"]["application/json"]["schema"])
+
+
+ONLY_2 = [0, 0, 1, 0, 0, 0]
+ONLY_4 = [0, 0, 0, 0, 1, 0]
+X = [0.0] * 6
+
+
+@pytest.mark.parametrize(
+    ("where", "without", "with_own"),
+    [
+        ("obs", {"obs": {"x": X}}, {"obs": {"x": X, "action_mask": ONLY_2}}),
+        ("info", {"obs": X, "info": {}}, {"obs": X, "info": {"action_mask": ONLY_2}}),
+        ("method", {"obs": X, "info": {"action_mask": ONLY_2}}, None),
+    ],
+)
+def test_schema_and_server_agree_on_where_a_mask_must_be(where, without, with_own, tmp_path):
+    cases = [(without, None), (without | {"mask": ONLY_4}, 4), (without | {"mask": [0] * 6}, None)]
+    if with_own:
+        cases += [(with_own, 2), (with_own | {"mask": ONLY_4}, 4)]
+    with serving(trainer(partial(Pick, where)).policy, tmp_path) as (ask, _):
+        validator = request_validator(ask)
+        for request, action in cases:
+            assert ask("/act", request)[1].get("action") == action
+            assert validator.is_valid(request) == (action is not None)
+
+
+@pytest.mark.parametrize("policies", [{"agent_0": "a", "agent_1": "b"}, "shared"])
+@pytest.mark.parametrize("where", ["obs", "info", "method"])
+def test_a_teams_schema_requires_masks_too(where, policies, tmp_path):
+    observations, infos = plain(Picks(where=where).reset(seed=0))
+    bare = {a: {"x": x["x"]} for a, x in observations.items()} if where == "obs" else observations
+    masks = {agent: [0, 1, 0, 0] for agent in bare}
+    cases = [
+        ({"obs": bare}, False),
+        ({"obs": bare, "mask": masks}, True),
+        ({"obs": observations, "info": infos}, where != "method"),
+    ]
+    if isinstance(policies, dict):  # Then the schema knows the agents by name.
+        cases.append(({"obs": bare, "mask": {"agent_0": [0, 1, 0, 0]}}, False))
+        cases.append(({"obs": {"agent_0": bare["agent_0"]}, "mask": masks}, False))
+    team = trainer(partial(Picks, where=where), policies=policies).policy
+    with serving(team, tmp_path) as (ask, _):
+        validator = request_validator(ask)
+        for request, is_sound in cases:
+            assert (ask("/act", request)[0] == 200) == validator.is_valid(request) == is_sound
+
+
+@pytest.mark.parametrize(
+    ("fields", "start", "end"),
+    [
+        ({}, 'info["action_mask"] and mask are both missing', "0 for illegal."),
+        ({"mask": [1, 4]}, "mask is a list of 2", "6 flags, 1 for legal and 0 for illegal."),
+        ({"info": {"action_mask": 3}}, 'info["action_mask"] is 3', "0 for illegal."),
+        ({"mask": [0] * 6}, "mask allows no action", "once the episode has ended."),
+        ({"mask": [2] * 6}, "mask holds 2 at index 0", "for each option."),
+    ],
+)
+def test_a_refusal_speaks_of_the_requests_fields(fields, start, end, tmp_path):
+    with serving(trainer(partial(Pick, "info")).policy, tmp_path) as (ask, _):
+        status, answer = ask("/act", {"obs": X} | fields)
+    assert status == 422
+    assert answer["error"].startswith(start) and answer["error"].endswith(end)
+
+
+@pytest.mark.parametrize("form", ["sequence", "graph"])
+def test_a_set_that_does_not_fit_is_asked_for_in_json(form, tmp_path):
+    if form == "graph":
+        policy, wanted = trainer(Follow, candidates="obs").policy, "nodes, edges and edge_links."
+    else:
+        policy = trainer(partial(Nearest, form), **Nearest.settings(form)).policy
+        wanted = "Send a list of its rows."
+    with serving(policy, tmp_path) as (ask, _):
+        assert ask("/act", {"obs": 3, "mask": [1, 1]})[1]["error"].endswith(wanted)
+
+
+def test_a_mask_may_have_keys_that_are_numbers(tmp_path):
+    env = Fixed(box(1), spaces.Dict({0: spaces.Discrete(2), 1: spaces.Discrete(3)}))
+    with serving(trainer(env).policy, tmp_path) as (ask, _):
+        _, answer = ask("/act", {"obs": [0], "mask": {"0": [0, 1], "1": [0, 0, 1]}})
+    assert answer == {"action": {"0": 1, "1": 2}}
+
+
+def with_mask_in_tuple():
+    env = Fixed(spaces.Tuple([box(1), spaces.Box(1, 1, (3,), np.int8)]), spaces.Discrete(3))
+    return env, {"mask": "obs.1"}
+
+
+def with_nested_action():
+    space = spaces.Dict(pick=spaces.Discrete(3), spend=box(1))
+    return Fixed(box(1), space, {"action_mask": {"pick": [0, 1, 1]}}), {}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (Pick("tail"), {"mask": "tail"}),
+        lambda: (Pick("list"), {"mask": "list:info.moves"}),
+        lambda: (Fixed(box(1), spaces.Discrete(2), {"a": {"b": [0, 1]}}), {"mask": "info.a.b"}),
+        lambda: (FrameStackObservation(Pick(), 2), {}),
+        lambda: (Queue(), {"ignore": ["obs.note"]}),
+        lambda: (Fixed(box(1), box(2)), {}),
+        with_mask_in_tuple,
+        with_nested_action,
+    ],
+)
+def test_what_an_environment_gives_fits_the_schema(make, tmp_path):
+    env, settings = make()
+    policy = trainer(env, **settings).policy
+    obs, info = env.reset(seed=0)
+    request = {"obs": obs, "info": info}
+    with serving(policy, tmp_path) as (ask, _):
+        _, answer = ask("/act", request)
+        assert answer == {"action": plain(policy.act(obs, info))}
+        check_against_openapi(ask, request, answer)

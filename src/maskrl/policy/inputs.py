@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -12,7 +12,6 @@ from maskrl.errors import Locate, MaskRLError, SpaceError, nowhere
 from maskrl.spec.labels import Labels
 from maskrl.spec.masks.joint import UnexpectedJointMask
 from maskrl.spec.masks.parser import mask_rows
-from maskrl.spec.masks.validator import WHEN_ACTING
 from maskrl.spec.rows import put
 from maskrl.spec.spaces import describe, info_row, unstack
 from maskrl.spec.spec import PolicySpec
@@ -20,7 +19,34 @@ from maskrl.spec.spec import PolicySpec
 _BATCH_HINT = "This method takes many observations at once; put a single one in a list."
 
 
-def read_one(spec: PolicySpec, obs: Any, info: Any, mask: Any, on_empty_mask: Any) -> ObsBatch:
+class MaskAdvice(NamedTuple):
+    """The words of the error for a mask with bad values, which depend on who is asking."""
+
+    given_name: str
+    """What a mask is called that was given beside the observation."""
+    when_empty: str
+    """The end of the message for a mask that allows nothing."""
+    when_malformed: str | None = None
+    """The end of that for a value other than 0 and 1. By default it guesses what was meant."""
+
+
+_FOR_PYTHON = MaskAdvice(
+    given_name="mask=",
+    when_empty=(
+        ".\nDo not ask for an action once the episode has ended, or pass "
+        'on_empty_mask="allow_all" or on_empty_mask=<a fallback action> to this call.'
+    ),
+)
+
+
+def read_one(
+    spec: PolicySpec,
+    obs: Any,
+    info: Any,
+    mask: Any,
+    on_empty_mask: Any,
+    advice: MaskAdvice = _FOR_PYTHON,
+) -> ObsBatch:
     """Read one decision as `read_rows` would. Its loop would add a tenth to the time of `act`."""
     if mask is not None:
         obs = spec.whole_observation(obs, mask)
@@ -33,10 +59,11 @@ def read_one(spec: PolicySpec, obs: Any, info: Any, mask: Any, on_empty_mask: An
         else:
             written = spec.read_with_mask(obs, mask, features[0], flat_mask[0])
     except UnexpectedJointMask as joint_mask:
-        return read_one(spec.with_joint_mask(joint_mask.parts), obs, info, mask, on_empty_mask)
+        wider = spec.with_joint_mask(joint_mask.parts)
+        return read_one(wider, obs, info, mask, on_empty_mask, advice)
     if spec.sets is not None:
         features = written[None]
-    repair = partial(_repair, spec, mask is not None, on_empty_mask)
+    repair = partial(_repair, spec, mask is not None, on_empty_mask, advice)
     return ObsBatch(spec, features, flat_mask, (obs,), repair, nowhere)
 
 
@@ -105,13 +132,17 @@ def read_rows(
             error.args = (f"{error}\n{_BATCH_HINT}",)
         raise error._at(locate(row)) from None
     is_given = len(masks) > 0 and masks[0] is not None
-    repair = partial(_repair, spec, is_given, on_empty_mask)
+    repair = partial(_repair, spec, is_given, on_empty_mask, _FOR_PYTHON)
     return ObsBatch(spec, features, flat_mask, observations, repair, locate)
 
 
-def _repair(spec: PolicySpec, is_given: bool, on_empty_mask: Any, mask_row: np.ndarray) -> None:
-    name = "mask=" if is_given else spec.source.name
-    spec.mask_validator.repair(mask_row, on_empty_mask, name, WHEN_ACTING)
+def _repair(
+    spec: PolicySpec, is_given: bool, on_empty_mask: Any, advice: MaskAdvice, mask_row: np.ndarray
+) -> None:
+    name = advice.given_name if is_given else spec.source.name
+    spec.mask_validator.repair(
+        mask_row, on_empty_mask, name, advice.when_empty, advice.when_malformed
+    )
 
 
 def as_rows(batch: Any, name: str, space: Space | None) -> Sequence[Any]:

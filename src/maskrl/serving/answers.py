@@ -1,22 +1,26 @@
 """From the JSON of one request to the JSON of its answer, with no HTTP in between."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from maskrl.errors import MaskRLError, SettingsError, SpaceError
+from maskrl.errors import MaskError, MaskRLError, SettingsError, SpaceError
 from maskrl.policy import inspection
 from maskrl.policy.drift import describe_far_input
-from maskrl.policy.group import spec_of
 from maskrl.policy.inputs import read_one
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
-from maskrl.spec.spaces import children, describe, numeric, plain
+from maskrl.serving.masks import ADVICE, mask_error
+from maskrl.spec.spaces import Keys, children, describe, label, numeric, plain
 
 FIELDS = ("obs", "info", "mask", "state", "deterministic", "probs")
+LARGEST_STATE = 1e9
+"""No number in a memory gets this large, as an LSTM's cell grows by at most 1 a step."""
 _BY_AGENT = ("obs", "info", "mask", "state")
+_MOST_LISTED_AGENTS = 20
+_LARGEST_INTEGER = 2**64
 
 
 def answer(player: Policy | Team, request: Any) -> dict[str, Any]:
@@ -33,7 +37,7 @@ def answer(player: Policy | Team, request: Any) -> dict[str, Any]:
 
     for name in _BY_AGENT:
         if not isinstance(request.get(name), dict | None) or request["obs"] is None:
-            raise SpaceError(f"{name} is {describe(request.get(name))}. Give a dict by agent.")
+            raise SpaceError(f"{name} is {describe(request.get(name))}. Give an object by agent.")
     for agent in (request.get("mask") or {}).keys() - request["obs"].keys():
         raise SpaceError(f"mask has the agent {agent[:50]!r}, and obs has not. Use the same names.")
     result: dict[str, Any] = {"action": {}}
@@ -41,8 +45,9 @@ def answer(player: Policy | Team, request: Any) -> dict[str, Any]:
         result["state"] = _carried_states(player, request["state"])
     for agent in request["obs"]:
         own = request | {name: (request.get(name) or {}).get(agent) for name in _BY_AGENT}
+        policy = _policy_of(player, agent, "obs")
         try:
-            decided = _decide(player.policy_of(agent), own, may_wait=True)
+            decided = _decide(policy, own, may_wait=True)
         except MaskRLError as error:
             raise error._at(f"agent {agent[:50]!r}") from None
         for name, value in decided.items():
@@ -50,12 +55,27 @@ def answer(player: Policy | Team, request: Any) -> dict[str, Any]:
     return result
 
 
+def _policy_of(team: Team, agent: str, field: str) -> Policy:
+    """Return the policy of an agent that the request names in `field`."""
+    mapping = team._group.mapping
+    name = mapping.find(agent)
+    if name is not None and name in team:
+        return team[name]
+    served = [x for x, policy in mapping.name_by_agent.items() if policy in team]
+    such_as = f", such as {', '.join(served[:_MOST_LISTED_AGENTS])}" if served else ""
+    raise SpaceError(
+        f"{field} has the agent {agent[:50]!r}, for which there is no policy. "
+        f"Name the agents as in training{such_as}."
+    )
+
+
 def _carried_states(team: Team, states: dict[str, Any]) -> dict[str, list[float]]:
     """Return every agent's memory, so that those who do not act now keep theirs."""
     carried = {}
     for agent, state in states.items():
+        size = _policy_of(team, agent, "state")._model.network.rnn_state_size
         try:
-            memory = _memory(state, team.policy_of(agent)._model.network.rnn_state_size)
+            memory = _memory(state, size)
         except MaskRLError as error:
             raise error._at(f"agent {agent[:50]!r}") from None
         if memory is not None:
@@ -65,10 +85,19 @@ def _carried_states(team: Team, states: dict[str, Any]) -> dict[str, list[float]
 
 def _decide(policy: Policy, request: Mapping[str, Any], may_wait: bool) -> dict[str, Any]:
     model = policy._model
-    obs = _as_arrays(request["obs"], spec_of(policy).observation_space)
-    if not isinstance(request.get("info"), dict | None):
-        raise SpaceError(f"info is {describe(request['info'])}. Give a dict.")
-    batch = read_one(model.spec, obs, request.get("info"), request.get("mask"), "error")
+    spec = model.spec
+    mask = _with_keys_of(spec.actions.space, request.get("mask"))
+    obs = _with_keys_of(spec.observation_space, request["obs"])
+    if mask is not None:
+        obs = spec.whole_observation(obs, mask)
+    obs = _as_arrays(obs, spec.observation_space, (), spec.ignored)
+    info = request.get("info")
+    if not isinstance(info, dict | None):
+        raise SpaceError(f"info is {describe(info)}. Give an object.")
+    try:
+        batch = read_one(spec, obs, info, mask, "error", ADVICE)
+    except MaskError:
+        raise mask_error(spec, obs, info, mask) from None
     batch.rnn_states = _memory(request.get("state"), model.network.rnn_state_size)
     if may_wait and batch.spec.mask_validator.empty_rows(batch.masks).all():
         return {}
@@ -91,7 +120,7 @@ def _memory(state: Any, size: int) -> np.ndarray | None:
     if not size:
         raise SettingsError("This policy has no memory. Leave state out.")
     array = numeric(state)
-    if array is None or array.shape != (size,) or not (np.abs(array) < 1e30).all():
+    if array is None or array.shape != (size,) or not (np.abs(array) <= LARGEST_STATE).all():
         raise SpaceError(
             f"state is {describe(state)}. Send the {size} numbers of the last answer, or leave it "
             "out at an episode's first step."
@@ -99,20 +128,49 @@ def _memory(state: Any, size: int) -> np.ndarray | None:
     return array.astype(np.float32)[None]
 
 
-def _as_arrays(value: Any, space: Space) -> Any:
-    """Turn lists of numbers into arrays, as a rule gets them from an environment.
+def _as_arrays(value: Any, space: Space, keys: Keys, ignored: Collection[Keys]) -> Any:
+    """Turn the lists of numbers at `keys` of an observation into arrays, as a rule expects them.
 
-    Whatever does not fit the space stays as it is, for the usual messages to name.
+    Whatever does not fit the space stays as it is, for the usual messages to name. Those for sets
+    would ask for Python's types, so sets are checked here.
     """
-    subspaces = children(space)
+    if keys not in ignored:
+        _check_set(value, space, keys)
+    subspaces = children(space) or {}
+
+    def child(key: Any, subvalue: Any) -> Any:
+        if key not in subspaces:
+            return subvalue
+        return _as_arrays(subvalue, subspaces[key], (*keys, key), ignored)
+
     if isinstance(value, dict) and isinstance(space, spaces.Dict):
-        keys = {str(key): key for key in space}  # In JSON, every key is text.
-        return {
-            keys.get(name, name): _as_arrays(x, space[keys[name]]) if name in keys else x
-            for name, x in value.items()
-        }
-    if isinstance(value, list) and subspaces is not None and len(value) == len(subspaces):
-        is_tuple = isinstance(space, spaces.Tuple)
-        return tuple(map(_as_arrays, value, subspaces.values())) if is_tuple else value
+        return {key: child(key, x) for key, x in _with_keys_of(space, value).items()}
+    if isinstance(value, list) and isinstance(space, spaces.Tuple) and len(value) == len(space):
+        return tuple(child(index, x) for index, x in enumerate(value))
+    if type(value) is int and abs(value) > _LARGEST_INTEGER:
+        raise SpaceError(f"{label('obs', keys)} is too large. Send an integer of up to 64 bits.")
     array = numeric(value) if isinstance(value, list) and space.shape is not None else None
     return value if array is None else array
+
+
+def _check_set(value: Any, space: Space, keys: Keys) -> None:
+    if isinstance(space, spaces.Sequence) and not isinstance(value, list | dict):
+        raise SpaceError(f"{label('obs', keys)} is {describe(value)}. Send a list of its rows.")
+    if isinstance(space, spaces.Graph):
+        is_object = isinstance(value, dict) and isinstance(value.get("nodes"), list)
+        if not (is_object or (isinstance(value, list) and len(value) == 3)):
+            raise SpaceError(
+                f"{label('obs', keys)} is {describe(value)}. Send an object with the lists "
+                "nodes, edges and edge_links."
+            )
+
+
+def _with_keys_of(space: Space, value: Any) -> Any:
+    """Give an object the keys of its Dict space back. In JSON, every key is text."""
+    if not (isinstance(value, dict) and isinstance(space, spaces.Dict)):
+        return value
+    keys = {str(key): key for key in space}
+    return {
+        keys.get(name, name): _with_keys_of(space[keys[name]], x) if name in keys else x
+        for name, x in value.items()
+    }

@@ -16,7 +16,7 @@ from maskrl.serving import schemas
 from maskrl.serving.answers import answer
 from maskrl.serving.reloading import ServedPlayer
 from maskrl.serving.schemas import MOST_ROWS
-from maskrl.spec.masks.validator import WHEN_ACTING
+from maskrl.serving.space_schemas import Schema
 
 _LONGEST_MESSAGE = 2000
 
@@ -69,10 +69,10 @@ class _Answerer:
         try:
             result = answer(player, request)
         except MaskRLError as error:
-            message = str(error).replace(WHEN_ACTING, ". Do not ask once the episode has ended.")
-            return {"error": message[:_LONGEST_MESSAGE]}
+            return {"error": str(error)[:_LONGEST_MESSAGE]}
         except Exception as error:  # As from the user's own rule or network, on input of its kind.
-            return {"error": f"Acting on this raised {error!r}"[:_LONGEST_MESSAGE]}
+            message = f"Check obs, info and mask. Acting on them raised {error!r}"
+            return {"error": message[:_LONGEST_MESSAGE]}
         if "warning" in result and not self._has_warned:
             self._has_warned = True
             say(f"warning: {result['warning']}")
@@ -107,10 +107,10 @@ def _response(content: Any, status: int, headers: dict[str, str] | None = None) 
 
 
 def _openapi(player: Policy | Team, has_token: bool) -> dict[str, Any]:
-    def as_json(schema: schemas.Schema, description: str) -> dict[str, Any]:
+    def as_json(schema: Schema, description: str) -> dict[str, Any]:
         return {"description": description, "content": {"application/json": {"schema": schema}}}
 
-    def post(summary: str, request: schemas.Schema, result: schemas.Schema) -> dict[str, Any]:
+    def post(summary: str, request: Schema, result: Schema) -> dict[str, Any]:
         responses = {
             "200": as_json(result, "A legal action for each decision."),
             "401": as_json(schemas.ERROR, "The token is missing or wrong."),
@@ -125,7 +125,7 @@ def _openapi(player: Policy | Team, has_token: bool) -> dict[str, Any]:
 
     request, result = schemas.request_schema(player), schemas.answer_schema(player)
     rows = schemas.batch_schema(request), schemas.batch_schema(result, schemas.ERROR)
-    health = {"200": as_json({"type": "object"}, "When the policy was loaded, and if it is stale.")}
+    health = {"200": as_json(schemas.HEALTH, "When the policy was loaded, and if it is stale.")}
     return {
         "openapi": "3.1.0",
         "info": {"title": "maskrl", "version": __version__},

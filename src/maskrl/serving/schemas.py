@@ -1,148 +1,225 @@
 """The JSON Schemas of requests and answers, drawn from a policy's spaces."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
 
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
-from maskrl.spec.labels import Labels
-from maskrl.spec.spaces import Keys, integer_range
+from maskrl.serving.answers import LARGEST_STATE
+from maskrl.serving.masks import describe_form, needs_mask_field
+from maskrl.serving.space_schemas import (
+    NULL,
+    Schema,
+    any_of,
+    array_of,
+    mask_schema,
+    object_of,
+    space_schema,
+)
+from maskrl.spec.spaces import Keys, pick
 from maskrl.spec.spec import PolicySpec
-
-Schema = dict[str, Any]
 
 MOST_ROWS = 1000
 """Requests are answered one at a time, so a batch keeps all others waiting."""
+_MOST_NAMED_AGENTS = 64
+"""The agents of a larger team share one description, which keeps the document small."""
 
-_NULL = {"type": "null"}
 _TEXT = {"type": "string"}
-_NUMBERS = {"type": "array", "items": {"type": "number"}}
-ERROR = {"type": "object", "properties": {"error": _TEXT}, "required": ["error"]}
+_NUMBER = {"type": "number"}
+ERROR = object_of({"error": _TEXT}, ["error"])
+HEALTH = object_of(
+    {
+        "status": {"const": "ok"},
+        "loaded_at": _TEXT | {"format": "date-time"},
+        "stale": {"type": "boolean", "description": "Whether a newer checkpoint failed to load."},
+    },
+    ["status", "loaded_at", "stale"],
+)
+_OPTIONS = {
+    "deterministic": {
+        "type": "boolean",
+        "description": "True for the greedy action, false for a sampled one. By default a policy "
+        "is greedy, unless it was trained towards an equilibrium.",
+    },
+    "probs": {"type": "boolean", "description": "Also answer each option's probability."},
+}
 
 
 def request_schema(player: Policy | Team) -> Schema:
-    options = {
-        "deterministic": {"type": "boolean", "description": "Greedy, or drawn. Default: as act."},
-        "probs": {"type": "boolean", "description": "Also answer each option's probability."},
-    }
-    return _object(_merged(player, _request_fields) | options, ["obs"], is_closed=True)
+    fields = _merged(player, partial(_request_fields, may_wait=isinstance(player, Team)))
+    schema = object_of(fields | _OPTIONS, ["obs"], is_closed=True)
+    if isinstance(player, Team):
+        conditions = _team_conditions(player)
+        return schema | {"allOf": conditions} if conditions else schema
+    places = _mask_places(player._model.spec)
+    if places == [("mask",)]:
+        schema["required"].append("mask")
+    elif places:
+        schema["anyOf"] = [_holding(place) for place in places]
+    return schema
 
 
 def answer_schema(player: Policy | Team) -> Schema:
-    return _object(_merged(player, _answer_fields), ["action"])
+    return object_of(_merged(player, _answer_fields), ["action"])
 
 
 def batch_schema(*rows: Schema) -> Schema:
-    listed = {"type": "array", "items": _any_of(list(rows)), "maxItems": MOST_ROWS}
-    return _object({"rows": listed}, ["rows"], is_closed=True)
+    listed = array_of(any_of(list(rows))) | {"maxItems": MOST_ROWS}
+    return object_of({"rows": listed}, ["rows"], is_closed=True)
 
 
-def _request_fields(policy: Policy) -> dict[str, Schema]:
+def _request_fields(policy: Policy, may_wait: bool) -> dict[str, Schema]:
     spec = policy._model.spec
-    source = spec.source
-    mask = {"description": "What is legal, if it is not where it was in training."}
-    info: Schema = {"type": "object"}
-    if source.place == "info" and spec.actions.discrete_count == 1 and not source.listed:
-        flags = _schema_of(spaces.MultiBinary(spec.actions.width), None if spec.picks else ())
-        info["properties"] = {str(source.keys[0]): flags}
-    fields = {
-        "obs": _schema_of(spec.observation_space, (), _free_keys(spec)),
-        "info": info,
-        "mask": mask,
-    }
+    mask = mask_schema(spec, may_be_empty=may_wait)
+    fields = {"obs": _obs_schema(spec, mask), "info": {"type": "object"}}
+    if spec.source.place == "info":
+        fields["info"]["properties"] = {str(spec.source.keys[0]): mask}
+    if spec.actions.discrete_count:
+        hint = f"The legal actions. Send {describe_form(spec)}. {_role_of_mask_field(spec)}"
+        fields["mask"] = mask | {"description": hint}
     if size := policy._model.network.rnn_state_size:
         hint = "The state of the last answer. Leave it out at an episode's first step."
-        memory = _NUMBERS | {"minItems": size, "maxItems": size}
-        fields["state"] = _any_of([memory, _NULL]) | {"description": hint}
+        number = _NUMBER | {"minimum": -LARGEST_STATE, "maximum": LARGEST_STATE}
+        fields["state"] = any_of([array_of(number, [size]), NULL]) | {"description": hint}
     return fields
 
 
 def _answer_fields(policy: Policy) -> dict[str, Schema]:
     spec = policy._model.spec
+    numbers = array_of(_NUMBER)
     return {
-        "action": _schema_of(spec.actions.space, None if spec.picks else ()),
-        "probs": _NUMBERS | {"description": "Of each part's options, given the parts before it."},
-        "state": _NUMBERS | {"description": "A policy's memory, to send with its next request."},
+        "action": space_schema(spec.actions.space, None if spec.picks else ()),
+        "probs": numbers | {"description": "Of each part's options, given the parts before it."},
+        "state": numbers | {"description": "A policy's memory, to send with its next request."},
         "warning": _TEXT | {"description": "Names an input that is far outside training."},
     }
 
 
-def _merged(player: Policy | Team, fields_of: Any) -> dict[str, Schema]:
-    """Return a policy's fields, or for a team each as a dict by agent."""
-    if isinstance(player, Policy):
-        return fields_of(player)
-    of_each = [fields_of(player[name]) for name in player]
-    return {
-        name: {
-            "type": "object",
-            "additionalProperties": _any_of([x[name] for x in of_each if name in x]),
-        }
-        for name in dict.fromkeys(name for fields in of_each for name in fields)
-    }
+def _obs_schema(spec: PolicySpec, mask: Schema) -> Schema:
+    """Describe an observation. It may lack ignored keys, and its mask if the request has one."""
+    schema = space_schema(spec.observation_space, (), spec.hidden_keys)
+    nodes: dict[Keys, Schema | None] = {keys: {} for keys in spec.ignored}
+    if spec.trained_source.place == "obs":
+        nodes[spec.trained_source.keys] = None
+    if spec.source.place == "obs":
+        # Its space may allow more than flags, or fewer rows than a set has now.
+        is_plain = isinstance(spec.actions.space, spaces.Discrete) or bool(spec.picks)
+        nodes[spec.source.keys] = mask if is_plain and not spec.source.stacked else None
 
-
-def _free_keys(spec: PolicySpec) -> list[Keys]:
-    """Return the nodes whose first axis may have any length: sets, their flags and their mask."""
-    if not (spec.picks or spec.sets):
-        return []
-    return [*spec.hidden_keys, *([spec.source.keys] if spec.source.place == "obs" else [])]
-
-
-def _schema_of(space: Space, keys: Keys | None, free: Any = ()) -> Schema:
-    """Describe a space. With `keys` None or among `free`, the number of rows is left open."""
-    is_free = keys is None or keys in free
-
-    def child(key: Any, subspace: Space) -> Schema:
-        return _schema_of(subspace, None if keys is None or is_free else (*keys, key), free)
-
-    match space:
-        case spaces.Dict():
-            fields = {str(key): child(key, x) for key, x in space.items()}
-            return _object(fields, list(fields))
-        case spaces.Tuple():
-            items = [child(index, x) for index, x in enumerate(space)]
-            return {"type": "array", "prefixItems": items, "minItems": len(items), "items": False}
-        case spaces.Sequence():
-            row = _schema_of(space.feature_space, ())
-            forms = [{"type": "array", "items": row}]
-            if space.stack and "properties" in row:
-                columns = {k: {"type": "array", "items": x} for k, x in row["properties"].items()}
-                forms.append(_object(columns, list(columns)))
-            return _any_of(forms)
-        case spaces.Graph():
-            edge = {} if space.edge_space is None else _schema_of(space.edge_space, ())
-            link = {"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 2}
-            rows = {"nodes": _schema_of(space.node_space, ()), "edges": edge, "edge_links": link}
-            lists: dict[str, Schema] = {k: {"type": "array", "items": x} for k, x in rows.items()}
-            edges = {key: _any_of([lists[key], _NULL]) for key in ("edges", "edge_links")}
-            return _object(lists | edges, ["nodes"])
-        case Labels():
-            return {"type": "string", "enum": list(space.labels)}
-    return _array_schema(space, is_free)
-
-
-def _array_schema(space: Any, is_free: bool) -> Schema:
-    schema: Schema = {"type": "number"}
-    if np.dtype(space.dtype).kind == "b" or isinstance(space, spaces.MultiBinary):
-        schema = {"enum": [0, 1, False, True]}
-    elif np.dtype(space.dtype).kind != "f":
-        least, most = integer_range(space)
-        schema = {"type": "integer", "minimum": int(least.min(initial=most.max(initial=0)))}
-        if not (is_free and isinstance(space, spaces.Discrete | spaces.MultiDiscrete)):
-            schema["maximum"] = int(most.max(initial=0))
-    for size in reversed(space.shape):
-        lengths = {} if is_free else {"minItems": int(size), "maxItems": int(size)}
-        schema = {"type": "array", "items": schema, **lengths}
+    for keys, replacement in nodes.items():
+        *path, last = keys
+        parent = schema
+        for key in path:
+            members, name = _members_of(parent, key)
+            parent = members[name]
+        members, name = _members_of(parent, last)
+        if replacement is not None:
+            members[name] = replacement
+        if _is_under_dicts(spec, keys):
+            parent["required"].remove(name)
     return schema
 
 
-def _object(properties: dict[str, Schema], required: list[str], is_closed: bool = False) -> Schema:
-    schema = {"type": "object", "properties": properties, "required": required}
-    return schema | {"additionalProperties": False} if is_closed else schema
+def _members_of(schema: Schema, key: Any) -> tuple[Any, Any]:
+    """Return the members of a Dict's or a Tuple's schema, and the index of `key` among them."""
+    if "properties" in schema:
+        return schema["properties"], str(key)
+    return schema["prefixItems"], key
 
 
-def _any_of(schemas: list[Schema]) -> Schema:
-    distinct = [x for index, x in enumerate(schemas) if x not in schemas[:index]]
-    return distinct[0] if len(distinct) == 1 else {"anyOf": distinct}
+def _is_under_dicts(spec: PolicySpec, keys: Keys) -> bool:
+    """Return whether a node of the observation can be left out, as a Tuple's member cannot."""
+    parents = [pick(spec.observation_space, keys[:depth], "obs") for depth in range(len(keys))]
+    return all(isinstance(parent, spaces.Dict) for parent in parents)
+
+
+def _role_of_mask_field(spec: PolicySpec) -> str:
+    source = spec.source
+    if not source.masked:
+        return "It is optional, since the policy was trained without a mask."
+    if needs_mask_field(source):
+        return "It is required."
+    if _mask_places(spec):
+        return f"It replaces {source.name}, and is required if that is left out."
+    return f"It replaces {source.name}."
+
+
+def _mask_places(spec: PolicySpec) -> list[tuple[str, ...]]:
+    """Return the paths in a request of which one must hold a mask, if any must."""
+    source = spec.source
+    keys = tuple(map(str, source.keys))
+    if needs_mask_field(source):
+        return [("mask",)]
+    if source.place == "obs" and _is_under_dicts(spec, source.keys):
+        return [("obs", *keys), ("mask",)]
+    if source.place == "info":
+        nested = keys[0].split(".")
+        return list(dict.fromkeys([("info", *keys), ("info", *nested), ("mask",)]))
+    return []
+
+
+def _team_conditions(team: Team) -> list[Schema]:
+    """Require a mask of each agent in `obs`, and allow none for other agents."""
+    agents = _named_agents(team)
+    if agents is None:
+        return _conditions_without_names(team)
+    conditions = []
+    for agent, policy in agents.items():
+        places = _mask_places(policy._model.spec)
+        forms = [_holding([field, agent, *keys]) for field, *keys in places]
+        conditions.append(
+            {
+                "if": _holding(["obs", agent]),
+                "then": any_of(forms) if forms else {},
+                "else": {"properties": {"mask": {"properties": {agent: False}}}},
+            }
+        )
+    return conditions
+
+
+def _conditions_without_names(team: Team) -> list[Schema]:
+    """Require masks as far as a schema can, which cannot match unnamed agents across fields."""
+    places, *others = [_mask_places(team[name]._model.spec) for name in team]
+    if not places or any(other != places for other in others):
+        return []
+    forms = [
+        object_of({field: {"additionalProperties": _holding(keys) if keys else {}}}, [field])
+        for field, *keys in places
+    ]
+    return [any_of(forms)]
+
+
+def _holding(path: Sequence[str]) -> Schema:
+    """Describe nested objects that have something at this path."""
+    key, *rest = path
+    return object_of({key: _holding(rest)} if rest else {}, [key])
+
+
+def _named_agents(team: Team) -> dict[str, Policy] | None:
+    """Return each agent's policy, or None if the team may take other agents or has too many."""
+    mapping = team._group.mapping
+    if mapping.names is None or not 0 < len(mapping.name_by_agent) <= _MOST_NAMED_AGENTS:
+        return None
+    return {agent: team[name] for agent, name in mapping.name_by_agent.items() if name in team}
+
+
+def _merged(
+    player: Policy | Team, fields_of: Callable[[Policy], dict[str, Schema]]
+) -> dict[str, Schema]:
+    """Return a policy's fields, or for a team each as an object by agent."""
+    if isinstance(player, Policy):
+        return fields_of(player)
+    agents = _named_agents(player)
+    policies = agents or {name: player[name] for name in player}
+    of_each = {key: fields_of(policy) for key, policy in policies.items()}
+    merged: dict[str, Any] = {}
+    for name in dict.fromkeys(name for fields in of_each.values() for name in fields):
+        schemas = {key: fields[name] for key, fields in of_each.items() if name in fields}
+        if agents:
+            merged[name] = object_of(schemas, [], is_closed=True)
+        else:
+            merged[name] = {"type": "object", "additionalProperties": any_of([*schemas.values()])}
+    return merged

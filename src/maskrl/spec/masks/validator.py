@@ -16,12 +16,6 @@ WHEN_TRAINING = (
 )
 """The end of the message for an empty mask in a running environment."""
 
-WHEN_ACTING = (
-    ".\nDo not ask for an action once the episode has ended, or pass "
-    'on_empty_mask="allow_all" or on_empty_mask=<a fallback action> to this call.'
-)
-"""The end of the message for an empty mask that was passed to a policy."""
-
 
 class MaskValidator:
     """A checker of flat masks, which have a segment for each discrete part and each joint mask.
@@ -54,17 +48,25 @@ class MaskValidator:
             return is_empty
         return is_empty & ((flat_mask == 0) | (flat_mask == 1)).all(1)
 
-    def repair(self, flat_mask: np.ndarray, on_empty_mask: Any, name: str, remedy: str) -> None:
+    def repair(
+        self,
+        flat_mask: np.ndarray,
+        on_empty_mask: Any,
+        name: str,
+        remedy: str,
+        hint: str | None = None,
+    ) -> None:
         """Fill the empty segments of an invalid row, or raise what is wrong with it.
 
-        An error calls the mask `name`, and for an empty one ends with `remedy`.
+        An error calls the mask `name`, and for an empty one ends with `remedy`. For a value other
+        than 0 and 1 it ends with `hint`, by default a guess at what was meant.
         """
         malformed = np.flatnonzero((flat_mask != 0) & (flat_mask != 1))
         if len(malformed):
             index = malformed[0]
             raise MaskError(
                 f"{name} holds {flat_mask[index]:g} at index {index}, where 1 means legal and 0 "
-                f"illegal. {_hint(flat_mask[index])}"
+                f"illegal. {hint or _hint(flat_mask[index])}"
             )
         fallback_mask = self.fallback_mask(on_empty_mask)
         for segment in np.flatnonzero(self._empty_segments(flat_mask[None])).tolist():
