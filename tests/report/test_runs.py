@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -50,10 +51,27 @@ def test_runs_that_differ_only_in_their_seed_become_a_mean_with_students_interva
     assert merged.series("return/margin")[1] == pytest.approx([2.484, 4.968], abs=1e-3)
 
 
-def test_only_runs_under_the_same_mask_are_seeds_and_a_lambda_gets_a_warning(tmp_path):
+def test_seeds_are_averaged_only_where_all_have_logged_and_runs_from_logs_by_epoch():
+    early = [{"steps": 10, "return": -100}, {"steps": 20, "return": 1}]
+    late = [{"steps": 10}, {"steps": 20, "return": 3}]
+    (merged,) = group_seeds([RunLog("", x, {"seed": s}, []) for s, x in enumerate([early, late])])
+    assert np.array(merged.series("return")).tolist() == [[20], [2]]
+
+    def clone(seed, steps_an_epoch):
+        rows = [{"steps": x * steps_an_epoch, "epochs": x, "q": x + seed} for x in (1, 2)]
+        return RunLog("", rows, {"seed": seed}, [])
+
+    (merged,) = group_seeds([clone(0, 100), clone(1, 150)])
+    assert np.array(merged.series("q")).tolist() == [[1, 2], [1.5, 2.5]]
+
+
+@pytest.mark.parametrize("is_lambda", [True, False])
+def test_only_runs_under_the_same_mask_are_seeds_and_no_name_gets_a_warning(is_lambda, tmp_path):
     parts = box(2), spaces.Discrete(2), {"action_mask": [1, 0]}
+    env = (lambda: Fixed(*parts)) if is_lambda else partial(Fixed, *parts)
     for seed, mask in enumerate(["info.action_mask", "none", "info.action_mask"]):
-        trainer(lambda: Fixed(*parts), mask=mask, seed=seed, out=tmp_path / str(seed)).learn(1)
+        trainer(env, mask=mask, seed=seed, out=tmp_path / str(seed)).learn(1)
     with pytest.warns(UserWarning, match="0, 2 are averaged as seeds"):
         groups = group_seeds(read_runs(sorted(tmp_path.iterdir())))
     assert [run.settings["seed"] for run in groups] == ["0, 2", 1]
+    assert [run.settings["mask"] for run in groups] == ["info.action_mask", "none"]

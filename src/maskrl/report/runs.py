@@ -14,6 +14,7 @@ from maskrl.policy import checkpoint
 from maskrl.report.metrics import Metrics, MetricsFile
 from maskrl.spec import spaces
 from maskrl.spec.actions import ActionSpec
+from maskrl.spec.masks.source import MaskSource
 
 
 class OptionUsage(NamedTuple):
@@ -41,11 +42,17 @@ class RunLog:
     policy_description: str = ""
     """The spaces, mask, rules, networks and team, which the settings leave out."""
 
+    @property
+    def axis(self) -> str:
+        """The metric that measures progress. A run from logs takes no steps in an environment."""
+        return "epochs" if self.rows and "epochs" in self.rows[0] else "steps"
+
     def series(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return the steps and the values of the rows that have this metric."""
-        pairs = [(row["steps"], row[metric]) for row in self.rows if metric in row]
-        steps, values = np.array(pairs, float).reshape(-1, 2).T
-        return steps, values
+        """Return the positions on the `axis` and the values of the rows that have this metric."""
+        axis = self.axis
+        pairs = [(row[axis], row[metric]) for row in self.rows if metric in row and axis in row]
+        positions, values = np.array(pairs, float).reshape(-1, 2).T
+        return positions, values
 
 
 def read_runs(folders: Sequence[Path]) -> list[RunLog]:
@@ -73,15 +80,27 @@ def _read_run(folder: Path, name: str) -> RunLog:
     run, arrays = checkpoint.read(folder, "run")
     with checkpoint.reporting_damage(folder, "run"):
         env_record = run["env"] or {}  # A run that learns from logs may have none.
+        eval_record = run.get("eval_env") or {}
         settings = {
             "algorithm": run["algorithm"],
             "environment": env_record.get("name"),
-            "env_config": env_record.get("config"),
+            "env_config": env_record.get("config") or None,
+            "eval_env": eval_record.get("name"),
+            "eval_env config": eval_record.get("config") or None,
+            "mask": _mask_of(run.get("policy", {})),
             "log": run.get("log_checksums"),
             "seed": run["seed"],
         }
         usage = _read_usage(run, arrays)
         return RunLog(name, rows, settings | run["settings"], usage, repr(run.get("policy")))
+
+
+def _mask_of(policy_description: dict[str, Any]) -> str | None:
+    """Return the `mask=` of a single policy, so that a comparison with none shows it."""
+    if "spec" not in policy_description:
+        return None
+    source = MaskSource.from_json(policy_description["spec"]["mask"])
+    return source.argument if source.masked else "none"
 
 
 def _read_metrics(folder: Path) -> list[Metrics]:

@@ -35,7 +35,8 @@ def _warn_of_unnamed_environment(runs: list[RunLog]) -> None:
     settings = runs[0].settings
     if "environment" not in settings or settings.get("log"):
         return
-    if settings["environment"] is None or "<" in settings["environment"]:  # As in "<lambda>".
+    name = settings["environment"]
+    if name in (None, "functools:partial") or "<" in name:  # As in "<lambda>".
         warnings.warn(
             f"{', '.join(run.name for run in runs)} are averaged as seeds, but their environments "
             "have no name to compare. If those differ, pass --each-seed.",
@@ -44,18 +45,22 @@ def _warn_of_unnamed_environment(runs: list[RunLog]) -> None:
 
 
 def _merged(runs: list[RunLog]) -> RunLog:
-    """Average each metric over the steps that all runs have reached, with Student's interval."""
+    """Average each metric where all runs have logged it, with Student's interval."""
     quantile = student_quantile(len(runs) - 1, 0.975)
+    axis = runs[0].axis
     rows: dict[float, Metrics] = defaultdict(dict)
     for metric in dict.fromkeys(name for row in runs[0].rows for name in row):
         series = [run.series(metric) for run in runs]
-        if not all(len(steps) for steps, _ in series):
+        if not all(len(positions) for positions, _ in series):
             continue
-        shortest = min((steps for steps, _ in series), key=lambda steps: steps[-1])
-        values = np.array([np.interp(shortest, *own) for own in series])
+        shortest = min((positions for positions, _ in series), key=lambda own: own[-1])
+        shared = shortest[shortest >= max(positions[0] for positions, _ in series)]
+        if not len(shared):  # As when each was evaluated once, a few steps apart.
+            shared = shortest[-1:]
+        values = np.array([np.interp(shared, *own) for own in series])
         margins = quantile * values.std(0, ddof=1) / np.sqrt(len(runs))
-        for steps, mean, margin in zip(shortest, values.mean(0), margins, strict=True):
-            rows[steps] |= {metric: mean, metric + MARGIN: margin, "steps": steps}
+        for position, mean, margin in zip(shared, values.mean(0), margins, strict=True):
+            rows[position] |= {metric: mean, metric + MARGIN: margin, axis: position}
 
     usage = runs[0].usage
     if all([x.legal.shape for x in run.usage] == [x.legal.shape for x in usage] for run in runs):
@@ -69,7 +74,7 @@ def _merged(runs: list[RunLog]) -> RunLog:
     seeds = ", ".join(str(run.settings["seed"]) for run in runs)
     return RunLog(
         name=f"{runs[0].name} and {len(runs) - 1} more (mean of {len(runs)} seeds)",
-        rows=[rows[steps] for steps in sorted(rows)],
+        rows=[rows[position] for position in sorted(rows)],
         settings=runs[0].settings | {"seed": seeds},
         usage=usage,
     )
