@@ -154,6 +154,12 @@ class LegalSets:
         list_columns(self.starts, self.words, actions.offsets, means, rows, segments, columns)
         return segments, columns[:size]
 
+    def draw_options(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Draw a legal option uniformly for each discrete part of these rows, as (rows, parts)."""
+        segments, columns = self.columns(rows)
+        drawn = columns[rng.integers(segments[:, :-2], segments[:, 1:-1])]
+        return drawn - self.actions.offsets[:-1]
+
     def dense(self, rows: np.ndarray) -> np.ndarray:
         """Return these rows as booleans, of shape (rows, options)."""
         actions = self.actions

@@ -29,8 +29,6 @@ def act_epsilon_greedily(
         sample = model.engine.sample(obs, None, legal)
         greedy = sample.discrete.copy()
         if len(explorers):
-            segments, columns = legal.columns(legal.rows - count + explorers)
-            picked = columns[rng.integers(segments[:, :-2], segments[:, 1:-1])]
-            sample.discrete[explorers] = picked - obs.spec.actions.offsets[:-1]
+            sample.discrete[explorers] = legal.draw_options(legal.rows - count + explorers, rng)
     sample.log_probs[:] = np.where((sample.discrete == greedy).all(1), 0, -np.inf)
     return sample

@@ -66,8 +66,7 @@ class SearchActor:
         is_opening = np.array([self._is_opening(slot.whole) for slot in slots])
         if is_opening.any():
             rows = np.flatnonzero(is_opening)
-            segments, options = legal.columns(legal.rows - len(slots) + rows)
-            sample.discrete[rows, 0] = options[self._rng.integers(segments[:, 0], segments[:, 1])]
+            sample.discrete[rows] = legal.draw_options(legal.rows - len(slots) + rows, self._rng)
         sample.log_probs[:] = 0
         sample.search = SearchRecord(
             found.values, is_opening, found.options, found.probs
