@@ -17,7 +17,7 @@ from maskrl.cli.common import (
 from maskrl.cli.settings import declaring_options
 from maskrl.cli.values import env_config_of
 from maskrl.errors import SettingsError
-from maskrl.spec.structure import DECLARATIONS
+from maskrl.estimation.declarations import FOR_CONTROLLERS
 
 if TYPE_CHECKING:
     from maskrl.estimation.result import Estimate
@@ -37,8 +37,7 @@ _OF_A_POLICY = ("encoder", "network", "vec_normalize")
     help="Where episodes are cut. Default: the time limit of the logs or of --env.",
 )
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="For the fits. Default: 0.")
-@declaring_options("binary_mask", "order", "joint_mask", "candidates_part")
-@declaring_options(*(name for name in DECLARATIONS if name != "duration"))
+@declaring_options(*FOR_CONTROLLERS)
 @shared_options(["encoder", "network", "rule", "vec-normalize", *FOR_READING])
 def estimate(
     player: str,

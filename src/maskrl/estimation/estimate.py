@@ -23,6 +23,7 @@ from maskrl.estimation.choices import (
     choices_of_controller,
     choices_of_policy,
 )
+from maskrl.estimation.declarations import FOR_CONTROLLERS
 from maskrl.estimation.fitted import fit_network
 from maskrl.estimation.importance import importance_estimates
 from maskrl.estimation.log import Log, is_fragment, logged_log_probs
@@ -41,7 +42,6 @@ from maskrl.policy.team import Team
 from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rules import RuleArgument
 from maskrl.spec.spec import PolicySpec
-from maskrl.spec.structure import DECLARATIONS
 from maskrl.training.factory.from_log import LogPolicyFactory, copy_for_log
 from maskrl.training.odd_values import OddValueWarnings
 from maskrl.training.setting_fields import unknown_setting
@@ -52,10 +52,6 @@ _SALT = 0xE571
 _MOST_STEPS = 500_000
 _MOST_FEATURES = 2**27
 """A log with more steps, or more numbers in its observations, is represented by a sample."""
-_FOR_CONTROLLERS = [
-    *("binary_mask", "order", "joint_mask", "candidates_part"),
-    *(name for name in DECLARATIONS if name != "duration"),
-]
 
 
 def estimate(
@@ -150,8 +146,8 @@ def estimate(
 
 def _checked_player(player: Any, rule: RuleArgument, declarations: Mapping[str, Any]) -> Any:
     """Return a `Policy`, or the `Script` of any other player."""
-    for name in declarations.keys() - set(_FOR_CONTROLLERS):
-        raise unknown_setting(name, _FOR_CONTROLLERS)
+    for name in declarations.keys() - set(FOR_CONTROLLERS):
+        raise unknown_setting(name, FOR_CONTROLLERS)
     if isinstance(player, Team):
         if len(player) != 1:
             raise SettingsError(
