@@ -244,7 +244,7 @@ def read_table():
     lines = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("|")]
     (_, *columns), _, *rows = ([cell.strip() for cell in line] for line in lines)
     return {
-        (re.sub(r"\[(.*)\]\(.*\)", r"\1", name), column): verdict
+        (re.sub(r"\[(.*)\]\(.*\)", r"\1", name), column): verdict.strip("*")
         for name, *verdicts in rows
         if not name.startswith("**")
         for column, verdict in zip(columns, verdicts, strict=True)
