@@ -2,6 +2,7 @@
 
     python tasks.py taxi            train Taxi, save, reload and print the score
     python tasks.py test [ARGS]     ruff, mypy, import-linter and pytest; ARGS go to pytest
+    python tasks.py docs [ARGS]     build the manual as a site, in site/; ARGS go to mkdocs build
     python tasks.py bench [ARGS]    time maskrl beside sb3-contrib and RLlib
 
 Each installs what it needs into .venv, at the versions in constraints.txt.
@@ -54,6 +55,9 @@ def main() -> None:
         run("mypy")
         run("lint-imports")
         run("python", "-m", "pytest", "-q", "-n", "2", "--dist", "loadgroup", *arguments)
+    elif task == ["docs"]:
+        install("docs")
+        run("mkdocs", "build", "--strict", *arguments)
     elif task == ["bench"]:
         install("bench,jax")
         run("python", "-m", "benchmarks.speed", *arguments)

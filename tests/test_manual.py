@@ -155,7 +155,8 @@ def test_every_setting_is_in_the_manual_as_it_is_in_the_code():
 
 
 def test_every_metric_and_public_name_is_in_the_manual(tmp_path):
-    manual = "".join(map(text_of, PAGES))
+    # The reference lists every name by construction, so it does not count as an explanation.
+    manual = "".join(text_of(page) for page in PAGES if page.name != "reference.md")
     maskrl.record("random", Pick, tmp_path)
     clone = maskrl.MARWIL(tmp_path).learn(1)
     for name in (
@@ -181,3 +182,20 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", text_of(path), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_lists_each_public_name_once():
+    public = [f"{x.__name__}.{name}" for x in (maskrl, maskrl.rules) for name in x.__all__]
+    listed = re.findall(r"^::: (\S+)", text_of("docs/reference.md"), re.M)
+    assert sorted(listed) == sorted(public)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_lines_are_at_most_100_columns(page):
+    cannot_wrap = re.compile(r"\|.*\||!?\[[^]]*\]\([^)]*\)[.,:]?")  # A table's row, or one link.
+    too_long = [
+        number
+        for number, line in enumerate(text_of(page).splitlines(), 1)
+        if len(line) > 100 and not cannot_wrap.fullmatch(line.strip())
+    ]
+    assert not too_long
