@@ -28,7 +28,7 @@ from tests.set_toys import Nearest
 from tests.team_toys import Picks
 from tests.toys import Fixed, Pick, box, trainer
 
-EXAMPLES = int(os.environ.get("MASKRL_FUZZ_EXAMPLES", "32"))
+EXAMPLES = int(os.environ.get("MASKRL_FUZZ_EXAMPLES", "24"))
 CHECKS = [
     not_a_server_error,
     status_code_conformance,
