@@ -1,4 +1,4 @@
-"""Run the README's code and a part of the tests with each dependency at its lowest allowed version.
+"""Run the manual's code and a part of the tests with each dependency at its lowest allowed version.
 
     python benchmarks/floors.py          the core, and all extras for users but onnx
     python benchmarks/floors.py onnx     the core and the onnx extra, which needs a later PyTorch
@@ -36,6 +36,7 @@ TESTS = [
     "tests/networks/test_torch_defaults.py",
     "tests/policy",
     "tests/report",
+    "tests/training/test_data_parallel.py",
     "tests/workers/test_parallel_collector.py",
     "tests/workers/test_ray_backend.py::test_training_survives_a_killed_actor_and_a_lost_node",
 ]

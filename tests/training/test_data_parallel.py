@@ -74,7 +74,7 @@ RUNS = {
     "pytorch": partial(trainer, Pick, fast=False),
     "two rows for three": partial(trainer, Pick, rollout_steps=1, minibatch_size=2, epochs=1),
     "stopped by its KL": partial(trainer, Pick, target_kl=0.002, lr=0.01),
-    "lazy table": partial(trainer, partial(Pick, n=1100), epochs=1),
+    "lazy table": partial(trainer, partial(Pick, n=9000), epochs=1, rollout_steps=4),
     "memory": partial(trainer, Pick, memory="lstm", rollout_steps=48, minibatch_size=256),
     "rules": partial(trainer, Mixed, rule=rules.NoRepeat("pick")),
     "sets": partial(trainer, Nearest, epochs=1, **Nearest.settings()),
@@ -135,6 +135,22 @@ def test_the_other_learners_follow_a_layer_that_is_not_trainable(three_learners)
     np.testing.assert_allclose(three_learners.values(model, inputs, None), values, atol=1e-6)
     set_value_scale(model, 4.0)
     np.testing.assert_allclose(three_learners.values(model, inputs, None), values / 4, atol=1e-6)
+
+
+def test_the_other_learners_follow_changes_to_the_users_code(three_learners, monkeypatch):
+    gain = [1.0]
+
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return gain[0] * super().forward(x)
+
+    encoder = Scaled(6, 4)
+    alone = trainer(Pick, encoder=encoder).learn(1)
+    monkeypatch.setattr(trainer_module, "make_compute", lambda *_: three_learners)
+    together = trainer(Pick, encoder=encoder, learners=3).learn(1)
+    before = weights(alone.policy)
+    gain[0] = 3.0
+    assert_same_to_rounding(before, alone.learn(1), together.learn(1))
 
 
 def new_children(known):

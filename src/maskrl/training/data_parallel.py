@@ -12,32 +12,26 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any, TypeVar
 
-import cloudpickle
 import numpy as np
 import torch
 
-from maskrl.engine.base import Engine, Loss, LossDerivative, Minibatch
+from maskrl.engine.base import Loss, LossDerivative, Minibatch
 from maskrl.engine.obs_batch import RNNStates
 from maskrl.errors import SettingsError
 from maskrl.policy.model import Model, usable_device
-from maskrl.policy.pickling import pack_model
 from maskrl.report.metrics import Metrics
 from maskrl.training.settings import Settings
 from maskrl.validation import whole_number
+from maskrl.workers.learners.model_sync import ModelSync, dumps_for_learner
 from maskrl.workers.learners.pool import LearnerConfig, ReplicaPool
 from maskrl.workers.learners.replica import (
     GradientShard,
-    ModelChanges,
     Task,
     ValueShard,
-    fixed_tensors,
 )
 from maskrl.workers.ray_backend import check_address
-from maskrl.workers.sending import send_renamed_modules_by_value
 
 Result = TypeVar("Result")
 
@@ -86,7 +80,9 @@ class DataParallel(Compute):
         self._config = config
         self.threads = config.threads
         self._pool: ReplicaPool | None = ReplicaPool(config)
-        self._sent: dict[Model, _SentModel] = {}
+        self._syncs: dict[Model, ModelSync] = {}
+        self._compiled: set[Model] = set()
+        """The models for which the other learners have had the time to compile all kernels."""
         self._seconds = 0.0
         self._own_seconds = 0.0
         """The part of `_seconds` in which the trainer was computing its own shard."""
@@ -101,19 +97,20 @@ class DataParallel(Compute):
         derivative: LossDerivative | None = None,
     ) -> Metrics:
         size = len(batch.rows)
-        own, *others = parts = batch.split(math.ceil(size / self._config.size))
+        parts = batch.split(math.ceil(size / self._config.size))
         shares = [len(part.rows) / size for part in parts]
         shards = [
             GradientShard.of(part, targets, loss, derivative, share)
-            for part, share in zip(others, shares[1:], strict=True)
+            for part, share in zip(parts[1:], shares[1:], strict=True)
         ]
 
         def own_shard() -> Metrics:
-            metrics = model.engine.backpropagate(own, targets, loss, derivative)
+            metrics = model.engine.backpropagate(parts[0], targets, loss, derivative)
             model.network.gradients.mul_(shares[0])
             return metrics
 
         results = self._compute_together(model, own_shard, shards, sums_gradients=True)
+        self._compiled.add(model)
         return {
             name: sum(share * x[name] for share, x in zip(shares, results, strict=True))
             for name in results[0]
@@ -131,6 +128,8 @@ class DataParallel(Compute):
         return np.concatenate(results)
 
     def end_update(self) -> Metrics:
+        for sync in self._syncs.values():
+            sync.end_update()
         if not self._seconds:
             return {}
         exchange_share = 1 - self._own_seconds / self._seconds
@@ -143,7 +142,8 @@ class DataParallel(Compute):
         if self._pool is not None:
             self._pool.close()
         self._pool = None
-        self._sent.clear()
+        self._syncs.clear()
+        self._compiled.clear()
 
     def _compute_together(
         self,
@@ -155,10 +155,12 @@ class DataParallel(Compute):
         """Return the result of the trainer's own shard, and then those of the others."""
         with self._open_pool() as pool:
             started = time.perf_counter()
-            changes = self._changes_of(model)
-            by_rank = zip_longest(range(1, self._config.size), shards)
-            requests = [_pickled(Task(changes, shard, sums_gradients)) for _, shard in by_rank]
-            pool.submit(requests, may_compile=self._is_first_of_its_kind(model, sums_gradients))
+            if model not in self._syncs:
+                self._syncs[model] = ModelSync(len(self._syncs), model)
+            changes = self._syncs[model].changes()
+            padded = [*shards, *[None] * (self._config.size - 1 - len(shards))]
+            requests = [dumps_for_learner(Task(changes, x, sums_gradients)) for x in padded]
+            pool.submit(requests, may_compile=model not in self._compiled)
             pool.broadcast(model.network.weights)
 
             own_started = time.perf_counter()
@@ -182,30 +184,6 @@ class DataParallel(Compute):
             self.close()
             raise
 
-    def _changes_of(self, model: Model) -> ModelChanges:
-        """Return what the other learners lack of this model, and count it as sent."""
-        sent = self._sent.get(model)
-        packed = None
-        if sent is None or sent.engine is not model.engine:
-            send_renamed_modules_by_value()
-            packed = pack_model(model) | {"mask_function": None}  # Legality comes with the rows.
-            number = len(self._sent) if sent is None else sent.number
-            sent = self._sent[model] = _SentModel(number, model.engine, {}, set())
-
-        changed = {}
-        for name, tensor in fixed_tensors(model):
-            version = tensor.data_ptr(), tensor._version
-            if sent.versions.get(name, version) != version:
-                changed[name] = tensor.detach().cpu()
-            sent.versions[name] = version
-        return ModelChanges(sent.number, packed, changed)
-
-    def _is_first_of_its_kind(self, model: Model, sums_gradients: bool) -> bool:
-        kinds = self._sent[model].task_kinds
-        is_first = sums_gradients not in kinds
-        kinds.add(sums_gradients)
-        return is_first
-
     def _warn_if_slower(self, exchange_share: float) -> None:
         if self._slow_updates >= _SLOW_UPDATES:
             return
@@ -219,19 +197,6 @@ class DataParallel(Compute):
                 "minibatch_size, and see that each learner has a free core.",
                 stacklevel=1,
             )
-
-
-@dataclass
-class _SentModel:
-    """What the other learners have of one model."""
-
-    number: int
-    engine: Engine
-    """A model gets a new one when its network changes in more than its values."""
-    versions: dict[str, tuple[int, int]]
-    """The address and the count of writes of each fixed tensor."""
-    task_kinds: set[bool]
-    """The values of `sums_gradients` for which their kernels have been compiled."""
 
 
 def make_compute(
@@ -276,13 +241,3 @@ def _check_place(count: int, cluster: str | None, device: torch.device) -> None:
             f"learners={count} is far more than this machine's {os.cpu_count()} cores, and each "
             f"loads PyTorch. Give at most {most}, or a cluster."
         )
-
-
-def _pickled(task: Task) -> bytes:
-    try:
-        return cloudpickle.dumps(task)
-    except Exception as error:
-        raise SettingsError(
-            f"The encoder, network or rule cannot be sent to the other learners: {error}. Keep "
-            "locks, files and connections out of them."
-        ) from error

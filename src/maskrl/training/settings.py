@@ -248,6 +248,7 @@ class Settings:
         "Seconds to wait for another learner's shard of a minibatch, or for a cluster when "
         "training on logs. Not saved with the run.",
         above=0,
+        at_most=86_400,
         whole_run=True,
     )
 

@@ -69,7 +69,8 @@ def test_the_loss_is_the_papers_and_its_gradients_are_autograds():
         np.testing.assert_allclose(gradient, tensor.grad, rtol=1e-6)
 
 
-def test_the_loss_is_rllibs_on_one_batch():
+def test_the_loss_is_rllibs_under_the_same_advantage_norm():
+    """RLlib moves the norm before it weighs a minibatch, and maskrl after."""
     from ray.rllib.algorithms.marwil import MARWILConfig
 
     env, rng = Pick("none"), np.random.default_rng(0)
@@ -103,7 +104,7 @@ def test_the_loss_is_rllibs_on_one_batch():
     weights = AdvantageWeights(MARWILSettings(beta=0.7, max_weight=1e9, advantage_norm_rate=0.25))
     weights.mean_square = 2.0
     scores = PolicyOutputs(log_probs, torch.zeros(32), returns - advantages)
-    weights.move_towards(weights.bounded_mean_square(advantages.numpy()))  # RLlib does so first.
+    weights.move_towards(weights.bounded_mean_square(advantages.numpy()))
     targets = torch.stack([returns, torch.ones(32)], 1)
     ours, _ = marwil_loss(MARWILCoefficients(value=0.5, entropy=0), weights, scores, targets)
     assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)

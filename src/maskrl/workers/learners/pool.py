@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple, NoReturn
@@ -33,6 +34,7 @@ _NOTICE_SECONDS = 5.0
 _LEAST_START_SECONDS = 300.0
 """The fewest seconds that a learner gets to import PyTorch, or to compile a new model's kernels."""
 _DEBUG_HINT = "To debug it in your own process, leave learners out."
+_START_HINT = "This was while the learners were starting, so nothing has been learnt or lost."
 _RESUME_HINT = "Call learn again or resume the run, with as many learners as you like."
 
 
@@ -56,27 +58,29 @@ class ReplicaPool:
     Requests and replies go as they do to rollout workers, which is what tells of a death. Weights
     and gradients go by collectives. Those cannot be interrupted, so a thread runs each while the
     trainer watches the learners and the clock. After any error, the pool is only fit to be closed.
-
-    Attributes:
-        close: Stops all learners when it is called.
     """
 
     def __init__(self, config: LearnerConfig) -> None:
         self._config = config
         self._backend = _backend(config)
-        self._handles: dict[int, WorkerHandle] = {}
+        self._open = _OpenResources()
+        self._handles = self._open.handles
         self._pending: dict[int, Future[bytes]] = {}
         self._replies: dict[int, Any] = {}
-        self._running: set[threading.Thread] = set()
-        self._patience = max(config.timeout, _LEAST_START_SECONDS)
-        resources = ExitStack()
+        self._patience = config.timeout
+        self._advice = _START_HINT
         # It also runs when the pool is garbage-collected, and at exit before daemons are ended.
-        self.close = Finalize(self, resources.close, exitpriority=10)
+        self._finalize = Finalize(self, self._open.close, exitpriority=10)
         try:
-            self._start(resources)
+            self._start()
         except BaseException:
             self.close()
             raise
+        self._advice = _RESUME_HINT
+
+    def close(self) -> None:
+        """Stop all learners."""
+        self._finalize()
 
     def submit(self, requests: Sequence[bytes], may_compile: bool = False) -> None:
         """Send each learner its request, without waiting."""
@@ -87,10 +91,12 @@ class ReplicaPool:
             self._pending[rank] = handle.submit(self._backend.share(request))
 
     def broadcast(self, tensor: Tensor) -> None:
-        self._run_collective(partial(self._collectives.broadcast, tensor))
+        assert self._open.collectives is not None
+        self._run_collective(partial(self._open.collectives.broadcast, tensor))
 
     def sum(self, tensor: Tensor) -> None:
-        self._run_collective(partial(self._collectives.sum, tensor))
+        assert self._open.collectives is not None
+        self._run_collective(partial(self._open.collectives.sum, tensor))
 
     def replies(self) -> list[Any]:
         """Wait for the replies to the latest requests, and return them in order of rank."""
@@ -99,11 +105,10 @@ class ReplicaPool:
 
     # Starting
 
-    def _start(self, resources: ExitStack) -> None:
+    def _start(self) -> None:
         config = self._config
-        rendezvous, store = host_rendezvous(config.size, config.cluster is not None, resources)
-        resources.callback(_join, self._running)
-        resources.callback(_kill, self._handles)
+        on_cluster = config.cluster is not None
+        rendezvous, store = host_rendezvous(config.size, on_cluster, self._open.rendezvous)
 
         builders = []
         for rank in range(1, config.size):
@@ -117,9 +122,10 @@ class ReplicaPool:
         self.submit([pickle.dumps(rendezvous)] * len(builders), may_compile=True)
         seconds = 2 * self._patience  # So that the watch, which can say more, ends first.
         connect = partial(Collectives, rendezvous, store, TRAINER, config.device, seconds)
-        self._collectives: Collectives = self._run_collective(connect)
-        resources.callback(self._collectives.abort)
+        collectives = self._open.collectives = self._run_collective(connect)
         self.replies()
+        if not collectives.uses_nccl:  # gloo is done with it, and a killed trainer leaves no file.
+            self._open.rendezvous.close()
 
     def _wait_for_room(self) -> None:
         """Wait until each learner has been heard from, on a backend that queues them."""
@@ -147,9 +153,8 @@ class ReplicaPool:
             except Exception as error:
                 future.set_exception(error)
 
-        self._running.clear()
-        self._running.add(thread := threading.Thread(target=run, daemon=True))
-        thread.start()
+        self._open.thread = threading.Thread(target=run, daemon=True)
+        self._open.thread.start()
         self._watch(future)
         if (loss := future.exception()) is not None:
             self._explain(loss)
@@ -174,7 +179,7 @@ class ReplicaPool:
             except WorkerDied as death:
                 raise WorkerError(
                     f"Learner {rank} died ({death}). A lack of memory or a lost node is the usual "
-                    f"cause. {_RESUME_HINT}"
+                    f"cause. {self._advice}"
                 ) from None
             if isinstance(reply, Failure):
                 raise error_of_failure(reply, f"Learner {rank}", _DEBUG_HINT)
@@ -189,14 +194,14 @@ class ReplicaPool:
         deadline = time.monotonic() + _NOTICE_SECONDS
         while self._pending and time.monotonic() < deadline:
             self._receive(None)
-        raise WorkerError(f"The learners have lost their connection ({loss}). {_RESUME_HINT}")
+        raise WorkerError(f"The learners have lost their connection ({loss}). {self._advice}")
 
     def _timeout_error(self) -> WorkerError:
         ranks = ", ".join(map(str, self._pending))
         who = f"Learner {ranks}" if len(self._pending) == 1 else f"One of the learners {ranks}"
         return WorkerError(
             f"{who} has not answered for {self._patience:g} seconds. If a "
-            f"minibatch really takes that long, raise learner_timeout. {_RESUME_HINT}"
+            f"minibatch really takes that long, raise learner_timeout. {self._advice}"
         )
 
 
@@ -216,14 +221,23 @@ def _device_of(rank: int, config: LearnerConfig) -> str:
     return f"cuda:{(config.device.index + rank) % torch.cuda.device_count()}"
 
 
-def _kill(handles: dict[int, WorkerHandle]) -> None:
-    """A replica holds nothing that is worth waiting for."""
-    for handle in handles.values():
-        handle.wait_or_kill(0)
+@dataclass
+class _OpenResources:
+    """What a pool has to close. It is apart from the pool, so that a dropped pool is collected."""
 
+    handles: dict[int, WorkerHandle] = field(default_factory=dict)
+    rendezvous: ExitStack = field(default_factory=ExitStack)
+    collectives: Collectives | None = None
+    thread: threading.Thread | None = None
+    """The one that runs the latest collective."""
 
-def _join(threads: set[threading.Thread]) -> None:
-    """Let a collective under way fail, now that its peers are gone. It writes to the gradients."""
-    for thread in threads:
-        if thread.is_alive():
-            thread.join(_NOTICE_SECONDS)
+    def close(self) -> None:
+        for handle in self.handles.values():
+            handle.wait_or_kill(0)  # A replica holds nothing that is worth waiting for.
+        if self.collectives is not None:
+            self.collectives.abort()
+            # A sum under way writes to the gradients. It fails now that its peers are gone.
+            if self.thread is not None and self.thread.is_alive():
+                self.thread.join(_NOTICE_SECONDS)
+        self.collectives = None
+        self.rendezvous.close()

@@ -4,21 +4,18 @@ A replica has no optimiser and no statistics. It gets the trainer's weights anew
 there is no state in which it could drift from the trainer.
 """
 
-from collections.abc import Iterator
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from maskrl.engine.base import Loss, LossDerivative, Minibatch
 from maskrl.engine.legal_sets import LegalSets
 from maskrl.engine.obs_batch import RNNStates
 from maskrl.engine.threads import training_threads
 from maskrl.policy.model import Model
-from maskrl.policy.pickling import unpack_model
 from maskrl.workers.learners.collectives import Collectives, ConnectionLost, Rendezvous
+from maskrl.workers.learners.model_sync import ModelChanges
 
 _PATIENCE_SECONDS = 24 * 3600
 """How long a replica waits for the others. It is the trainer that decides when one is lost."""
@@ -69,17 +66,6 @@ class ValueShard(NamedTuple):
         return model.engine.values(self.inputs, self.rnn_states)
 
 
-class ModelChanges(NamedTuple):
-    """What a replica lacks of one of the trainer's models, apart from the trainable weights."""
-
-    number: int
-    """Which model it is. A run may have several: one for each policy, critic or Q-network."""
-    packed: dict[str, Any] | None
-    """The whole model, the first time."""
-    fixed_tensors: dict[str, Tensor]
-    """Those that have changed since."""
-
-
 class Task(NamedTuple):
     """One request to a replica."""
 
@@ -87,14 +73,6 @@ class Task(NamedTuple):
     shard: GradientShard | ValueShard | None
     """None if there are fewer rows than learners. The replica still joins the collectives."""
     sums_gradients: bool
-
-
-def fixed_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
-    """Yield the parameters and buffers that are not among the network's flat `weights`."""
-    network = model.network
-    for name, tensor in chain(network.named_parameters(), network.named_buffers()):
-        if not tensor.requires_grad:
-            yield name, tensor
 
 
 class Replica:
@@ -128,7 +106,7 @@ class Replica:
         """There is nothing to close that ending the process does not."""
 
     def _compute(self, task: Task) -> Any:
-        model = self._updated_model(task.changes)
+        model = task.changes.apply(self._models, self._device)
         network = model.network
         self._collectives.broadcast(network.weights)
         if task.sums_gradients:
@@ -143,14 +121,3 @@ class Replica:
             self._collectives.sum(network.gradients)
         self._tasks_done += 1
         return result
-
-    def _updated_model(self, changes: ModelChanges) -> Model:
-        if changes.packed is not None:
-            on_own_device = {**changes.packed, "device": str(self._device)}
-            self._models[changes.number] = unpack_model(on_own_device)
-        model = self._models[changes.number]
-        if changes.fixed_tensors:
-            own = dict(fixed_tensors(model))
-            for name, tensor in changes.fixed_tensors.items():
-                own[name].copy_(tensor)
-        return model
