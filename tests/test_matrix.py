@@ -222,11 +222,12 @@ ROWS = {
     "`network=`": Row(network=Network, hidden=None),
     "`encoder=`": Row(encoder=lambda: nn.Linear(2, 4)),
     "`init=`": Row(init=True),
-    "`limits=`": Row("limits", limits={"info.dt": 9}),
+    "`limits=`": Row("limits.*It is for PPO", limits={"info.dt": 9}),
     "`self_play=`": Row("self_play", game=Duel, self_play=True),
     "`frozen=`": Row("frozen", game=Duel, policies="{agent}", frozen={"B": "random"}),
-    '`critic="central"`': Row("critic", game=partial(Pair, PLAIN), critic="central"),
+    '`critic="central"`': Row("critic.*It is for PPO", game=partial(Pair, PLAIN), critic="central"),
     "`workers=`": Row("workers", game=Duel, workers=1),
+    "`learners=`": Row(game=Duel, learners=2),
 }
 ONLINE = {
     "PPO": partial(maskrl.PPO, epochs=1),
@@ -313,3 +314,9 @@ def test_what_the_table_denies_is_refused_with_its_reason(name, column, log_of):
         player = train_once(row, column, log_of)
         if column == "Search":  # It first meets the environment when it plays.
             play(player, row.env)
+
+
+def test_alphazero_gives_a_network_without_a_value_a_critic():
+    row = Row(network=lambda: nn.Linear(2, 4))
+    policy = train_once(row, "AlphaZero", log_of=None)
+    assert policy._model.network.critic is not None

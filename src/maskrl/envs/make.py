@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -153,6 +154,8 @@ def name_of(env: Any) -> str:
         env = env.game
     if is_open_spiel(env, "Game"):
         return f"{PREFIX}{env}"
+    if isinstance(env, partial):
+        return f"a partial of {name_of(env.func)}"
     definition = env if hasattr(env, "__qualname__") else type(unwrapped(env))
     name = f"{definition.__module__}:{definition.__qualname__}"
     if is_instance(env):

@@ -17,11 +17,12 @@ class Estimate:
     value: float
     """The mean return that the policy is expected to get."""
     interval: tuple[float, float]
-    """A 95% interval that includes the error of fitting. Infinite if the log has no cover."""
+    """A 95% interval that includes the error of fitting. Infinite where the log cannot tell."""
     logged: float
     """The mean return of the log's own episodes, with an allowance for those cut off."""
     methods: dict[str, float]
-    """The value by "fqe", and where they are defined by "wpdis" and "dr"."""
+    """Each method's value: fitted Q evaluation ("fqe") and, where they are defined, weighted
+    per-decision importance sampling ("wpdis") and doubly robust ("dr")."""
     problems: list[str]
     """Why the log cannot tell. With any, do not rely on `value`."""
     unseen_share: float

@@ -58,6 +58,7 @@ class Search:
         if gamma is not None and not (is_number(gamma) and 0 <= gamma <= 1):
             raise SettingsError(f"gamma is {gamma!r}. Give a number from 0 to 1.")
         self.simulations = whole_number("simulations", simulations, 1)
+        """How many steps the search tries for each move."""
         self._gamma = gamma
         self._mask: MaskArgument = None
         self._rng = np.random.default_rng(whole_number("seed", seed, 0))

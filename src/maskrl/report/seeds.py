@@ -36,7 +36,8 @@ def _warn_of_unnamed_environment(runs: list[RunLog]) -> None:
     if "environment" not in settings or settings.get("log"):
         return
     name = settings["environment"]
-    if name in (None, "functools:partial") or "<" in name:  # As in "<lambda>".
+    partials = "a partial of ", "functools:partial"  # The second is in older runs.
+    if name is None or "<" in name or name.startswith(partials):  # "<" as in "<lambda>".
         warnings.warn(
             f"{', '.join(run.name for run in runs)} are averaged as seeds, but their environments "
             "have no name to compare. If those differ, pass --each-seed.",

@@ -75,6 +75,17 @@ _OTHER_NAMES = {
     "central_critic": "critic",
 }
 
+# Settings that a user may well give to an algorithm which lacks them, and those that have them.
+_ONLY_IN = {
+    "alpha": "CQL",
+    "beta": "MARWIL",
+    "critic": "PPO",
+    "equilibrium": "PPO",
+    "limits": "PPO",
+    "self_play": "PPO and DQN",
+    "simulations": "AlphaZero",
+}
+
 
 def setting(
     default: Any,
@@ -105,7 +116,9 @@ def unknown_setting(name: str, known: list[str]) -> SettingsError:
     if name in known:
         return SettingsError(f"{name} does not apply here. Leave it out.")
     nearest = difflib.get_close_matches(str(name), known, n=1)
-    if name == "train_batch_size":
+    if name in _ONLY_IN:
+        hint = f"It is for {_ONLY_IN[name]}. docs/algorithms.md says what works with what."
+    elif name == "train_batch_size":
         hint = "A batch is num_envs times rollout_steps; set those."
     elif name == "config":
         hint = (

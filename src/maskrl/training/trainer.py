@@ -94,6 +94,7 @@ class Trainer(ABC, Generic[AnySettings]):
 
     @property
     def seed(self) -> int:
+        """The run's seed: the one given, or else the one drawn."""
         return self._seed
 
     @property

@@ -66,6 +66,8 @@ pays 10,000 times a step's cost stays below that. Many agents may be given the s
 class PPO(OnlineTrainer[PPOSettings]):
     """Proximal policy optimisation under action masks.
 
+    Building it opens the environments and finds their mask. `learn` trains, and `policy` acts.
+
     Args:
         env: A Gymnasium or PettingZoo id, `"module:Name"`, `"file.py:Name"`, a class, a factory,
             or an instance. It may be single, a vector, or have several agents.
@@ -80,7 +82,7 @@ class PPO(OnlineTrainer[PPOSettings]):
             `(obs, chosen) -> mask or None`, one of `maskrl.rules`, or a list of these.
         encoder: A `torch.nn.Module` or a factory of one, from batched observations without their
             mask to `(batch, d)`.
-        network: The same, but to the logits or to `(logits, value)`, in place of all our layers.
+        network: The same, but to the logits or to `(logits, value)`, in place of maskrl's layers.
             The logits are masked afterwards.
         policies: Which policy each agent follows: one name for all, `"{agent}"` for one each, a
             dict from agent to name, or a function. Left out, agents with equal spaces share one.
@@ -99,7 +101,8 @@ class PPO(OnlineTrainer[PPOSettings]):
         out: A folder for checkpoints and `metrics.jsonl`.
         callbacks: `maskrl.Callback`s, or functions from an episode's end to metrics.
         progress: Whether to show progress.
-        **settings: See docs/settings.md, or `maskrl train --help`.
+        **settings: Such as `lr`, `hidden`, `duration`, `order` and `on_empty_mask`. All are in
+            docs/settings.md and `maskrl train --help`.
     """
 
     _algorithm = "PPO"

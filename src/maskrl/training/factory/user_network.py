@@ -76,7 +76,9 @@ def check_network(model: Model, settings: Settings, given: ModuleArgument) -> No
     _warn_of_unfitted_batch_norm(network)
     if not isinstance(given, nn.Module):
         _warn_of_unsaved_state(model, network, given)
-    if settings.share_encoder and not network.gives_value:
+    # Where sharing is the algorithm's own default, such a network just gets a critic beside it.
+    is_asked_to_share = settings.share_encoder and not type(settings).share_encoder
+    if is_asked_to_share and not network.gives_value:
         raise SettingsError(
             "share_encoder=True, but the network gives no value, and a critic cannot reach its "
             "layers. Return (logits, value), or leave share_encoder out."
