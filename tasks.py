@@ -54,6 +54,8 @@ def main() -> None:
         run("ruff", "format", "--check")
         run("mypy")
         run("lint-imports")
+        # The tests start many processes, which may not be allowed to cache bytecode themselves.
+        run("python", "-m", "compileall", "-q", "src", "examples", "benchmarks")
         run("python", "-m", "pytest", "-q", "-n", "2", "--dist", "loadgroup", *arguments)
     elif task == ["docs"]:
         install("docs")

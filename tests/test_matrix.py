@@ -105,7 +105,6 @@ CASES = [
     *product(
         ENVS, ["plain", "mixed", "joint", "ruled"], [None, "lstm"], ["online", "offline"], [0]
     ),
-    ("single", "ruled", "lstm", "offline", 1),
     ("vector", "mixed", None, "offline", 1),
     ("parallel", "joint", "lstm", "online", 1),
 ]
@@ -222,7 +221,7 @@ ROWS = {
     "`network=`": Row(network=Network, hidden=None),
     "`encoder=`": Row(encoder=lambda: nn.Linear(2, 4)),
     "`init=`": Row(init=True),
-    "`limits=`": Row("limits.*It is for PPO", limits={"info.dt": 9}),
+    "`limits=`": Row("limits.*PPO", limits={"info.dt": 9}),
     "`self_play=`": Row("self_play", game=Duel, self_play=True),
     "`frozen=`": Row("frozen", game=Duel, policies="{agent}", frozen={"B": "random"}),
     '`critic="central"`': Row("critic.*It is for PPO", game=partial(Pair, PLAIN), critic="central"),

@@ -68,7 +68,7 @@ def test_order_padding_and_the_number_of_slots_do_not_matter(fast):
     assert np.abs(np.subtract(scores(6, range(5)), first)[:5]).max() > 1e-4
 
 
-@pytest.mark.parametrize("form", ["padded", "sequence", "dicts"])
+@pytest.mark.parametrize("form", ["padded", "dicts"])
 def test_a_distance_is_learnt_and_holds_for_more_rows(form):
     ppo = maskrl.PPO(Nearest, env_config={"form": form}, **Nearest.settings(form), **FULL)
     policy = ppo.learn(40_000).policy

@@ -3,6 +3,7 @@
 This imports nothing heavy, so that a worker answers and limits its threads before PyTorch loads.
 """
 
+import gc
 import os
 import pickle
 import sys
@@ -47,7 +48,7 @@ class WorkerServer:
         self._worker_thread = threading.get_ident()
         try:
             if self._worker is None:
-                make_worker = pickle.loads(message)
+                make_worker = _load_with_imports(message)
                 self._worker = make_worker()
                 return pickle.dumps(None)
             reply = self._worker.run(pickle.loads(message))
@@ -80,6 +81,15 @@ class WorkerServer:
     def close(self) -> None:
         if self._worker is not None:
             self._worker.close()
+
+
+def _load_with_imports(message: bytes) -> Any:
+    """Unpickle the first message, which imports PyTorch: a second sooner with no collector."""
+    gc.disable()
+    try:
+        return pickle.loads(message)
+    finally:
+        gc.enable()
 
 
 def _pickled_class(error: BaseException) -> bytes | None:
