@@ -5,7 +5,6 @@ import torch
 
 from benchmarks.ray_loopback import ray_on_loopback
 
-
 # With PyTorch, Numba and Ray loaded, each full collection is slow, so they are made rarer.
 gc.set_threshold(100_000)
 
