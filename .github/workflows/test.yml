@@ -56,11 +56,11 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: python -m pip install .
       - run: python examples/taxi.py
-      - run: python -m pip install ".[pettingzoo]" pandas psutil pytest scipy
+      - run: python -m pip install ".[open-spiel,pettingzoo]" pandas psutil pytest scipy
       - run: >-
           python -m pytest -q tests/spec tests/kernels tests/networks tests/engine tests/policy
           tests/cli tests/test_stored.py tests/report/test_progress.py tests/test_devices.py
           tests/data/test_reading.py tests/data/test_sources.py tests/data/test_rllib_packed.py
           tests/evaluation/test_record.py tests/training/test_trainer.py tests/training/test_offline.py
           tests/algorithms/ppo/test_finetune.py tests/workers/test_parallel_collector.py
-          tests/workers/test_ray_modules.py
+          tests/workers/test_ray_modules.py tests/training/test_data_parallel.py

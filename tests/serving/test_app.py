@@ -276,6 +276,11 @@ def with_mask_in_tuple():
     return env, {"mask": "obs.1"}
 
 
+def with_ignored_text():
+    space = spaces.Dict(x=box(1), t=spaces.Dict(a=spaces.Text(3), b=box(1)))
+    return Fixed(space, spaces.Discrete(2)), {"ignore": ["obs.t", "obs.t.a"]}
+
+
 def with_nested_action():
     space = spaces.Dict(pick=spaces.Discrete(3), spend=box(1))
     return Fixed(box(1), space, {"action_mask": {"pick": [0, 1, 1]}}), {}
@@ -289,6 +294,7 @@ def with_nested_action():
         lambda: (Fixed(box(1), spaces.Discrete(2), {"a": {"b": [0, 1]}}), {"mask": "info.a.b"}),
         lambda: (FrameStackObservation(Pick(), 2), {}),
         lambda: (Queue(), {"ignore": ["obs.note"]}),
+        with_ignored_text,
         lambda: (Fixed(box(1), box(2)), {}),
         with_mask_in_tuple,
         with_nested_action,

@@ -15,6 +15,7 @@ Schema = dict[str, Any]
 
 NULL = {"type": "null"}
 _FLAG = {"enum": [0, 1, False, True]}
+_ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 _LEGAL = {"enum": [1, True]}
 _FLOAT = {"type": "number", "minimum": -LARGEST_FLOAT, "maximum": LARGEST_FLOAT}
 
@@ -50,6 +51,8 @@ def space_schema(space: Space, keys: Keys | None = (), free: Collection[Keys] = 
             return object_of(fields, ["nodes"])
         case Labels():
             return {"type": "string", "enum": list(space.labels)}
+    if not isinstance(space, _ARRAY_SPACES):  # Such as Text, which a policy can only ignore.
+        return {}
     shape: list[int | None] = list(space.shape or ())
     if is_free and shape:
         shape[0] = None

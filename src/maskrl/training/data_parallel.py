@@ -62,8 +62,11 @@ class Compute:
         """Do as `Engine.values`."""
         return model.engine.values(inputs, rnn_states)
 
+    def begin_update(self) -> None:
+        """Prepare for an update. The one before it may have failed."""
+
     def end_update(self) -> Metrics:
-        """Return what there is to log about the work since the last call."""
+        """Return what there is to log about the update's work."""
         return {}
 
     def close(self) -> None:
@@ -127,14 +130,16 @@ class DataParallel(Compute):
         )
         return np.concatenate(results)
 
-    def end_update(self) -> Metrics:
+    def begin_update(self) -> None:
         for sync in self._syncs.values():
-            sync.end_update()
+            sync.begin_update()
+        self._seconds = 0.0
+        self._own_seconds = 0.0
+
+    def end_update(self) -> Metrics:
         if not self._seconds:
             return {}
         exchange_share = 1 - self._own_seconds / self._seconds
-        self._seconds = 0.0
-        self._own_seconds = 0.0
         self._warn_if_slower(exchange_share)
         return {"exchange_share": exchange_share}
 

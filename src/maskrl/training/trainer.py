@@ -305,6 +305,7 @@ class Trainer(ABC, Generic[AnySettings]):
         """Let each learner update. If that fails, the whole run is as it was before."""
         started = time.perf_counter()
         self._admit_late_policies()
+        self._compute.begin_update()
         roll_backs = self._learners.back_up()
         counters_before = self._counters
         metrics_before = self._metrics

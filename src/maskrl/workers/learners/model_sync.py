@@ -62,7 +62,7 @@ class ModelSync:
         self._versions: dict[str, tuple[int, int]] = {}
         """The address and the count of writes of each fixed tensor."""
 
-    def end_update(self) -> None:
+    def begin_update(self) -> None:
         """The user's code runs between two updates, and may change their module."""
         self._is_checked = False
 
