@@ -7,12 +7,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from gymnasium import spaces
 
 import maskrl
 from maskrl.cli.main import main
 from tests.envs.test_step_values import Relay, log_window
 from tests.set_toys import Crews, Follow, Nearest, Queue, pick_best
-from tests.toys import box, collect, trainer
+from tests.toys import Fixed, box, collect, trainer
 
 QUIET = {"progress": False, "seed": 0}
 
@@ -224,3 +225,9 @@ def test_a_clone_knows_the_axes_of_a_recorded_table_when_it_turns_square(tmp_pat
     maskrl.record("random", Pairs, tmp_path, episodes=2)
     clone = maskrl.BC(tmp_path, candidates={"u": "obs.u", "v": "obs.v"}, **QUIET).policy
     assert clone.act(*Pairs(5, 5).reset()) == {"u": 1, "v": 0}
+
+
+def test_a_key_inside_an_ignored_one_is_refused_before_training():
+    space = spaces.Dict(x=box(1), t=spaces.Dict(a=spaces.Text(3)))
+    with pytest.raises(maskrl.SettingsError, match=r"'obs\.t\.a', which is in 'obs\.t'"):
+        trainer(Fixed(space, spaces.Discrete(2)), ignore=["obs.t", "obs.t.a"])

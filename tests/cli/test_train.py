@@ -109,3 +109,12 @@ def test_a_terminal_gets_a_live_bar_and_ctrl_c_saves(tmp_path):
     assert b"\r\x1b[2K" in shown and b"steps/s" in shown
     assert process.returncode == 130 and "Traceback" not in errors
     assert f"saved {maskrl.PPO.resume(tmp_path).steps:,} steps" in errors
+
+
+def test_a_run_is_resumed_into_another_folder_and_stays_as_it_was(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    run("train", taxi_id(), "--steps", 500, "--out", first, *SMALL)
+    before = (first / "run.json").read_bytes()
+    run("train", "--resume", first, "--steps", 500, "--out", second)
+    assert json.loads((second / "run.json").read_text())["counts"]["steps"] == 1024
+    assert (first / "run.json").read_bytes() == before

@@ -278,7 +278,7 @@ def with_mask_in_tuple():
 
 def with_ignored_text():
     space = spaces.Dict(x=box(1), t=spaces.Dict(a=spaces.Text(3), b=box(1)))
-    return Fixed(space, spaces.Discrete(2)), {"ignore": ["obs.t", "obs.t.a"]}
+    return Fixed(space, spaces.Discrete(2)), {"ignore": ["obs.t"]}
 
 
 def with_nested_action():

@@ -1,6 +1,7 @@
 """`maskrl train`: learns a policy in an environment."""
 
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ FINE_TUNING_STEPS = 200_000
 @click.command()
 @click.argument("names", nargs=-1, metavar="ENV")
 @click.option("--steps", type=parse_value, metavar="N", help="Decisions to train for.")
-@click.option("--resume", is_flag=True, help="Continue the run in DIR.")
+@click.option(
+    "--resume", is_flag=True, help="Continue the run in the folder that follows, or in --out."
+)
 @click.option("--workers", type=int, metavar="N", help="Processes that collect. Default: none.")
 @click.option(
     "--pool-player",
@@ -53,15 +56,18 @@ def train(
         if "init" in values:
             algorithm = str(values.get("algorithm") or "ppo")
             values = _fine_tuning_defaults(Path(str(values["init"])), algorithm) | values
-        env, out = _env_and_folder(list(names), values, resume)
-        algorithm = take_algorithm(values, ALGORITHMS, out if resume else None)
+        positional = list(names)
+        run = _take_run_to_copy(positional) if resume and flags["out"] else None
+        env, out = _env_and_folder(positional, values, resume)
+        run = run or out
+        algorithm = take_algorithm(values, ALGORITHMS, run if resume else None)
         steps = values.pop("steps", None)
         if steps is not None:
             steps = whole_number("--steps", steps, 1)
         has_workers = values.get("workers") or values.get("cluster")
         if has_workers and values.get("progress", True):
             say("starting the workers.")
-        open_run = _resumed if resume else _started
+        open_run = partial(_resumed, run) if resume else _started
         trainer, steps = open_run(algorithm, env, out, steps, parse_flags(values))
         with closing(trainer):
             trainer.learn(steps)
@@ -78,6 +84,15 @@ def _fine_tuning_defaults(init: Path, algorithm: str) -> dict[str, Any]:
     """Return the steps, and a folder beside that of `--init`."""
     named = init.resolve() if init.name in ("", "..") else init
     return {"steps": FINE_TUNING_STEPS, "out": f"{named}-{algorithm.lower()}"}
+
+
+def _take_run_to_copy(names: list[str]) -> str | None:
+    """Take from the positional arguments a run that is to go on in the folder of --out."""
+    for name in names:
+        if (Path(name).expanduser() / "run.json").is_file():
+            names.remove(name)
+            return name
+    return None
 
 
 def _env_and_folder(names: list[str], values: dict[str, Any], resume: bool) -> tuple[Any, str]:
@@ -109,7 +124,7 @@ def _started(
 
 
 def _resumed(
-    algorithm: str, env: Any, out: str, steps: int | None, values: dict[str, Any]
+    run: str, algorithm: str, env: Any, out: str, steps: int | None, values: dict[str, Any]
 ) -> tuple[Any, int]:
     """Return the resumed trainer, and the steps to train for.
 
@@ -117,13 +132,13 @@ def _resumed(
     """
     from maskrl.training.saved_run import SavedRun
 
-    saved = SavedRun(out, algorithm)
+    saved = SavedRun(run, algorithm)
     done = saved.steps
     with saved.reading():
         planned = saved.document["settings"]["total_steps"] or 0
     if planned > done and steps in (None, planned):
         steps = planned - done
     elif steps is None:
-        raise SettingsError(f"{out} has finished its {done:,} steps. Add more with --steps N.")
+        raise SettingsError(f"{run} has finished its {done:,} steps. Add more with --steps N.")
     values = {"total_steps": max(planned, done + steps), **values}
-    return getattr(maskrl, algorithm).resume(out, env, **values), steps
+    return getattr(maskrl, algorithm).resume(run, env, out=out, **values), steps

@@ -110,8 +110,6 @@ def _obs_schema(spec: PolicySpec, mask: Schema) -> Schema:
         nodes[spec.source.keys] = mask if is_plain and not spec.source.stacked else None
 
     for keys, replacement in nodes.items():
-        if any(keys[:depth] in spec.ignored for depth in range(len(keys))):
-            continue
         *path, last = keys
         parent = schema
         for key in path:

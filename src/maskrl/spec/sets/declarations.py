@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,11 @@ def keys_named(space: Space, place: str, setting: str) -> Keys:
 
 
 def ignored_keys(space: Space, structure: Structure) -> list[Keys]:
-    return [keys_named(space, place, "ignore") for place in structure.ignore or ()]
+    named = {place: keys_named(space, place, "ignore") for place in structure.ignore or ()}
+    for (inner, inner_keys), (outer, keys) in permutations(named.items(), 2):
+        if inner_keys[: len(keys)] == keys:
+            raise SettingsError(f"ignore names {inner!r}, which is in {outer!r}. Leave it out.")
+    return list(named.values())
 
 
 def find_sets(
