@@ -2,10 +2,7 @@
 
 import re
 import shlex
-import socket
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +10,7 @@ import pytest
 from benchmarks import tutorial
 from examples import servers
 from tests.cli.commands import run
-from tests.serving.servers import send
+from tests.serving.servers import ask_a_server
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
@@ -80,23 +77,6 @@ def test_check_train_compare_and_serve(example):
     status, answer = ask_a_server(arguments_of("maskrl serve"), address.split("/")[1], request)
     assert status == 200
     assert answer["action"] in (2, 3, servers.DECLINE)
-
-
-def ask_a_server(arguments, route, request):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "maskrl", *arguments, "--port", str(port)]
-    with subprocess.Popen(command) as server:
-        try:
-            deadline = time.monotonic() + 120
-            while server.poll() is None and time.monotonic() < deadline:
-                try:
-                    return send(port, f"/{route}", request)
-                except ConnectionRefusedError:
-                    time.sleep(0.1)
-            pytest.fail("The server did not start.")
-        finally:
-            server.terminate()
 
 
 def test_the_picture_is_drawn(tmp_path):

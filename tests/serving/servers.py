@@ -3,10 +3,14 @@
 import http.client
 import json
 import socket
+import subprocess
+import sys
 import threading
+import time
 from contextlib import closing, contextmanager
 from functools import partial
 
+import pytest
 import uvicorn
 
 import maskrl
@@ -39,3 +43,21 @@ def serving(player, folder, token=None):
         finally:
             server.should_exit = True
             thread.join()
+
+
+def ask_a_server(arguments, route, request):
+    """Run `maskrl` with these arguments on a free port, and send it one request."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "maskrl", *arguments, "--port", str(port)]
+    with subprocess.Popen(command) as server:
+        try:
+            deadline = time.monotonic() + 120
+            while server.poll() is None and time.monotonic() < deadline:
+                try:
+                    return send(port, f"/{route}", request)
+                except ConnectionRefusedError:
+                    time.sleep(0.1)
+            pytest.fail("The server did not start.")
+        finally:
+            server.terminate()

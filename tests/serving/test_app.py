@@ -1,11 +1,7 @@
 """`maskrl serve` over real HTTP on loopback."""
 
 import json
-import socket
-import subprocess
-import sys
 import threading
-import time
 from functools import partial
 
 import jsonschema
@@ -15,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import FrameStackObservation
 
 from maskrl.spec.spaces import plain
-from tests.serving.servers import send, serving
+from tests.serving.servers import ask_a_server, serving
 from tests.set_toys import Follow, Nearest, Queue
 from tests.team_toys import Picks
 from tests.toys import Fixed, Pick, box, roughened, trainer
@@ -171,19 +167,8 @@ def test_a_newer_checkpoint_takes_over_and_a_damaged_one_does_not(tmp_path):
 
 def test_the_command_serves(tmp_path):
     trainer(Pick).policy.save(tmp_path)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "maskrl", "serve", str(tmp_path), "--port", str(port)]
-    with subprocess.Popen(command) as server:
-        try:
-            for _ in range(600):
-                with socket.socket() as probe:
-                    if not probe.connect_ex(("127.0.0.1", port)) or server.poll() is not None:
-                        break
-                time.sleep(0.1)
-            assert send(port, "/act", {"obs": Pick().reset(seed=0)[0]})[0] == 200
-        finally:
-            server.terminate()
+    request = {"obs": Pick().reset(seed=0)[0]}
+    assert ask_a_server(["serve", str(tmp_path)], "act", request)[0] == 200
 
 
 def request_validator(ask):

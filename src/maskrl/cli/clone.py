@@ -10,7 +10,7 @@ import click
 import maskrl
 from maskrl.algorithms.marwil.settings import MARWILSettings
 from maskrl.algorithms.q_learning.settings import CQLSettings
-from maskrl.cli.common import FOR_READING, command_output, parse_flags, shared_options
+from maskrl.cli.common import FOR_READING, command_output, parse_flags, runs_among, shared_options
 from maskrl.cli.estimate import estimate_to_json
 from maskrl.cli.settings import merge_config, setting_options, take_algorithm, trainer_options
 from maskrl.cli.values import parse_value
@@ -97,7 +97,7 @@ def _estimate_or_why_not(trainer: Any) -> tuple[dict[str, Any], str]:
 
 def _take_run_folder(names: list[str], out: str | None) -> str:
     """Take the folder of the run to resume from among the logs. If it is not there, it is --out."""
-    runs = [name for name in names if (Path(name).expanduser() / "run.json").is_file()]
+    runs = runs_among(names)
     if not runs and out is not None:
         return out
     if len(runs) != 1 or len(names) < 2:

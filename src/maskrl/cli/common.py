@@ -242,3 +242,8 @@ def _print_error(headline: str, error: BaseException) -> None:
 def _public_class_name(error: MaskRLError) -> str:
     """Return the name of the nearest class of the error that `maskrl.errors` defines."""
     return next(x.__name__ for x in type(error).__mro__ if x.__module__ == MaskRLError.__module__)
+
+
+def runs_among(names: Sequence[str]) -> list[str]:
+    """Return those of a command's positional arguments that are the folders of runs."""
+    return [name for name in names if (Path(name).expanduser() / "run.json").is_file()]

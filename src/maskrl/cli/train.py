@@ -11,7 +11,7 @@ import maskrl
 from maskrl.algorithms.alphazero.settings import AlphaZeroSettings
 from maskrl.algorithms.ppo.settings import PPOSettings
 from maskrl.algorithms.q_learning.settings import DQNSettings
-from maskrl.cli.common import command_output, parse_flags, shared_options
+from maskrl.cli.common import command_output, parse_flags, runs_among, shared_options
 from maskrl.cli.settings import merge_config, setting_options, take_algorithm, trainer_options
 from maskrl.cli.values import parse_value
 from maskrl.errors import SettingsError, say
@@ -88,11 +88,11 @@ def _fine_tuning_defaults(init: Path, algorithm: str) -> dict[str, Any]:
 
 def _take_run_to_copy(names: list[str]) -> str | None:
     """Take from the positional arguments a run that is to go on in the folder of --out."""
-    for name in names:
-        if (Path(name).expanduser() / "run.json").is_file():
-            names.remove(name)
-            return name
-    return None
+    runs = runs_among(names)
+    if not runs:
+        return None
+    names.remove(runs[0])
+    return runs[0]
 
 
 def _env_and_folder(names: list[str], values: dict[str, Any], resume: bool) -> tuple[Any, str]:

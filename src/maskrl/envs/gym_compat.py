@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 from gymnasium import Wrapper, spaces, wrappers
 
+from maskrl.errors import EnvError
+from maskrl.spec.spaces import describe
+
 
 def describe_old_space(space: Any) -> str | None:
     """Say that this is a space of the package `gym`, and what to do; None if it is not."""
@@ -118,6 +121,11 @@ def with_info(result: Any, space: Any) -> tuple[Any, Any] | None:
     if isinstance(space, spaces.Tuple) and len(space) == len(result):
         return result, {}
     return None
+
+
+def malformed_reset(result: Any) -> EnvError:
+    """Return the error for a `reset` result that `with_info` cannot read."""
+    return EnvError(f"reset returned {describe(result)}. Return (observation, info).")
 
 
 def with_truncation(result: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from maskrl.envs.gym_compat import with_info, with_truncation
+from maskrl.envs.gym_compat import malformed_reset, with_info, with_truncation
 from maskrl.envs.make import holder_of, layers
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.reader import (
@@ -127,8 +127,7 @@ class SerialEnvRunner(EnvRunner):
         result = seeded_reset(slot, seed)
         obs_and_info = with_info(result, slot.env.observation_space)
         if obs_and_info is None:
-            message = f"reset returned {describe(result)}. Return (observation, info)."
-            raise EnvError(message)._at(slot.place)
+            raise malformed_reset(result)._at(slot.place)
         return obs_and_info
 
     def _check_same_spaces(self, slot: Slot) -> None:

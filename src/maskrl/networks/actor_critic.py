@@ -161,6 +161,10 @@ class ActorCritic(nn.Module):
         encoder = self.actor.encoder
         return encoder if isinstance(encoder, UserModule) else None
 
+    def user_modules(self) -> list[nn.Module]:
+        """Return each copy of the user's own module: the actor's, and then any of the critic's."""
+        return [x.module for x in self.modules() if isinstance(x, UserModule)]
+
     def critic_prefixes(self) -> list[str]:
         """Return how the names start of the parameters that serve the value alone."""
         prefixes = ["critic.", "value."]

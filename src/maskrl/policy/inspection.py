@@ -10,6 +10,7 @@ from maskrl.engine.legal_sets import LegalSets
 from maskrl.engine.obs_batch import ObsBatch
 from maskrl.engine.torch_engine import is_decoded
 from maskrl.errors import SpaceError
+from maskrl.policy.likelihood import as_minibatch
 from maskrl.policy.model import Model
 from maskrl.spec.actions import ActionSpec
 
@@ -68,10 +69,7 @@ def probs_along(model: Model, obs: ObsBatch, action: Any) -> np.ndarray:
     """Return each option's probability in one decision, given the action's earlier parts."""
     discrete, continuous = obs.spec.actions.encode(action)
     taken = obs.follow(discrete[None], continuous[None])
-    inputs = model.normalizer.apply(obs.features)
-    rows = np.arange(1)
-    batch = Minibatch(inputs, taken.legal, rows, taken.discrete, taken.continuous, obs.rnn_states)
-    return model.engine.conditional_probs(batch)[0][0]
+    return model.engine.conditional_probs(as_minibatch(model, obs, taken))[0][0]
 
 
 def explain(model: Model, obs: ObsBatch) -> str:

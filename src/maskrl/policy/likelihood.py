@@ -21,12 +21,16 @@ def encode_all(spec: ActionSpec, actions: Sequence[Any]) -> tuple[np.ndarray, np
     return np.array(discrete, np.int64), np.array(continuous, np.float32)
 
 
-def policy_log_probs(model: Model, obs: ObsBatch, taken: LegalActions) -> np.ndarray:
-    """Return the log-probabilities with which the policy gives these actions."""
+def as_minibatch(model: Model, obs: ObsBatch, taken: LegalActions) -> Minibatch:
+    """Return these decisions and their actions, ready for the model's engine to score."""
     inputs = model.normalizer.apply(obs.features, obs.locate)
     rows = np.arange(len(inputs))
-    batch = Minibatch(inputs, taken.legal, rows, taken.discrete, taken.continuous, obs.rnn_states)
-    return model.engine.log_probs(batch) - log_units(taken)
+    return Minibatch(inputs, taken.legal, rows, taken.discrete, taken.continuous, obs.rnn_states)
+
+
+def policy_log_probs(model: Model, obs: ObsBatch, taken: LegalActions) -> np.ndarray:
+    """Return the log-probabilities with which the policy gives these actions."""
+    return model.engine.log_probs(as_minibatch(model, obs, taken)) - log_units(taken)
 
 
 def uniform_log_probs(taken: LegalActions) -> np.ndarray:

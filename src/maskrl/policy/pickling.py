@@ -10,7 +10,6 @@ from typing import Any
 
 from maskrl.errors import SettingsError
 from maskrl.networks.anchoring import copy_module
-from maskrl.networks.user_module import UserModule
 from maskrl.policy.model import MODULE_KEYS, Model, usable_device
 from maskrl.spec import rules
 from maskrl.spec.masks.source import MaskSource
@@ -19,11 +18,11 @@ from maskrl.spec.masks.source import MaskSource
 def pack_model(model: Model) -> dict[str, Any]:
     """Return the model's checkpoint, with what a checkpoint leaves out."""
     source = model.spec.source
-    modules = [x for x in model.network.modules() if isinstance(x, UserModule)]
+    modules = model.network.user_modules()
     return {
         "description": model.describe(),
         "arrays": model.state_dict(),
-        "encoders": [copy_module(x.module).to("cpu") for x in modules],  # Or the one network.
+        "encoders": [copy_module(x).to("cpu") for x in modules],  # Or the one network.
         "rules": [x for x in model.spec.structure.rules if not isinstance(x, rules.ReadyRule)],
         "mask_function": source.function,
         "mask_twins": [twin.to_json() for twin in source.twins],

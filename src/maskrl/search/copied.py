@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from maskrl.engine.obs_batch import ObsBatch
-from maskrl.envs.gym_compat import reset, with_info, with_truncation
+from maskrl.envs.gym_compat import malformed_reset, reset, with_info, with_truncation
 from maskrl.envs.make import holder_of, layers, name_of, unwrapped
 from maskrl.envs.mask_detection import FirstReset
 from maskrl.envs.multi_agent.adapters import (
@@ -25,7 +25,6 @@ from maskrl.errors import EnvError, EpisodePlace, MaskRLError
 from maskrl.search.copying import Generators, copier_of
 from maskrl.search.simulator import ModelSource, Simulator, Steps, in_search
 from maskrl.spec.rows import put
-from maskrl.spec.spaces import describe
 from maskrl.spec.spec import PolicySpec
 from maskrl.validation import accepts
 
@@ -97,7 +96,7 @@ class CopyingSimulator(Simulator):
         if self._adapter_class is None:
             obs_and_info = with_info(result, env.observation_space)
             if obs_and_info is None:
-                raise EnvError(f"reset returned {describe(result)}. Return (observation, info).")
+                raise malformed_reset(result)
             return Position(env, 0, *obs_and_info)
         adapter = self._adapter_class(env)
         return self._position_after(adapter, adapter.after_reset(result))

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from maskrl.errors import SettingsError
-from maskrl.networks.user_module import UserModule
 from maskrl.policy.model import Model
 from maskrl.policy.pickling import pack_model, unpack_model
 from maskrl.workers.sending import send_renamed_modules_by_value
@@ -111,7 +110,7 @@ def _fixed_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
 
 def _fingerprint(model: Model) -> bytes:
     """Hash the user's modules, with their attributes and any globals that would go with them."""
-    modules = [x.module for x in model.network.modules() if isinstance(x, UserModule)]
+    modules = model.network.user_modules()
     return hashlib.sha256(dumps_for_learner(modules, _PicklerWithoutWeights)).digest()
 
 

@@ -85,7 +85,6 @@ class Replica:
         self._device = torch.device(device)
         self._threads = threads
         self._models: dict[int, Model] = {}
-        self._tasks_done = 0
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
 
@@ -100,7 +99,8 @@ class Replica:
         return None
 
     def steps(self) -> int:
-        return self._tasks_done
+        """A replica reports no progress, since the trainer times each whole task."""
+        return 0
 
     def close(self) -> None:
         """There is nothing to close that ending the process does not."""
@@ -119,5 +119,4 @@ class Replica:
 
         if task.sums_gradients:
             self._collectives.sum(network.gradients)
-        self._tasks_done += 1
         return result
