@@ -54,6 +54,9 @@ class ProcessHandle:
             target=_serve, args=(worker_pipe,), name=f"maskrl worker {index}", daemon=True
         )
         self._status: Status | None = None
+        # Of two threads that wait for one process, the second would be told that it still runs.
+        # The lock is reentrant since a dropped pool's finalizer may run in either thread.
+        self._wait_lock = threading.RLock()
         # Spawn would run the user's script again. What it defines is sent by value in its place.
         with _MAIN_MODULE_LOCK, worker_pipe:
             main_module = sys.modules["__main__"]
@@ -78,16 +81,23 @@ class ProcessHandle:
             self._pipe.close()
 
     def wait_or_kill(self, seconds: float) -> None:
-        self._process.join(seconds)
-        self._process.kill()
-        self._process.join(_GRACE_SECONDS)
+        with self._wait_lock:
+            self._process.join(seconds)
+            self._process.kill()
+            self._process.join(_GRACE_SECONDS)
+
+    def _exit_code(self, seconds: float) -> int | None:
+        """Wait up to `seconds` for the process to end. Returns None if it still runs."""
+        with self._wait_lock:
+            self._process.join(seconds)
+            return self._process.exitcode
 
     def _exchange(self, message: bytes, future: Future[bytes]) -> None:
         """Send the message, and read statuses until the reply comes or the process dies."""
-        try:
+        with suppress(EOFError, OSError):
             self._pipe.send_bytes(message)
             # A child of the worker may hold the pipe open after the worker's death.
-            while self._pipe.poll(1) or self._process.is_alive():
+            while self._pipe.poll(1) or self._exit_code(0) is None:
                 if not self._pipe.poll():
                     continue
                 received = self._pipe.recv()
@@ -95,9 +105,7 @@ class ProcessHandle:
                     future.set_result(received)
                     return
                 self._status = received
-        except (EOFError, OSError):
-            self._process.join(1)  # So that its exit code is known.
-        future.set_exception(WorkerDied(f"exit code {self._process.exitcode}"))
+        future.set_exception(WorkerDied(f"exit code {self._exit_code(1)}"))
 
 
 def _serve(pipe: Any) -> None:
