@@ -214,7 +214,7 @@ def test_another_learners_error_arrives_with_its_class_and_traceback():
     assert isinstance(caught.value, maskrl.WorkerError)
 
 
-def test_a_module_that_cannot_be_sent_is_named(three_learners, monkeypatch):
+def test_code_that_cannot_be_sent_is_refused_before_any_step():
     lock = threading.Lock()
 
     class Locked(nn.Linear):
@@ -222,9 +222,13 @@ def test_a_module_that_cannot_be_sent_is_named(three_learners, monkeypatch):
             with lock:
                 return super().forward(x)
 
-    monkeypatch.setattr(trainer_module, "make_compute", lambda *_: three_learners)
-    with pytest.raises(maskrl.SettingsError, match=r"encoder.* cannot be sent.*lock"):
-        trainer(Pick, encoder=Locked(6, 4), learners=3).learn(1)
+    def rule(obs, chosen):
+        with lock:
+            return None
+
+    for env, code in [(Pick, {"encoder": Locked(6, 4)}), (Mixed, {"rule": rule})]:
+        with pytest.raises(maskrl.SettingsError, match=r"encoder.* cannot be sent.*lock"):
+            trainer(env, learners=2, **code)
 
 
 def test_the_command_line_shares_updates_and_says_when_that_does_not_pay(tmp_path):

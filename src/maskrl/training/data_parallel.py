@@ -10,7 +10,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -24,7 +24,7 @@ from maskrl.policy.model import Model, usable_device
 from maskrl.report.metrics import Metrics
 from maskrl.training.settings import Settings
 from maskrl.validation import whole_number
-from maskrl.workers.learners.model_sync import ModelSync, dumps_for_learner
+from maskrl.workers.learners.model_sync import ModelSync, check_can_be_sent, dumps_for_learner
 from maskrl.workers.learners.pool import LearnerConfig, ReplicaPool
 from maskrl.workers.learners.replica import (
     GradientShard,
@@ -210,14 +210,20 @@ def make_compute(
     device: str | torch.device,
     settings: Settings,
     cluster_timeout: float,
+    models: Iterable[Model] = (),
 ) -> Compute:
-    """Check `learners=`, and start the other learners if there are any."""
+    """Check `learners=`, and start the other learners if there are any.
+
+    `models` are those known so far. One that cannot be sent is refused before anything starts.
+    """
     count = 1 if learners is None else whole_number("learners", learners, 1)
     if count == 1:
         return IN_PROCESS
     check_address(cluster)
     own_device = usable_device(device)
     _check_place(count, cluster, own_device)
+    for model in models:
+        check_can_be_sent(model)
     share_of_cores = 1 if cluster else max(torch.get_num_threads() // count, 1)
     threads = settings.threads or share_of_cores
     timeout = settings.learner_timeout

@@ -211,7 +211,8 @@ class Trainer(ABC, Generic[AnySettings]):
         self, count: int | None, cluster: str | None, device: str | torch.device, seconds: float
     ) -> None:
         """Apply `learners=`. `seconds` is how long to wait for the cluster."""
-        self._compute = make_compute(count, cluster, device, self._settings, seconds)
+        models = self._group.trainable().values()
+        self._compute = make_compute(count, cluster, device, self._settings, seconds, models)
         self._resources.callback(self._compute.close)
 
     def _open_envs(

@@ -76,7 +76,7 @@ class ModelSync:
             if fingerprint != self._fingerprint:
                 self._fingerprint = fingerprint
                 self._versions = {}
-                packed = pack_model(model) | {"mask_function": None}  # Masks come with the rows.
+                packed = _pack_for_learner(model)
 
         written = {}
         for name, tensor in _fixed_tensors(model):
@@ -98,6 +98,15 @@ def dumps_for_learner(value: Any, pickler_class: Any = cloudpickle.Pickler) -> b
             "locks, files and connections out of them."
         ) from error
     return file.getvalue()
+
+
+def check_can_be_sent(model: Model) -> None:
+    """Refuse a model whose encoder, network or rule cannot be pickled."""
+    dumps_for_learner(_pack_for_learner(model), _PicklerWithoutWeights)
+
+
+def _pack_for_learner(model: Model) -> dict[str, Any]:
+    return pack_model(model) | {"mask_function": None}  # Masks come with the rows.
 
 
 def _fixed_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
