@@ -249,6 +249,15 @@ def test_a_set_that_does_not_fit_is_asked_for_in_json(form, tmp_path):
         assert ask("/act", {"obs": 3, "mask": [1, 1]})[1]["error"].endswith(wanted)
 
 
+def test_a_mask_that_allows_a_missing_row_is_told_which(tmp_path):
+    policy = trainer(Nearest, **Nearest.settings()).policy
+    obs = {"rows": np.zeros((6, 3)), "present": [1, 1, 0, 1, 0, 0]}
+    with serving(policy, tmp_path) as (ask, _):
+        status, answer = ask("/act", {"obs": obs, "mask": [0, 1, 0, 1, 1, 0, 1]})
+    assert status == 422
+    assert answer["error"].startswith('The mask allows row 4 of obs["rows"], which does not exist')
+
+
 def test_a_mask_may_have_keys_that_are_numbers(tmp_path):
     env = Fixed(box(1), spaces.Dict({0: spaces.Discrete(2), 1: spaces.Discrete(3)}))
     with serving(trainer(env).policy, tmp_path) as (ask, _):

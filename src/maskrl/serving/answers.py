@@ -96,8 +96,8 @@ def _decide(policy: Policy, request: Mapping[str, Any], may_wait: bool) -> dict[
         raise SpaceError(f"info is {describe(info)}. Give an object.")
     try:
         batch = read_one(spec, obs, info, mask, "error", ADVICE)
-    except MaskError:
-        raise mask_error(spec, obs, info, mask) from None
+    except MaskError as error:
+        raise mask_error(error, spec, obs, info, mask) from None
     batch.rnn_states = _memory(request.get("state"), model.network.rnn_state_size)
     if may_wait and batch.spec.mask_validator.empty_rows(batch.masks).all():
         return {}

@@ -5,6 +5,7 @@ from typing import Any
 from maskrl.errors import MaskError
 from maskrl.policy.inputs import MaskAdvice
 from maskrl.spec.masks.source import MaskSource
+from maskrl.spec.sets.layout import MissingRowAllowed
 from maskrl.spec.spaces import describe
 from maskrl.spec.spec import PolicySpec
 
@@ -20,14 +21,16 @@ def needs_mask_field(source: MaskSource) -> bool:
     return source.place == "env" or (source.place == "function" and source.function is None)
 
 
-def mask_error(spec: PolicySpec, obs: Any, info: Any, mask: Any) -> MaskError:
-    """Return the error for a request whose mask is missing or could not be read.
+def mask_error(error: MaskError, spec: PolicySpec, obs: Any, info: Any, mask: Any) -> MaskError:
+    """Reword the error of a request whose mask is missing or could not be read.
 
     The reader's own errors advise on settings and Python types, which a client cannot use.
     """
     source = spec.source
     if not spec.actions.discrete_count:
         return MaskError("This policy's action has no discrete part. Leave mask out.")
+    if isinstance(error, MissingRowAllowed):
+        return MaskError(f"The mask allows {error.row}, which does not exist. Send 0 for it.")
     if mask is not None:
         fault = f"mask is {describe(mask)}, which does not fit"
     elif needs_mask_field(source):

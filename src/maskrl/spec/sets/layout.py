@@ -30,6 +30,13 @@ _FIRST_GUESS = 8
 """How many rows of a `Sequence` there is room for at first, unless the action can pick more."""
 
 
+class MissingRowAllowed(MaskError):
+    """A mask that lets the action pick a row which the set does not have."""
+
+    row: str
+    """Words for the first such row."""
+
+
 class Block(NamedTuple):
     """Views of one set's rows and edges in a row of features, each with its leading columns."""
 
@@ -246,11 +253,13 @@ class Sets:
                     allowed &= np.logical_or.reduce(table, others)[:slots]
             is_missing = allowed > exists
             if np.count_nonzero(is_missing):
-                raise MaskError(
-                    f"{mask_name} allows {self._actions.part_name(part)} to pick row "
-                    f"{is_missing.argmax()} of {member.name}, which does not exist. "
-                    f"{_remedy_for_missing(member)}"
+                row = f"row {is_missing.argmax()} of {member.name}"
+                error = MissingRowAllowed(
+                    f"{mask_name} allows {self._actions.part_name(part)} to pick {row}, which "
+                    f"does not exist. {_remedy_for_missing(member)}"
                 )
+                error.row = row
+                raise error
             is_legal = allowed if is_legal is None else is_legal | allowed
         assert is_legal is not None
         if member.exists == "legal":
