@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -35,3 +37,12 @@ def test_eval_films_the_first_episode(name, tmp_path, monkeypatch):
     assert frames.shape[1:3] == (400, 600) and len(frames) > 5
     difference = result["mean_return"] - result["baseline"]["mean_return"]
     assert result["difference"]["mean_return"] == difference
+
+
+def test_a_video_without_pygame_says_what_to_install(tmp_path, monkeypatch):
+    pytest.importorskip("imageio")
+    monkeypatch.setitem(sys.modules, "pygame", None)
+    trainer("CartPole-v1", out=tmp_path).learn(1)
+    result = run("eval", tmp_path, "--episodes", 1, "--video", tmp_path / "film.gif")
+    assert result.exit_code == 1
+    assert "EnvError: A video needs" in result.stderr and "pip install" in result.stderr

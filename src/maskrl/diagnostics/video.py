@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.error import DependencyNotInstalled
 
 from maskrl import files
 from maskrl.envs.events import Step
@@ -96,6 +97,8 @@ class _FrameRecorder(Callback):
             frame = self._env.render()
         except (NotImplementedError, AttributeError):
             frame = None
+        except (DependencyNotInstalled, ModuleNotFoundError) as error:
+            raise EnvError(f"A video needs a package that render() lacks: {error}") from error
         if not (isinstance(frame, np.ndarray) and frame.ndim == 3):
             raise EnvError(
                 f'render() gave {describe(frame)}. A video needs render_mode="rgb_array" to give '
