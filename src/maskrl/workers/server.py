@@ -4,6 +4,7 @@ This imports nothing heavy, so that a worker answers and limits its threads befo
 """
 
 import gc
+import importlib
 import os
 import pickle
 import sys
@@ -48,7 +49,8 @@ class WorkerServer:
         self._worker_thread = threading.get_ident()
         try:
             if self._worker is None:
-                make_worker = _load_with_imports(message)
+                _import_libraries()
+                make_worker = pickle.loads(message)
                 self._worker = make_worker()
                 return pickle.dumps(None)
             reply = self._worker.run(pickle.loads(message))
@@ -83,11 +85,16 @@ class WorkerServer:
             self._worker.close()
 
 
-def _load_with_imports(message: bytes) -> Any:
-    """Unpickle the first message, which imports PyTorch: a second sooner with no collector."""
+def _import_libraries() -> None:
+    """Import PyTorch and the kernels, and hide their objects from the garbage collector.
+
+    Walking through those would cost a second at the start and another at the end. The user's
+    objects come later, so they are still finalised.
+    """
     gc.disable()
     try:
-        return pickle.loads(message)
+        importlib.import_module("maskrl.policy.model")
+        gc.freeze()
     finally:
         gc.enable()
 
