@@ -8,7 +8,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
+from torch import nn
 
 import maskrl
 from maskrl.training.run_folder import RunFolder
@@ -62,6 +64,45 @@ def test_the_run_is_saved_and_the_process_ends_by_the_signal(name, how, steps, t
     assert f"ended by {name}" in done.stderr and f"saved {steps} steps" in done.stderr
     assert ("the simulator has gone" in done.stderr) == (how == "after an error")
     assert maskrl.PPO.resume(tmp_path, Pick).steps == steps
+
+
+WITH_LEARNERS = """
+import multiprocessing, os, signal, sys
+import torch
+from tests.toys import Pick, trainer
+
+folder, name = sys.argv[1:]
+trainer_pid = os.getpid()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
+
+class Sends(torch.nn.Linear):
+    def forward(self, x):
+        if os.getpid() == trainer_pid and torch.is_grad_enabled() and os.environ.pop("ARMED", ""):
+            os.killpg(0, getattr(signal, name))
+        return super().forward(x)
+
+ppo = trainer(Pick(), encoder=Sends(6, 4), rollout_steps=10, learners=2, out=folder).learn(20)
+print(*(x.pid for x in multiprocessing.active_children()), flush=True)
+os.environ["ARMED"] = "yes"
+ppo.learn(1000)
+"""
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_to_all_learners_in_an_update_leaves_the_one_before(name, tmp_path):
+    """A scheduler or a terminal signals the whole process group, which here is a new one."""
+    done = subprocess.run(
+        [sys.executable, "-c", WITH_LEARNERS, tmp_path, name],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        start_new_session=True,
+        timeout=300,
+    )
+    assert done.returncode == -getattr(signal, name), done.stderr
+    assert "saved 20 steps" in done.stderr and "WorkerError" not in done.stderr
+    assert not psutil.pid_exists(int(done.stdout))
+    assert maskrl.PPO.resume(tmp_path, Pick, encoder=nn.Linear(6, 4)).steps == 20
 
 
 def test_a_handler_that_c_code_has_set_stays(tmp_path):
