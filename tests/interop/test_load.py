@@ -11,10 +11,11 @@ import pytest
 import maskrl
 
 FIXTURES = Path(__file__).parents[3] / "shared" / "fixtures"
+TRUTHS = sorted(FIXTURES.glob("*/truth.npz"))
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/truth.npz")), ids=lambda x: x.parent.name)
-def test_a_real_checkpoint_gives_its_tools_probabilities_without_the_tool(path):
+@pytest.mark.parametrize("path", TRUTHS, ids=lambda x: x.parent.name)
+def test_a_real_checkpoint_gives_its_tools_probabilities(path):
     truth = json.loads(path.with_suffix(".json").read_text())
     arrays = np.load(path)
     checkpoint = path.parent / truth["path"]
@@ -30,6 +31,13 @@ def test_a_real_checkpoint_gives_its_tools_probabilities_without_the_tool(path):
             obs = {"observations": obs, "action_mask": masks}
         np.testing.assert_allclose(policy.probs(obs, mask=masks), probs, atol=1e-5)
         assert policy.act_batch(obs, mask=masks).tolist() == greedy.tolist()
-    code = "import sys, maskrl; maskrl.load(sys.argv[1]); print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code, checkpoint], text=True).split()
+
+
+@pytest.mark.skipif(not TRUTHS, reason="needs the real checkpoints")
+def test_real_checkpoints_load_without_their_tools():
+    checkpoints = [
+        x.parent / json.loads(x.with_suffix(".json").read_text())["path"] for x in TRUTHS
+    ]
+    code = "import sys, maskrl; list(map(maskrl.load, sys.argv[1:])); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code, *checkpoints], text=True).split()
     assert not {"ray", "stable_baselines3"} & set(modules)

@@ -158,6 +158,7 @@ def new_children(known):
 
 
 @posix_only
+@pytest.mark.spawn
 def test_a_lost_learner_ends_the_run_with_the_last_whole_update(tmp_path):
     known = multiprocessing.active_children()
     fault = []

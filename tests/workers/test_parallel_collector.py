@@ -30,6 +30,7 @@ def workers():
     return {x.pid for x in multiprocessing.active_children() if "maskrl" in x.name}
 
 
+@pytest.mark.spawn
 def test_workers_learn_persist_repeat_resume_and_end(tmp_path):
     def env(index):
         made = Pick(offset=1000)
@@ -111,6 +112,7 @@ def test_self_play_with_a_policy_that_only_workers_have_met(tmp_path):
 
 
 @posix_only
+@pytest.mark.spawn
 def test_a_killed_worker_is_replaced_until_the_limit():
     with trainer(Pick, workers=2, lr=0.01, max_restarts=1) as ppo:
         os.kill(first := min(workers()), signal.SIGKILL)
@@ -161,6 +163,7 @@ def test_an_id_for_a_stock_environment_is_sent_too_and_one_that_cannot_be_is_ref
         trainer("Locked-v0", workers=1)
 
 
+@pytest.mark.spawn
 def test_a_nan_keeps_its_class_and_a_stuck_step_shows_where():
     def spoil(env, obs, reward):
         while env.steps == 20:

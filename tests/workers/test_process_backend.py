@@ -10,6 +10,7 @@ import pytest
 from maskrl.workers.process_backend import ProcessHandle
 
 
+@pytest.mark.spawn
 @pytest.mark.skipif(os.name != "posix", reason="needs waitpid")
 @pytest.mark.parametrize("is_trainer_slow", [False, True])
 def test_a_stopped_worker_is_gone_and_has_an_exit_code_whichever_thread_reaps_it(

@@ -17,6 +17,8 @@ from typing import Any
 from maskrl.workers.protocol import Status, WorkerDied
 from maskrl.workers.server import StopWorker, WorkerServer
 
+_CONTEXT = multiprocessing.get_context("spawn")
+"""A fork would copy the trainer's threads and locks, and Windows has none."""
 _HEARTBEAT_SECONDS = 0.25
 """The time between two statuses from a busy worker."""
 _GRACE_SECONDS = 3.0
@@ -48,9 +50,8 @@ class ProcessHandle:
     """
 
     def __init__(self, index: int) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, worker_pipe = context.Pipe()
-        self._process = context.Process(
+        self._pipe, worker_pipe = _CONTEXT.Pipe()
+        self._process = _CONTEXT.Process(
             target=_serve, args=(worker_pipe,), name=f"maskrl worker {index}", daemon=True
         )
         self._status: Status | None = None

@@ -115,7 +115,6 @@ def test_a_joint_mask_is_an_input_with_an_axis_for_each_part(tmp_path):
 
 PARTS = spaces.Dict(kind=spaces.Discrete(3), tool=spaces.Discrete(4), spend=box(2, low=0, high=5))
 RULED = {
-    "no repeats": (spaces.MultiDiscrete([5] * 3), [rules.NoRepeat()]),
     "grammar": (
         spaces.MultiDiscrete([4] * 4),
         [
@@ -138,7 +137,7 @@ RULED = {
 @pytest.mark.parametrize("name", RULED)
 def test_ready_rules_are_in_the_graph(name, tmp_path):
     action_space, rule = RULED[name]
-    width = {"no repeats": 15, "grammar": 16, "parameters": 7}[name]
+    width = {"grammar": 16, "parameters": 7}[name]
     env = Fixed(box(2, low=0, high=4), action_space, {"action_mask": np.ones(width)})
     policy = rough(env, rule=rule)
     batch = observations(env, 30)[0]

@@ -9,6 +9,7 @@ This needs no maskrl, so that it can also run beside an older Ray:
 import pickle
 import sys
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -245,14 +246,18 @@ def write_refused(name, folder):
 
 
 def write_all(root):
-    torch.manual_seed(0)
-    with ray_on_loopback(cpus=2):
+    def write():
         for name, case in (CASES | CUSTOM).items():
             write_case(name, case, root / name)
         write_team(root / "one", ["shared_policy"])
         write_team(root / "two", ["left", "right"])
         for name in REFUSED:
             write_refused(name, root / name)
+
+    torch.manual_seed(0)
+    # Each connector of RLlib looks up the source of its whole stack. A new thread's is short.
+    with ray_on_loopback(cpus=2), ThreadPoolExecutor(1) as thread:
+        thread.submit(write).result()
 
 
 if __name__ == "__main__":
