@@ -23,6 +23,8 @@ _HEARTBEAT_SECONDS = 0.25
 """The time between two statuses from a busy worker."""
 _GRACE_SECONDS = 3.0
 """The time for an orphan to close its environments, and for a killed process to go."""
+_EXIT_POLL_SECONDS = 0.005
+"""The time between two looks at whether a process has ended."""
 _MAIN_MODULE_LOCK = threading.Lock()
 """The lock that is held while `__main__` is swapped out."""
 
@@ -55,9 +57,6 @@ class ProcessHandle:
             target=_serve, args=(worker_pipe,), name=f"maskrl worker {index}", daemon=True
         )
         self._status: Status | None = None
-        # Of two threads that wait for one process, the second would be told that it still runs.
-        # The lock is reentrant since a dropped pool's finalizer may run in either thread.
-        self._wait_lock = threading.RLock()
         # Spawn would run the user's script again. What it defines is sent by value in its place.
         with _MAIN_MODULE_LOCK, worker_pipe:
             main_module = sys.modules["__main__"]
@@ -82,16 +81,20 @@ class ProcessHandle:
             self._pipe.close()
 
     def wait_or_kill(self, seconds: float) -> None:
-        with self._wait_lock:
-            self._process.join(seconds)
+        if self._exit_code(seconds) is None:
             self._process.kill()
-            self._process.join(_GRACE_SECONDS)
+            self._exit_code(_GRACE_SECONDS)
 
     def _exit_code(self, seconds: float) -> int | None:
-        """Wait up to `seconds` for the process to end. Returns None if it still runs."""
-        with self._wait_lock:
-            self._process.join(seconds)
-            return self._process.exitcode
+        """Wait up to `seconds` for the process to end. Returns None if it still runs.
+
+        `join` would not do. It returns early, with no exit code, if another thread has just reaped
+        the process: the one that talks to it, or any that starts or lists processes.
+        """
+        deadline = time.monotonic() + seconds
+        while self._process.exitcode is None and time.monotonic() < deadline:
+            time.sleep(_EXIT_POLL_SECONDS)
+        return self._process.exitcode
 
     def _exchange(self, message: bytes, future: Future[bytes]) -> None:
         """Send the message, and read statuses until the reply comes or the process dies."""
