@@ -102,7 +102,8 @@ def dumps_for_learner(value: Any, pickler_class: Any = cloudpickle.Pickler) -> b
 
 def check_can_be_sent(model: Model) -> None:
     """Refuse a model whose encoder, network or rule cannot be pickled."""
-    dumps_for_learner(_pack_for_learner(model), _PicklerWithoutWeights)
+    send_renamed_modules_by_value()
+    dumps_for_learner(_pack_for_learner(model))
 
 
 def _pack_for_learner(model: Model) -> dict[str, Any]:
