@@ -25,6 +25,7 @@ from maskrl.training.run_folder import RunFolder
 from tests.toys import Pick, trainer
 
 folder, name, how = sys.argv[1:]
+signal.signal(getattr(signal, name), signal.SIG_DFL)  # Under nohup, SIGHUP starts ignored.
 send = lambda: os.kill(os.getpid(), getattr(signal, name))
 
 def spoil(env, obs, reward):

@@ -193,7 +193,7 @@ def test_what_cannot_work_is_refused():
 
 
 SCRIPT = """
-import multiprocessing, sys, time
+import multiprocessing, signal, sys, time
 import gymnasium as gym
 import maskrl
 from tests.toys import Pick
@@ -203,6 +203,7 @@ class Slow(Pick):
         time.sleep(1e6 * (self.steps > 150))
         return super().step(action)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
 gym.register("Slow-v0", "__main__:Slow")
 ppo = maskrl.PPO("Slow-v0", workers=2, progress=False).learn(1)
 print(*(x.pid for x in multiprocessing.active_children()), flush=True)
@@ -225,7 +226,7 @@ def test_no_worker_outlives_a_script_that_has_no_main_guard(how, tmp_path):
         if how:
             time.sleep(0.5)
             (os.killpg if how == "SIGINT" else os.kill)(parent.pid, getattr(signal, how))
-        assert (parent.wait(60) == 0) == (how is None) and len(pids) == 2
+        assert parent.wait(60) == (-getattr(signal, how) if how else 0) and len(pids) == 2
     deadline = time.monotonic() + 30
     while any(
         x.pid in pids and x.info["status"] != "zombie" for x in psutil.process_iter(["status"])
