@@ -67,6 +67,34 @@ def test_the_workers_of_a_dropped_trainer_end_at_once(env):
         gc.enable()
 
 
+def test_files_that_a_worker_never_closed_are_flushed_at_its_end(tmp_path):
+    class Logs(Pick):
+        def step(self, action):
+            if not hasattr(self, "file"):
+                self.file = (tmp_path / "env.txt").open("wb")
+            self.file.write(b"s")
+            return super().step(action)
+
+    class Notes(maskrl.Callback):
+        def on_step(self, step):
+            if not hasattr(self, "file"):
+                self.file = (tmp_path / "callback.txt").open("w")
+            self.file.write("s")
+
+    with trainer(Logs, workers=1, num_envs=1, rollout_steps=4, callbacks=Notes()) as ppo:
+        ppo.learn(1)
+    assert [(tmp_path / x).read_text() for x in ("env.txt", "callback.txt")] == ["ssss"] * 2
+
+
+@pytest.mark.parametrize("mode", ["w", "w+", "a+"])
+def test_a_file_that_is_open_for_writing_is_not_sent(mode, tmp_path):
+    with (
+        (tmp_path / "notes.txt").open(mode) as file,
+        pytest.raises(maskrl.SettingsError, match=r"callbacks cannot be sent.*notes.txt"),
+    ):
+        trainer(Pick, workers=1, callbacks=lambda episode: print(episode.length, file=file))
+
+
 def test_workers_build_no_learners():
     def optimizers(episode):
         return {"optimizers": sum(type(x) is Adam for x in gc.get_objects())}

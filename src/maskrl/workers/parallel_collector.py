@@ -9,7 +9,6 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, Protocol
 
-import cloudpickle
 import numpy as np
 
 from maskrl.buffers.rollout import Rollout
@@ -161,7 +160,7 @@ class ParallelCollector(Collector):
     def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
         send_renamed_modules_by_value()
         try:
-            call = EnvCall(next(self._call_numbers), cloudpickle.dumps(function))
+            call = EnvCall(next(self._call_numbers), dumps_for_worker(function))
         except Exception as error:
             raise unsendable_error("The function of foreach_env", error) from error
         replies = self._gather(call, lambda: None)
@@ -241,7 +240,7 @@ class _Launcher(NamedTuple):
         }
         for name, value in arguments.items():
             try:
-                cloudpickle.dumps(value)
+                dumps_for_worker(value)
             except Exception:
                 return name
         return "init"

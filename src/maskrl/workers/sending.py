@@ -4,7 +4,7 @@ import copy
 import pickle
 import sys
 from collections.abc import Mapping
-from io import BytesIO
+from io import BytesIO, TextIOWrapper
 from typing import Any
 
 import cloudpickle
@@ -34,7 +34,20 @@ def send_renamed_modules_by_value() -> None:
             cloudpickle.register_pickle_by_value(module)
 
 
-class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler of the user's code, which refuses a file that is open for writing.
+
+    cloudpickle would turn one of mode "w+" into a copy in memory, where all writes are lost.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        is_console = value is sys.stdout or value is sys.stderr
+        if type(value) is TextIOWrapper and not is_console and value.writable():
+            raise pickle.PicklingError(f"the file {value.name!r} is open for writing")
+        return super().reducer_override(value)
+
+
+class _MessagePickler(CodePickler):
     """A pickler that moves policies, and these modules or factories, to the CPU."""
 
     def __init__(self, file: BytesIO, modules: list[Any]) -> None:
@@ -53,7 +66,7 @@ class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class _CPUPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CPUPickler(CodePickler):
     """A pickler that moves every tensor to the CPU, those that a factory refers to included."""
 
     def reducer_override(self, value: Any) -> Any:

@@ -5,6 +5,7 @@ This imports nothing heavy, so that a worker answers and limits its threads befo
 
 import gc
 import importlib
+import io
 import os
 import pickle
 import sys
@@ -81,15 +82,17 @@ class WorkerServer:
         return Status(progress, stack)
 
     def close(self) -> None:
-        if self._worker is not None:
-            self._worker.close()
+        try:
+            if self._worker is not None:
+                self._worker.close()
+        finally:
+            _flush_open_files()
 
 
 def _import_libraries() -> None:
     """Import PyTorch and the kernels, and hide their objects from the garbage collector.
 
-    Walking through those would cost a second at the start and another at the end. The user's
-    objects come later, so they are still finalised.
+    Walking through those would cost a second at the start and another at the end.
     """
     gc.disable()
     try:
@@ -97,6 +100,17 @@ def _import_libraries() -> None:
         gc.freeze()
     finally:
         gc.enable()
+
+
+def _flush_open_files() -> None:
+    """Flush what the user's code has left open. A callback has no hook here in which to close it.
+
+    At exit, Python may drop the buffer of a file that is in a reference cycle.
+    """
+    for value in gc.get_objects():
+        if issubclass(type(value), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with suppress(OSError, ValueError):  # It is closed, or its reader has gone.
+                value.flush()
 
 
 def _pickled_class(error: BaseException) -> bytes | None:

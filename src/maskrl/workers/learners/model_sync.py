@@ -9,14 +9,13 @@ from io import BytesIO
 from itertools import chain
 from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 from torch import Tensor
 
 from maskrl.errors import SettingsError
 from maskrl.policy.model import Model
 from maskrl.policy.pickling import pack_model, unpack_model
-from maskrl.workers.sending import send_renamed_modules_by_value
+from maskrl.workers.sending import CodePickler, send_renamed_modules_by_value
 
 _MOST_HASHED = 2**16
 """A larger tensor of the user's is known to have changed only by PyTorch's count of its writes."""
@@ -87,7 +86,7 @@ class ModelSync:
         return ModelChanges(self._number, packed, written, len(model.network.weights))
 
 
-def dumps_for_learner(value: Any, pickler_class: Any = cloudpickle.Pickler) -> bytes:
+def dumps_for_learner(value: Any, pickler_class: Any = CodePickler) -> bytes:
     """Pickle what may hold the user's code, with a clear error if that fails."""
     file = BytesIO()
     try:
@@ -124,7 +123,7 @@ def _fingerprint(model: Model) -> bytes:
     return hashlib.sha256(dumps_for_learner(modules, _PicklerWithoutWeights)).digest()
 
 
-class _PicklerWithoutWeights(cloudpickle.Pickler):  # type: ignore[misc]
+class _PicklerWithoutWeights(CodePickler):
     """A pickler for hashing, which leaves out the values of trainable and of large tensors."""
 
     def reducer_override(self, value: Any) -> Any:
