@@ -65,6 +65,12 @@ def test_seeds_are_averaged_only_where_all_have_logged_and_runs_from_logs_by_epo
     assert np.array(merged.series("q")).tolist() == [[1, 2], [1.5, 2.5]]
 
 
+def test_a_metric_that_only_some_seeds_have_is_named():
+    rows = [{"steps": 10, "return": 1}, {"steps": 10, "return": 3, "custom/queue": 5}]
+    with pytest.warns(UserWarning, match="Only some of 0, 1 have logged custom/queue"):
+        group_seeds([RunLog(str(s), [x], {"seed": s, "lr": 1}, []) for s, x in enumerate(rows)])
+
+
 @pytest.mark.parametrize("is_lambda", [True, False])
 def test_only_runs_under_the_same_mask_are_seeds_and_no_name_gets_a_warning(is_lambda, tmp_path):
     parts = box(2), spaces.Discrete(2), {"action_mask": [1, 0]}

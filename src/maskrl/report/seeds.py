@@ -25,6 +25,7 @@ def group_seeds(runs: Sequence[RunLog]) -> list[RunLog]:
         has_own_seeds = len({run.settings.get("seed") for run in members}) == len(members)
         if len(members) > 1 and has_own_seeds:
             _warn_of_unnamed_environment(members)
+            _warn_of_unshared_metrics(members)
             grouped.append(_merged(members))
         else:
             grouped += members
@@ -41,6 +42,18 @@ def _warn_of_unnamed_environment(runs: list[RunLog]) -> None:
         warnings.warn(
             f"{', '.join(run.name for run in runs)} are averaged as seeds, but their environments "
             "have no name to compare. If those differ, pass --each-seed.",
+            stacklevel=1,
+        )
+
+
+def _warn_of_unshared_metrics(runs: list[RunLog]) -> None:
+    logged = [{name for row in run.rows for name in row} for run in runs]
+    unshared = set.union(*logged) - set.intersection(*logged)
+    if unshared:
+        warnings.warn(
+            f"Only some of {', '.join(run.name for run in runs)} have logged "
+            f"{', '.join(sorted(unshared))}, which their mean leaves out. To see all, pass "
+            "--each-seed.",
             stacklevel=1,
         )
 
