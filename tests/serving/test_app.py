@@ -54,10 +54,11 @@ def test_sets_may_be_larger_than_in_training(form, tmp_path):
     sent = obs._asdict() if form == "graph" else obs
     if form == "padded":
         sent["rows"] = np.nan_to_num(obs["rows"])
+    given = {"mask": [1] * len(obs.nodes)} if form == "graph" else {}
     with serving(policy, tmp_path) as (ask, _):
-        status, answer = ask("/act", {"obs": sent})
-        assert (status, answer) == (200, {"action": policy.act(obs)})
-        check_against_openapi(ask, {"obs": sent}, answer)
+        status, answer = ask("/act", {"obs": sent} | given)
+        assert (status, answer) == (200, {"action": policy.act(obs, **given)})
+        check_against_openapi(ask, {"obs": sent} | given, answer)
 
 
 def test_the_client_carries_the_memory(tmp_path):
@@ -256,6 +257,30 @@ def test_a_mask_that_allows_a_missing_row_is_told_which(tmp_path):
         status, answer = ask("/act", {"obs": obs, "mask": [0, 1, 0, 1, 1, 0, 1]})
     assert status == 422
     assert answer["error"].startswith('The mask allows row 4 of obs["rows"], which does not exist')
+
+
+def test_each_answer_warns_of_a_mask_that_lacks_the_flag_of_waiting(tmp_path):
+    policy = trainer(partial(Nearest, "sequence"), **Nearest.settings("sequence")).policy
+    obs = {"rows": [[0.1, 0.2, 1], [0.3, 0.4, 0]]}
+    with serving(policy, tmp_path) as (ask, _):
+        for _ in range(2):
+            assert "more rows than" in ask("/act", {"obs": obs, "mask": [0, 1]})[1]["warning"]
+        assert ask("/act", {"obs": obs, "mask": [0, 1, 0]}) == (200, {"action": 1})
+
+
+def test_a_checkpoint_with_other_spaces_takes_over_with_a_warning(tmp_path, capsys):
+    with serving(trainer(Pick).policy, tmp_path) as (_, served):
+        for size, is_warned in [(6, False), (4, True)]:
+            trainer(partial(Pick, n=size)).learn(1).policy.save(tmp_path)
+            served.reload_if_changed()
+            assert served.player.action_space.n == size
+            assert ("its spaces differ" in capsys.readouterr().err) == is_warned
+
+
+def test_a_value_that_is_no_number_is_named(tmp_path):
+    with serving(trainer(partial(Pick, "info")).policy, tmp_path) as (ask, _):
+        status, answer = ask("/act", {"obs": [0, 0, None, 0, 0, 0], "mask": [1] * 6})
+    assert status == 422 and "a list of 6 with None at index 2" in answer["error"]
 
 
 def test_a_mask_may_have_keys_that_are_numbers(tmp_path):

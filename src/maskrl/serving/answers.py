@@ -94,8 +94,9 @@ def _decide(policy: Policy, request: Mapping[str, Any], may_wait: bool) -> dict[
     info = request.get("info")
     if not isinstance(info, dict | None):
         raise SpaceError(f"info is {describe(info)}. Give an object.")
+    warnings: list[str] = []
     try:
-        batch = read_one(spec, obs, info, mask, "error", ADVICE)
+        batch = read_one(spec, obs, info, mask, "error", ADVICE, warnings.append)
     except MaskError as error:
         raise mask_error(error, spec, obs, info, mask) from None
     batch.rnn_states = _memory(request.get("state"), model.network.rnn_state_size)
@@ -108,8 +109,10 @@ def _decide(policy: Policy, request: Mapping[str, Any], may_wait: bool) -> dict[
         result["probs"] = inspection.probs_along(model, batch, action).tolist()
     if rnn_states is not None:
         result["state"] = rnn_states[0].tolist()
-    if (warning := describe_far_input(model, batch)) is not None:
-        result["warning"] = warning
+    if (far_input := describe_far_input(model, batch)) is not None:
+        warnings.append(far_input)
+    if warnings:
+        result["warning"] = " ".join(dict.fromkeys(warnings))
     return result
 
 

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
+from gymnasium import Space
+
 from maskrl.errors import say
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team, group_of
@@ -47,6 +49,7 @@ class ServedPlayer:
         stamp = self._stamp()
         if stamp == self._seen and self.fault is None:
             return
+        earlier_spaces = _spaces_of(self.player)
         try:
             self._replace()
         except Exception as error:
@@ -57,6 +60,8 @@ class ServedPlayer:
             self._seen = stamp
             self.fault = None
             say("serving a newer checkpoint.")
+            if _spaces_of(self.player) != earlier_spaces:
+                say("warning: its spaces differ, so earlier requests may no longer fit.")
 
     def _replace(self) -> None:
         player = self._load()
@@ -71,3 +76,8 @@ class ServedPlayer:
         except OSError:
             return None
         return status.st_mtime_ns, status.st_size, status.st_ino
+
+
+def _spaces_of(player: Policy | Team) -> dict[str, tuple[Space, Space]]:
+    policies = group_of(player).policies()
+    return {name: (x.observation_space, x.action_space) for name, x in policies.items()}

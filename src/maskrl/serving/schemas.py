@@ -94,7 +94,7 @@ def _answer_fields(policy: Policy) -> dict[str, Schema]:
         "action": space_schema(spec.actions.space, None if spec.picks else ()),
         "probs": numbers | {"description": "Of each part's options, given the parts before it."},
         "state": numbers | {"description": "A policy's memory, to send with its next request."},
-        "warning": _TEXT | {"description": "Names an input that is far outside training."},
+        "warning": _TEXT | {"description": "Names an input that is likely a mistake."},
     }
 
 

@@ -153,13 +153,22 @@ def numeric(value: Any) -> np.ndarray | None:
     return array if array.dtype.kind in "biuf" else None
 
 
+def _odd_entry(value: Any) -> str:
+    """Return words for a list's first entry that is not numeric, if it has one."""
+    entries = value if isinstance(value, list | tuple) else ()
+    for index, entry in enumerate(entries):
+        if numeric(entry) is None:
+            return f" with {describe(entry)} at index {index}"
+    return ""
+
+
 def shaped(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
     """Return `value` as a numeric array of `shape`. A lone number fits any shape of size 1."""
     array = numeric(value)
     if array is None:
         raise SpaceError(
-            f"{name} is {describe(value)}, where its space has numbers of shape {shape}. "
-            "Give a value that fits the space."
+            f"{name} is {describe(value)}{_odd_entry(value)}, where its space has numbers of "
+            f"shape {shape}. Give a value that fits the space."
         )
     if array.shape != shape and not array.size == 1 == np.prod(shape):
         raise SpaceError(

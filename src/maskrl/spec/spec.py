@@ -26,7 +26,7 @@ from maskrl.spec.rules import RuleArgument
 from maskrl.spec.sets.declarations import check_extra_actions, find_picks, find_sets, ignored_keys
 from maskrl.spec.sets.layout import Sets, hidden_keys
 from maskrl.spec.sets.row_set import RowSet
-from maskrl.spec.sets.sizes import slots_in
+from maskrl.spec.sets.sizes import Warn, slots_in, warn_in_python
 from maskrl.spec.structure import Structure
 
 _MOST_VARIANTS = 1024
@@ -226,7 +226,9 @@ class PolicySpec:
             self._variants[slots] = spec
         return self._variants[slots]
 
-    def for_decision(self, obs: Any, info: Any, mask: Any) -> "PolicySpec":
+    def for_decision(
+        self, obs: Any, info: Any, mask: Any, warn: Warn = warn_in_python
+    ) -> "PolicySpec":
         """Return the spec with room for as many rows as this decision can pick."""
         if self.candidates is not None:
             return self.with_slots((self.candidates.count_in_obs(obs),))
@@ -237,7 +239,7 @@ class PolicySpec:
             with suppress(MaskError):  # Whoever needs the mask will say that it is missing.
                 mask = source.fetch(obs, info, 0)
         flags = None if source.listed and not self.mask_parser.is_dense(mask) else mask
-        return self.with_slots(slots_in(self.sets, self.actions, self.joint, obs, flags))
+        return self.with_slots(slots_in(self.sets, self.actions, self.joint, obs, flags, warn))
 
     def for_spaces(self, observation_space: Space, action_space: Space) -> "PolicySpec":
         """Return the spec with room for as many rows as that environment can pick."""
