@@ -1,7 +1,6 @@
 """Slots, and reading their observations and masks into rows. An error here names its place."""
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -25,7 +24,7 @@ from maskrl.errors import (
     NonFiniteError,
     note_raised_by,
 )
-from maskrl.spec.doubt import Doubt
+from maskrl.spec.doubt import Doubt, warn_of
 from maskrl.spec.fast_read import reader_into
 from maskrl.spec.masks.lists import as_editable
 from maskrl.spec.masks.source import STANDARD_NAMES, MaskSource
@@ -176,7 +175,7 @@ class ObsReader(ABC):
 
     def _report(self, doubt: Doubt) -> None:
         """Warn of a doubt, where no `watch` has named another receiver."""
-        warnings.warn(str(doubt), stacklevel=1)
+        warn_of(doubt)
 
     def read_again(self, slots: list[Any]) -> dict[Slot, list[Reading]]:
         """Return each slot's decision as it reads now, from each place that gives its mask."""

@@ -21,7 +21,7 @@ from maskrl.interop.load import load_player
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team, group_of
 from maskrl.rollout.callbacks import Callbacks, CallbacksArgument
-from maskrl.spec.doubt import Doubt
+from maskrl.spec.doubt import Doubt, warn_of
 from maskrl.spec.masks.parser import BinaryMask
 from maskrl.spec.masks.source import MaskArgument
 from maskrl.spec.rows import content_of
@@ -146,7 +146,7 @@ class _MaskWarnings:
     def __call__(self, doubt: Doubt) -> None:
         if doubt.kind in self._kinds_left:
             self._kinds_left.remove(doubt.kind)
-            warnings.warn(str(doubt), stacklevel=1)
+            warn_of(doubt)
 
 
 def make_eval_config(

@@ -1,6 +1,6 @@
 """Batches as users give and get them: from a method's arguments to an `ObsBatch`, and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,11 +9,11 @@ from gymnasium import Space, spaces
 
 from maskrl.engine.obs_batch import ObsBatch
 from maskrl.errors import Locate, MaskRLError, SpaceError, nowhere
+from maskrl.spec.doubt import Doubt, warn_of
 from maskrl.spec.labels import Labels
 from maskrl.spec.masks.joint import UnexpectedJointMask
 from maskrl.spec.masks.parser import mask_rows
 from maskrl.spec.rows import put
-from maskrl.spec.sets.sizes import Warn, warn_in_python
 from maskrl.spec.spaces import describe, info_row, unstack
 from maskrl.spec.spec import PolicySpec
 
@@ -47,13 +47,13 @@ def read_one(
     mask: Any,
     on_empty_mask: Any,
     advice: MaskAdvice = _FOR_PYTHON,
-    warn: Warn = warn_in_python,
+    report: Callable[[Doubt], None] = warn_of,
 ) -> ObsBatch:
     """Read one decision as `read_rows` would. Its loop would add a tenth to the time of `act`."""
     if mask is not None:
         obs = spec.whole_observation(obs, mask)
     if spec.picks:
-        spec = spec.for_decision(obs, info, mask, warn)
+        spec = spec.for_decision(obs, info, mask, report)
     features, flat_mask = spec.allocate_for_sampling(1)
     try:
         if mask is None:
@@ -62,7 +62,7 @@ def read_one(
             written = spec.read_with_mask(obs, mask, features[0], flat_mask[0])
     except UnexpectedJointMask as joint_mask:
         wider = spec.with_joint_mask(joint_mask.parts)
-        return read_one(wider, obs, info, mask, on_empty_mask, advice, warn)
+        return read_one(wider, obs, info, mask, on_empty_mask, advice, report)
     if spec.sets is not None:
         features = written[None]
     repair = partial(_repair, spec, mask is not None, on_empty_mask, advice)

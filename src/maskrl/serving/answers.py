@@ -13,6 +13,7 @@ from maskrl.policy.inputs import read_one
 from maskrl.policy.policy import Policy
 from maskrl.policy.team import Team
 from maskrl.serving.masks import ADVICE, mask_error
+from maskrl.spec.doubt import Doubt
 from maskrl.spec.spaces import Keys, children, describe, label, numeric, plain
 
 FIELDS = ("obs", "info", "mask", "state", "deterministic", "probs")
@@ -94,9 +95,9 @@ def _decide(policy: Policy, request: Mapping[str, Any], may_wait: bool) -> dict[
     info = request.get("info")
     if not isinstance(info, dict | None):
         raise SpaceError(f"info is {describe(info)}. Give an object.")
-    warnings: list[str] = []
+    doubts: list[Doubt] = []
     try:
-        batch = read_one(spec, obs, info, mask, "error", ADVICE, warnings.append)
+        batch = read_one(spec, obs, info, mask, "error", ADVICE, doubts.append)
     except MaskError as error:
         raise mask_error(error, spec, obs, info, mask) from None
     batch.rnn_states = _memory(request.get("state"), model.network.rnn_state_size)
@@ -109,10 +110,11 @@ def _decide(policy: Policy, request: Mapping[str, Any], may_wait: bool) -> dict[
         result["probs"] = inspection.probs_along(model, batch, action).tolist()
     if rnn_states is not None:
         result["state"] = rnn_states[0].tolist()
+    warnings = [str(doubt) for doubt in dict.fromkeys(doubts)]
     if (far_input := describe_far_input(model, batch)) is not None:
         warnings.append(far_input)
     if warnings:
-        result["warning"] = " ".join(dict.fromkeys(warnings))
+        result["warning"] = " ".join(warnings)
     return result
 
 

@@ -1,5 +1,6 @@
 """`Doubt`: a likely mistake that does not stop a run."""
 
+import warnings
 from typing import NamedTuple
 
 
@@ -16,3 +17,8 @@ class Doubt(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.cause} {self.remedy}"
+
+
+def warn_of(doubt: Doubt) -> None:
+    """Report a doubt as a `UserWarning`."""
+    warnings.warn(str(doubt), stacklevel=1)

@@ -1,7 +1,7 @@
 """Everything that a policy knows about its environment: spaces, and how to read a decision."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,7 @@ from maskrl.spec import spaces
 from maskrl.spec.actions import ActionSpec
 from maskrl.spec.candidates import Candidates
 from maskrl.spec.constraints.compiled_rules import CompiledRules
+from maskrl.spec.doubt import Doubt, warn_of
 from maskrl.spec.features import FeatureSpec
 from maskrl.spec.masks import lists
 from maskrl.spec.masks.joint import JointMasks, Parts, UnexpectedJointMask
@@ -26,7 +27,7 @@ from maskrl.spec.rules import RuleArgument
 from maskrl.spec.sets.declarations import check_extra_actions, find_picks, find_sets, ignored_keys
 from maskrl.spec.sets.layout import Sets, hidden_keys
 from maskrl.spec.sets.row_set import RowSet
-from maskrl.spec.sets.sizes import Warn, slots_in, warn_in_python
+from maskrl.spec.sets.sizes import slots_in
 from maskrl.spec.structure import Structure
 
 _MOST_VARIANTS = 1024
@@ -227,7 +228,7 @@ class PolicySpec:
         return self._variants[slots]
 
     def for_decision(
-        self, obs: Any, info: Any, mask: Any, warn: Warn = warn_in_python
+        self, obs: Any, info: Any, mask: Any, report: Callable[[Doubt], None] = warn_of
     ) -> "PolicySpec":
         """Return the spec with room for as many rows as this decision can pick."""
         if self.candidates is not None:
@@ -239,7 +240,7 @@ class PolicySpec:
             with suppress(MaskError):  # Whoever needs the mask will say that it is missing.
                 mask = source.fetch(obs, info, 0)
         flags = None if source.listed and not self.mask_parser.is_dense(mask) else mask
-        return self.with_slots(slots_in(self.sets, self.actions, self.joint, obs, flags, warn))
+        return self.with_slots(slots_in(self.sets, self.actions, self.joint, obs, flags, report))
 
     def for_spaces(self, observation_space: Space, action_space: Space) -> "PolicySpec":
         """Return the spec with room for as many rows as that environment can pick."""

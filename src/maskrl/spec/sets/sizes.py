@@ -1,26 +1,23 @@
 """How many rows one decision's action can pick, which may be more or fewer than in training."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from maskrl.errors import SpaceError
 from maskrl.spec.actions import ActionSpec
+from maskrl.spec.doubt import Doubt
 from maskrl.spec.masks.joint import JointMasks
 from maskrl.spec.sets.layout import Sets
 from maskrl.spec.spaces import Keys, numeric, pick
 
-Warn = Callable[[str], None]
-"""A function that tells the user of a likely mistake."""
-
-
-def warn_in_python(message: str) -> None:
-    """The usual `Warn`. A server has another, which puts the message in its answer."""
-    warnings.warn(message, stacklevel=1)
-
 
 def slots_in(
-    sets: Sets, actions: ActionSpec, joint: JointMasks, obs: Any, mask: Any, warn: Warn
+    sets: Sets,
+    actions: ActionSpec,
+    joint: JointMasks,
+    obs: Any,
+    mask: Any,
+    report: Callable[[Doubt], None],
 ) -> tuple[int, ...]:
     """Return the slots of each pick: a padded set's rows, or else what the mask has room for.
 
@@ -41,16 +38,22 @@ def slots_in(
             slots.append(size - found.extras if size >= max(found.extras, 1) else found.slots)
             is_as_trained = slots[-1] == found.slots and found.parts.start in sizes
             if count > slots[-1] and not is_as_trained:
-                warn(
-                    f"{found.name} has more rows than the action can pick from here, and its "
-                    "later rows are only context. To pick among all, give a mask with a flag for "
-                    "each row, and then one for each extra action."
-                )
+                report(_doubt_about_later_rows(found.name))
         elif count:
             slots.append(count)
         else:
             raise SpaceError(f"{found.name} has no rows. Give one slot at least, as padding.")
     return tuple(slots)
+
+
+def _doubt_about_later_rows(set_name: str) -> Doubt:
+    return Doubt(
+        "rows that cannot be picked",
+        f"{set_name} has more rows than the action can pick from here, and its later rows are "
+        "only context.",
+        "To pick among all, give a mask with a flag for each row, and then one for each extra "
+        "action.",
+    )
 
 
 class _MaskSizes:

@@ -1,6 +1,5 @@
 """`PolicyFactory`: what making a run's policies takes, whether for an environment or a log."""
 
-import warnings
 import zlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from maskrl.policy.model import MODULE_KEYS, Model
 from maskrl.policy.policy import Policy
 from maskrl.policy.restore import UserCode
 from maskrl.policy.team import Team, group_of
+from maskrl.spec.doubt import warn_of
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.rules import Rule
 from maskrl.spec.spec import PolicySpec
@@ -139,7 +139,7 @@ class PolicyFactory:
             spec = spec.with_mask_as_input()
         if code.network is None and code.encoder is None:
             for doubt in doubts_about_layout(spec):
-                warnings.warn(str(doubt), stacklevel=1)
+                warn_of(doubt)
         if code.network is None:
             architecture = _new_architecture(settings, spec, has_encoder=code.encoder is not None)
         else:

@@ -1,7 +1,6 @@
 """Making a run's policies from what its environment shows, as their agents appear."""
 
 import copy
-import warnings
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -16,7 +15,7 @@ from maskrl.policy.mapping import PolicyMapping
 from maskrl.policy.policy import Policy
 from maskrl.policy.scripted import ScriptedPolicy, script_for
 from maskrl.rollout.players import adapt_to_env, copy_for_env, mapping_by_spaces, spec_for_env
-from maskrl.spec.doubt import Doubt
+from maskrl.spec.doubt import Doubt, warn_of
 from maskrl.spec.rules import as_rules
 from maskrl.spec.spec import PolicySpec
 from maskrl.training.factory.base import PolicyFactory, check_structure, new_spec
@@ -88,7 +87,7 @@ class EnvPolicyFactory(PolicyFactory):
         if doubt.kind not in self.doubts:
             self.doubts[doubt.kind] = doubt
             if not self._is_quiet:
-                warnings.warn(str(doubt), stacklevel=1)
+                warn_of(doubt)
 
     def _doubt_about(self, name: str, doubt: Doubt) -> None:
         if doubt.kind == "padded rows" and self.settings.for_policy(name).joint_mask:

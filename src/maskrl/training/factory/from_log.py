@@ -1,6 +1,5 @@
 """Making a run's policies from its log, each with the buffer that it learns from."""
 
-import warnings
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -18,6 +17,7 @@ from maskrl.policy.model import Model
 from maskrl.policy.policy import Policy
 from maskrl.policy.transfer import transfer_weights
 from maskrl.spec import rules
+from maskrl.spec.doubt import warn_of
 from maskrl.spec.masks.source import MaskSource
 from maskrl.spec.spec import PolicySpec
 from maskrl.training.factory.base import PolicyFactory, check_structure, new_spec
@@ -128,7 +128,7 @@ class LogPolicyFactory(PolicyFactory):
             and settings.reads_returns
             and (doubt := doubt_about_durations(table))
         ):
-            warnings.warn(str(doubt), stacklevel=1)
+            warn_of(doubt)
         model.set_spec(model.spec.with_duration(duration))
 
     def _new_spec(self, name: str, table: StepTable) -> PolicySpec:
@@ -178,7 +178,7 @@ class LogPolicyFactory(PolicyFactory):
         check_structure(settings, spec, say)
         doubt = table.doubt_about_masks(spec)
         if doubt is not None:
-            warnings.warn(str(doubt), stacklevel=1)
+            warn_of(doubt)
         return spec if code.mask is None else spec.with_mask_source(source)
 
     def _copy_initial(self, name: str, start: Policy, table: StepTable) -> Policy:
