@@ -61,6 +61,17 @@ def test_sets_may_be_larger_than_in_training(form, tmp_path):
         check_against_openapi(ask, {"obs": sent} | given, answer)
 
 
+def test_a_larger_graph_without_a_mask_is_answered_with_the_warning_of_act(tmp_path):
+    policy = roughened(trainer(Follow, candidates="obs").policy)
+    obs, _ = Follow(15).reset(seed=3)
+    with pytest.warns(UserWarning, match="more rows than") as caught:
+        action = policy.act(obs)
+    with serving(policy, tmp_path) as (ask, _):
+        status, answer = ask("/act", {"obs": obs._asdict()})
+        assert (status, answer) == (200, {"action": action, "warning": str(caught[0].message)})
+        check_against_openapi(ask, {"obs": obs._asdict()}, answer)
+
+
 def test_the_client_carries_the_memory(tmp_path):
     space = spaces.Dict(pick=spaces.Discrete(3), spend=box(1))
     policy = roughened(trainer(Fixed(box(2), space), memory="lstm").policy)
